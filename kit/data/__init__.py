@@ -1,0 +1,1 @@
+"""A source's rows -> prompts -> disjoint training and held-out sets."""

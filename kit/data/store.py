@@ -1,0 +1,27 @@
+"""Rows kept on disk. Arrow would force one type on a column of golds that mixes numbers and text."""
+
+import array
+import pickle
+import tempfile
+import weakref
+
+from kit.data.sources import Row
+
+
+class RowStore:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the store
+        self._offsets = array.array("q", [0])
+        weakref.finalize(self, self._file.close)
+
+    def append(self, row: Row) -> None:
+        if self._file.tell() != self._offsets[-1]:
+            self._file.seek(self._offsets[-1])
+        self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        self._file.seek(self._offsets[index])
+        return pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))

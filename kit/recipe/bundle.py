@@ -1,0 +1,88 @@
+"""A recipe's rewards: functions, their weights, and the layout that they expect."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from kit.recipe.layout import Layout
+from kit.support.errors import UsageError
+
+RewardFunction = Callable[..., Any]
+Entry = RewardFunction | tuple[RewardFunction, float]
+
+
+class Member(NamedTuple):
+    name: str
+    function: RewardFunction
+    weight: float
+
+
+class Bundle:
+    """Reward functions, each alone or as `(function, weight)`. Add more with `bundle + [...]`."""
+
+    def __init__(self, rewards: Iterable["Entry | Bundle"], layout: Layout | None = None) -> None:
+        pairs: list[tuple[RewardFunction, float]] = []
+        for entry in rewards:
+            if isinstance(entry, Bundle):
+                if layout and entry.layout and entry.layout != layout:
+                    raise UsageError(
+                        f"These bundles ask for different layouts, {layout.tags} and {entry.layout.tags}. "
+                        "Keep one bundle, and add single rewards to it."
+                    )
+                layout = layout or entry.layout
+                pairs += [(member.function, member.weight) for member in entry]
+            else:
+                pairs.append(_with_weight(entry))
+        if not pairs:
+            raise UsageError("A recipe needs at least one reward, such as rewards=[rewards.correctness()].")
+        members: dict[str, Member] = {}
+        for function, weight in pairs:
+            stem = name = _name_of(function)
+            copies = 1
+            while name in members:
+                copies += 1
+                name = f"{stem}_{copies}"
+            members[name] = Member(name, function, weight)
+        self._members = tuple(members.values())
+        self.layout = layout
+
+    @property
+    def functions(self) -> list[RewardFunction]:
+        """For a plain GRPOTrainer's `reward_funcs`."""
+        return [member.function for member in self]
+
+    @property
+    def weights(self) -> list[float]:
+        """For a plain GRPOConfig's `reward_weights`."""
+        return [member.weight for member in self]
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self._members)
+
+    def __add__(self, more: "Bundle | list[Entry]") -> "Bundle":
+        return Bundle([self, *more] if isinstance(more, list) else [self, more])
+
+    def __radd__(self, more: list[Entry]) -> "Bundle":
+        return Bundle([*more, self])
+
+    def __repr__(self) -> str:
+        return f"Bundle({', '.join(f'{member.name} x {member.weight:g}' for member in self)})"
+
+
+def _with_weight(entry: Any) -> tuple[RewardFunction, float]:
+    function, weight = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
+    if not callable(function):
+        raise UsageError(f"A reward is a function or a (function, weight) pair; got {entry!r}.")
+    if getattr(function, "__module__", "").startswith("kit.rewards") and not hasattr(function, "options"):
+        raise UsageError(f"{function.__name__} makes a reward when called: write {function.__name__}().")
+    if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+        raise UsageError(f"The weight of {_name_of(function)} must be a finite number; got {weight!r}.")
+    return function, float(weight)
+
+
+def _name_of(function: RewardFunction) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")

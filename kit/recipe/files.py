@@ -1,0 +1,136 @@
+"""Finding, loading and copying recipe files."""
+
+import ast
+import contextlib
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kit.recipe.part import Typed
+from kit.recipe.parts import Recipe
+from kit.support.errors import UsageError, did_you_mean, one_line
+
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = _PACKAGE / "_recipes" if (_PACKAGE / "_recipes").is_dir() else _PACKAGE.parent / "recipes"
+_PATH_FIELDS = ("model.name", "model.adapter", "data.source", "data.system", "warm_start.data.source")
+_loading: list[Path] = []
+
+RecipeLike = Recipe | str | Path
+
+
+def recipe_files() -> dict[str, Path]:
+    """Recipes by name. One in ./recipes hides a shipped one of the same name."""
+    files = [*SHIPPED.glob("[!_]*.py"), *Path("recipes").glob("[!_]*.py")]
+    return dict(sorted({file.stem.replace("_", "-"): file.resolve() for file in files}.items()))
+
+
+def load_recipe(recipe: RecipeLike, changes: Mapping[str, Any] | None = None) -> Recipe:
+    """A recipe by name or path, with fields changed by dotted path: `{"grpo.steps": 50}`."""
+    if not isinstance(recipe, Recipe):
+        recipe = run_file(find(recipe))
+    return recipe.replace(changes) if changes else recipe
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Typed]:
+    changes = {}
+    for setting in settings:
+        path, equals, value = setting.partition("=")
+        if not equals:
+            raise UsageError(f"--set takes path=value, such as grpo.steps=50; got {setting!r}.")
+        changes[path.strip()] = Typed(value)
+    return changes
+
+
+def find(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.resolve()
+    if path.suffix == ".py" or len(path.parts) > 1:
+        raise UsageError(f"There is no recipe file {path}. `kit recipes` lists the known ones.")
+    known, wanted = recipe_files(), str(name).replace("_", "-")
+    if wanted not in known:
+        raise UsageError(f"There is no recipe {wanted!r}. {did_you_mean(wanted, known)}")
+    return known[wanted]
+
+
+def run_file(path: Path, home: Path | None = None) -> Recipe:
+    """Execute a recipe file. Its imports and relative paths are also looked for in `home`, or beside it."""
+    if path in _loading:
+        raise UsageError(f"{path} loads itself. Give the new recipe a name of its own.")
+    home = home or path.parent
+    module = types.ModuleType(f"kit_recipe_{path.stem}")
+    module.__file__ = str(home / path.name)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look a class's module up
+    if str(home) not in sys.path:
+        sys.path.append(str(home))
+    _loading.append(path)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a stray print must not spoil --json
+            exec(compile(_source(path), path, "exec"), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        raise UsageError(f"{path}{f', line {line}' if line else ''}: {one_line(error)}") from error
+    finally:
+        _loading.pop()
+    recipe = getattr(module, "recipe", None)
+    if not isinstance(recipe, Recipe):
+        raise UsageError(f"{path} must set `recipe = Recipe(...)`. `kit new NAME` writes a file to start from.")
+    return recipe.replace({"file": path, **_paths_beside(recipe, home)})
+
+
+def _source(path: Path) -> str:
+    raw = path.read_bytes()
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise UsageError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _paths_beside(recipe: Recipe, home: Path) -> dict[str, Any]:
+    found = {}
+    for dotted in _PATH_FIELDS:
+        value: Any = recipe
+        for name in dotted.split("."):
+            value = getattr(value, name, None)
+        is_path = isinstance(value, Path) or (isinstance(value, str) and dotted != "data.system")
+        if is_path and not Path(value).exists() and (home / value).exists():
+            found[dotted] = type(value)(home / value)
+            if dotted.endswith("source"):  # the same source, so it keeps its config and splits
+                owner = recipe.data if dotted == "data.source" else getattr(recipe.warm_start, "data", None)
+                for name in ("config", "split", "held_out_split"):
+                    found[dotted.replace("source", name)] = getattr(owner, name)
+    return found
+
+
+def summary(path: Path) -> str:
+    """The first line of a recipe's docstring, read without running the file."""
+    try:
+        return (ast.get_docstring(ast.parse(_source(path))) or "").partition("\n")[0]
+    except (SyntaxError, UsageError):
+        return "(this file is not valid Python)"
+
+
+def new_recipe(name: str, parent: str, model: str | None) -> Path:
+    """Copy a recipe into ./recipes, to be edited."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+        raise UsageError(f"A recipe's name is letters, digits and dashes, such as my-task; got {name!r}.")
+    if name.replace("_", "-") in recipe_files():
+        raise UsageError(f"The recipe {name!r} exists. Choose another name.")
+    source = find(parent)
+    text = _source(source)
+    if model:
+        literal = '"' + model.encode("unicode_escape").decode().replace('"', r"\"") + '"'
+        old = f'"{run_file(source).model.name}"'
+        if text.count(old) == 1:
+            text = text.replace(old, literal)
+        else:
+            text += f'\nrecipe = recipe.replace({{"model.name": {literal}}})\n'
+    path = Path("recipes", f"{name.replace('-', '_')}.py")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path

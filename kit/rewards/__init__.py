@@ -1,0 +1,29 @@
+"""Reward functions. Each call makes a function with TRL's signature, so they work in any GRPOTrainer."""
+
+from kit.recipe import Bundle, Layout
+from kit.rewards import bundles
+from kit.rewards.accuracy import correctness, cosine, integer
+from kit.rewards.formats import aha, soft_format, strict_format, tag_count
+from kit.rewards.gating import gate
+from kit.rewards.judging import judge, reward_model
+from kit.rewards.wording import length_similarity, overlong, repetition, rouge
+
+__all__ = [
+    "Bundle",
+    "Layout",
+    "aha",
+    "bundles",
+    "correctness",
+    "cosine",
+    "gate",
+    "integer",
+    "judge",
+    "length_similarity",
+    "overlong",
+    "repetition",
+    "reward_model",
+    "rouge",
+    "soft_format",
+    "strict_format",
+    "tag_count",
+]

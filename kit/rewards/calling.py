@@ -1,0 +1,188 @@
+"""Calling any reward function on a batch: built in or not, per batch or per sample, plain or async."""
+
+import asyncio
+import functools
+import hashlib
+import inspect
+import numbers
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from kit.recipe.bundle import Bundle, RewardFunction
+from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
+from kit.support.errors import UsageError
+from kit.support.text import shorten
+
+_SUPPLIED = {
+    "prompt", "prompts", "completion", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
+}  # fmt: skip
+_starting = threading.Lock()
+
+
+class Completion(str):
+    """TRL hands a batch function strings or one-message chats, by dataset. This reads as either."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if index in (0, -1):
+            return _Message(self[:1] if index == 0 else self[-1:], str(self))
+        return super().__getitem__(index)
+
+    def __radd__(self, earlier: Any) -> Any:
+        return [*earlier, self[0].fields] if isinstance(earlier, list) else earlier + str(self)
+
+
+class _Message(str):
+    """A completion's first or last character, which also answers to ["content"]."""
+
+    fields: dict[str, str]
+
+    def __new__(cls, character: str, content: str = "") -> "_Message":
+        message = super().__new__(cls, character)
+        message.fields = {"role": "assistant", "content": content}
+        return message
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.fields[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.fields.get(key, default)
+
+
+def call(name: str, function: RewardFunction, batch: Batch, timeout: float | None = None) -> list[Score]:
+    """The function's checked scores. `timeout` applies to async functions."""
+    if isinstance(function, Reward):
+        return list(function.score(batch))
+    if is_per_sample(function):
+        result = [function(**_arguments(function, _sample(batch, i))) for i in range(len(batch))]
+    else:
+        result = function(**_arguments(function, _whole(batch)))
+    if any(map(inspect.isawaitable, result if isinstance(result, list) else [result])):
+        result = asyncio.run_coroutine_threadsafe(asyncio.wait_for(_awaited(result), timeout), _loop()).result()
+    if isinstance(result, str | dict) or not isinstance(result, Iterable):
+        raise UsageError(
+            f"The reward {name} returned {shorten(repr(result), 60)}. With a `completions` parameter, return "
+            "a list of numbers; to score one at a time, name the parameter `completion`."
+        )
+    scores = [_checked(name, value) for value in result]
+    if len(scores) != len(batch):
+        raise UsageError(f"The reward {name} returned {len(scores)} scores for {len(batch)} completions.")
+    return scores
+
+
+def is_per_sample(function: RewardFunction) -> bool:
+    names = inspect.signature(function).parameters
+    return "completion" in names and "completions" not in names
+
+
+def waits(function: RewardFunction) -> bool:
+    """Whether it can run beside the others."""
+    if isinstance(function, Reward):
+        return function.waits or (bool(function.parts) and all(isinstance(p, Reward) for p in parts_of(function)))
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def parts_of(function: RewardFunction) -> Iterator[RewardFunction]:
+    """The function, and the rewards that it is made of."""
+    yield function
+    for part in function.parts if isinstance(function, Reward) else ():
+        yield from parts_of(part)
+
+
+def built_ins(functions: Iterable[RewardFunction]) -> list[Reward]:
+    return [part for function in functions for part in parts_of(function) if isinstance(part, Reward)]
+
+
+def columns_needed(function: RewardFunction) -> set[str]:
+    needed = set()
+    for part in parts_of(function):
+        if isinstance(part, Reward):
+            needed |= {"answer"} if part.gold else set()
+        else:
+            parameters = inspect.signature(part).parameters.values()
+            needed |= {p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return needed - _SUPPLIED
+
+
+def require_columns(bundle: Bundle, columns: Iterable[str]) -> None:
+    present = sorted(set(columns) - {"prompt"})
+    for name, function, _ in bundle:
+        for missing in sorted(columns_needed(function) - set(present)):
+            fix = "Set data.answer to the gold's column" if missing == "answer" else "Rename the parameter"
+            raise UsageError(
+                f"The reward {name} needs the column {missing!r}, and the data has: {', '.join(present) or 'none'}. "
+                f"{fix}. The model's text is passed as `completion`, or `completions` for a batch."
+            )
+
+
+def describe(function: RewardFunction) -> str:
+    """Text that changes when the reward does, so that resuming can tell."""
+    if isinstance(function, Reward):
+        return repr(function)
+    if isinstance(function, functools.partial):
+        plain = {k: v for k, v in function.keywords.items() if isinstance(v, int | float | str | tuple | None)}
+        return f"{describe(function.func)} with {plain}"
+    definition = function if inspect.isroutine(function) else type(function)
+    try:
+        source = inspect.getsource(definition)
+    except (OSError, TypeError):
+        source = ""
+    return f"{definition.__name__} (source {hashlib.sha256(source.encode()).hexdigest()[:8]})"
+
+
+def _whole(batch: Batch) -> dict[str, Any]:
+    return {
+        **batch.context,
+        **{name: list(values) for name, values in batch.columns.items()},
+        "prompts": list(batch.prompts),
+        "completions": [Completion(text) for text in batch.texts],
+        "completion_ids": batch.completion_ids,
+    }
+
+
+def _sample(batch: Batch, i: int) -> dict[str, Any]:
+    return {
+        **batch.context,
+        **{name: values[i] for name, values in batch.columns.items()},
+        "prompt": question_of(batch.prompts[i]),
+        "completion": batch.texts[i],
+        "completion_ids": batch.completion_ids and batch.completion_ids[i],
+    }
+
+
+def _arguments(function: RewardFunction, offered: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def _checked(name: str, value: Any) -> Score:
+    if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's scalars
+        value = value.item()
+    if value is None or isinstance(value, Failure):
+        return value
+    if not isinstance(value, numbers.Real) or not -1e30 < float(value) < 1e30:  # NaN fails this too
+        raise UsageError(
+            f"The reward {name} returned {shorten(repr(value), 60)}. Return a finite number, or None to abstain."
+        )
+    return float(value)
+
+
+async def _awaited(result: Any) -> Any:
+    if isinstance(result, list):
+        return await asyncio.gather(*map(_awaited, result))
+    return await result if inspect.isawaitable(result) else result
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole process: async clients stay bound to the loop that first ran them."""
+    with _starting:
+        return _started_loop()
+
+
+@functools.cache
+def _started_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,146 @@
+"""What a reward is given, and the shape that all built-in rewards share."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from kit.recipe.layout import TAG_NAME
+from kit.support.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A reward could not score one sample. It counts as an abstention, and a run logs it."""
+
+    reason: str
+
+
+Score = float | Failure | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Completions to score, with one entry per completion in each list."""
+
+    prompts: Sequence[Any]
+    texts: Sequence[str]
+    completion_ids: Sequence[Sequence[int]] | None = None
+    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """What TRL passes whole, such as `trainer_state`."""
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[Sequence[int]] | None = None
+    ) -> "Batch":
+        names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        return cls([row.get("prompt") for row in rows], texts, ids, columns)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def only(self, index: int) -> "Batch":
+        return replace(
+            self,
+            prompts=[self.prompts[index]],
+            texts=[self.texts[index]],
+            completion_ids=self.completion_ids and [self.completion_ids[index]],
+            columns={name: [values[index]] for name, values in self.columns.items()},
+        )
+
+    @property
+    def golds(self) -> Sequence[Any]:
+        return self.columns.get("answer") or [None] * len(self)
+
+    @property
+    def lengths(self) -> list[int]:
+        if self.completion_ids is None:
+            raise UsageError("This reward counts tokens. Call it with completion_ids=, as TRL does.")
+        return [len(ids) for ids in self.completion_ids]
+
+
+class Reward:
+    """A built-in reward, callable as TRL calls one."""
+
+    def __init__(
+        self,
+        name: str,
+        score: Callable[[Batch], Sequence[Score]],
+        options: Mapping[str, Any] | None = None,
+        *,
+        gold: Literal["final", "text"] | None = None,
+        waits: bool = False,
+        is_judge: bool = False,
+        local_model: str | None = None,
+        parts: Sequence[Callable[..., Any]] = (),
+    ) -> None:
+        self.__name__ = name
+        self.score = score
+        self.options = dict(options or {})
+        self.gold = gold  # what it needs in `answer`: a final answer, or any text
+        self.waits = waits  # it spends its time in another process, so others can run meanwhile
+        self.is_judge = is_judge  # it needs a model, so the model-free checks leave it out
+        self.local_model = local_model  # a model that it loads on the card
+        self.parts = parts  # the rewards that it calls
+
+    def __call__(
+        self,
+        prompts: Sequence[Any] | None = None,
+        completions: Sequence[Any] = (),
+        completion_ids: Sequence[Sequence[int]] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        if isinstance(completions, str) or isinstance(columns.get("answer"), str):
+            raise UsageError(f"{self.__name__} scores a batch: give completions= and answer= as lists.")
+        prompts = prompts or [""] * len(completions)
+        texts = [_whole_text(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
+        lists = {name: value for name, value in columns.items() if isinstance(value, list | tuple)}
+        context = {name: value for name, value in columns.items() if name not in lists}
+        scores = self.score(Batch(prompts, texts, completion_ids, lists, context))
+        for failure in {score for score in scores if isinstance(score, Failure)}:
+            logging.getLogger("kit").warning("%s abstained: %s", self.__name__, failure.reason)
+        return [None if isinstance(score, Failure) else score for score in scores]
+
+    def __repr__(self) -> str:
+        return f"{self.__name__}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+
+
+def each_text(score: Callable[[str], float]) -> Callable[[Batch], list[Score]]:
+    return lambda batch: [float(score(text)) for text in batch.texts]
+
+
+def open_tag(prompt: str) -> str:
+    """The tag that a rendered prompt leaves open for the model, such as `<think>\\n`, or nothing."""
+    match = re.search(rf"<{TAG_NAME}>\s*\Z", prompt[-80:])
+    return match[0] if match else ""
+
+
+def content_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def question_of(prompt: Any) -> str:
+    """The last thing that the user said."""
+    if not prompt or isinstance(prompt, str):
+        return prompt or ""
+    return next((content_of(turn) for turn in reversed(prompt) if turn.get("role") == "user"), "")
+
+
+def _whole_text(prompt: Any, completion: Any) -> str:
+    """A completion as the model wrote it, with the tag that the prompt opened for it."""
+    if isinstance(completion, str):
+        text = str(completion)
+    else:
+        text = "".join(
+            # TRL moves the thinking of some models into a field of its own.
+            (f"<think>{turn['reasoning_content']}</think>" if turn.get("reasoning_content") else "") + content_of(turn)
+            for turn in completion or []
+        )
+    if prompt and not isinstance(prompt, str):
+        prompt = content_of(prompt[-1]) if prompt[-1].get("role") == "assistant" else ""
+    opened = open_tag(prompt or "")
+    return text if text.lstrip().startswith(opened.strip()) else opened + text

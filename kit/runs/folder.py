@@ -1,0 +1,141 @@
+"""One run's files. Reading them executes nothing, and no path inside them is needed to find another."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from kit.runs import files
+from kit.runs.checkpoints import Checkpoints
+from kit.support.errors import KitError, UsageError
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.info_file = self.path / "run.json"
+        self.recipe_file = self.path / "recipe.py"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.rollouts_file = self.path / "rollouts.jsonl"
+        self.events_file = self.path / "events.jsonl"
+        self.eval_file = self.path / "eval.json"
+        self.held_out_file = self.path / "held_out.jsonl"
+        self.report_file = self.path / "report.html"
+        self.log_file = self.path / "train.log"
+        self.tokenizer = self.path / "tokenizer"
+        self.warm_start = self.path / "warm_start"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._lock_file = self.path / ".lock"
+
+    @classmethod
+    def open(cls, path: "str | Path | RunFolder") -> "RunFolder":
+        run = cls(getattr(path, "path", path))  # type: ignore[arg-type]
+        if not run.info_file.is_file():
+            raise UsageError(f"{run.path} is not a run folder: it has no run.json. Give the folder that training wrote.")
+        run.info()
+        return run
+
+    def info(self) -> Record:
+        info = files.read_json(self.info_file)
+        version = info.get("format_version") if isinstance(info, dict) else None
+        if not isinstance(version, int):
+            raise UsageError(f"{self.info_file} has no format_version, so grpo-kit did not write it.")
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path} has run format {version}, which is newer than this grpo-kit reads "
+                f"({FORMAT_VERSION}). Upgrade grpo-kit."
+            )
+        return info
+
+    def update(self, **fields: Any) -> None:
+        current = self.info() if self.info_file.exists() else {"format_version": FORMAT_VERSION}
+        files.write_json(self.info_file, current | fields)
+
+    def status(self) -> str:
+        """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""
+        status = self.info()["status"]
+        return "crashed" if status == "running" and not self._is_locked() else status
+
+    def metrics(self) -> list[Record]:
+        return list(files.read_lines(self.metrics_file))
+
+    def events(self, kind: str) -> list[Record]:
+        return [event for event in files.read_lines(self.events_file) if event.get("kind") == kind]
+
+    def add_event(self, kind: str, step: int, **fields: Any) -> None:
+        files.append_lines(self.events_file, [{"kind": kind, "step": step, **fields}])
+
+    def evaluation(self) -> Record | None:
+        return files.read_json(self.eval_file) if self.eval_file.exists() else None
+
+    def replies_file(self, stage: str) -> Path:
+        return self.path / "replies" / f"{stage}.jsonl"
+
+    def replies(self, stage: str) -> list[Record]:
+        return list(files.read_lines(self.replies_file(stage)))
+
+    @property
+    def final_weights(self) -> Path:
+        return self.path / ("adapter" if self.info()["recipe"]["model"]["lora"] else "model")
+
+    def weights(self, checkpoint: int | str | None = None) -> Path:
+        """The final weights, or those of a step, of "best" or of "last"."""
+        steps = self.checkpoints.steps()
+        if checkpoint is None:
+            if any(self.final_weights.glob("*.safetensors")):
+                return self.final_weights
+            advice = "Add --checkpoint last, or finish it with --resume." if steps else "Train it first."
+            raise UsageError(f"{self.path} has no final weights. {advice}")
+        name = Path(str(checkpoint)).name.removeprefix("step-")
+        step = {"best": self.checkpoints.best(), "last": max(steps, default=None)}.get(name)
+        step = int(name) if name.isdecimal() else step
+        if step is None or step not in steps:
+            known = ", ".join([*map(str, steps), "best", "last"]) if steps else "none"
+            raise UsageError(f"{self.path} has no checkpoint {checkpoint}. It has: {known}.")
+        if not self.checkpoints.is_whole(step):
+            raise KitError(f"The checkpoint {self.checkpoints.path(step)} is damaged. Choose another.")
+        return self.checkpoints.path(step)
+
+    def is_empty(self) -> bool:
+        """True also for what a kill leaves before run.json is in place."""
+        return all(p == self._lock_file or p.suffix == files.PARTIAL for p in self.path.glob("*"))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so a kill leaves none behind."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._lock_file, timeout=0.5)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UsageError(f"Another process is writing {self.path}. Wait for it, or use another --out.") from None
+        try:
+            for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
+                files.remove(leftover)
+            yield
+        finally:
+            lock.release()
+
+    def rewind(self, step: int) -> None:
+        """Forget all that came after a checkpoint, so that no step is on record twice."""
+        self.checkpoints.drop_after(step)
+        for log in (self.metrics_file, self.rollouts_file, self.events_file):
+            files.drop_steps_after(log, step)
+
+    def sync(self) -> None:
+        for log in (self.metrics_file, self.rollouts_file, self.events_file):
+            files.sync(log)
+
+    def _is_locked(self) -> bool:
+        try:
+            if self._lock_file.exists():
+                with FileLock(self._lock_file, timeout=0):
+                    pass
+        except OSError as error:  # a read-only folder cannot be locked either
+            return isinstance(error, Timeout)
+        return False

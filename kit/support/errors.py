@@ -1,0 +1,42 @@
+"""Errors that name a cause and a fix. The CLI prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KitError(Exception):
+    """A run or a check failed."""
+
+    exit_code = 1
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the stack."""
+        from kit.support.text import printable
+
+        return [f"{type(self).__name__}: {printable(str(self))}"]
+
+
+class UsageError(KitError):
+    """The command, the recipe or the data is wrong."""
+
+    exit_code = 2
+
+
+class Interrupted(KitError):
+    """The user or the system asked the run to stop."""
+
+    exit_code = 130
+
+
+def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that names the nearest choice, or lists them all when none is near."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else otherwise or f"Choose from: {', '.join(options)}."
+
+
+def one_line(error: BaseException) -> str:
+    """Somebody else's exception, short enough to quote in a message."""
+    if isinstance(error, KitError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,0 +1,32 @@
+"""Making other people's text safe to show and to store."""
+
+import os
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_SHAPE = re.compile(r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[A-Za-z0-9_-]{20,})")
+_URL_PASSWORD = re.compile(r"://[\w.%+-]{1,100}:[\w.%+!$*~-]{1,200}@")
+_SHORTEST_SECRET = 8  # shorter values, such as "none", are placeholders and ordinary words
+REDACTED = "[redacted]"
+secret_variables: set[str] = set()
+"""Environment variables that hold a key although their names do not say so."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def redact(text: str) -> str:
+    """Blank the keys that are in the environment, and whatever is shaped like a key."""
+    for name in list(os.environ):
+        if name in secret_variables or _SECRET_NAME.search(name):
+            value = os.environ.get(name, "")
+            if len(value) >= _SHORTEST_SECRET and not value.isdigit():
+                text = text.replace(value, REDACTED)
+    return _URL_PASSWORD.sub(f"://{REDACTED}@", _SECRET_SHAPE.sub(REDACTED, text))
