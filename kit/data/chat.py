@@ -109,6 +109,11 @@ class ChatFormat:
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=self.is_encoder_decoder)
         return [len(encoding) for encoding in encodings]
 
+    def rough_ids(self, text: str) -> list[int]:
+        """Ids for a completion that no model wrote; with no tokenizer, only their number means anything."""
+        text = text.encode(errors="replace").decode()
+        return self.backend.encode(text, add_special_tokens=False).ids if self.backend else [0] * self.count([text])[0]
+
     def cut(self, text: str, tokens: int) -> str:
         """The text without its last so many tokens."""
         if self.backend is None:

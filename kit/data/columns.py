@@ -46,6 +46,16 @@ def find_columns(data: Data, present: Sequence[str]) -> Columns:
     return Columns(prompt, answer)
 
 
+def optional_columns(data: Data, present: Sequence[str]) -> tuple[str | None, str | None]:
+    """The prompt's and the gold's columns in a file of completions, which need have neither."""
+
+    def find(role: str, chosen: str | bool | None, usual: Sequence[Sequence[str]]) -> str | None:
+        by_name = {name.lower(): name for name in present}
+        return by_name.get(role) or by_name.get(str(chosen).lower()) or _guess(role, usual, present)
+
+    return find("prompt", data.prompt, _PROMPTS), find("answer", data.answer, _ANSWERS)
+
+
 def named(name: str, present: Sequence[str], field: str) -> str:
     matches = [name] if name in present else [column for column in present if column.lower() == name.lower()]
     if len(matches) != 1:

@@ -40,9 +40,10 @@ class Prompts:
         data: Data | None = None,
         *,
         avoid: Sequence[Row] = (),
+        avoided_as: str = _ALSO_HELD_OUT,
         finish: Callable[[Row], Row] = lambda row: row,
     ) -> None:
-        """`data` stands in for the recipe's, `avoid` is held out elsewhere, and `finish` may drop a row."""
+        """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row."""
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
         self.columns: set[str] = set()
@@ -66,7 +67,7 @@ class Prompts:
         self._avoided = {self._key(row) for row in [*self.held_out, *avoid]}
         self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
-            self.dropped[_ALSO_HELD_OUT] += repeats
+            self.dropped[avoided_as] += repeats
         self._report_losses()
 
     @property

@@ -75,7 +75,7 @@ class PromptMaker:
 
     def __call__(self, source: Row) -> Row:
         """The row to train on: `prompt`, `answer` if there is a gold, and the source's other columns."""
-        turns = _turns(_cell(source, self._columns.prompt))
+        turns = turns_of(_cell(source, self._columns.prompt))
         reply = None
         while turns and turns[-1]["role"] == "assistant":  # the reply is never part of the prompt
             reply = turns.pop()["content"]
@@ -156,7 +156,7 @@ def _clean(text: str) -> str:
     return text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
 
 
-def _turns(cell: Any) -> Messages:
+def turns_of(cell: Any) -> Messages:
     if isinstance(cell, str) and re.match(r"\s*\[\s*\{\s*[\"'](?:role|from|content|value)[\"']", cell):
         try:
             cell = json.loads(cell)  # a chat in a CSV cell; read as text, it would show the model its reply

@@ -1,6 +1,5 @@
 """Finding, loading and copying recipe files."""
 
-import ast
 import contextlib
 import re
 import sys
@@ -13,19 +12,12 @@ from typing import Any
 from kit.recipe.part import Typed
 from kit.recipe.parts import Recipe
 from kit.support.errors import UsageError, did_you_mean, one_line
+from kit.support.listing import recipe_files, source_of
 
-_PACKAGE = Path(__file__).parents[1]
-SHIPPED = _PACKAGE / "_recipes" if (_PACKAGE / "_recipes").is_dir() else _PACKAGE.parent / "recipes"
 _PATH_FIELDS = ("model.name", "model.adapter", "data.source", "data.system", "warm_start.data.source")
 _loading: list[Path] = []
 
 RecipeLike = Recipe | str | Path
-
-
-def recipe_files() -> dict[str, Path]:
-    """Recipes by name. One in ./recipes hides a shipped one of the same name."""
-    files = [*SHIPPED.glob("[!_]*.py"), *Path("recipes").glob("[!_]*.py")]
-    return dict(sorted({file.stem.replace("_", "-"): file.resolve() for file in files}.items()))
 
 
 def load_recipe(recipe: RecipeLike, changes: Mapping[str, Any] | None = None) -> Recipe:
@@ -70,7 +62,7 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     _loading.append(path)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a stray print must not spoil --json
-            exec(compile(_source(path), path, "exec"), vars(module))
+            exec(compile(source_of(path), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", None)
@@ -81,14 +73,6 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{path} must set `recipe = Recipe(...)`. `kit new NAME` writes a file to start from.")
     return recipe.replace({"file": path, **_paths_beside(recipe, home)})
-
-
-def _source(path: Path) -> str:
-    raw = path.read_bytes()
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeError:
-        raise UsageError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _paths_beside(recipe: Recipe, home: Path) -> dict[str, Any]:
@@ -107,14 +91,6 @@ def _paths_beside(recipe: Recipe, home: Path) -> dict[str, Any]:
     return found
 
 
-def summary(path: Path) -> str:
-    """The first line of a recipe's docstring, read without running the file."""
-    try:
-        return (ast.get_docstring(ast.parse(_source(path))) or "").partition("\n")[0]
-    except (SyntaxError, UsageError):
-        return "(this file is not valid Python)"
-
-
 def new_recipe(name: str, parent: str, model: str | None) -> Path:
     """Copy a recipe into ./recipes, to be edited."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
@@ -122,7 +98,7 @@ def new_recipe(name: str, parent: str, model: str | None) -> Path:
     if name.replace("_", "-") in recipe_files():
         raise UsageError(f"The recipe {name!r} exists. Choose another name.")
     source = find(parent)
-    text = _source(source)
+    text = source_of(source)
     if model:
         literal = '"' + model.encode("unicode_escape").decode().replace('"', r"\"") + '"'
         old = f'"{run_file(source).model.name}"'

@@ -178,7 +178,7 @@ class GRPO(Part):
 
     learning_rate: Positive = 5e-6
     """The peak learning rate."""
-    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_min_lr", "constant_with_warmup"] = "linear"
+    lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
     """The schedule after the warm-up."""
     warmup_steps: NonNegative = 0.1
     """A number of steps or, below 1, a share of them."""
@@ -222,6 +222,10 @@ class GRPO(Part):
     @property
     def context(self) -> int:
         return self.max_prompt_tokens + self.max_new_tokens
+
+    @property
+    def reward_scaling(self) -> str:
+        return self.scale_rewards or ("none" if self.loss_type == "dr_grpo" else "group")
 
     @property
     def passed_through(self) -> dict[str, Any]:

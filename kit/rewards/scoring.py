@@ -1,11 +1,12 @@
 """Scoring a batch with a whole bundle, so that one odd reply costs one score and never the run."""
 
+import functools
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.recipe.bundle import Bundle, Member
 from kit.rewards.calling import call, is_per_sample, parts_of, waits
@@ -20,39 +21,52 @@ _FAILING_BATCHES = 3  # in a row, before the run stops
 _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
 
 
+class Scored(NamedTuple):
+    scores: Scores
+    failures: dict[str, str]
+    """Why a reward abstained, where it did so by raising or hanging."""
+    logged: dict[str, Any]
+    """What rewards passed to TRL's `log_metric` and `log_extra`."""
+
+
 class Scorer:
-    def __init__(
-        self, bundle: Bundle, timeout: float, on_failure: Callable[[dict[str, Any]], None] | None = None
-    ) -> None:
+    def __init__(self, bundle: Bundle, timeout: float) -> None:
         self.bundle = bundle
         self.state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)  # rewards see it as trainer_state
-        self.failures: Counter[str] = Counter()
-        self.logged: dict[str, list[float]] = defaultdict(list)
-        self.extra_columns: dict[str, list[Any]] = defaultdict(list)
         self._timeout = timeout
-        self._on_failure = on_failure
         self._failing: Counter[str] = Counter()
 
-    def __call__(self, batch: Batch) -> list[Scores]:
-        results = self.try_all(batch)
-        for name, scores in results.items():
-            self._count_failures(name, scores, batch)
+    def __call__(self, batch: Batch) -> list[Scored]:
+        logged: dict[str, Sequence[Any]] = {}
+        context = {
+            "trainer_state": self.state,
+            "log_metric": lambda name, value: logged.update({name: [float(value)] * len(batch)}),
+            "log_extra": lambda column, values: logged.update({column: values}),
+        }
+        results = self._try_all(replace(batch, context=context))
         return [
-            {name: score if isinstance(score := scores[i], float) else None for name, scores in results.items()}
+            Scored(
+                {name: s if isinstance(s := scores[i], float) else None for name, scores in results.items()},
+                {name: s.reason for name, scores in results.items() if isinstance(s := scores[i], Failure)},
+                {name: values[i] for name, values in logged.items() if len(values) == len(batch)},
+            )
             for i in range(len(batch))
         ]
 
-    def try_all(self, batch: Batch) -> dict[str, list[Score]]:
-        """Each reward's scores, with a Failure wherever it raised or hung."""
-        self.extra_columns.clear()
-        context = {
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: self.logged[name].append(float(value)),
-            "log_extra": lambda column, values: self.extra_columns[column].extend(values),
-        }
-        batch = replace(batch, context=context)
+    def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
+        """Called with each batch's failures; raises once a reward keeps failing."""
+        for name, _, _ in self.bundle:
+            reasons = [failed[name] for failed in failures if name in failed]
+            self._failing[name] = self._failing[name] + 1 if 2 * len(reasons) > len(failures) else 0
+            if self._failing[name] >= _FAILING_BATCHES:
+                raise KitError(
+                    f"The reward {name} failed on most completions of {_FAILING_BATCHES} batches in a row, "
+                    f"last with: {reasons[-1]}"
+                )
+
+    def _try_all(self, batch: Batch) -> dict[str, list[Score]]:
         waiting = {
-            member.name: in_background(lambda member=member: self._try(member, batch))  # type: ignore[misc]
+            member.name: in_background(functools.partial(self._try, member, batch))
             for member in self.bundle
             if waits(member.function)
         }
@@ -93,19 +107,6 @@ class Scorer:
 
     def _hung(self) -> Failure:
         return Failure(f"no answer within {self._timeout:g} s (grpo.reward_timeout)")
-
-    def _count_failures(self, name: str, scores: list[Score], batch: Batch) -> None:
-        failed = [(i, score) for i, score in enumerate(scores) if isinstance(score, Failure)]
-        self.failures[name] += len(failed)
-        for i, failure in failed if self._on_failure else []:
-            assert self._on_failure
-            self._on_failure({"reward": name, "reason": failure.reason, "prompt": batch.prompts[i], "text": batch.texts[i]})
-        self._failing[name] = self._failing[name] + 1 if 2 * len(failed) > len(scores) else 0
-        if self._failing[name] >= _FAILING_BATCHES:
-            raise KitError(
-                f"The reward {name} failed on most completions of {_FAILING_BATCHES} batches in a row. "
-                f"The last cause: {failed[-1][1].reason}"
-            )
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -27,7 +27,6 @@ class RunFolder:
         self.held_out_file = self.path / "held_out.jsonl"
         self.report_file = self.path / "report.html"
         self.log_file = self.path / "train.log"
-        self.tokenizer = self.path / "tokenizer"
         self.warm_start = self.path / "warm_start"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._lock_file = self.path / ".lock"

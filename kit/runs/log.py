@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -70,3 +71,10 @@ def _scrub(path: Path) -> None:
         text = path.read_text(encoding="utf-8", errors="replace")
         if (clean := redact(text)) != text:
             path.write_text(clean, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For work that has no run folder of its own to log to."""
+    with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch, "log")):
+        yield

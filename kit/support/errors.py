@@ -22,6 +22,10 @@ class UsageError(KitError):
     exit_code = 2
 
 
+class OutOfMemory(KitError):
+    """Nothing is left to halve."""
+
+
 class Interrupted(KitError):
     """The user or the system asked the run to stop."""
 

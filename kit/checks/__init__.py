@@ -1,0 +1,1 @@
+"""Before training: can it learn (check), does it fit (plan), is the machine ready (doctor)."""

@@ -1,0 +1,46 @@
+"""The check with the model: do its own samples differ in reward? Without that, GRPO has no gradient."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kit.checks.findings import Check, Finding
+from kit.checks.rewards import PENALTIES
+from kit.checks.watch import CUT_OFF_REMEDY, TIED_REMEDY
+from kit.evaluation.groups import summarise
+from kit.support.display import Table, number
+from kit.support.text import shorten
+
+if TYPE_CHECKING:
+    from kit.engine.rollouts import Group
+
+
+def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm_start: bool) -> Check:
+    summary = summarise(groups)
+    rollouts = sorted((rollout for group in groups for rollout in group.rollouts), key=lambda r: r.reward)
+    findings = list(earlier)
+    for name, share in summary["varied"].items():
+        if reasons := [rollout.failures[name] for rollout in rollouts if name in rollout.failures]:
+            level = "error" if len(reasons) == len(rollouts) else "warning"
+            findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(rollouts)} samples: {reasons[0]}"))  # type: ignore[arg-type]
+        elif not share and not name.startswith(PENALTIES):
+            findings.append(Finding("warning", name, "did not vary within any group, so it teaches nothing yet."))
+    if summary["tied"] == 1:
+        message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
+        if has_warm_start:
+            findings.append(Finding("warning", None, f"{message} The warm start, which was not run, should change that."))
+        else:
+            findings.append(Finding("error", None, f"{message} {TIED_REMEDY}"))
+    if summary["cut_off"] > 0.5:
+        findings.append(Finding("warning", None, f"{summary['cut_off']:.0%} of samples were cut off. {CUT_OFF_REMEDY}"))
+
+    ends = {"best": rollouts[-1], "worst": rollouts[0]}
+    blocks = [
+        Table(
+            ["reward", "mean", "groups in which it varies"],
+            [(name, number(mean), f"{summary['varied'][name]:.0%}") for name, mean in summary["rewards"].items()],
+        ),
+        Table(["sample", "reward", "text"], [(end, number(r.reward), shorten(r.text, 1000)) for end, r in ends.items()]),
+        f"Of {len(groups)} groups, {summary['tied']:.0%} are tied; {summary['cut_off']:.0%} of completions are cut off.",
+    ]
+    samples = {end: {"reward": rollout.reward, "text": rollout.text} for end, rollout in ends.items()}
+    return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]

@@ -1,0 +1,91 @@
+"""Watching a run's metrics for the ways in which GRPO learns nothing, or the wrong thing.
+
+The loss is not among them: advantages sum to zero, so it sits near 0 in a healthy run.
+"""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from kit.checks.rewards import PENALTIES
+from kit.rewards.scoring import mean
+
+WINDOW = 10  # steps
+TIED_REMEDY = (
+    "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
+    "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.resample_tied, also helps."
+)
+CUT_OFF_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
+
+Metrics = dict[str, Any]
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._first: list[Metrics] = []
+        self._recent: deque[Metrics] = deque(maxlen=WINDOW)
+        self._has_varied: set[str] = set()
+
+    def __call__(self, metrics: Metrics) -> dict[str, str]:
+        """The warnings that this step brings, by topic. Each topic comes up once."""
+        self._recent.append(metrics)
+        self._has_varied |= {name for name, share in metrics["varied"].items() if share}
+        if len(self._first) < WINDOW:
+            self._first.append(metrics)
+        new = {topic: text for topic, text in self._concerns() if topic not in self._said}
+        self._said |= new.keys()
+        return new
+
+    def _concerns(self) -> Iterator[tuple[str, str]]:
+        if len(self._recent) < WINDOW:
+            return
+        latest = self._recent[-1]
+        for name in latest["varied"]:
+            if name not in self._has_varied and not name.startswith(PENALTIES):
+                yield (
+                    f"flat:{name}",
+                    f"The reward {name} has not varied within any group in {latest['step']} steps, so it has "
+                    "taught nothing. `kit check` shows whether it can fire; if it can, add partial credit or a warm start.",
+                )
+        if (tied := self._now("tied")) > 0.6:
+            yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing. {TIED_REMEDY}"
+        if (cut := self._now("cut_off")) > 0.5:
+            yield "cut_off", f"{cut:.0%} of recent completions are cut off before they end. {CUT_OFF_REMEDY}"
+        if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
+            yield "kl", f"KL has run up to {kl:.1f}: the model is drifting. Lower grpo.learning_rate, or raise grpo.beta."
+        then, now = self._then("entropy"), self._now("entropy")
+        if now > max(2 * then, then + 1):
+            yield "entropy", f"Entropy rose from {then:.2f} to {now:.2f}: replies are turning to noise. Lower grpo.learning_rate."
+        elif now < min(then / 20, 0.02):
+            yield (
+                "entropy",
+                f"Entropy fell from {then:.2f} to {now:.3f}: the model has stopped exploring. Raise "
+                "grpo.epsilon_high, grpo.temperature or grpo.beta.",
+            )
+        changes = {name: _change(self._first, self._recent, name) for name in latest["rewards"]}
+        rising = [name for name, change in changes.items() if change > 0 and any(w in name for w in ("format", "tag", "aha", "xml"))]
+        falling = [name for name, change in changes.items() if change < 0 and any(w in name for w in ("correct", "accura"))]
+        if rising and falling:
+            yield (
+                "hacking",
+                f"{rising[0]} is rising while {falling[0]} falls: the model is trading answers for form. "
+                "Lower the format's weight, or pay it only for right answers with rewards.gate.",
+            )
+
+    def _now(self, key: str) -> float:
+        return mean(metrics.get(key) for metrics in self._recent) or 0.0
+
+    def _then(self, key: str) -> float:
+        return mean(metrics.get(key) for metrics in self._first) or 0.0
+
+
+def _change(first: Sequence[Metrics], recent: Iterable[Metrics], name: str) -> float:
+    """How far a reward moved between two windows; 0 if noise could explain it."""
+    then, now = ([value for m in window if (value := m["rewards"].get(name)) is not None] for window in (first, recent))
+    if min(len(then), len(now)) < 2:
+        return 0.0
+    change = statistics.fmean(now) - statistics.fmean(then)
+    noise = (statistics.variance(then) / len(then) + statistics.variance(now) / len(now)) ** 0.5
+    return change if abs(change) > max(0.05, 3 * noise) else 0.0

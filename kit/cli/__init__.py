@@ -1,0 +1,33 @@
+"""Argument parsing, and nothing else."""
+
+import os
+import sys
+
+from kit.support.errors import Interrupted, KitError, UsageError, one_line
+from kit.support.hub import is_disk_full
+from kit.support.text import printable, redact
+
+
+def main() -> None:
+    from kit.cli.commands import app
+
+    try:
+        app(prog_name="kit")
+    except KeyboardInterrupt:
+        sys.exit(Interrupted.exit_code)
+    except Exception as error:
+        if os.environ.get("KIT_DEBUG"):
+            raise
+        problem = _explained(error)
+        print(redact(printable(str(problem))), file=sys.stderr)
+        sys.exit(problem.exit_code)
+
+
+def _explained(error: Exception) -> KitError:
+    if isinstance(error, KitError):
+        return error
+    if is_disk_full(error):
+        return KitError("The disk is full. Free some space, and run the command again.")
+    if isinstance(error, OSError) and error.filename:
+        return UsageError(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+    return KitError(f"{one_line(error)}\nThat was not expected. For the traceback, run again with KIT_DEBUG=1.")

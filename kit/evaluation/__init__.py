@@ -1,0 +1,1 @@
+"""Paired before-and-after statistics."""

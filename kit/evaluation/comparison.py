@@ -1,0 +1,74 @@
+"""`kit compare`: runs side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kit.evaluation.intervals import paired_interval
+from kit.evaluation.results import gain_text, headline_of
+from kit.runs.folder import RunFolder
+from kit.runs.snapshot import flatten
+from kit.support.display import Block, Note, Shown, Table, number
+
+
+@dataclass(frozen=True)
+class Comparison(Shown):
+    runs: Sequence[dict[str, Any]]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"runs": list(self.runs)}
+
+    def _blocks(self) -> Sequence[Block]:
+        def row(title: str, cells: Any) -> list[str]:
+            return [title, *map(str, cells)]
+
+        def changes(run: dict[str, Any]) -> dict[str, Any]:
+            return run["eval"]["metrics"] | run["eval"]["overall"] if run["eval"] else {}
+
+        def moved(change: dict[str, Any] | None) -> str:
+            return f"{number(change['before'])} -> {number(change['after'])}" if change else "-"
+
+        runs = self.runs
+        rows = [row(key, (run[key] for run in runs)) for key in ("status", "steps")]
+        rows += [row(path, (run["settings"][path] for run in runs)) for path in runs[0]["settings"]]
+        for name in {name: None for run in runs for name in changes(run)}:
+            rows.append(row(name, (moved(changes(run).get(name)) for run in runs)))
+        rows.append(row("verdict", (run["eval"]["verdict"] if run["eval"] else "-" for run in runs)))
+        rows.append(row("against the first", (gain_text(run["against_first"]) if run["against_first"] else "-" for run in runs)))
+        blocks: list[Block] = [Table(["", *(run["run"] for run in runs)], rows)]
+        if runs[0]["eval"] and any(run["eval"] and not run["against_first"] for run in runs[1:]):
+            blocks.append(Note("Some runs differ in held-out prompts or rewards, so their scores do not compare.", "yellow"))
+        return blocks
+
+
+def compare_runs(runs: Sequence[RunFolder]) -> Comparison:
+    recipes = [dict(flatten(run.info()["recipe"])) for run in runs]
+    paths = {path: None for recipe in recipes for path in recipe if path != "file"}
+    differing = [path for path in paths if len({repr(recipe.get(path)) for recipe in recipes}) > 1]
+    return Comparison(
+        [
+            {
+                "run": str(run.path),
+                "status": run.status(),
+                "steps": max((metrics["step"] for metrics in run.metrics()), default=0),
+                "settings": {path: recipe.get(path) for path in differing},
+                "eval": run.evaluation(),
+                "against_first": _paired(runs[0], run) if i else None,
+            }
+            for i, (run, recipe) in enumerate(zip(runs, recipes, strict=True))
+        ]
+    )
+
+
+def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
+    """The second run's final headline score less the first's, where they answered the same questions."""
+    ours, theirs = first.replies("after"), other.replies("after")
+    if not ours or [reply["prompt"][-1] for reply in ours] != [reply["prompt"][-1] for reply in theirs]:
+        return None
+    headline = headline_of(ours[0])
+    same_rewards = first.info()["recipe"]["rewards"] == other.info()["recipe"]["rewards"]
+    if headline != headline_of(theirs[0]) or (headline == "reward" and not same_rewards):
+        return None
+    before, after = ([reply[headline] or 0.0 for reply in replies] for replies in (ours, theirs))
+    low, high = paired_interval(before, after)
+    return {"measure": headline, "gain": (sum(after) - sum(before)) / len(before), "gain_low": low, "gain_high": high}

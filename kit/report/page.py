@@ -1,0 +1,112 @@
+"""report.html: one file that works offline, for a run in any state."""
+
+import base64
+import hashlib
+import html
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kit.evaluation.results import Evaluation
+from kit.report import charts
+from kit.rewards.reward import question_of
+from kit.runs import files
+from kit.runs.folder import Record, RunFolder
+from kit.runs.snapshot import flatten
+from kit.support.display import number
+from kit.support.text import printable, shorten
+
+_HERE = Path(__file__).parent
+_ROLLOUT_BYTES = 6_000_000
+_REPLY_BYTES = 2_000_000
+_LONGEST_TEXT = 6000  # characters
+_MOST_EVENTS = 50
+
+
+def write_report(run: RunFolder, out: Path | None = None) -> Path:
+    info, metrics, record = run.info(), run.metrics(), run.evaluation()
+    groups, rollout_count, stride = _sampled_groups(run)
+    stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
+    script = (_HERE / "browser.js").read_text(encoding="utf-8")
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True)
+    templates.filters |= {"number": number, "text": _text}
+    failures = run.events("reward_failure")
+    evaluation = Evaluation(record) if record else None
+    page = templates.get_template("report.html.j2").render(
+        name=run.path.resolve().name,
+        info=info,
+        status=run.status(),
+        steps_done=metrics[-1]["step"] if metrics else 0,
+        verdict=evaluation and evaluation.verdict,
+        sentences=evaluation and evaluation._sentences(),
+        table=evaluation and evaluation._table(),
+        warnings=run.events("warning")[:_MOST_EVENTS],
+        failures=failures[:_MOST_EVENTS],
+        failure_count=len(failures),
+        curves=charts.as_svg(charts.curves(metrics)) if metrics else None,
+        stages=list(stages),
+        replies=list(_side_by_side(list(stages.values()))),
+        reply_count=len(next(iter(stages.values()), [])),
+        groups=f"[{','.join(groups)}]",
+        shown_count=sum(len(json.loads(group)["rollouts"]) for group in groups),
+        rollout_count=rollout_count,
+        stride=stride,
+        longest_text=_LONGEST_TEXT,
+        settings=list(flatten(info["recipe"])),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    files.write_text(out or run.report_file, page)
+    return out or run.report_file
+
+
+def _text(value: Any) -> str:
+    return printable(shorten("" if value is None else str(value), _LONGEST_TEXT))
+
+
+def _sampled_groups(run: RunFolder) -> tuple[list[str], int, int]:
+    """Whole groups as JSON, evenly spread and within the budget; how many rollouts exist; the stride."""
+    kept: list[str] = []
+    size = count = 0
+    stride = 1
+    by_group = itertools.groupby(files.read_lines(run.rollouts_file), lambda line: (line["step"], line.get("group")))
+    for index, (_, lines) in enumerate(by_group):
+        rollouts = list(lines)
+        count += len(rollouts)
+        if index % stride == 0:
+            kept.append(_group_json(rollouts))
+            size += len(kept[-1].encode())
+        while size > _ROLLOUT_BYTES and len(kept) > 1:
+            kept, stride = kept[::2], stride * 2
+            size = sum(len(group.encode()) for group in kept)
+    return kept, count, stride
+
+
+def _group_json(rollouts: list[Record]) -> str:
+    first = rollouts[0]
+    group = {
+        "step": first["step"],
+        "group": first.get("group", 0),
+        "prompt": _text(question_of(first["prompt"])),
+        "answer": _text(first.get("answer")),
+        "rollouts": [
+            {"text": _text(line["text"]), **{key: line.get(key) for key in ("reward", "rewards", "advantage", "cut_off")}}
+            for line in rollouts
+        ],
+    }
+    return files.to_json(group).replace("<", "\\u003c")  # nothing in it can close its <script>
+
+
+def _side_by_side(stages: Sequence[list[Record]]) -> Iterator[tuple[str, Any, tuple[Record, ...]]]:
+    size = 0
+    for replies in zip(*stages, strict=False):
+        question = question_of(replies[0]["prompt"])
+        texts = [question, replies[0].get("answer"), *(reply["text"] for reply in replies)]
+        size += 100 * len(texts) + sum(len(html.escape(_text(text)).encode()) for text in texts)
+        if size > _REPLY_BYTES:
+            return
+        yield question, replies[0].get("answer"), replies

@@ -1,0 +1,78 @@
+"""`kit chat`."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kit.data.chat import Messages
+from kit.data.prompts import frame
+from kit.runs.folder import RunFolder
+from kit.runs.log import quietly
+from kit.support.display import Block, Shown, Table
+from kit.support.errors import UsageError
+from kit.workflow.reloading import base_policy
+from kit.workflow.run import RunLike, recorded_recipe
+
+
+@dataclass(frozen=True)
+class Answer(Shown):
+    text: str
+    base: str | None = None
+    """What the model said before training, if that was asked for."""
+
+    def as_json(self) -> dict[str, str | None]:
+        return {"text": self.text, "base": self.base}
+
+    def _blocks(self) -> Sequence[Block]:
+        return [self.text] if self.base is None else [Table(["base", "trained"], [[self.base, self.text]])]
+
+
+class Conversation:
+    def __init__(self, run: RunLike, base: bool, checkpoint: int | str | None, temperature: float, trust_remote_code: bool) -> None:
+        folder = RunFolder.open(run)
+        weights = folder.weights(checkpoint)
+        self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
+        with quietly():
+            self._policy = base_policy(folder, self._recipe)
+            self._policy.load(weights)
+        self._histories: dict[str, Messages] = {"text": [], **({"base": []} if base else {})}
+
+    def say(self, prompt: str) -> Answer:
+        if not prompt.strip():
+            raise UsageError("The prompt is empty. Give the model something to answer.")
+        template = self._recipe.data.template or "{prompt}"
+        turn = {"role": "user", "content": template.replace("{prompt}", prompt) if "{prompt}" in template else prompt}
+        with quietly():
+            answer = self._reply(self._histories["text"], turn)
+            if "base" not in self._histories:
+                return Answer(answer)
+            with self._policy.using(self._policy.initial):
+                return Answer(answer, self._reply(self._histories["base"], turn))
+
+    def _reply(self, history: Messages, turn: dict[str, str]) -> str:
+        from kit.engine.sampling import Decoding
+
+        recipe, chat = self._recipe, self._policy.chat
+        limit = recipe.grpo.max_prompt_tokens
+        if chat.is_encoder_decoder:
+            history.clear()
+        while len(ids := chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))) > limit and history:
+            del history[:2]  # the oldest exchange makes room
+        if self._policy.setup.uses_vllm and len(ids) >= recipe.grpo.context:
+            raise UsageError(f"That is {len(ids)} tokens, and this run's context is {recipe.grpo.context}. Shorten it.")
+        (sample,) = self._policy.sample([ids], 1, Decoding.of(recipe.grpo, recipe.eval.temperature), secrets.randbits(32))
+        history += [turn, {"role": "assistant", "content": chat.decode(sample.ids)}]
+        return history[-1]["content"]
+
+
+def chat(
+    run: RunLike,
+    prompt: str,
+    *,
+    base: bool = False,
+    checkpoint: int | str | None = None,
+    temperature: float = 0.0,
+    trust_remote_code: bool = False,
+) -> Answer:
+    """One answer from the trained model, under its training system prompt; with `base`, the old one's too."""
+    return Conversation(run, base, checkpoint, temperature, trust_remote_code).say(prompt)

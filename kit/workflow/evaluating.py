@@ -1,0 +1,81 @@
+"""`kit eval`."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from kit.data.chat import ChatFormat
+from kit.data.prepare import Prompts
+from kit.data.sources import Row
+from kit.evaluation.replies import reply_to
+from kit.evaluation.results import Evaluation, compare_replies
+from kit.recipe import Recipe
+from kit.recipe.files import RecipeLike, load_recipe, run_file
+from kit.rewards.calling import require_columns
+from kit.runs import files
+from kit.runs.folder import RunFolder
+from kit.runs.log import quietly
+from kit.support.errors import UsageError
+from kit.workflow.opening import recipe_record
+from kit.workflow.preparing import chat_format_or_guess, require_answers_for_pass_at, start_judges
+from kit.workflow.reloading import base_policy
+from kit.workflow.run import RunLike, recorded_recipe
+
+
+def evaluate(
+    run: RunLike,
+    *,
+    data: Any = None,
+    checkpoint: int | str | None = None,
+    recipe: RecipeLike | None = None,
+    changes: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Score the base and the trained model again, and keep the result under the run's evals/.
+
+    `data` is any source of other prompts; those that the run trained on are left out. `checkpoint` is a
+    step, "best" or "last". `recipe` gives other rewards; without it, the run's copy of its recipe file is
+    executed for them. `changes` sets fields by dotted path, such as `{"eval.pass_at": 8}`.
+    """
+    folder = RunFolder.open(run)
+    weights = folder.weights(checkpoint)
+    changes = {**({"data.source": data} if data is not None else {}), **(changes or {})}
+    rewards = load_recipe(recipe).rewards if recipe else (getattr(run, "recipe", None) or _own_recipe(folder)).rewards
+    settings = recorded_recipe(folder, trust_remote_code=True).replace({"rewards": rewards, **changes})
+    if "data.source" in changes:
+        rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
+    else:
+        rows, dropped = list(files.read_lines(folder.held_out_file)), {}
+    if not rows:
+        raise UsageError(f"{folder.path} held no prompts out. Give some with --data.")
+    require_columns(rewards, {name for row in rows for name in row})
+    require_answers_for_pass_at(settings, rows)
+
+    with quietly():
+        start_judges(settings)
+        policy = base_policy(folder, settings)
+        stages = {"before": reply_to(policy, settings, rows)}
+        for stage, place in (("warm_start", folder.warm_start / "weights"), ("after", weights)):
+            if place.exists():
+                policy.load(place)
+                stages[stage] = reply_to(policy, settings, rows)
+    record = compare_replies(stages) | settings.eval.model_dump(include={"temperature", "pass_at"})
+    record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
+    files.write_json(folder.path / "evals" / f"{datetime.now():%Y%m%d-%H%M%S}.json", record)
+    return Evaluation(record)
+
+
+def _own_recipe(folder: RunFolder) -> Recipe:
+    recorded = folder.info()["recipe"]
+    if folder.recipe_file.exists():
+        recipe = run_file(folder.recipe_file.resolve(), home=Path(recorded["file"] or folder.recipe_file).parent)
+        if recipe_record(recipe)["rewards"].keys() == recorded["rewards"].keys():
+            return recipe
+    raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")
+
+
+def _other_rows(folder: RunFolder, settings: Recipe, chat: ChatFormat) -> tuple[list[Row], dict[str, int]]:
+    trained_on = [line for line in files.read_lines(folder.rollouts_file) if "columns" in line]
+    data = settings.data.replace(held_out=0, held_out_split=None)
+    prompts = Prompts(settings, chat, data, avoid=trained_on, avoided_as="prompt was trained on")
+    return [row for row, _ in prompts.in_source_order()], dict(prompts.dropped)

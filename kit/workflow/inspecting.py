@@ -1,0 +1,109 @@
+"""`kit data`, `kit check` and `kit plan`: looking at a recipe before training it."""
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kit.checks.findings import Check, Finding
+from kit.checks.plan import Plan, make_plan, plan_to_run
+from kit.checks.rewards import model_free
+from kit.checks.sampled import with_samples
+from kit.checks.shapes import shape_of
+from kit.data.prepare import Prompts
+from kit.engine import loading
+from kit.recipe.files import RecipeLike, load_recipe
+from kit.rewards.scoring import Scorer
+from kit.runs.log import quietly
+from kit.support.card import Card, find_card, named_card
+from kit.support.display import Block, Note, Shown, Table
+from kit.support.errors import KitError, UsageError
+from kit.support.text import shorten
+from kit.workflow.preparing import chat_format_or_guess, prepare, start_judges
+
+_LENGTH_SAMPLE = 2000
+
+
+def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None) -> Plan:
+    """Whether a recipe fits this machine, a card by name, or so many GiB. It needs only config.json."""
+    recipe = load_recipe(recipe)
+    if vram is not None and (gpu or not 0 < vram < 10_000):
+        raise UsageError("Give either --gpu with a card's name, or --vram with its memory in GiB, such as 24.")
+    if gpu or vram:
+        return make_plan(recipe, named_card(gpu) if gpu else Card("a card", vram or 0))
+    return make_plan(recipe, None if recipe.model.device == "cpu" else find_card())
+
+
+def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
+    """Whether a recipe can learn. `model=False` tries the rewards and the data alone, with no weights."""
+    recipe = load_recipe(recipe)
+    if groups < 1:
+        raise UsageError(f"The check needs at least one group; got {groups}.")
+    if not model:
+        chat, warnings = chat_format_or_guess(recipe)
+        positions = None
+        with contextlib.suppress(KitError):  # the warning above has said why
+            positions = shape_of(recipe.model.name, 16, on_card=False, revision=recipe.model.revision).positions
+        notes = [Finding("warning", None, warning) for warning in warnings]
+        return Check([*notes, *model_free(recipe, Prompts(recipe, chat), chat, positions)])
+
+    prepared = prepare(plan_to_run(recipe))
+    findings = prepared.findings()
+    with quietly():
+        start_judges(recipe)
+        policy = loading.load(recipe.model, recipe.grpo, prepared.plan.budget.setup, prepared.chat)
+
+        from kit.engine.rollouts import make_groups
+        from kit.engine.sampling import Decoding
+
+        if prepared.adapter:
+            policy.load(prepared.adapter)
+        scorer, grpo = Scorer(recipe.rewards, recipe.grpo.reward_timeout), recipe.grpo
+        sampled = make_groups(policy, scorer, prepared.prompts.first(groups), grpo.group_size, Decoding.of(grpo), grpo.seed)
+    return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
+
+
+@dataclass(frozen=True)
+class Preview(Shown):
+    rows: Sequence[dict[str, Any]]
+    dropped: dict[str, int]
+    warnings: Sequence[str]
+    counts: dict[str, int | None]
+    tokens: dict[str, float]
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def _blocks(self) -> Sequence[Block]:
+        blocks: list[Block] = []
+        for row in self.rows:
+            heading = f"{row['tokens']} tokens{', held out' if row['held_out'] else ''}"
+            gold = "" if row["answer"] is None else f", gold: {shorten(str(row['answer']), 200)}"
+            blocks += [Note(heading + gold, "bold"), row["rendered"]]
+        train = "generated as it goes" if self.counts["train"] is None else f"{self.counts['train']:,}"
+        summary = [("to train on", train), ("held out", f"{self.counts['held_out']:,}")]
+        summary += [(f"dropped: {reason}", f"{count:,}") for reason, count in self.dropped.items()]
+        summary.append(("tokens: shortest, median, longest", ", ".join(f"{n:g}" for n in self.tokens.values())))
+        return [*blocks, Table(["prompts", ""], summary), *(Note(f"Warning: {w}", "yellow") for w in self.warnings)]
+
+
+def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
+    """The first prompts as the model will see them (None: all), their lengths, and what was dropped."""
+    recipe = load_recipe(recipe)
+    chat, warnings = chat_format_or_guess(recipe)
+    prompts = Prompts(recipe, chat)
+    shown = []
+    for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
+        text = chat.render(row["prompt"])
+        details = {"rendered": text, "tokens": chat.count([text])[0], "held_out": is_held_out}
+        shown.append({"prompt": row["prompt"], "answer": row.get("answer"), **details})
+    lengths = chat.count([chat.render(row["prompt"]) for row in prompts.first(_LENGTH_SAMPLE)])
+    return Preview(
+        shown,
+        dict(+prompts.dropped),
+        [*warnings, *prompts.warnings],
+        {"train": prompts.training_size, "held_out": len(prompts.held_out)},
+        {"shortest": min(lengths), "median": statistics.median(lengths), "longest": max(lengths)},
+    )

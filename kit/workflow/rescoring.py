@@ -1,0 +1,99 @@
+"""`kit score`: a recipe's rewards on completions that exist already."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kit.data import sources
+from kit.data.columns import expected_names, named, optional_columns
+from kit.data.prompts import Dropped, turns_of
+from kit.data.sources import Row
+from kit.recipe import Data, Recipe
+from kit.recipe.files import RecipeLike, load_recipe
+from kit.rewards.calling import require_columns
+from kit.rewards.reward import Batch, content_of
+from kit.rewards.scoring import Scorer, mean, total
+from kit.runs import files
+from kit.runs.folder import RunFolder
+from kit.support.display import Block, Note, Shown, Table, number
+from kit.support.errors import UsageError
+from kit.workflow.preparing import chat_format_or_guess
+
+_TEXT_COLUMNS = ("completion", "text", "reply", "response", "output")
+_AT_ONCE = 256
+_LENGTH = "sampled length"
+
+
+@dataclass(frozen=True)
+class Rescored(Shown):
+    rows: Sequence[dict[str, Any]]
+    """For each completion: `rewards` by name, their weighted total `reward`, and any `failures`."""
+    warnings: Sequence[str]
+
+    @property
+    def means(self) -> dict[str, float | None]:
+        return {name: mean(row["rewards"][name] for row in self.rows) for name in self.rows[0]["rewards"]}
+
+    def as_json(self) -> dict[str, Any]:
+        return {"n": len(self.rows), "means": self.means, "rows": list(self.rows), "warnings": list(self.warnings)}
+
+    def _blocks(self) -> Sequence[Block]:
+        table = [
+            (name, number(value), str(sum(row["rewards"][name] is None for row in self.rows)))
+            for name, value in self.means.items()
+        ]
+        table.append(("total", number(mean(row["reward"] for row in self.rows)), ""))
+        notes = [Note(f"Warning: {warning}", "yellow") for warning in self.warnings]
+        return [Table(["reward", f"mean of {len(self.rows):,}", "abstained"], table), *notes]
+
+
+def score(recipe: RecipeLike, completions: Any) -> Rescored:
+    """Score a run's rollouts, or any data source with a `completion` column, with a recipe's rewards."""
+    recipe = load_recipe(recipe)
+    warnings: dict[str, None] = {}
+    is_run = hasattr(completions, "__fspath__") or isinstance(completions, str)
+    if is_run and Path(completions).is_dir():
+        rows = list(_rollouts(RunFolder.open(completions)))
+    else:
+        rows = list(_listed(recipe, Data(completions), warnings))
+    if not rows:
+        raise UsageError("There are no completions to score.")
+    require_columns(recipe.rewards, {name for row, _ in rows for name in row})
+    chat, _ = chat_format_or_guess(recipe)
+    scorer, results = Scorer(recipe.rewards, recipe.grpo.reward_timeout), []
+    for start in range(0, len(rows), _AT_ONCE):
+        chunk, texts = zip(*rows[start : start + _AT_ONCE], strict=True)
+        ids = [_token_ids(row, chat.rough_ids(text)) for row, text in zip(chunk, texts, strict=True)]
+        for scored in scorer(Batch.of(chunk, texts, ids)):
+            results.append({"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures})
+            warnings |= {f"{name} failed, and abstained: {reason}": None for name, reason in scored.failures.items()}
+    return Rescored(results, list(warnings)[:10])
+
+
+def _token_ids(row: Row, encoded: list[int]) -> list[int]:
+    """A rollout keeps its text and its length, which counts the end of turn and which length rewards need."""
+    length = row.pop(_LENGTH, len(encoded))
+    return row.pop("completion_ids", None) or (encoded + [0] * length)[:length]
+
+
+def _rollouts(run: RunFolder) -> Iterator[tuple[Row, str]]:
+    columns: Row = {}
+    for line in files.read_lines(run.rollouts_file):
+        columns = line.get("columns", columns)
+        gold = {} if line["answer"] is None else {"answer": line["answer"]}
+        yield columns | gold | {"prompt": line["prompt"], _LENGTH: line["length"]}, line["text"]
+
+
+def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[tuple[Row, str]]:
+    for row in sources.read(data, expected_names(recipe.data) | set(_TEXT_COLUMNS), lambda w: warnings.setdefault(w)):
+        present = list(row)
+        wanted = next((name for name in _TEXT_COLUMNS if name in map(str.lower, present)), _TEXT_COLUMNS[0])
+        text = row.pop(named(wanted, present, "kit score"))
+        prompt, answer = optional_columns(recipe.data, list(row))
+        try:
+            messages = turns_of(row[prompt]) if prompt else []
+        except Dropped as reason:
+            raise UsageError(f"A row cannot be scored: {reason}.") from None
+        row |= {"prompt": messages} | ({"answer": row[answer]} if answer else {})
+        yield row, "".join(map(content_of, text)) if isinstance(text, list) else "" if text is None else str(text)

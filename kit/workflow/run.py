@@ -1,0 +1,90 @@
+"""A run, as the Python API hands it out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kit.evaluation.comparison import Comparison, compare_runs
+from kit.evaluation.results import Evaluation
+from kit.recipe import GRPO, Data, Eval, Model, Recipe
+from kit.report import charts
+from kit.report.page import write_report
+from kit.rewards.reward import question_of
+from kit.runs.folder import RunFolder
+from kit.support.display import Block, Page, Shown, Table
+from kit.support.errors import UsageError
+
+
+class Run(Shown):
+    """A run folder. `kit.train` returns one, and `Run(path)` opens one."""
+
+    def __init__(self, path: str | Path, recipe: Recipe | None = None) -> None:
+        """`recipe` supplies rewards that exist only in this process, as a notebook's do."""
+        self.path = Path(path).expanduser()
+        self.recipe = recipe
+
+    @property
+    def status(self) -> str:
+        """running, finished, stopped, failed or crashed."""
+        return RunFolder.open(self.path).status()
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return RunFolder.open(self.path).metrics()
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        record = RunFolder.open(self.path).evaluation()
+        return Evaluation(record) if record else None
+
+    def plot(self) -> Any:
+        """The curves, as a matplotlib Figure."""
+        figure = charts.curves(self.metrics)
+        figure._repr_svg_ = lambda: charts.as_svg(figure)  # so that a notebook shows it without pyplot
+        return figure
+
+    def replies(self, count: int = 5) -> Page:
+        """Held-out replies before and after training, side by side."""
+        folder = RunFolder.open(self.path)
+        stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := folder.replies(stage))}
+        rows = [[question_of(each[0]["prompt"]), *(r["text"] for r in each)] for each in zip(*stages.values(), strict=True)]
+        return Page([Table(["prompt", *stages], rows[:count])])
+
+    def report(self, out: str | Path | None = None) -> Path:
+        """Write the HTML report, by default into the run folder."""
+        return write_report(RunFolder.open(self.path), Path(out) if out else None)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _blocks(self) -> Sequence[Block]:
+        evaluation = self.evaluation
+        return [f"{self.path}: {self.status}", *(evaluation._blocks() if evaluation else [])]
+
+
+RunLike = Run | str | Path
+
+
+def compare(*runs: RunLike) -> Comparison:
+    """Runs side by side: the settings that differ, and the results."""
+    if not runs:
+        raise UsageError("Give at least one run to compare.")
+    return compare_runs([RunFolder.open(run) for run in runs])
+
+
+def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
+    """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
+    record = run.info()["recipe"]
+    if record["model"]["trust_remote_code"] and not trust_remote_code:
+        raise UsageError(f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code.")
+    return Recipe(
+        model=Model(**record["model"]),
+        data=Data(**record["data"] | {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"]}),
+        rewards=[lambda completion: None],
+        grpo=GRPO(**record["grpo"]),
+        eval=Eval(**record["eval"]),
+    )

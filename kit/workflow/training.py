@@ -1,0 +1,147 @@
+"""`kit train`."""
+
+import contextlib
+import io
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from kit.checks.plan import plan_to_run
+from kit.engine import loading
+from kit.engine.settings import optimizer_of
+from kit.evaluation.results import Evaluation
+from kit.recipe.files import RecipeLike, load_recipe
+from kit.report.live import View
+from kit.report.page import write_report
+from kit.runs import files
+from kit.runs.folder import RunFolder
+from kit.runs.log import noise_to
+from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
+from kit.support.hub import is_disk_full
+from kit.workflow import opening
+from kit.workflow.preparing import Prepared, prepare, start_judges
+from kit.workflow.run import Run
+from kit.workflow.stopping import Stopper
+
+
+def train(recipe: RecipeLike, out: str | Path | None = None, *, resume: bool = False, check: bool = True) -> Run:
+    """Train a recipe, and write its run folder to `out` (by default, under ./runs).
+
+    `resume` goes on from the folder's last whole checkpoint, and starts afresh if there is no run there yet.
+    `check=False` skips the model-free checks.
+    """
+    return train_from_command(recipe, out, resume, check, ())
+
+
+def train_from_command(source: RecipeLike, out: str | Path | None, resume: bool, check: bool, command: Sequence[str]) -> Run:
+    """`command` is the command line so far, from which the one that resumes is made."""
+    recipe = load_recipe(source)
+    processes, is_first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    if recipe.grpo.prompts_per_step < processes:
+        raise UsageError(f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more.")
+    with contextlib.ExitStack() as held:
+        run = opening.choose_folder(recipe, out, resume) if is_first else RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
+        prepared = prepare(plan_to_run(recipe))
+        notes = _preflight(prepared, check)
+        opening.refuse_overwriting(run, resume)
+        held.enter_context(run.locked())
+        is_unfinished = opening.begin(run, prepared)
+        if is_unfinished or processes > 1:
+            how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"]) if command else f"kit.train(recipe, {str(run.path)!r}, resume=True)"
+            _carry_out(prepared, run, notes, is_first, how)
+        else:
+            print("This run is already complete. To go further, raise grpo.steps.")
+            write_report(run)
+    return Run(run.path, recipe)
+
+
+def _program(processes: int) -> list[str]:
+    """How to call the kit from here: under make, it is not on the PATH."""
+    if processes > 1:
+        return ["accelerate", "launch", "--num_processes", str(processes), "-m", "kit"]
+    script = Path(sys.executable).with_name("kit")
+    if shutil.which("kit") == str(script):
+        return ["kit"]
+    if not script.exists():
+        return [sys.executable, "-m", "kit"]
+    return [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)]
+
+
+def _preflight(prepared: Prepared, check: bool) -> list[str]:
+    """What the user should hear before training. An error stops it here."""
+    recipe, plan = prepared.recipe, prepared.plan
+    findings = prepared.findings() if check else []
+    if errors := [str(finding) for finding in findings if finding.level == "error"]:
+        others = [str(finding) for finding in findings if finding.level != "error" and finding.reward and not finding.by_design]
+        raise KitError("\n".join([*others, *errors, "Nothing was trained. To train all the same, add --no-check (check=False)."]))
+    notes = [str(finding).removeprefix("warning: ") for finding in findings if not finding.by_design]
+    notes += [*prepared.prompts.warnings, *(f"Warm start: {w}" for w in (prepared.examples.warnings if prepared.examples else []))]
+    if not prepared.prompts.held_out:
+        notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
+    if plan.verdict == "tight":
+        notes.append(f"Memory is tight. {plan.advice}")
+    if recipe.grpo.optim and (optimizer := optimizer_of(recipe.grpo, plan.budget.setup)) != recipe.grpo.optim:
+        notes.append(f"{recipe.grpo.optim} needs a GPU, so this run uses {optimizer}.")
+    return notes
+
+
+def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: bool, resume_with: str) -> None:
+    recipe, setup = prepared.recipe, prepared.plan.budget.setup
+    with noise_to(run.log_file) as visible, View(visible if is_shown else io.StringIO()) as view:
+        stopper = Stopper(view.say)
+        try:
+            with stopper.listening():
+                view.say(_introduction(prepared, run))
+                view.phase(f"Loading {recipe.model.name}")
+                start_judges(recipe)
+                policy = loading.load(recipe.model, recipe.grpo, setup, prepared.chat)
+                run.update(loaded_repository=policy.repository)
+
+                from kit.workflow.session import Session  # only now, after Unsloth
+
+                Session(prepared, policy, run, view, stopper).run(notes)
+                _close(run, "finished")
+        except (Exception, KeyboardInterrupt) as error:
+            problem = _explained(error, prepared, run)
+            traceback.print_exc(file=sys.stderr)  # into the log
+            with contextlib.suppress(Exception):  # the disk may be full
+                _close(run, "stopped" if isinstance(problem, Interrupted) else "failed", str(problem))
+            saved = f"Step {steps[-1]} is saved. " if (steps := run.checkpoints.steps()) else ""
+            raise type(problem)(f"{problem}\n{saved}To go on: {resume_with}") from error
+        if record := run.evaluation():
+            view.show(Evaluation(record))
+        view.say(f"Report: {run.report_file}\nTry it: {shlex.join([*_program(1), 'chat', str(run.path), '--base'])}")
+
+
+def _introduction(prepared: Prepared, run: RunFolder) -> str:
+    setup, prompts = prepared.plan.budget.setup, prepared.prompts
+    size = "generated" if prompts.training_size is None else f"{prompts.training_size:,}"
+    dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in prompts.dropped.items() if count)
+    return (
+        f"{prepared.recipe.name} on {setup.card.name if setup.card else 'the CPU'}, in {run.path}\n"
+        f"Prompts: {size} to train on, {len(prompts.held_out)} held out{dropped}"
+    )
+
+
+def _close(run: RunFolder, status: str, error: str | None = None) -> None:
+    used = [line.get("memory_gib") or 0 for line in files.read_lines(run.metrics_file)]
+    memory = {"estimated_peak_gib": run.info()["plan"]["peak_gib"], "measured_peak_gib": max(used, default=None)}
+    run.update(status=status, error=error, memory=memory)
+    write_report(run)
+
+
+def _explained(error: BaseException, prepared: Prepared, run: RunFolder) -> KitError:
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("Stopped.")
+    if isinstance(error, OutOfMemory):
+        return OutOfMemory(f"{error} {prepared.plan.advice}")
+    if isinstance(error, KitError):
+        return error
+    if is_disk_full(error):
+        return KitError(f"The disk that holds {run.path} is full. Free some space; the last checkpoint is whole.")
+    return KitError(f"Training failed with {one_line(error)}\nThe traceback is in {run.log_file}.")
