@@ -24,7 +24,8 @@ gpu-check: $(READY)
 	@$(BIN)/kit doctor --train $(ARGS)
 
 test: .venv/dev.ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -q
+	$(BIN)/pytest -q --fake-card
 
 test-kills: .venv/dev.ready
 	$(BIN)/pytest -m slow tests/test_kills.py $(ARGS)

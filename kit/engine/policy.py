@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from kit.data.chat import ChatFormat
-from kit.engine import memory, ranks
+from kit.engine import cpu_linear, memory, ranks
 from kit.engine.logprobs import LogProbs
 from kit.engine.sampling import Decoding, InProcessSampler, Sample
 from kit.engine.setup import Setup
@@ -29,6 +29,8 @@ class Policy:
         self.initial = self.copy_weights()
         self._adopt(setup, chat)
         _switch_off_dropout(network)
+        if setup.card is None:
+            cpu_linear.speed_up(network)
         self.log_probs = None if setup.uses_vllm else LogProbs(network)
         self._sampler = VllmSampler(network) if setup.uses_vllm else InProcessSampler(network, setup.precision)
 

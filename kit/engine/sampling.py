@@ -11,6 +11,8 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 
 from kit.engine import memory
+from kit.engine.cpu_linear import FixedLinear
+from kit.engine.decoding_cache import grouped_attention, make_room
 from kit.engine.logprobs import core_of, decoder_start, padded
 from kit.recipe import GRPO
 
@@ -57,7 +59,7 @@ class InProcessSampler:
         generator = torch.Generator(core.device).manual_seed(seed)
         per_call = max(_ROWS_AT_ONCE // count, 1)
         autocast = torch.autocast(core.device.type, torch.bfloat16, enabled=self._mixed)
-        with torch.no_grad(), autocast, _evaluating(core), _merged(core):
+        with torch.no_grad(), autocast, _evaluating(core), grouped_attention(core), _merged(core, min(len(prompts), per_call) * count):
             for start in range(0, len(prompts), per_call):
                 samples += _decode(core, prompts[start : start + per_call], count, decoding, stop_ids, generator)
             self.peak_gib = memory.peak_gib(core.device)
@@ -70,6 +72,7 @@ class _DecoderOnly:
         ids, self._mask = padded(prompts, core.device, left=True)
         self._cache = None
         self.logits = self._forward(ids)
+        make_room(self._cache)
 
     def keep(self, rows: torch.Tensor) -> None:
         assert self._cache
@@ -188,13 +191,13 @@ def _evaluating(core: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _merged(core: Any) -> Iterator[None]:
+def _merged(core: Any, rows: int) -> Iterator[None]:
     """Stand a merged copy in for each adapted layer. Merging in place and undoing it would drift the base."""
     adapted = [
         (parent, name, layer)
         for parent in core.modules()
         for name, layer in parent.named_children()
-        if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear)
+        if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear) and not layer.disable_adapters
     ]
     if sum(layer.in_features * layer.out_features for _, _, layer in adapted) > _MOST_MERGED_WEIGHTS:
         adapted = []
@@ -202,10 +205,8 @@ def _merged(core: Any) -> Iterator[None]:
         for parent, name, layer in adapted:
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
             base = dequantize_module_weight(layer.base_layer).to(up.dtype)
-            merged = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-            merged.weight = torch.nn.Parameter(torch.addmm(base, up, down, alpha=layer.scaling["default"]), False)
-            merged.bias = layer.base_layer.bias
-            setattr(parent, name, merged)
+            merged = torch.addmm(base, up, down, alpha=layer.scaling["default"])
+            setattr(parent, name, FixedLinear(merged, layer.base_layer.bias, rows))
         yield
     finally:
         for parent, name, layer in adapted:

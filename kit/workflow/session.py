@@ -70,7 +70,7 @@ class Session:
             self._policy.load(self._prepared.adapter)
         if settings and examples:
             shared = {"seed", "optim", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
-            grpo = GRPO(steps=settings.steps, learning_rate=settings.learning_rate, **self._recipe.grpo.model_dump(include=shared))
+            grpo = GRPO(steps=settings.steps, learning_rate=settings.learning_rate, warmup_steps=settings.steps // 10, **self._recipe.grpo.model_dump(include=shared))
             stage = Stage(self._policy, grpo, ExampleFeed(self._policy, examples, settings.batch_size), folder, self._warn)
             checkpoints = Checkpoints(folder / "checkpoints")
             self._steps("Warm start", stage, grpo, checkpoints, self._latest(checkpoints), lambda _, metrics: self._view.step(metrics))

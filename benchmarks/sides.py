@@ -1,0 +1,141 @@
+"""The two sides of a benchmark, given one recipe. Each runs in a process of its own."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import kit
+from kit.checks.plan import plan_to_run
+from kit.engine import loading, settings, stack
+from kit.recipe import Recipe
+from kit.rewards.calling import call
+from kit.rewards.reward import Batch
+from kit.workflow.preparing import prepare
+
+ROOT = Path(__file__).parents[1]
+Steps = list[dict[str, float]]
+Progress = Callable[[int, Any], None]
+
+
+class Enough(BaseException):
+    """Ends a side's training early."""
+
+
+def in_new_process(module: str, job: dict[str, Any]) -> Any:
+    """Call the module's `work` in a scratch folder, and return what it passes to `hand_back`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from {module} import work; work(sys.argv[1])"
+        done = subprocess.run([sys.executable, "-c", command, json.dumps(job)], cwd=scratch, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{job} failed:\n{done.stderr[-3000:]}")
+        return json.loads(Path(scratch, "result.json").read_text())
+
+
+def hand_back(result: Any) -> None:
+    Path("result.json").write_text(json.dumps(result))
+
+
+def run_kit(recipe: Recipe) -> Steps:
+    """`kit.train` as it is, logging and all."""
+    stack.start(plan_to_run(recipe).budget.setup)
+    ends = _step_ends()
+    metrics = kit.train(recipe, "run", check=False).metrics
+    return [
+        {"step": end - start, "sampling": line["sample_seconds"], "scoring": line["score_seconds"], "update": line["update_seconds"]}
+        for line, start, end in zip(metrics[1:], ends, ends[1:], strict=False)
+    ]
+
+
+def run_peer(recipe: Recipe, adjust: Callable[[dict[str, Any]], None] = lambda _: None, recompute: bool = False, progress: Progress | None = None) -> Steps:
+    """FastLanguageModel and the plain GRPOTrainer, with the arguments that the kit would give them."""
+    prepared = prepare(plan_to_run(recipe))
+    setup, grpo = prepared.plan.budget.setup, recipe.grpo
+    setup = dataclasses.replace(setup, recomputes=setup.recomputes or recompute)
+    stack.start(setup)
+
+    import datasets
+    import transformers
+    import trl
+    from unsloth import FastLanguageModel
+
+    assert recipe.model.lora
+    model, tokenizer = FastLanguageModel.from_pretrained(**loading.loader_arguments(recipe.model, grpo, setup))
+    model = FastLanguageModel.get_peft_model(model, **loading.adapter_arguments(recipe.model.lora, grpo, setup))
+    rows = grpo.group_size * grpo.prompts_per_step
+    micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
+    arguments = settings.config_arguments(grpo, setup, "out") | {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rows // micro_batch,
+        "reward_weights": recipe.rewards.weights,
+        "shuffle_dataset": False,
+        "generation_kwargs": None if setup.uses_vllm else {"use_cache": True},
+    }
+    adjust(arguments)
+    stream = prepared.prompts.stream()
+    trainer = trl.GRPOTrainer(
+        model=model,
+        processing_class=tokenizer,
+        args=trl.GRPOConfig(**arguments),
+        reward_funcs=[_for_trl(name, function) for name, function, _ in recipe.rewards],
+        train_dataset=datasets.Dataset.from_list([next(stream) for _ in range(grpo.steps * grpo.prompts_per_step)]),
+    )
+
+    class Progressing(transformers.TrainerCallback):
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            if progress:
+                progress(state.global_step, (model, prepared))
+
+        on_train_begin = on_step_end
+
+    trainer.add_callback(Progressing())
+    sampling, scoring, ends = _timed(trainer, "_generate"), _timed(trainer, "_calculate_rewards"), _step_ends()
+    trainer.train()
+    return [
+        {"step": end - start, "sampling": sampled, "scoring": scored, "update": end - start - sampled - scored}
+        for sampled, scored, start, end in zip(sampling[1:], scoring[1:], ends, ends[1:], strict=False)
+    ]
+
+
+def _step_ends() -> list[float]:
+    """The time of each optimiser step. A step is the gap between two, so the first is a warm-up."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    ends: list[float] = []
+
+    def note(*_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+
+    register_optimizer_step_post_hook(note)
+    return ends
+
+
+def _timed(trainer: Any, method: str) -> list[float]:
+    durations: list[float] = []
+    original = getattr(trainer, method)
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        result = original(*args, **kwargs)
+        durations.append(time.perf_counter() - started)
+        return result
+
+    setattr(trainer, method, timed)
+    return durations
+
+
+def _for_trl(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def reward(prompts: Any, completions: Any, completion_ids: Any, **columns: Any) -> Any:
+        lists = {key: value for key, value in columns.items() if isinstance(value, list)}
+        return call(name, function, Batch(prompts, [chat[0]["content"] for chat in completions], completion_ids, lists))
+
+    reward.__name__ = name
+    return reward

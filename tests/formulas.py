@@ -1,0 +1,102 @@
+"""GRPO as the papers state it, one completion at a time, with plain transformers, PEFT and SGD.
+
+It shares no code with the kit. A test trains with the kit, replays the run's rollouts here, and compares.
+"""
+
+import copy
+import itertools
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests import tiny
+
+SGD = {"grpo.optim": "sgd", "grpo.lr_scheduler_type": "constant", "grpo.max_grad_norm": 0, "grpo.learning_rate": 0.3, "data.held_out": 0}
+
+
+def start(recipe, adapter=None):
+    name, lora = recipe.model.name, recipe.model.lora
+    is_seq2seq = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=torch.float32)
+    if adapter:
+        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    elif lora:
+        torch.manual_seed(recipe.grpo.seed)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear"))
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def log_probs(model, tokenizer, messages, ids, temperature=1.0):
+    if model.config.is_encoder_decoder:
+        first = [0, 3] if model.config.model_type == "bart" else [0]
+        inputs = {"input_ids": [tokenizer(messages[-1]["content"]).input_ids], "decoder_input_ids": [first + ids]}
+    else:
+        inputs = {"input_ids": [tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"] + ids]}
+    logits = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
+
+
+def advantages(lines, grpo):
+    scores = torch.tensor([line["rewards"]["low_tokens"] for line in lines], dtype=torch.float64).view(-1, grpo.group_size)
+    centred = scores - scores.mean(1, keepdim=True)
+    scale = grpo.scale_rewards or ("none" if grpo.loss_type == "dr_grpo" else "group")
+    divisor = {"group": scores.std(1, keepdim=True) + 1e-4, "batch": scores.std() + 1e-4, "none": 1}[scale]
+    return (centred / divisor).flatten().tolist()
+
+
+def loss(model, sampler, reference, tokenizer, lines, grpo):
+    """The batch's loss, and how many of its tokens were clipped."""
+    terms, clipped = [], 0
+    for line, advantage in zip(lines, advantages(lines, grpo), strict=True):
+        assert abs(advantage - line["advantage"]) < 1e-6
+        if line["cut_off"] and grpo.mask_truncated_completions:
+            continue
+        new, old, base = (log_probs(m, tokenizer, line["prompt"], line["logged"]["ids"], grpo.temperature) for m in (model, sampler, reference))
+        ratio = ((new - old).mean().expand_as(new) if grpo.loss_type == "gspo" else new - old).exp()
+        bounded = ratio.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
+        clipped += int((bounded * advantage < ratio * advantage).sum())
+        kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
+        terms.append(-torch.minimum(ratio * advantage, bounded * advantage) + grpo.beta * kl)
+    if grpo.loss_type in ("grpo", "gspo"):
+        return sum(term.mean() for term in terms) / len(lines), clipped
+    tokens = sum(map(len, terms)) if grpo.loss_type == "dapo" else len(lines) * grpo.max_new_tokens
+    return sum(term.sum() for term in terms) / tokens, clipped
+
+
+def replay(run, recipe, adapter=None):
+    """How far the kit's weights are from the formulas', as a share of the update; and the clipped tokens."""
+    grpo = recipe.grpo
+    model, tokenizer = start(recipe, adapter)
+    first = reference = _frozen(model)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], grpo.learning_rate)
+    batches = [list(lines) for _, lines in itertools.groupby(tiny.lines(run, "rollouts"), lambda line: line["step"])]
+    step = clipped = 0
+    for i in range(0, len(batches), grpo.steps_per_sample):
+        sampler = _frozen(model)
+        if grpo.refresh_reference_every and step % grpo.refresh_reference_every == 0:
+            reference = sampler
+        for lines in batches[i : i + grpo.steps_per_sample] * grpo.num_iterations:
+            value, count = loss(model, sampler, reference, tokenizer, lines, grpo)
+            optimizer.zero_grad()
+            value.backward()
+            optimizer.step()
+            step, clipped = step + 1, clipped + count
+    assert step == grpo.steps
+    return distance(next(Path(run).glob("*/*.safetensors")), model, first), clipped
+
+
+def distance(file, model, first):
+    def named(m):
+        return peft.get_peft_model_state_dict(m) if isinstance(m, peft.PeftModel) else m.state_dict()
+
+    saved = load_file(file)
+    found, expected, initial = (torch.cat([values[name].flatten() for name in saved]) for values in (saved, named(model), named(first)))
+    return float((found - expected).norm() / (expected - initial).norm())
+
+
+def _frozen(model):
+    return copy.deepcopy(model).requires_grad_(False)

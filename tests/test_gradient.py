@@ -1,0 +1,154 @@
+"""Whole runs against the formulas."""
+
+import copy
+
+import pytest
+import torch
+
+import kit
+from tests import formulas, tiny
+
+LOSSES = ["grpo", "dapo", "dr_grpo", "gspo"]
+CLOSE = 2e-4
+either_trainer = pytest.mark.either_trainer
+
+
+def train(recipe, changes, out="run"):
+    recipe = recipe.replace(formulas.SGD | changes)
+    return kit.train(recipe, out, check=False), recipe
+
+
+@either_trainer
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("skip", [True, False])
+def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
+    run, recipe = train(recipe, {"grpo.loss_type": loss, "grpo.skip_zero_advantage": skip, "grpo.micro_batch": 5})
+    assert formulas.replay(run, recipe)[0] < CLOSE
+    assert (min(line["trained"] for line in run.metrics) < 1) == skip
+
+
+@either_trainer
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
+    changes = {"grpo.loss_type": loss, "grpo.beta": beta, "grpo.steps": 4, "grpo.num_iterations": 2, "grpo.micro_batch": 5}
+    changes |= {"grpo.steps_per_sample": 2, "grpo.epsilon": 0.01, "grpo.epsilon_high": 0.02, "grpo.temperature": 0.8}
+    run, recipe = train(recipe, changes)
+    error, clipped = formulas.replay(run, recipe)
+    assert error < CLOSE and clipped > 0
+    assert any(line["clipped"] > 0 for line in run.metrics)
+    if beta:
+        assert all(line["trained"] == 1 for line in run.metrics)
+        assert formulas.replay(run, recipe.replace({"grpo.beta": 0}))[0] > 5 * CLOSE  # the KL term matters
+
+
+@either_trainer
+@pytest.mark.parametrize("changes", [
+    {"grpo.mask_truncated_completions": True},
+    {"grpo.mask_truncated_completions": True, "grpo.loss_type": "grpo"},
+    {"grpo.scale_rewards": "batch"},
+    {"grpo.resample_tied": 3},
+    {"grpo.beta": 0.5, "grpo.learning_rate": 3.0},  # far enough for some tokens' KL to reach the cap
+    {"grpo.beta": 0.5, "grpo.refresh_reference_every": 2, "grpo.steps": 4},
+])  # fmt: skip
+def test_options(recipe, changes):
+    assert formulas.replay(*train(recipe, changes))[0] < 10 * CLOSE
+
+
+@either_trainer
+def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):
+    first, _ = train(recipe, {"grpo.learning_rate": 1.0}, "first")
+    run, recipe = train(recipe, {"model.adapter": first.path / "adapter", "grpo.beta": 0.5})
+    assert run.metrics[0]["kl"] < 1e-8 < run.metrics[1]["kl"]
+    assert formulas.replay(run, recipe, first.path / "adapter")[0] < CLOSE
+
+
+@either_trainer
+def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(recipe):
+    examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be it"}]
+    stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
+    run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
+
+    model, tokenizer = formulas.start(recipe)
+    first = copy.deepcopy(model)
+    replies = [
+        formulas.log_probs(model, tokenizer, [{"role": "user", "content": row["prompt"]}], [*tokenizer(row["solution"]).input_ids, 2])
+        for row in examples
+    ]
+    (-torch.cat(replies).mean()).backward()
+    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5).step()
+    warmed = run.path / "warm_start" / "weights"
+    assert formulas.distance(warmed / "adapter_model.safetensors", model, first) < CLOSE
+    assert formulas.replay(run, recipe, warmed)[0] < CLOSE
+
+
+@either_trainer
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, monkeypatch, where):
+    from kit.engine import loading
+
+    load, passes = loading.load, []
+
+    def fail_once(*_):
+        passes.append(1)
+        if len(passes) == 2:  # the first micro-batch has left a partial gradient by now
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def hook(layer, inputs, output):
+        if output.requires_grad:
+            fail_once() if where == "forward" else output.register_hook(fail_once)
+
+    def load_with_fault(*arguments):
+        policy = load(*arguments)
+        policy.network.get_base_model().model.layers[0].mlp.register_forward_hook(hook)
+        return policy
+
+    monkeypatch.setattr(loading, "load", load_with_fault)
+    run, recipe = train(recipe, {"grpo.micro_batch": 4, "grpo.skip_zero_advantage": False, "grpo.loss_type": "grpo"})
+    assert [line["micro_batch"] for line in run.metrics] == [2, 2, 2]
+    assert len(tiny.lines(run, "rollouts")) == 36
+    assert formulas.replay(run, recipe)[0] < CLOSE
+
+
+@either_trainer
+def test_a_step_with_every_group_tied_still_moves_adam(recipe):
+    rows = [row | {"tied": i >= 3} for i, row in enumerate(tiny.ROWS)]
+    recipe = recipe.replace({"data.source": rows, "data.shuffle": False, "data.held_out": 0})
+    runs = [kit.train(recipe.replace({"grpo.skip_zero_advantage": skip}), str(skip), check=False) for skip in (True, False)]
+    assert [line["trained"] for line in runs[0].metrics] == [1, 0, 0]
+    model, _ = formulas.start(recipe, runs[1].path / "adapter")
+    assert formulas.distance(runs[0].path / "adapter/adapter_model.safetensors", model, formulas.start(recipe)[0]) < CLOSE
+
+
+def test_full_tuning_with_a_refreshed_reference(recipe):
+    changes = {"model.lora": None, "grpo.beta": 0.5, "grpo.refresh_reference_every": 2, "grpo.steps": 4, "grpo.learning_rate": 0.05}
+    run, recipe = train(recipe, changes)
+    assert formulas.replay(run, recipe)[0] < CLOSE
+    assert [line["kl"] > 1e-8 for line in run.metrics] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("lora", [kit.Lora(rank=4, alpha=8), None])
+def test_encoder_decoder(recipe, request, kind, lora):
+    changes = {"model.name": request.getfixturevalue(kind), "model.lora": lora, "grpo.beta": 0.3, "grpo.steps": 4}
+    changes |= {"grpo.num_iterations": 2, "grpo.epsilon": 0.01, "grpo.learning_rate": 0.3 if lora else 0.05}
+    error, clipped = formulas.replay(*train(recipe, changes))
+    assert error < 5 * CLOSE and clipped > 0
+
+
+def test_recomputing_activations_changes_nothing(recipe, monkeypatch):
+    monkeypatch.setattr("kit.checks.budget._CPU_ACTIVATIONS", 0)
+    assert kit.plan(recipe).budget.setup.recomputes
+    assert formulas.replay(*train(recipe, {"grpo.beta": 0.1}))[0] < CLOSE
+
+
+@pytest.mark.parametrize(("kind", "changes"), [
+    ("qwen2", {}),
+    ("granite", {"logits_scaling": 4.0}),
+    ("mistral", {"sliding_window": 8}),
+    ("gpt2", {"n_inner": 128}),
+])  # fmt: skip
+def test_other_architectures(recipe, tmp_path, kind, changes):
+    name = tiny.decoder(tmp_path / kind, kind, **changes)
+    recipe = recipe.replace({"model.lora.targets": ["c_attn", "c_fc"] if kind == "gpt2" else None})
+    assert formulas.replay(*train(recipe, {"model.name": name, "grpo.num_iterations": 3, "grpo.learning_rate": 0.05}))[0] < 5 * CLOSE
