@@ -31,7 +31,9 @@ def in_new_process(module: str, job: dict[str, Any]) -> Any:
     """Call the module's `work` in a scratch folder, and return what it passes to `hand_back`."""
     with tempfile.TemporaryDirectory() as scratch:
         command = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from {module} import work; work(sys.argv[1])"
-        done = subprocess.run([sys.executable, "-c", command, json.dumps(job)], cwd=scratch, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", command, json.dumps(job)], cwd=scratch, capture_output=True, text=True
+        )
         if done.returncode:
             sys.exit(f"{job} failed:\n{done.stderr[-3000:]}")
         return json.loads(Path(scratch, "result.json").read_text())
@@ -47,12 +49,22 @@ def run_kit(recipe: Recipe) -> Steps:
     ends = _step_ends()
     metrics = kit.train(recipe, "run", check=False).metrics
     return [
-        {"step": end - start, "sampling": line["sample_seconds"], "scoring": line["score_seconds"], "update": line["update_seconds"]}
+        {
+            "step": end - start,
+            "sampling": line["sample_seconds"],
+            "scoring": line["score_seconds"],
+            "update": line["update_seconds"],
+        }
         for line, start, end in zip(metrics[1:], ends, ends[1:], strict=False)
     ]
 
 
-def run_peer(recipe: Recipe, adjust: Callable[[dict[str, Any]], None] = lambda _: None, recompute: bool = False, progress: Progress | None = None) -> Steps:
+def run_peer(
+    recipe: Recipe,
+    adjust: Callable[[dict[str, Any]], None] = lambda _: None,
+    recompute: bool = False,
+    progress: Progress | None = None,
+) -> Steps:
     """FastLanguageModel and the plain GRPOTrainer, with the arguments that the kit would give them."""
     prepared = prepare(plan_to_run(recipe))
     setup, grpo = prepared.plan.budget.setup, recipe.grpo

@@ -48,7 +48,9 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
     bundle = rewards.bundles.correctness()
     return Recipe(
         model=Model(job["model"], bits=16),
-        data=Data([row | {"tied": tied_steps[i // 2] and i % 2 == 1} for i, row in enumerate(rows)], held_out=0, shuffle=False),
+        data=Data(
+            [row | {"tied": tied_steps[i // 2] and i % 2 == 1} for i, row in enumerate(rows)], held_out=0, shuffle=False
+        ),
         # The real rewards are computed, for their time, but weigh nothing.
         rewards=rewards.Bundle([spread, *((function, 0.0) for function in bundle.functions)], bundle.layout),
         grpo=GRPO(
@@ -107,7 +109,11 @@ def main() -> None:
 
     def medians(run: str, value: Any) -> tuple[float, float, float]:
         peer, ours = ([value(result) for result in results[run, side]] for side in ("peer", "kit"))
-        return statistics.median(peer), statistics.median(ours), statistics.median(p / k for p, k in zip(peer, ours, strict=True))
+        return (
+            statistics.median(peer),
+            statistics.median(ours),
+            statistics.median(p / k for p, k in zip(peer, ours, strict=True)),
+        )
 
     ratios = {}
     print(f"Prompts: {options.data or 'generated word problems'}. Seconds, as peer / kit = speed-up.")

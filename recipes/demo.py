@@ -5,9 +5,7 @@ import re
 from kit import GRPO, Data, Lora, Model, Recipe, rewards
 
 # Each sum appears one way round, so a held-out sum is never a training sum with its terms swapped.
-SUMS = [
-    {"prompt": f"{a} + {b} =", "answer": str(a + b)} for a in range(1, 26) for b in range(1, a + 1)
-]
+SUMS = [{"prompt": f"{a} + {b} =", "answer": str(a + b)} for a in range(1, 26) for b in range(1, a + 1)]
 
 
 def number_only(completion: str) -> float:

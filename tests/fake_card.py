@@ -4,9 +4,11 @@ Call `install()` before anything imports Unsloth. Only what needs a driver is re
 plain transformers model, and the vLLM engine is a stand-in that takes vLLM's real SamplingParams.
 """
 
+import contextlib
 import dataclasses
 import importlib.machinery
 import os
+import random
 import sys
 import types
 from types import SimpleNamespace
@@ -38,8 +40,6 @@ class Engine:
         pass
 
     def generate(self, prompts, sampling_params, use_tqdm=False, lora_request=None):
-        import contextlib
-
         from kit.engine.sampling import Decoding, InProcessSampler, Sample
 
         assert not self.is_asleep, "vLLM was asked to sample with no KV cache"
@@ -51,7 +51,7 @@ class Engine:
             decoding = Decoding(sampling_params.max_tokens, sampling_params.temperature)
             with contextlib.nullcontext() if lora_request else self.model.disable_adapter():
                 sampler = InProcessSampler(self.model, "float32")
-                samples = sampler(prompts, 1, decoding, sampling_params.stop_token_ids, len(self.calls))
+                samples = sampler(prompts, 1, decoding, sampling_params.stop_token_ids, random.getrandbits(32))
         return [_output(prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]
 
 

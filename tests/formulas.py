@@ -14,7 +14,13 @@ from safetensors.torch import load_file
 
 from tests import tiny
 
-SGD = {"grpo.optim": "sgd", "grpo.lr_scheduler_type": "constant", "grpo.max_grad_norm": 0, "grpo.learning_rate": 0.3, "data.held_out": 0}
+SGD = {
+    "grpo.optim": "sgd",
+    "grpo.lr_scheduler_type": "constant",
+    "grpo.max_grad_norm": 0,
+    "grpo.learning_rate": 0.3,
+    "data.held_out": 0,
+}
 
 
 def start(recipe, adapter=None):
@@ -26,7 +32,9 @@ def start(recipe, adapter=None):
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     elif lora:
         torch.manual_seed(recipe.grpo.seed)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear"))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear")
+        )
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -35,13 +43,19 @@ def log_probs(model, tokenizer, messages, ids, temperature=1.0):
         first = [0, 3] if model.config.model_type == "bart" else [0]
         inputs = {"input_ids": [tokenizer(messages[-1]["content"]).input_ids], "decoder_input_ids": [first + ids]}
     else:
-        inputs = {"input_ids": [tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"] + ids]}
+        inputs = {
+            "input_ids": [
+                tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"] + ids
+            ]
+        }
     logits = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
 
 
 def advantages(lines, grpo):
-    scores = torch.tensor([line["rewards"]["low_tokens"] for line in lines], dtype=torch.float64).view(-1, grpo.group_size)
+    scores = torch.tensor([line["rewards"]["low_tokens"] for line in lines], dtype=torch.float64).view(
+        -1, grpo.group_size
+    )
     centred = scores - scores.mean(1, keepdim=True)
     scale = grpo.scale_rewards or ("none" if grpo.loss_type == "dr_grpo" else "group")
     divisor = {"group": scores.std(1, keepdim=True) + 1e-4, "batch": scores.std() + 1e-4, "none": 1}[scale]
@@ -55,7 +69,10 @@ def loss(model, sampler, reference, tokenizer, lines, grpo):
         assert abs(advantage - line["advantage"]) < 1e-6
         if line["cut_off"] and grpo.mask_truncated_completions:
             continue
-        new, old, base = (log_probs(m, tokenizer, line["prompt"], line["logged"]["ids"], grpo.temperature) for m in (model, sampler, reference))
+        new, old, base = (
+            log_probs(m, tokenizer, line["prompt"], line["logged"]["ids"], grpo.temperature)
+            for m in (model, sampler, reference)
+        )
         ratio = ((new - old).mean().expand_as(new) if grpo.loss_type == "gspo" else new - old).exp()
         bounded = ratio.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
         clipped += int((bounded * advantage < ratio * advantage).sum())
@@ -94,7 +111,9 @@ def distance(file, model, first):
         return peft.get_peft_model_state_dict(m) if isinstance(m, peft.PeftModel) else m.state_dict()
 
     saved = load_file(file)
-    found, expected, initial = (torch.cat([values[name].flatten() for name in saved]) for values in (saved, named(model), named(first)))
+    found, expected, initial = (
+        torch.cat([values[name].flatten() for name in saved]) for values in (saved, named(model), named(first))
+    )
     return float((found - expected).norm() / (expected - initial).norm())
 
 

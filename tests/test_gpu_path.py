@@ -30,7 +30,10 @@ def config_of(shape):
         tie_word_embeddings=shape.tied, max_position_embeddings=16384,
     )  # fmt: skip
     if kept:
-        config.quantization_config = {"quant_method": "bitsandbytes", "llm_int8_skip_modules": [f"model.layers.{i}.mlp" for i in range(kept)]}
+        config.quantization_config = {
+            "quant_method": "bitsandbytes",
+            "llm_int8_skip_modules": [f"model.layers.{i}.mlp" for i in range(kept)],
+        }
     return config
 
 
@@ -43,14 +46,20 @@ def plug_in(monkeypatch):
         total = int(card.memory_gib * GIB)
         monkeypatch.setattr(vllm_utils, "get_mem_info", lambda: (int(total - taken), total))
         monkeypatch.setattr(vllm_utils, "get_target_device", lambda *_: torch.device("cpu"))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: tuple(map(int, str(card.capability).split("."))))
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda *_: tuple(map(int, str(card.capability).split(".")))
+        )
         return vllm_utils
 
     return plug
 
 
 def named_in(function):
-    return {p.name for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return {
+        p.name
+        for p in inspect.signature(function).parameters.values()
+        if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
 
 
 @pytest.mark.parametrize("card", [CARDS["t4"], CARDS["4090"]], ids=["t4", "24gb"])
@@ -79,7 +88,7 @@ def test_a_shipped_recipe_reaches_unsloth_and_vllm_unchanged(name, card, pytestc
     assert (wanted["fp16"], wanted["bf16"]) == (card.name == "T4", card.name != "T4")
     monkeypatch.setattr(transformers.training_args, "is_torch_bf16_gpu_available", lambda: card.has_bfloat16)
     config = trl.GRPOConfig(**wanted)
-    assert type(config).__name__ == "UnslothGRPOConfig"
+    assert hasattr(config, "unsloth_num_chunks")
     assert {key: getattr(config, key) for key in wanted} == wanted | {"report_to": []}
 
     for variable, value in stack.environment(setup).items():
@@ -151,12 +160,18 @@ def test_the_stand_in_engine_takes_what_vllm_takes():
     for method in ("generate", "sleep", "wake_up"):
         assert named_in(getattr(fake_card.Engine, method)) <= named_in(getattr(vllm.LLM, method))
     assert {"save_directory", "load_tensors"} <= named_in(vllm_utils.load_lora)
-    assert {"max_model_len", "enable_sleep_mode"} <= {field.name for field in dataclasses.fields(vllm.config.ModelConfig)}
+    assert {"max_model_len", "enable_sleep_mode"} <= {
+        field.name for field in dataclasses.fields(vllm.config.ModelConfig)
+    }
 
 
 def test_a_second_run_reuses_the_engine_from_the_start_or_says_to_restart(recipe):
     first, second = (kit.train(recipe, out, check=False) for out in ("first", "second"))
-    assert tiny.lines(first, "replies/before") == tiny.lines(second, "replies/before") != tiny.lines(first, "replies/after")
+    assert (
+        tiny.lines(first, "replies/before")
+        == tiny.lines(second, "replies/before")
+        != tiny.lines(first, "replies/after")
+    )
     answer = kit.chat(first, "1 + 1", base=True)
     assert answer.text != answer.base
     with pytest.raises(kit.KitError, match="Restart"):
@@ -171,7 +186,10 @@ def test_vllm_importance_correction_can_be_passed_through(recipe):
     assert formulas.replay(kit.train(recipe, "run", check=False), recipe)[0] < 1e-3
 
 
-@pytest.mark.parametrize(("fault", "message"), [("context", "cut to 50"), ("engine", "without vLLM"), ("patch", "did not patch"), ("bits", "in 4 bits")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("context", "cut to 50"), ("engine", "without vLLM"), ("patch", "did not patch"), ("bits", "in 4 bits")],
+)
 def test_what_unsloth_only_prints_is_an_error(recipe, monkeypatch, fault, message):
     import trl
     from unsloth import FastLanguageModel
@@ -198,6 +216,12 @@ def test_the_gpu_check_notices_an_engine_that_ignores_the_adapter(model, tmp_pat
     generate = fake_card.Engine.generate
     if not sees_adapter:
         monkeypatch.setattr(fake_card.Engine, "generate", lambda *a, lora_request, **k: generate(*a, **k))
-    changes = {"model.name": model, "model.bits": 16, "grpo.steps": 3, "grpo.learning_rate": 0.02, "grpo.max_prompt_tokens": 128}
+    changes = {
+        "model.name": model,
+        "model.bits": 16,
+        "grpo.steps": 3,
+        "grpo.learning_rate": 0.02,
+        "grpo.max_prompt_tokens": 128,
+    }
     items = list(gpu_check.trial(tmp_path / "run", gpu_check._SETTINGS | changes))
     assert [item.status for item in items] == ["ok", "ok", "ok" if sees_adapter else "error"]

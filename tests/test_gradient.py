@@ -31,7 +31,13 @@ def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("beta", [0, 0.5])
 def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
-    changes = {"grpo.loss_type": loss, "grpo.beta": beta, "grpo.steps": 4, "grpo.num_iterations": 2, "grpo.micro_batch": 5}
+    changes = {
+        "grpo.loss_type": loss,
+        "grpo.beta": beta,
+        "grpo.steps": 4,
+        "grpo.num_iterations": 2,
+        "grpo.micro_batch": 5,
+    }
     changes |= {"grpo.steps_per_sample": 2, "grpo.epsilon": 0.01, "grpo.epsilon_high": 0.02, "grpo.temperature": 0.8}
     run, recipe = train(recipe, changes)
     error, clipped = formulas.replay(run, recipe)
@@ -72,7 +78,9 @@ def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(
     model, tokenizer = formulas.start(recipe)
     first = copy.deepcopy(model)
     replies = [
-        formulas.log_probs(model, tokenizer, [{"role": "user", "content": row["prompt"]}], [*tokenizer(row["solution"]).input_ids, 2])
+        formulas.log_probs(
+            model, tokenizer, [{"role": "user", "content": row["prompt"]}], [*tokenizer(row["solution"]).input_ids, 2]
+        )
         for row in examples
     ]
     (-torch.cat(replies).mean()).backward()
@@ -84,26 +92,24 @@ def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(
 
 @either_trainer
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, monkeypatch, where):
-    from kit.engine import loading
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, trained, monkeypatch, where):
+    from kit.engine.trainer import KitTrainer
 
-    load, passes = loading.load, []
+    backward, calls = KitTrainer.backward, []
 
-    def fail_once(*_):
-        passes.append(1)
-        if len(passes) == 2:  # the first micro-batch has left a partial gradient by now
-            raise torch.OutOfMemoryError("CUDA out of memory")
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
     def hook(layer, inputs, output):
-        if output.requires_grad:
-            fail_once() if where == "forward" else output.register_hook(fail_once)
+        if len(calls) == 2 and output.requires_grad:  # the first micro-batch has left a partial gradient
+            fail() if where == "forward" else output.register_hook(fail)
 
-    def load_with_fault(*arguments):
-        policy = load(*arguments)
-        policy.network.get_base_model().model.layers[0].mlp.register_forward_hook(hook)
-        return policy
+    def counted(trainer, rollouts, share):
+        calls.append(len(rollouts))
+        with trainer.model.get_base_model().model.layers[0].mlp.register_forward_hook(hook):
+            return backward(trainer, rollouts, share)
 
-    monkeypatch.setattr(loading, "load", load_with_fault)
+    monkeypatch.setattr(KitTrainer, "backward", counted)
     run, recipe = train(recipe, {"grpo.micro_batch": 4, "grpo.skip_zero_advantage": False, "grpo.loss_type": "grpo"})
     assert [line["micro_batch"] for line in run.metrics] == [2, 2, 2]
     assert len(tiny.lines(run, "rollouts")) == 36
@@ -114,14 +120,24 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(rec
 def test_a_step_with_every_group_tied_still_moves_adam(recipe):
     rows = [row | {"tied": i >= 3} for i, row in enumerate(tiny.ROWS)]
     recipe = recipe.replace({"data.source": rows, "data.shuffle": False, "data.held_out": 0})
-    runs = [kit.train(recipe.replace({"grpo.skip_zero_advantage": skip}), str(skip), check=False) for skip in (True, False)]
+    runs = [
+        kit.train(recipe.replace({"grpo.skip_zero_advantage": skip}), str(skip), check=False) for skip in (True, False)
+    ]
     assert [line["trained"] for line in runs[0].metrics] == [1, 0, 0]
     model, _ = formulas.start(recipe, runs[1].path / "adapter")
-    assert formulas.distance(runs[0].path / "adapter/adapter_model.safetensors", model, formulas.start(recipe)[0]) < CLOSE
+    assert (
+        formulas.distance(runs[0].path / "adapter/adapter_model.safetensors", model, formulas.start(recipe)[0]) < CLOSE
+    )
 
 
 def test_full_tuning_with_a_refreshed_reference(recipe):
-    changes = {"model.lora": None, "grpo.beta": 0.5, "grpo.refresh_reference_every": 2, "grpo.steps": 4, "grpo.learning_rate": 0.05}
+    changes = {
+        "model.lora": None,
+        "grpo.beta": 0.5,
+        "grpo.refresh_reference_every": 2,
+        "grpo.steps": 4,
+        "grpo.learning_rate": 0.05,
+    }
     run, recipe = train(recipe, changes)
     assert formulas.replay(run, recipe)[0] < CLOSE
     assert [line["kl"] > 1e-8 for line in run.metrics] == [False, True, False, True]
@@ -151,4 +167,7 @@ def test_recomputing_activations_changes_nothing(recipe, monkeypatch):
 def test_other_architectures(recipe, tmp_path, kind, changes):
     name = tiny.decoder(tmp_path / kind, kind, **changes)
     recipe = recipe.replace({"model.lora.targets": ["c_attn", "c_fc"] if kind == "gpt2" else None})
-    assert formulas.replay(*train(recipe, {"model.name": name, "grpo.num_iterations": 3, "grpo.learning_rate": 0.05}))[0] < 5 * CLOSE
+    assert (
+        formulas.replay(*train(recipe, {"model.name": name, "grpo.num_iterations": 3, "grpo.learning_rate": 0.05}))[0]
+        < 5 * CLOSE
+    )

@@ -11,11 +11,18 @@ def test_the_trainer_still_has_what_the_kit_overrides_and_reads(trained):
     import transformers
     import trl
 
-    methods = {name: getattr(trl.GRPOTrainer, name) for name in dir(trl.GRPOTrainer) if "loss" in name or "logps" in name}
+    methods = {
+        name: getattr(trl.GRPOTrainer, name) for name in dir(trl.GRPOTrainer) if "loss" in name or "logps" in name
+    }
     parameters = list(inspect.signature(methods["_get_per_token_logps_and_entropies"]).parameters)
     assert parameters[:5] == ["self", "model", "input_ids", "attention_mask", "logits_to_keep"]
     source = inspect.getsource(inspect.getmodule(trl.GRPOTrainer))
-    for name in ("current_gradient_accumulation_steps", "old_per_token_logps", "ref_per_token_logps", "num_items_in_batch"):
+    for name in (
+        "current_gradient_accumulation_steps",
+        "old_per_token_logps",
+        "ref_per_token_logps",
+        "num_items_in_batch",
+    ):
         assert name in source
     assert '"clip_ratio/region_mean"' in source and "self._metrics" in source
     assert "_globalstep_last_logged" in inspect.getsource(transformers.Trainer._maybe_log_save_evaluate)

@@ -33,7 +33,9 @@ def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
     plain, _ = formulas.start(recipe, trained.path / "adapter")
     for i, sample in enumerate(samples):
         prompt = prompts[i // 2]
-        expected = plain.generate(input_ids=torch.tensor([prompt]), max_new_tokens=50, do_sample=False, repetition_penalty=penalty)
+        expected = plain.generate(
+            input_ids=torch.tensor([prompt]), max_new_tokens=50, do_sample=False, repetition_penalty=penalty
+        )
         assert sample.ids == expected[0, len(prompt) :].tolist()
 
 
@@ -79,4 +81,6 @@ def test_four_bits_learn_and_keep_the_adapter_in_float32(recipe):
     run = kit.train(recipe.replace({"model.bits": 4, "grpo.steps": 25, "data.source": rows}), "run", check=False)
     rewards = [line["reward"] for line in run.metrics]
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.08
-    assert {value.dtype for value in load_file(run.path / "adapter/adapter_model.safetensors").values()} == {torch.float32}
+    assert {value.dtype for value in load_file(run.path / "adapter/adapter_model.safetensors").values()} == {
+        torch.float32
+    }

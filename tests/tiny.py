@@ -22,10 +22,12 @@ def tokenizer(folder, template=CHATML, *, wrap=None, eos="<|im_end|>"):
     folder.mkdir(exist_ok=True)
     vocabulary = {token: i for i, token in enumerate([*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     backend = Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     backend.add_special_tokens(SPECIALS)
     if wrap:
-        backend.post_processor = processors.TemplateProcessing(wrap, special_tokens=[(t, vocabulary[t]) for t in SPECIALS])
+        backend.post_processor = processors.TemplateProcessing(
+            wrap, special_tokens=[(t, vocabulary[t]) for t in SPECIALS]
+        )
     backend.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos, "bos_token": "<s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
@@ -39,7 +41,9 @@ def decoder(folder, kind="llama", **changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1, "max_position_embeddings": 4096}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, bos_token_id=3, eos_token_id=2, pad_token_id=2, **sizes | changes)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCABULARY, bos_token_id=3, eos_token_id=2, pad_token_id=2, **sizes | changes
+    )
     network = transformers.AutoModelForCausalLM.from_config(config)
     network.generation_config.eos_token_id = [2, *range(230, 261)]  # so that completions differ in length
     network.to(torch.bfloat16).save_pretrained(folder)
@@ -53,9 +57,17 @@ def encoder_decoder(folder, kind):
     torch.manual_seed(0)
     sizes = {
         "t5": {"d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4},
-        "bart": {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.1},
+        "bart": {
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 64,
+            "decoder_ffn_dim": 64,
+            "init_std": 0.1,
+        },
     }[kind]
-    config = transformers.AutoConfig.for_model(kind, vocab_size=VOCABULARY, d_model=32, decoder_start_token_id=0, eos_token_id=2, pad_token_id=0, **sizes)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=VOCABULARY, d_model=32, decoder_start_token_id=0, eos_token_id=2, pad_token_id=0, **sizes
+    )
     network = transformers.AutoModelForSeq2SeqLM.from_config(config)
     network.generation_config.eos_token_id = [2, *range(230, 261)]
     network.generation_config.forced_bos_token_id = 3 if kind == "bart" else None
@@ -66,7 +78,9 @@ def encoder_decoder(folder, kind):
 def low_tokens(completion_ids, tied, log_extra, **_):
     """Something that a random model can learn. It logs the ids, from which tests replay a run."""
     log_extra("ids", completion_ids)
-    return [0.5 if flat else 1 - sum(ids) / len(ids) / VOCABULARY for ids, flat in zip(completion_ids, tied, strict=True)]
+    return [
+        0.5 if flat else 1 - sum(ids) / len(ids) / VOCABULARY for ids, flat in zip(completion_ids, tied, strict=True)
+    ]
 
 
 def recipe(model):
@@ -74,7 +88,15 @@ def recipe(model):
         model=Model(model, bits=16, lora=Lora(rank=4, alpha=8)),
         data=Data(ROWS, held_out=4),
         rewards=[low_tokens],
-        grpo=GRPO(steps=3, group_size=4, prompts_per_step=3, max_prompt_tokens=96, max_new_tokens=8, learning_rate=0.01, warmup_steps=0),
+        grpo=GRPO(
+            steps=3,
+            group_size=4,
+            prompts_per_step=3,
+            max_prompt_tokens=96,
+            max_new_tokens=8,
+            learning_rate=0.01,
+            warmup_steps=0,
+        ),
     )
 
 
@@ -113,9 +135,23 @@ def rows_for(name, count=30):
             "solution": "SECRET " + sums(i)[1],
             "messages": chat(("user", sums(i)[0]), ("assistant", "SECRET " + sums(i)[1])),
         },
-        "qwen3-math": lambda i: {"prompt": sums(i)[0], "solution": f"{i}000", "source_prompt": chat(("user", "SECRET"))},
-        "t5-summary": lambda i: {"id": str(i), "article": f"News {i}. " + "More words. " * 300, "highlights": f"SECRET item {i} made the news."},
-        "qwen-qa-judge": lambda i: {"question": f"Who wrote song {i}?", "answer": f"SECRET: she did, in year {i}.", "input_ids": [i], "attention_mask": [1], "labels": [i]},
+        "qwen3-math": lambda i: {
+            "prompt": sums(i)[0],
+            "solution": f"{i}000",
+            "source_prompt": chat(("user", "SECRET")),
+        },
+        "t5-summary": lambda i: {
+            "id": str(i),
+            "article": f"News {i}. " + "More words. " * 300,
+            "highlights": f"SECRET item {i} made the news.",
+        },
+        "qwen-qa-judge": lambda i: {
+            "question": f"Who wrote song {i}?",
+            "answer": f"SECRET: she did, in year {i}.",
+            "input_ids": [i],
+            "attention_mask": [1],
+            "labels": [i],
+        },
     }
     return [shapes["gsm8k" if name.endswith("gsm8k") else name](i) for i in range(1, count + 1)]
 

@@ -113,7 +113,9 @@ def _with_vllm(model: Model, grpo: GRPO, shape: Shape, setup: Setup, judges: flo
     # The engine wakes beside the trainer's state, and Unsloth sets some activations aside for it.
     set_aside = 2.5 * (2 * grpo.context * (3 * shape.hidden + 2 * shape.mlp + 2) + shape.hidden * shape.mlp)
     most = min(_MOST_SHARE, 1 - (max(4 * trained + optimiser, set_aside) + _CUDA_CONTEXT) / free)
-    share = model.memory_share or max(math.floor(100 * min(max(_usual_share(setup.card), wanted + 0.01), most)), 1) / 100
+    share = (
+        model.memory_share or max(math.floor(100 * min(max(_usual_share(setup.card), wanted + 0.01), most)), 1) / 100
+    )
     engine = min(share * free, capacity - set_aside)
     sure_tokens = 0.95 * (engine - before_cache) / shape.kv_bytes_per_token // 256 * 256
     kv_cache = max(engine - weights - slots - profiling - graphs, 0)
@@ -181,7 +183,9 @@ def _in_process(model: Model, grpo: GRPO, shape: Shape, setup: Setup, judges: fl
 
 def _usual_share(card: Card) -> float:
     """What Unsloth's standby picks for a card of this size; the plan goes higher only where it must."""
-    return next(share for gib, share in [(40, 0.87), (25, 0.85), (20, 0.78), (14, 0.76), (0, 0.72)] if card.memory_gib >= gib)
+    return next(
+        share for gib, share in [(40, 0.87), (25, 0.85), (20, 0.78), (14, 0.76), (0, 0.72)] if card.memory_gib >= gib
+    )
 
 
 def _layer_values(shape: Shape) -> int:

@@ -85,17 +85,23 @@ def _card(card: Card | None) -> Iterator[Item]:
         yield Item("card", "warning", "no NVIDIA GPU", "small models train on the CPU: make demo")
         return
     found = f"{card.name}, {card.memory_gib:.1f} GiB, compute capability {card.capability}"
-    yield Item("card", "ok", found) if card.capability >= 7.5 else Item("card", "error", found, "a T4 or newer is needed")
+    yield (
+        Item("card", "ok", found) if card.capability >= 7.5 else Item("card", "error", found, "a T4 or newer is needed")
+    )
     cuda = _wheels_cuda()
     if cuda is None:
-        yield Item("driver", "error", "torch has no CUDA", f"pip install --force-reinstall torch=={tested_versions()['torch']}")
+        yield Item(
+            "driver", "error", "torch has no CUDA", f"pip install --force-reinstall torch=={tested_versions()['torch']}"
+        )
         return
     least = _LEAST_DRIVER.get(int(cuda.partition(".")[0]), max(_LEAST_DRIVER.values()))
     found = f"{card.driver}; the wheels' CUDA {cuda} needs {least} or newer"
     if int((card.driver or "0").partition(".")[0]) >= least:
         yield Item("driver", "ok", found)
     else:
-        yield Item("driver", "error", found, f"upgrade it and reboot; on Ubuntu: sudo apt install nvidia-driver-{least}")
+        yield Item(
+            "driver", "error", found, f"upgrade it and reboot; on Ubuntu: sudo apt install nvidia-driver-{least}"
+        )
 
 
 def _wheels_cuda() -> str | None:
@@ -115,8 +121,12 @@ def _packages(card: Card | None) -> Iterator[Item]:
             yield Item(package, "ok", f"{version or 'not installed'}; only a GPU needs it")
         else:
             yield Item(package, "error", f"{version or 'not installed'}; the tested version is {tested}", fix)
-    if installed("vllm-bnb-plugin") and not any("bnb" in e.value for e in metadata.entry_points(group="vllm.general_plugins")):
-        yield Item("vLLM plugin", "error", "it is not registered", "pip install --force-reinstall --no-deps vllm-bnb-plugin")
+    if installed("vllm-bnb-plugin") and not any(
+        "bnb" in e.value for e in metadata.entry_points(group="vllm.general_plugins")
+    ):
+        yield Item(
+            "vLLM plugin", "error", "it is not registered", "pip install --force-reinstall --no-deps vllm-bnb-plugin"
+        )
 
 
 def _disks() -> Iterator[Item]:
@@ -124,10 +134,18 @@ def _disks() -> Iterator[Item]:
 
     for name, folder, fix in [
         ("disk for runs", Path.cwd(), "free some space, or train with --out elsewhere"),
-        ("disk for models", Path(constants.HF_HUB_CACHE).absolute(), "hf cache prune, or export HF_HOME=/a/larger/disk"),
+        (
+            "disk for models",
+            Path(constants.HF_HUB_CACHE).absolute(),
+            "hf cache prune, or export HF_HOME=/a/larger/disk",
+        ),
     ]:
         free = shutil.disk_usage(next(path for path in [folder, *folder.parents] if path.exists())).free / 2**30
-        yield Item(name, "ok", f"{free:.0f} GiB free") if free >= _LEAST_DISK_GIB else Item(name, "warning", f"{free:.1f} GiB free", fix)
+        yield (
+            Item(name, "ok", f"{free:.0f} GiB free")
+            if free >= _LEAST_DISK_GIB
+            else Item(name, "warning", f"{free:.1f} GiB free", fix)
+        )
 
 
 def _hub() -> Item:
@@ -139,16 +157,26 @@ def _hub() -> Item:
         get_hf_file_metadata(hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"), timeout=10)
     except Exception as error:
         return Item("hub", "warning", one_line(error), "check the connection, or export HF_ENDPOINT=https://a-mirror")
-    return Item("hub", "ok", f"reachable, {'with a token' if get_token() else 'with no token (gated models need: hf auth login)'}")
+    return Item(
+        "hub",
+        "ok",
+        f"reachable, {'with a token' if get_token() else 'with no token (gated models need: hf auth login)'}",
+    )
 
 
 def _unsloth_import() -> Item:
-    fix = "make install, or: pip install --force-reinstall " + " ".join(f"{p}=={tested_versions()[p]}" for p in ("unsloth", "unsloth-zoo"))
+    fix = "make install, or: pip install --force-reinstall " + " ".join(
+        f"{p}=={tested_versions()[p]}" for p in ("unsloth", "unsloth-zoo")
+    )
     try:
         command = [sys.executable, "-P", "-c", _TRY_IMPORT]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_IMPORT_SECONDS, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_IMPORT_SECONDS, check=False
+        )
     except subprocess.TimeoutExpired:
         return Item("import unsloth", "error", f"no end after {_IMPORT_SECONDS} s", fix)
     if done.returncode:
-        return Item("import unsloth", "error", (done.stderr.strip().splitlines() or [f"exit {done.returncode}"])[-1], fix)
+        return Item(
+            "import unsloth", "error", (done.stderr.strip().splitlines() or [f"exit {done.returncode}"])[-1], fix
+        )
     return Item("import unsloth", "ok", "works")

@@ -84,7 +84,11 @@ class Plan(Shown):
             ("adapter" if model.lora else "gradients", b.adapter + b.training_state, "with all its copies"),
             ("optimiser", b.optimiser, ""),
             ("KV cache", b.kv_cache, f"{b.kv_tokens:,} tokens, while sampling"),
-            ("activations", b.activations, f"micro-batch {setup.micro_batch}, {self.recipe.grpo.context:,} tokens each"),
+            (
+                "activations",
+                b.activations,
+                f"micro-batch {setup.micro_batch}, {self.recipe.grpo.context:,} tokens each",
+            ),
             ("logits", b.logits, ""),
             ("runtime and judges", b.other, ""),
             ("peak while sampling", b.sampling_peak, f"vLLM's share: {setup.memory_share}" if setup.uses_vllm else ""),
@@ -104,7 +108,9 @@ class Plan(Shown):
 def make_plan(recipe: Recipe, card: Card | None) -> Plan:
     model = recipe.model
     shape = shape_of(model.name, model.bits, on_card=bool(card and model.lora), revision=model.revision)
-    judges = sum(_judge_bytes(reward.local_model, card) for reward in built_ins(recipe.rewards.functions) if reward.local_model)
+    judges = sum(
+        _judge_bytes(reward.local_model, card) for reward in built_ins(recipe.rewards.functions) if reward.local_model
+    )
     _refuse_impossible(recipe, shape, card)
     return Plan(recipe, shape, budget(model, recipe.grpo, shape, card, judges))
 
@@ -164,7 +170,9 @@ def _smallest_changes(plan: Plan) -> dict[str, Any]:
     dynamic = mirror(model.name, 4)
     plain = dynamic.replace("unsloth-bnb-4bit", "bnb-4bit")
     can_quantise = model.lora and not plan.shape.encoder_layers
-    weights: list[tuple[float, dict[str, Any]]] = [(1.5, {"model.bits": 4})] if can_quantise and model.bits == 16 else []
+    weights: list[tuple[float, dict[str, Any]]] = (
+        [(1.5, {"model.bits": 4})] if can_quantise and model.bits == 16 else []
+    )
     if can_quantise and card and plain != dynamic and mirror(plain, 16) != plain:
         weights.append((2, {"model.name": plain} | ({"model.bits": 4} if model.bits == 16 else {})))
     if not model.lora:

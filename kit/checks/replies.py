@@ -93,7 +93,12 @@ def gold_of(row: Row, wants_final: bool) -> str:
 
 def ideal(form: Form, answer: str) -> list[str]:
     """The working spans lines, as a model's does. Some patterns insist on a final line end."""
-    return [write(working, answer) + end for write in form.writers for working in (SHORT_WORKING, LONG_WORKING) for end in ("", "\n")]
+    return [
+        write(working, answer) + end
+        for write in form.writers
+        for working in (SHORT_WORKING, LONG_WORKING)
+        for end in ("", "\n")
+    ]
 
 
 def on_one_line(form: Form, answer: str) -> list[str]:
@@ -103,7 +108,10 @@ def on_one_line(form: Form, answer: str) -> list[str]:
         reply = write(SHORT_WORKING, answer)
         blocks_flat = re.sub(r"(?<!>)\n(?!<)", " ", reply)
         replies += [blocks_flat, blocks_flat + "\n", reply.replace("\n", " ")]
-        replies += [re.sub(r"\n", "", blocks_flat), re.sub(r"(?<=>)\n(?=<)", "\0", blocks_flat).replace("\n", "").replace("\0", "\n")]
+        replies += [
+            re.sub(r"\n", "", blocks_flat),
+            re.sub(r"(?<=>)\n(?=<)", "\0", blocks_flat).replace("\n", "").replace("\0", "\n"),
+        ]
     return replies
 
 

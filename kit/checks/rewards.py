@@ -55,7 +55,8 @@ class _Trial:
         self._wrong = [self._try(row, replies.ideal(form, replies.wrong_answer(answer))) for row, answer in pairs]
         self._hedged = [self._try(row, replies.many_answers(form, answer)) for row, answer in pairs]
         self._padded = [
-            self._try(row, [f"{text}\n{replies.FILLER}" for text in replies.ideal(form, answer)]) for row, answer in pairs
+            self._try(row, [f"{text}\n{replies.FILLER}" for text in replies.ideal(form, answer)])
+            for row, answer in pairs
         ]
         named = [replies.junk(form, row, answer) for row, answer in pairs]
         tried = [self._try(row, list(junk.values())) for row, junk in zip(rows, named, strict=True)]
@@ -67,7 +68,9 @@ class _Trial:
             tags = " ".join(self._form.layout.markers)
             yield Finding("warning", None, f"The prompt never shows {tags}. Use a bundle, or show them in data.system.")
         elif not self._form.is_shown and self._wants_final and not self._accepts_bare():
-            yield Finding("warning", None, "The prompt never says to put the answer in <answer>, \\boxed{} or after ####.")
+            yield Finding(
+                "warning", None, "The prompt never says to put the answer in <answer>, \\boxed{} or after ####."
+            )
         for name, function, _ in self._bundle:
             yield from self._one_reward(name, isinstance(function, Reward))
         yield from self._in_total()
@@ -90,9 +93,13 @@ class _Trial:
                     "Its pattern does not cross line ends: add re.DOTALL.",
                 )
             elif worst_junk >= best and not (is_built_in and name.startswith(PENALTIES)):
-                yield Finding("warning", name, f"pays nothing for an ideal reply, such as {_quoted(self._ideal[0][0].text)}.")
+                yield Finding(
+                    "warning", name, f"pays nothing for an ideal reply, such as {_quoted(self._ideal[0][0].text)}."
+                )
             return
-        paid = [(kind, tried) for kind, tried in self._junk_for(name).items() if self._best(tried, name) >= best - _MARGIN]
+        paid = [
+            (kind, tried) for kind, tried in self._junk_for(name).items() if self._best(tried, name) >= best - _MARGIN
+        ]
         if self._best(self._padded, name) > best + _MARGIN:
             paid.append(("the ideal reply with padding", self._padded))
         if paid:
@@ -126,7 +133,9 @@ class _Trial:
 
         full = pays("1200", "1200")
         if pays("-1200", "-1200") < full - _MARGIN:
-            yield Finding("warning", name, "pays for the answer 1200 but not for -1200: it does not know negative numbers.")
+            yield Finding(
+                "warning", name, "pays for the answer 1200 but not for -1200: it does not know negative numbers."
+            )
         missed = [written for written in ("1,200", "1200.0", "$1200") if pays("1200", written) < full - _MARGIN]
         if missed and pays("1200", "1337") < full - _MARGIN:
             yield Finding(
@@ -171,7 +180,9 @@ class _Trial:
     def _explain_key(self, name: str, key: str, row: Row, tried: list[_Tried]) -> None:
         if key not in row and all(name in each.scored.failures for each in tried):
             columns = ", ".join(sorted(set(row) - {"prompt"})) or "none"
-            raise UsageError(f"The reward {name} looks up {key!r} and fails. If that is a column, the data has: {columns}.")
+            raise UsageError(
+                f"The reward {name} looks up {key!r} and fails. If that is a column, the data has: {columns}."
+            )
 
     def _value(self, tried: _Tried, name: str | None) -> float:
         return total(self._bundle, tried.scored.scores) if name is None else tried.scored.scores[name] or 0.0
@@ -202,7 +213,11 @@ def _golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
 def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> Iterator[Finding]:
     grpo = recipe.grpo
     if lost := prompts.dropped["prompt too long"]:
-        yield Finding("warning", None, f"{lost:,} prompts are over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}) and were dropped.")
+        yield Finding(
+            "warning",
+            None,
+            f"{lost:,} prompts are over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}) and were dropped.",
+        )
     needed = max(grpo.max_prompt_tokens, grpo.max_new_tokens) if chat.is_encoder_decoder else grpo.context
     if positions and needed > positions:
         yield Finding(
@@ -213,7 +228,11 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
         )
     layout = recipe.rewards.layout
     if layout and chat.backend and (shortest := chat.count([layout.reply("So.", "1")])[0]) > grpo.max_new_tokens:
-        yield Finding("warning", None, f"The shortest well-formed reply takes {shortest} tokens, and grpo.max_new_tokens is {grpo.max_new_tokens}.")
+        yield Finding(
+            "warning",
+            None,
+            f"The shortest well-formed reply takes {shortest} tokens. Raise grpo.max_new_tokens.",
+        )
 
 
 def _quoted(text: str) -> str:

@@ -27,7 +27,9 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm
     if summary["tied"] == 1:
         message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
         if has_warm_start:
-            findings.append(Finding("warning", None, f"{message} The warm start, which was not run, should change that."))
+            findings.append(
+                Finding("warning", None, f"{message} The warm start, which was not run, should change that.")
+            )
         else:
             findings.append(Finding("error", None, f"{message} {TIED_REMEDY}"))
     if summary["cut_off"] > 0.5:
@@ -39,8 +41,10 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm
             ["reward", "mean", "groups in which it varies"],
             [(name, number(mean), f"{summary['varied'][name]:.0%}") for name, mean in summary["rewards"].items()],
         ),
-        Table(["sample", "reward", "text"], [(end, number(r.reward), shorten(r.text, 1000)) for end, r in ends.items()]),
-        f"Of {len(groups)} groups, {summary['tied']:.0%} are tied; {summary['cut_off']:.0%} of completions are cut off.",
+        Table(
+            ["sample", "reward", "text"], [(end, number(r.reward), shorten(r.text, 1000)) for end, r in ends.items()]
+        ),
+        f"Tied: {summary['tied']:.0%} of {len(groups)} groups. Cut off: {summary['cut_off']:.0%} of completions.",
     ]
     samples = {end: {"reward": rollout.reward, "text": rollout.text} for end, rollout in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]

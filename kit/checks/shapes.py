@@ -112,17 +112,23 @@ def from_config(whole: dict[str, Any], name: str) -> Shape:
     heads = first("num_attention_heads", "num_heads", "n_head", "decoder_attention_heads")
     shape = Shape(
         hidden=hidden,
-        mlp=first("moe_intermediate_size", "intermediate_size", "d_ff", "decoder_ffn_dim", "ffn_dim", default=4 * hidden),
+        mlp=first(
+            "moe_intermediate_size", "intermediate_size", "d_ff", "decoder_ffn_dim", "ffn_dim", default=4 * hidden
+        ),
         layers=first("num_decoder_layers", "decoder_layers", "num_hidden_layers", "num_layers", "n_layer"),
         heads=heads,
         kv_heads=first("num_key_value_heads", default=heads),
         head_dim=first("head_dim", "d_kv", default=hidden // heads),
         vocabulary=first("vocab_size"),
-        tied=config.get("tie_word_embeddings", config.get("model_type") not in ("llama", "mistral", "qwen2", "qwen3", "phi3")),
+        tied=config.get(
+            "tie_word_embeddings", config.get("model_type") not in ("llama", "mistral", "qwen2", "qwen3", "phi3")
+        ),
         gated="intermediate_size" in config or "gated" in config.get("feed_forward_proj", ""),
         experts=first("num_experts", "num_local_experts", default=1),
         encoder_layers=first("encoder_layers", "num_layers") if config.get("is_encoder_decoder") else 0,
-        positions=None if config.get("model_type") == "t5" else config.get("max_position_embeddings") or config.get("n_positions"),
+        positions=None
+        if config.get("model_type") == "t5"
+        else config.get("max_position_embeddings") or config.get("n_positions"),
     )
     quantisation = whole.get("quantization_config") or {}
     skipped = sum(_weights_under(shape, module) for module in set(quantisation.get("llm_int8_skip_modules") or []))

@@ -47,17 +47,24 @@ class Watch:
                 yield (
                     f"flat:{name}",
                     f"The reward {name} has not varied within any group in {latest['step']} steps, so it has "
-                    "taught nothing. `kit check` shows whether it can fire; if it can, add partial credit or a warm start.",
+                    "taught nothing. `kit check` shows whether it can fire; if it can, add partial credit or a "
+                    "warm start.",
                 )
         if (tied := self._now("tied")) > 0.6:
             yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing. {TIED_REMEDY}"
         if (cut := self._now("cut_off")) > 0.5:
             yield "cut_off", f"{cut:.0%} of recent completions are cut off before they end. {CUT_OFF_REMEDY}"
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
-            yield "kl", f"KL has run up to {kl:.1f}: the model is drifting. Lower grpo.learning_rate, or raise grpo.beta."
+            yield (
+                "kl",
+                f"KL has run up to {kl:.1f}: the model is drifting. Lower grpo.learning_rate, or raise grpo.beta.",
+            )
         then, now = self._then("entropy"), self._now("entropy")
         if now > max(2 * then, then + 1):
-            yield "entropy", f"Entropy rose from {then:.2f} to {now:.2f}: replies are turning to noise. Lower grpo.learning_rate."
+            yield (
+                "entropy",
+                f"Entropy rose from {then:.2f} to {now:.2f}: replies are turning to noise. Lower grpo.learning_rate.",
+            )
         elif now < min(then / 20, 0.02):
             yield (
                 "entropy",
@@ -65,8 +72,14 @@ class Watch:
                 "grpo.epsilon_high, grpo.temperature or grpo.beta.",
             )
         changes = {name: _change(self._first, self._recent, name) for name in latest["rewards"]}
-        rising = [name for name, change in changes.items() if change > 0 and any(w in name for w in ("format", "tag", "aha", "xml"))]
-        falling = [name for name, change in changes.items() if change < 0 and any(w in name for w in ("correct", "accura"))]
+        rising = [
+            name
+            for name, change in changes.items()
+            if change > 0 and any(w in name for w in ("format", "tag", "aha", "xml"))
+        ]
+        falling = [
+            name for name, change in changes.items() if change < 0 and any(w in name for w in ("correct", "accura"))
+        ]
         if rising and falling:
             yield (
                 "hacking",

@@ -38,7 +38,9 @@ def recipes(json: Json = False) -> None:
     from kit.support.listing import recipe_files, summary
 
     rows = [{"name": name, "summary": summary(file), "file": str(file)} for name, file in recipe_files().items()]
-    _print({"recipes": rows} if json else Page([Table(["recipe", ""], [(r["name"], r["summary"]) for r in rows])]), json)
+    _print(
+        {"recipes": rows} if json else Page([Table(["recipe", ""], [(r["name"], r["summary"]) for r in rows])]), json
+    )
 
 
 @app.command()
@@ -190,7 +192,9 @@ def export(
     format: Annotated[str, Option(help="adapter, merged or gguf.")] = "adapter",
     quantization: Annotated[str | None, Option(help="For gguf: q4_k_m (the default), q8_0, f16 and so on.")] = None,
     llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="For gguf: an existing llama.cpp folder.")] = None,
-    install_llama_cpp: Annotated[bool, Option("--install-llama-cpp", help="Let Unsloth install it, with system packages.")] = False,
+    install_llama_cpp: Annotated[
+        bool, Option("--install-llama-cpp", help="Let Unsloth install it, with system packages.")
+    ] = False,
     push: Annotated[str | None, Option(metavar="REPO", help="Upload to this hub repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make the repository public.")] = False,
     checkpoint: Checkpoint = None,
@@ -210,7 +214,10 @@ def export(
         checkpoint=checkpoint,
         trust_remote_code=trust_remote_code,
     )
-    _print({"out": str(path), "pushed": push} if json else f"Wrote {path}{f' and pushed it to {push}' if push else ''}.", json)
+    _print(
+        {"out": str(path), "pushed": push} if json else f"Wrote {path}{f' and pushed it to {push}' if push else ''}.",
+        json,
+    )
 
 
 def _load(recipe: str, settings: list[str] | None) -> "Recipe":

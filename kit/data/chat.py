@@ -152,7 +152,9 @@ class ChatFormat:
     @functools.cached_property
     def _hidden_ids(self) -> set[int | None]:
         """Special tokens, but not tags such as <think>, which rewards look for."""
-        special = {i for i, t in self.added_tokens.items() if t.special and not re.fullmatch(f"</?{TAG_NAME}>", t.content)}
+        special = {
+            i for i, t in self.added_tokens.items() if t.special and not re.fullmatch(f"</?{TAG_NAME}>", t.content)
+        }
         return special | {*self.stop_ids, *map(self._id_of, _NAMED_TOKENS)}
 
     def _id_of(self, name: str) -> int | None:
@@ -190,7 +192,9 @@ def _compile(template: str) -> Template:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
     # {% generation %} only marks the assistant's tokens.

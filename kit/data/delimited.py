@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from kit.data.textfile import ROW_LIMIT, Warn, too_long
 from kit.support.errors import UsageError
@@ -15,9 +16,7 @@ _COMMA_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+),\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-def delimited_rows(
-    path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn
-) -> Iterator[dict[str, str]]:
+def delimited_rows(path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn) -> Iterator[dict[str, str]]:
     """Rows by column name. `expected` holds lower-case names by which to tell the header from a title."""
     head = list(itertools.islice(lines, _TITLE_LINES))
     if not any(line.strip() for line in head):
@@ -54,7 +53,7 @@ def delimited_rows(
             yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> "csv._reader":
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 

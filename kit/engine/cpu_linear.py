@@ -13,7 +13,9 @@ from peft.tuners import lora
 
 
 def suits(weight: torch.Tensor) -> bool:
-    return _is_available() and weight.device.type == "cpu" and weight.dtype == torch.float32 and not weight.requires_grad
+    return (
+        _is_available() and weight.device.type == "cpu" and weight.dtype == torch.float32 and not weight.requires_grad
+    )
 
 
 def speed_up(network: torch.nn.Module) -> None:

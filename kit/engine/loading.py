@@ -69,7 +69,7 @@ def loader_arguments(model: Model, grpo: GRPO, setup: Setup) -> dict[str, Any]:
 
 
 def adapter_arguments(lora: Lora, grpo: GRPO, setup: Setup) -> dict[str, Any]:
-    arguments = {
+    arguments: dict[str, Any] = {
         "r": lora.rank,
         "lora_alpha": lora.alpha or lora.rank,
         "lora_dropout": 0.0,  # dropout would make the ratio to the sampling policy noise

@@ -10,7 +10,13 @@ import torch
 from kit.support.errors import OutOfMemory
 from kit.support.hub import causes
 
-_SIGNS = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "No available memory", "Free memory on device")
+_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "No available memory",
+    "Free memory on device",
+)
 
 
 def is_exhausted(error: BaseException) -> bool:

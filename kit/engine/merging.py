@@ -57,14 +57,21 @@ def _fetched(name: str, revision: str | None) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=["model*.safetensors*", "*config.json", "*.py"]))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=["model*.safetensors*", "*config.json", "*.py"]
+            )
+        )
     except Exception as error:
         raise hub.explain(error, "model", name) from error
 
 
 def _updates(adapter: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """Two factors for each weight's name; their product is what the adapter adds."""
-    config, saved = json.loads((adapter / "adapter_config.json").read_bytes()), load_file(adapter / "adapter_model.safetensors")
+    config, saved = (
+        json.loads((adapter / "adapter_config.json").read_bytes()),
+        load_file(adapter / "adapter_model.safetensors"),
+    )
     updates = {}
     for key, down in saved.items():
         if ".lora_A." in key:
@@ -76,7 +83,9 @@ def _updates(adapter: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
 
 def _write(source: Path, updates: dict[str, Any], out: Path, dtype: torch.dtype, with_code: bool) -> None:
     has_index = (source / _INDEX).exists()
-    shards = set(json.loads((source / _INDEX).read_bytes())["weight_map"].values()) if has_index else {"model.safetensors"}
+    shards = (
+        set(json.loads((source / _INDEX).read_bytes())["weight_map"].values()) if has_index else {"model.safetensors"}
+    )
     for shard in sorted(Path(name).name for name in shards):
         tensors = load_file(source / shard)
         for name, tensor in tensors.items():
@@ -132,7 +141,10 @@ def _with_adapter(model: Any, folder: Path) -> Any:
 def _outputs(model: Any, probe: list[list[int]]) -> torch.Tensor:
     prompt, reply = probe
     if model.config.is_encoder_decoder:
-        inputs = {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([decoder_start(model) + reply])}
+        inputs = {
+            "input_ids": torch.tensor([prompt]),
+            "decoder_input_ids": torch.tensor([decoder_start(model) + reply]),
+        }
     else:
         inputs = {"input_ids": torch.tensor([prompt + reply])}
     logits = model(**inputs, use_cache=False).logits[0, -len(reply) - 1 :].float()

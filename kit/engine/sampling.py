@@ -59,7 +59,13 @@ class InProcessSampler:
         generator = torch.Generator(core.device).manual_seed(seed)
         per_call = max(_ROWS_AT_ONCE // count, 1)
         autocast = torch.autocast(core.device.type, torch.bfloat16, enabled=self._mixed)
-        with torch.no_grad(), autocast, _evaluating(core), grouped_attention(core), _merged(core, min(len(prompts), per_call) * count):
+        with (
+            torch.no_grad(),
+            autocast,
+            _evaluating(core),
+            grouped_attention(core),
+            _merged(core, min(len(prompts), per_call) * count),
+        ):
             for start in range(0, len(prompts), per_call):
                 samples += _decode(core, prompts[start : start + per_call], count, decoding, stop_ids, generator)
             self.peak_gib = memory.peak_gib(core.device)
@@ -162,7 +168,10 @@ def _choose(
     log_probs = scores = (logits / (decoding.temperature or 1.0)).log_softmax(-1)
     if history:
         penalise = transformers.RepetitionPenaltyLogitsProcessor(float(decoding.repetition_penalty))
-        rows = [penalise(row.new_tensor([ids], dtype=torch.long), row[None]) for row, ids in zip(logits, history, strict=True)]
+        rows = [
+            penalise(row.new_tensor([ids], dtype=torch.long), row[None])
+            for row, ids in zip(logits, history, strict=True)
+        ]
         scores = (torch.cat(rows) / (decoding.temperature or 1.0)).log_softmax(-1)
     if decoding.temperature == 0:
         tokens = scores.argmax(-1, keepdim=True)

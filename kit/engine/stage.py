@@ -88,7 +88,9 @@ class Stage(transformers.TrainerCallback):
             # Worked out afresh, since more steps stretch the schedule.
             schedule = trainer.lr_scheduler
             schedule.load_state_dict(saved["schedule"])
-            for group, peak, factor in zip(trainer.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+            for group, peak, factor in zip(
+                trainer.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+            ):
                 group["lr"] = peak * factor(schedule.last_epoch)
             trainer.skip_to(self.step)
         self.can_save = True

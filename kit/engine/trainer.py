@@ -106,12 +106,20 @@ class KitTrainer(trl.GRPOTrainer):
         inputs = self._inputs(rollouts, with_log_probs=False)
         ids, mask = (torch.cat([inputs[f"prompt_{key}"], inputs[f"completion_{key}"]], 1) for key in ("ids", "mask"))
         with self._alone():
-            values = self._get_per_token_logps_and_entropies(self.model, ids, mask, inputs["completion_ids"].shape[1])[0]
+            values = self._get_per_token_logps_and_entropies(self.model, ids, mask, inputs["completion_ids"].shape[1])[
+                0
+            ]
         rows = zip(values.float().tolist(), self._offsets(rollouts), rollouts, strict=True)
         return [row[offset : offset + len(rollout.ids)] for row, offset, rollout in rows]
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        logits_to_keep: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if self._policy.log_probs is None:
             return super()._get_per_token_logps_and_entropies(
@@ -147,7 +155,10 @@ class KitTrainer(trl.GRPOTrainer):
         recorded = {
             "old_per_token_logps": ([r.old for r in rollouts], offsets),
             "ref_per_token_logps": ([r.reference for r in rollouts], offsets),
-            "sampling_per_token_logps": ([r.sampled if self.corrects_for_vllm else None for r in rollouts], [0] * len(rollouts)),
+            "sampling_per_token_logps": (
+                [r.sampled if self.corrects_for_vllm else None for r in rollouts],
+                [0] * len(rollouts),
+            ),
         }
         for name, (rows, starts) in recorded.items():
             if with_log_probs and rows[0] is not None:

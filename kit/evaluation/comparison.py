@@ -34,10 +34,14 @@ class Comparison(Shown):
         for name in {name: None for run in runs for name in changes(run)}:
             rows.append(row(name, (moved(changes(run).get(name)) for run in runs)))
         rows.append(row("verdict", (run["eval"]["verdict"] if run["eval"] else "-" for run in runs)))
-        rows.append(row("against the first", (gain_text(run["against_first"]) if run["against_first"] else "-" for run in runs)))
+        rows.append(
+            row("against the first", (gain_text(run["against_first"]) if run["against_first"] else "-" for run in runs))
+        )
         blocks: list[Block] = [Table(["", *(run["run"] for run in runs)], rows)]
         if runs[0]["eval"] and any(run["eval"] and not run["against_first"] for run in runs[1:]):
-            blocks.append(Note("Some runs differ in held-out prompts or rewards, so their scores do not compare.", "yellow"))
+            blocks.append(
+                Note("Some runs differ in held-out prompts or rewards, so their scores do not compare.", "yellow")
+            )
         return blocks
 
 

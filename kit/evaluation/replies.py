@@ -43,7 +43,9 @@ def reply_to(policy: "Policy", recipe: Recipe, rows: Sequence[Row]) -> list[Repl
             "lenient_accuracy": _solved(recipe, groups, lenient=True),
         }
         if k := recipe.eval.pass_at:
-            columns["pass_at_k"] = _solved(recipe, make_groups(policy, scorer, rows, k, Decoding.of(recipe.grpo), seed), False)
+            columns["pass_at_k"] = _solved(
+                recipe, make_groups(policy, scorer, rows, k, Decoding.of(recipe.grpo), seed), False
+            )
         for name, values in columns.items():
             for reply, value in zip(replies, values, strict=True):
                 reply[name] = value

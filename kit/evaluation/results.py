@@ -103,7 +103,11 @@ class Evaluation(Shown):
         return Table(header, rows)
 
     def _label(self, name: str) -> str:
-        special = {"reward": "total reward", "pass_at_k": f"pass@{self.record.get('pass_at')}", "length": "length in tokens"}
+        special = {
+            "reward": "total reward",
+            "pass_at_k": f"pass@{self.record.get('pass_at')}",
+            "length": "length in tokens",
+        }
         return special.get(name, name.replace("_", " "))
 
     def _blocks(self) -> Sequence[Block]:

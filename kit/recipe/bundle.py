@@ -22,6 +22,9 @@ class Member(NamedTuple):
 class Bundle:
     """Reward functions, each alone or as `(function, weight)`. Add more with `bundle + [...]`."""
 
+    layout: Layout | None
+    """It yields the system prompt, where the recipe gives none."""
+
     def __init__(self, rewards: Iterable["Entry | Bundle"], layout: Layout | None = None) -> None:
         pairs: list[tuple[RewardFunction, float]] = []
         for entry in rewards:

@@ -276,6 +276,10 @@ class Recipe(Part):
     file: Path | None = None
     """The file that the recipe was loaded from. `load_recipe` sets it."""
 
+    def __init__(self, **fields: Any) -> None:
+        """Spelt out, so that type checkers accept a list for `rewards`."""
+        super().__init__(**fields)
+
     @field_validator("rewards", mode="before")
     @classmethod
     def _as_bundle(cls, rewards: Any) -> Bundle:

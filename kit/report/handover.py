@@ -26,7 +26,12 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens={tokens})[0]))"""
 
 
 def model_card(
-    info: dict[str, Any], base: str, format: str, chat: ChatFormat, results: dict[str, Any] | None, check: dict[str, Any] | None
+    info: dict[str, Any],
+    base: str,
+    format: str,
+    chat: ChatFormat,
+    results: dict[str, Any] | None,
+    check: dict[str, Any] | None,
 ) -> str:
     recipe = info["recipe"]
     header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
@@ -51,10 +56,15 @@ def model_card(
             f"model's and {check['to_base']:.3g} from the base model's."
             + (" Quantisation came after this check." if format == "gguf" else "")
         )
-    parts += ["## Use", _fenced("ollama create my-model -f Modelfile") if format == "gguf" else _fenced(_usage(info, chat), "python")]
+    parts += [
+        "## Use",
+        _fenced("ollama create my-model -f Modelfile") if format == "gguf" else _fenced(_usage(info, chat), "python"),
+    ]
     if info["system_prompt"]:
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
-    settings = [f"{path} = {_shareable(value)!r}" for path, value in flatten(recipe) if value is not None and path != "file"]
+    settings = [
+        f"{path} = {_shareable(value)!r}" for path, value in flatten(recipe) if value is not None and path != "file"
+    ]
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
 
 
@@ -63,7 +73,9 @@ def modelfile(gguf_name: str, info: dict[str, Any], chat: ChatFormat) -> str:
     stops = [chat.backend.id_to_token(i) for i in chat.stop_ids]
     system = [{"role": "system", "content": "\0System\0"}] * bool(info["system_prompt"])
     turn = chat.render([*system, {"role": "user", "content": "\0Prompt\0"}]).removeprefix(chat.variables["bos_token"])
-    template = re.sub("\0(\\w+)\0", r"{{ .\1 }}", turn.replace("{{", '{{ "{{" }}')) + "{{ .Response }}" + stops[0] + "\n"
+    template = (
+        re.sub("\0(\\w+)\0", r"{{ .\1 }}", turn.replace("{{", '{{ "{{" }}')) + "{{ .Response }}" + stops[0] + "\n"
+    )
     grpo = info["recipe"]["grpo"]
     lines = [f"FROM ./{gguf_name}", f"TEMPLATE {_quoted(template)}"]
     lines += [f"SYSTEM {_quoted(info['system_prompt'])}"] * bool(system)

@@ -105,7 +105,9 @@ class View:
         heading = f"{self._phase}  {_clock(time.monotonic() - self._since)}"
         if self._durations:
             done = round(_WIDTH * self._latest["step"] / self._total)
-            heading += f"  {'━' * done}{'╌' * (_WIDTH - done)}  {self._latest['step']}/{self._total}  {self._time_left()} left"
+            heading += (
+                f"  {'━' * done}{'╌' * (_WIDTH - done)}  {self._latest['step']}/{self._total}  {self._time_left()} left"
+            )
         blocks: list[Block] = [Note(heading, "bold")]
         if rows := [
             (name, number(mean(values[:_RECENT])), _sparkline(values), number(mean(values[-_RECENT:])))
@@ -127,7 +129,9 @@ class View:
             "memory_gib": "memory {:.1f} GiB",
             "held_out": "held-out {:.3f}",
         }
-        return "  ".join(text.format(self._latest[key]) for key, text in formats.items() if self._latest.get(key) is not None)
+        return "  ".join(
+            text.format(self._latest[key]) for key, text in formats.items() if self._latest.get(key) is not None
+        )
 
     def _time_left(self) -> str:
         return _clock((mean(list(self._durations)) or 0) * (self._total - self._latest["step"]))

@@ -94,7 +94,10 @@ def _group_json(rollouts: list[Record]) -> str:
         "prompt": _text(question_of(first["prompt"])),
         "answer": _text(first.get("answer")),
         "rollouts": [
-            {"text": _text(line["text"]), **{key: line.get(key) for key in ("reward", "rewards", "advantage", "cut_off")}}
+            {
+                "text": _text(line["text"]),
+                **{key: line.get(key) for key in ("reward", "rewards", "advantage", "cut_off")},
+            }
             for line in rollouts
         ],
     }

@@ -132,7 +132,9 @@ def _as_words(text: str) -> str:
 
 def _as_math(text: str) -> str | None:
     """LaTeX for math-verify; None for prose, which it would read as a product of letters."""
-    text = re.sub(r"(?<=[\d})]) (?:[a-z]{3,}|[ckm]m)(?: [a-z]+)*$", lambda unit: unit[0] if _matters(unit[0]) else "", text)
+    text = re.sub(
+        r"(?<=[\d})]) (?:[a-z]{3,}|[ckm]m)(?: [a-z]+)*$", lambda unit: unit[0] if _matters(unit[0]) else "", text
+    )
     if not _MATH_SIGN.search(text) or any(len(w) > 2 and w not in _MATH_WORDS for w in words_of(text)):
         return None
     text = re.sub(r",? (?:and|or) ", ", ", text).replace("**", "^").replace("π", r"\pi ").replace("∞", r"\infty ")

@@ -100,7 +100,9 @@ def columns_needed(function: RewardFunction) -> set[str]:
             needed |= {"answer"} if part.gold else set()
         else:
             parameters = inspect.signature(part).parameters.values()
-            needed |= {p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+            needed |= {
+                p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            }
     return needed - _SUPPLIED
 
 

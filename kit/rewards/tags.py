@@ -26,7 +26,7 @@ def blocks(text: str, tag: str, position: int = 0) -> Iterator[Block]:
 
 def boxed(text: str) -> list[str]:
     """The contents of each complete, outermost \\boxed{...}."""
-    found = []
+    found: list[str] = []
     position = 0
     while (start := text.find("\\boxed", position)) >= 0:
         position = start + len("\\boxed")

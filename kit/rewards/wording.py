@@ -71,7 +71,9 @@ def tokens_of(text: str) -> list[str]:
 def _against_gold(score: Callable[[list[str], list[str]], float]) -> Callable[[Batch], list[Score]]:
     def one(text: str, gold: Any) -> Score:
         golds = gold if isinstance(gold, list | tuple) else [gold]
-        references = [tokens for each in golds if each is not None and each == each and (tokens := tokens_of(str(each)))]
+        references = [
+            tokens for each in golds if each is not None and each == each and (tokens := tokens_of(str(each)))
+        ]
         reply = tokens_of(" ".join(block.content for block in blocks(text, "answer")) or text)
         return max((score(reply, reference) for reference in references), default=None)
 

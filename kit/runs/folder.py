@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,12 @@ class RunFolder:
         self._lock_file = self.path / ".lock"
 
     @classmethod
-    def open(cls, path: "str | Path | RunFolder") -> "RunFolder":
-        run = cls(getattr(path, "path", path))  # type: ignore[arg-type]
+    def open(cls, path: str | PathLike[str]) -> "RunFolder":
+        run = cls(Path(path))
         if not run.info_file.is_file():
-            raise UsageError(f"{run.path} is not a run folder: it has no run.json. Give the folder that training wrote.")
+            raise UsageError(
+                f"{run.path} is not a run folder: it has no run.json. Give the folder that training wrote."
+            )
         run.info()
         return run
 

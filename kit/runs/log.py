@@ -46,7 +46,7 @@ def noise_to(path: Path) -> Iterator[TextIO]:
         visible.flush()
         sys.stderr.flush()
         if visible is sys.__stdout__:  # not in a notebook, whose kernel has its own use for the descriptors
-            copy = os.fdopen(os.dup(1), "w", 1, encoding=visible.encoding, errors="replace")
+            copy = os.fdopen(os.dup(1), "w", 1, encoding=sys.stdout.encoding, errors="replace")
             visible = undo.enter_context(copy)
             for descriptor in (1, 2):
                 saved = os.dup(descriptor)

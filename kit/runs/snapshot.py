@@ -25,7 +25,9 @@ def snapshot(recipe: Recipe, definitions: Mapping[str, str]) -> dict[str, Any]:
         record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
-    record["rewards"] = {name: {"weight": weight, "definition": definitions[name]} for name, _, weight in recipe.rewards}
+    record["rewards"] = {
+        name: {"weight": weight, "definition": definitions[name]} for name, _, weight in recipe.rewards
+    }
     return json.loads(redact(to_json(record)))
 
 

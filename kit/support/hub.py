@@ -77,8 +77,7 @@ def explain(error: BaseException, kind: str, name: str) -> KitError:
         return UsageError(f"The {kind} {name} has no such revision. Check model.revision.")
     if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
         return UsageError(
-            f"The hub has no {kind} {name} that you may read. Check the spelling; "
-            "if it is private, run: hf auth login"
+            f"The hub has no {kind} {name} that you may read. Check the spelling; if it is private, run: hf auth login"
         )
     if kinds & _UNREACHABLE:
         endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")

@@ -28,7 +28,9 @@ class Answer(Shown):
 
 
 class Conversation:
-    def __init__(self, run: RunLike, base: bool, checkpoint: int | str | None, temperature: float, trust_remote_code: bool) -> None:
+    def __init__(
+        self, run: RunLike, base: bool, checkpoint: int | str | None, temperature: float, trust_remote_code: bool
+    ) -> None:
         folder = RunFolder.open(run)
         weights = folder.weights(checkpoint)
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
@@ -56,11 +58,16 @@ class Conversation:
         limit = recipe.grpo.max_prompt_tokens
         if chat.is_encoder_decoder:
             history.clear()
-        while len(ids := chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))) > limit and history:
+        while (
+            len(ids := chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))) > limit
+            and history
+        ):
             del history[:2]  # the oldest exchange makes room
         if self._policy.setup.uses_vllm and len(ids) >= recipe.grpo.context:
             raise UsageError(f"That is {len(ids)} tokens, and this run's context is {recipe.grpo.context}. Shorten it.")
-        (sample,) = self._policy.sample([ids], 1, Decoding.of(recipe.grpo, recipe.eval.temperature), secrets.randbits(32))
+        (sample,) = self._policy.sample(
+            [ids], 1, Decoding.of(recipe.grpo, recipe.eval.temperature), secrets.randbits(32)
+        )
         history += [turn, {"role": "assistant", "content": chat.decode(sample.ids)}]
         return history[-1]["content"]
 

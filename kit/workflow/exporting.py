@@ -18,7 +18,21 @@ from kit.workflow.run import RunLike, recorded_recipe
 
 FORMATS = ("adapter", "merged", "gguf")
 _CONVERTED = ("f32", "f16", "bf16", "q8_0")
-_QUANTISED = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k_s", "q4_k_m", "q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k")
+_QUANTISED = (
+    "q2_k",
+    "q3_k_s",
+    "q3_k_m",
+    "q3_k_l",
+    "q4_0",
+    "q4_1",
+    "q4_k_s",
+    "q4_k_m",
+    "q5_0",
+    "q5_1",
+    "q5_k_s",
+    "q5_k_m",
+    "q6_k",
+)
 _PROBE_TOKENS = 64
 
 
@@ -76,11 +90,26 @@ def export(
             for name in ("adapter_config.json", "adapter_model.safetensors"):
                 shutil.copyfile(weights / name, staged / name)
         else:
-            check = do("merged", base=base, weights=str(weights.resolve()), out=str(staged), probe=_probe(folder, chat), source=source)
+            check = do(
+                "merged",
+                base=base,
+                weights=str(weights.resolve()),
+                out=str(staged),
+                probe=_probe(folder, chat),
+                source=source,
+            )
             _stop_where_training_did(staged, chat)
         if format == "gguf":
             name, quantizer = f"model.{quantization}.gguf", None if quantization in _CONVERTED else tools[1]
-            do("gguf", model=str(staged), out=str(partial / name), quantization=quantization, dtype=check and check["dtype"], converter=tools[0], quantizer=quantizer)
+            do(
+                "gguf",
+                model=str(staged),
+                out=str(partial / name),
+                quantization=quantization,
+                dtype=check and check["dtype"],
+                converter=tools[0],
+                quantizer=quantizer,
+            )
             files.remove(staged)
             files.write_text(partial / "Modelfile", modelfile(name, info, chat))
         files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
@@ -93,20 +122,26 @@ def export(
 
 def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     """Text of the kind that training changed."""
-    first = next(files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."})
+    first: dict[str, Any] = next(
+        files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."}
+    )
     return [chat.encode(first["prompt"])[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
 
 
 def _stop_where_training_did(folder: Path, chat: ChatFormat) -> None:
     file = folder / "generation_config.json"
     if file.exists():
-        files.write_json(file, json.loads(file.read_bytes()) | {"eos_token_id": chat.stop_ids, "_from_model_config": False})
+        files.write_json(
+            file, json.loads(file.read_bytes()) | {"eos_token_id": chat.stop_ids, "_from_model_config": False}
+        )
 
 
 def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: bool) -> list[str | None] | None:
     """The converter and the quantiser; None if they are to be installed."""
     if quantization not in _CONVERTED + _QUANTISED:
-        raise UsageError(f"There is no quantisation {quantization!r}. Choose from: {', '.join(_CONVERTED + _QUANTISED)}.")
+        raise UsageError(
+            f"There is no quantisation {quantization!r}. Choose from: {', '.join(_CONVERTED + _QUANTISED)}."
+        )
     home = Path(given or "~/.unsloth/llama.cpp").expanduser().resolve()
     places = [home, home / "bin", home / "build" / "bin"]
 
@@ -119,7 +154,9 @@ def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: b
     if may_install and not given:
         return None
     if converter:
-        raise UsageError(f"{quantization} needs llama-quantize, which {home} lacks. Build it, or use --quantization q8_0.")
+        raise UsageError(
+            f"{quantization} needs llama-quantize, which {home} lacks. Build it, or use --quantization q8_0."
+        )
     raise UsageError(
         f"GGUF needs llama.cpp's convert_hf_to_gguf.py, which is not in {home}. Give --llama-cpp a checkout of "
         "llama.cpp, or allow Unsloth to install it, system packages included, with --install-llama-cpp."
@@ -138,6 +175,8 @@ def _upload(folder: Path | None, repository: str, public: bool) -> None:
             api.upload_folder(repo_id=repository, folder_path=folder)
     except Exception as error:
         kept = f" The export is whole in {folder}." if folder else ""
-        raise KitError(f"Cannot push to {repository} ({one_line(error)}). Log in with a write token: hf auth login.{kept}") from error
+        raise KitError(
+            f"Cannot push to {repository} ({one_line(error)}). Log in with a write token: hf auth login.{kept}"
+        ) from error
     if is_exposed:
         raise UsageError(f"{repository} exists and is public. Add --public to upload there, or name a new repository.")

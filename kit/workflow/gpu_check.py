@@ -42,8 +42,17 @@ def trial(out: Path, settings: dict[str, object]) -> Iterator[Item]:
     run = RunFolder(out)
     info = run.info()
     speed = max(line["tokens_per_second"] or 0 for line in metrics)
-    yield Item("training", "ok", f"{len(metrics)} steps on {info['loaded_repository']} in {time.monotonic() - started:.0f} s; up to {speed:.0f} tokens/s")
-    yield Item("peak memory", "ok", "{measured_peak_gib:.1f} GiB, against an estimate of {estimated_peak_gib:.1f}".format(**info["memory"]))
+    yield Item(
+        "training",
+        "ok",
+        f"{len(metrics)} steps on {info['loaded_repository']} in {time.monotonic() - started:.0f} s; "
+        f"up to {speed:.0f} tokens/s",
+    )
+    yield Item(
+        "peak memory",
+        "ok",
+        "{measured_peak_gib:.1f} GiB, against an estimate of {estimated_peak_gib:.1f}".format(**info["memory"]),
+    )
 
     # Greedy replies can differ by rounding alone, so most of them must.
     pairs = list(zip(run.replies("before"), run.replies("after"), strict=True))

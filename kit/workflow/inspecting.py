@@ -61,7 +61,9 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         if prepared.adapter:
             policy.load(prepared.adapter)
         scorer, grpo = Scorer(recipe.rewards, recipe.grpo.reward_timeout), recipe.grpo
-        sampled = make_groups(policy, scorer, prepared.prompts.first(groups), grpo.group_size, Decoding.of(grpo), grpo.seed)
+        sampled = make_groups(
+            policy, scorer, prepared.prompts.first(groups), grpo.group_size, Decoding.of(grpo), grpo.seed
+        )
     return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from kit.checks.doctor import installed, tested_versions
 from kit.data.prompts import system_prompt
 from kit.recipe import Recipe
-from kit.support.listing import source_of
 from kit.rewards.calling import describe
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, snapshot
 from kit.support.errors import UsageError
+from kit.support.listing import source_of
 from kit.workflow.preparing import Prepared
 
 _RUNS = Path("runs")
@@ -22,7 +22,9 @@ _RUNS = Path("runs")
 
 def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFolder:
     if out is None and resume:
-        earlier = [path for path in _RUNS.glob("*") if re.fullmatch(rf"{re.escape(recipe.name)}-\d{{8}}-\d{{6}}", path.name)]
+        earlier = [
+            path for path in _RUNS.glob("*") if re.fullmatch(rf"{re.escape(recipe.name)}-\d{{8}}-\d{{6}}", path.name)
+        ]
         if not earlier:
             raise UsageError(f"{_RUNS}/ holds no run of {recipe.name} to resume. Name its folder with --out.")
         out = max(earlier)
@@ -49,7 +51,10 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
     """Write or renew run.json. False when the run is already complete."""
     recipe, budget = prepared.recipe, prepared.plan.budget
     fingerprints = [prompts.fingerprint for prompts in (prepared.prompts, prepared.examples) if prompts]
-    identity = {"recipe": recipe_record(recipe), "data_fingerprint": hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]}
+    identity = {
+        "recipe": recipe_record(recipe),
+        "data_fingerprint": hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16],
+    }
     if run.info_file.exists():
         old = run.info()
         if old["status"] == "failed" and not (run.metrics() or run.warm_start.exists()):
@@ -63,13 +68,23 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
     run.update(
         status="running",
         error=None,
-        started=run.info().get("started") if run.info_file.exists() else datetime.now(UTC).isoformat(timespec="seconds"),
+        started=run.info().get("started")
+        if run.info_file.exists()
+        else datetime.now(UTC).isoformat(timespec="seconds"),
         **identity,
         seed=recipe.grpo.seed,
         system_prompt=system_prompt(recipe),
         chat_template=prepared.chat.template,
-        data={"train": prepared.prompts.training_size, "held_out": len(prepared.prompts.held_out), "dropped": prepared.prompts.dropped},
-        device={"name": card.name if card else "cpu", "driver": card and card.driver, "precision": budget.setup.precision},
+        data={
+            "train": prepared.prompts.training_size,
+            "held_out": len(prepared.prompts.held_out),
+            "dropped": prepared.prompts.dropped,
+        },
+        device={
+            "name": card.name if card else "cpu",
+            "driver": card and card.driver,
+            "precision": budget.setup.precision,
+        },
         plan=prepared.plan.as_json(),
         versions={package: installed(package) for package in ["grpo-kit", *tested_versions()]},
     )
@@ -85,9 +100,13 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
     if steps_are < steps_were:
         changes.append(f"grpo.steps: {steps_were} -> {steps_are} (it may only go up)")
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        changes.append(f"the data's prompts, golds or order: fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}")
+        changes.append(
+            f"the data's prompts, golds or order: fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}"
+        )
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise UsageError(f"{run.path} cannot be resumed, since this differs:{listed}\nUndo that, or start a new run.")
     if old["status"] == "finished" and steps_are > steps_were and run.checkpoints.latest(lambda _: None) is None:
-        raise UsageError(f"{run.path} has no whole checkpoint to go on from. Start a new run with model.adapter set to its adapter.")
+        raise UsageError(
+            f"{run.path} has no whole checkpoint to go on from. Start a new run with model.adapter set to its adapter."
+        )

@@ -81,7 +81,9 @@ def start_judges(recipe: Recipe) -> None:
 def _starting_adapter(model: Model) -> Path | None:
     if not (model.adapter and model.lora):
         return None
-    config_file, weights = (model_file(model.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors"))
+    config_file, weights = (
+        model_file(model.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors")
+    )
     if not (config_file and weights):
         raise UsageError(f"{model.adapter} holds no PEFT adapter in safetensors. For a run, give RUN/adapter.")
     config = json.loads(config_file.read_bytes())

@@ -66,7 +66,9 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
         chunk, texts = zip(*rows[start : start + _AT_ONCE], strict=True)
         ids = [_token_ids(row, chat.rough_ids(text)) for row, text in zip(chunk, texts, strict=True)]
         for scored in scorer(Batch.of(chunk, texts, ids)):
-            results.append({"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures})
+            results.append(
+                {"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures}
+            )
             warnings |= {f"{name} failed, and abstained: {reason}": None for name, reason in scored.failures.items()}
     return Rescored(results, list(warnings)[:10])
 

@@ -48,7 +48,9 @@ class Run(Shown):
         """Held-out replies before and after training, side by side."""
         folder = RunFolder.open(self.path)
         stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := folder.replies(stage))}
-        rows = [[question_of(each[0]["prompt"]), *(r["text"] for r in each)] for each in zip(*stages.values(), strict=True)]
+        rows = [
+            [question_of(each[0]["prompt"]), *(r["text"] for r in each)] for each in zip(*stages.values(), strict=True)
+        ]
         return Page([Table(["prompt", *stages], rows[:count])])
 
     def report(self, out: str | Path | None = None) -> Path:
@@ -80,7 +82,9 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
     """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
     record = run.info()["recipe"]
     if record["model"]["trust_remote_code"] and not trust_remote_code:
-        raise UsageError(f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code.")
+        raise UsageError(
+            f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code."
+        )
     return Recipe(
         model=Model(**record["model"]),
         data=Data(**record["data"] | {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"]}),

@@ -70,10 +70,24 @@ class Session:
             self._policy.load(self._prepared.adapter)
         if settings and examples:
             shared = {"seed", "optim", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
-            grpo = GRPO(steps=settings.steps, learning_rate=settings.learning_rate, warmup_steps=settings.steps // 10, **self._recipe.grpo.model_dump(include=shared))
-            stage = Stage(self._policy, grpo, ExampleFeed(self._policy, examples, settings.batch_size), folder, self._warn)
+            grpo = GRPO(
+                steps=settings.steps,
+                learning_rate=settings.learning_rate,
+                warmup_steps=settings.steps // 10,
+                **self._recipe.grpo.model_dump(include=shared),
+            )
+            stage = Stage(
+                self._policy, grpo, ExampleFeed(self._policy, examples, settings.batch_size), folder, self._warn
+            )
             checkpoints = Checkpoints(folder / "checkpoints")
-            self._steps("Warm start", stage, grpo, checkpoints, self._latest(checkpoints), lambda _, metrics: self._view.step(metrics))
+            self._steps(
+                "Warm start",
+                stage,
+                grpo,
+                checkpoints,
+                self._latest(checkpoints),
+                lambda _, metrics: self._view.step(metrics),
+            )
         if self._writes:
             folder.mkdir(exist_ok=True)
             with files.replacing(folder / "weights") as partial:
@@ -83,7 +97,13 @@ class Session:
 
     def _train(self, reference: Weights, start: int | None) -> None:
         recipe, run = self._recipe, self._run
-        feed = RolloutFeed(self._policy, self._prepared.prompts, Scorer(recipe.rewards, recipe.grpo.reward_timeout), recipe.grpo, reference)
+        feed = RolloutFeed(
+            self._policy,
+            self._prepared.prompts,
+            Scorer(recipe.rewards, recipe.grpo.reward_timeout),
+            recipe.grpo,
+            reference,
+        )
         watch = Watch()
         for metrics in files.read_lines(run.metrics_file):
             watch(metrics)
@@ -111,7 +131,9 @@ class Session:
                 files.remove(outdated)
         self._steps("Training", stage, recipe.grpo, run.checkpoints, start, record)
 
-    def _steps(self, name: str, stage: Stage, grpo: GRPO, checkpoints: Checkpoints, start: int | None, record: Record) -> None:
+    def _steps(
+        self, name: str, stage: Stage, grpo: GRPO, checkpoints: Checkpoints, start: int | None, record: Record
+    ) -> None:
         if start is not None:
             stage.restore(checkpoints.path(start))
             self._view.say(f"Resuming from step {start}.")
@@ -178,7 +200,10 @@ class Session:
     def _log_failures(self, failures: dict[str, str], prompt: Any, text: str) -> None:
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self._step, reward=name, reason=reason, prompt=prompt, text=text)
-            self._warn(f"The reward {name} failed on a sample and abstained ({reason}). events.jsonl has each one.", f"failed:{name}")
+            self._warn(
+                f"The reward {name} failed on a sample and abstained ({reason}). events.jsonl has each one.",
+                f"failed:{name}",
+            )
 
     def _warn(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._warned:

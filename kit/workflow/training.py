@@ -38,21 +38,33 @@ def train(recipe: RecipeLike, out: str | Path | None = None, *, resume: bool = F
     return train_from_command(recipe, out, resume, check, ())
 
 
-def train_from_command(source: RecipeLike, out: str | Path | None, resume: bool, check: bool, command: Sequence[str]) -> Run:
+def train_from_command(
+    source: RecipeLike, out: str | Path | None, resume: bool, check: bool, command: Sequence[str]
+) -> Run:
     """`command` is the command line so far, from which the one that resumes is made."""
     recipe = load_recipe(source)
     processes, is_first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
     if recipe.grpo.prompts_per_step < processes:
-        raise UsageError(f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more.")
+        raise UsageError(
+            f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
+        )
     with contextlib.ExitStack() as held:
-        run = opening.choose_folder(recipe, out, resume) if is_first else RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
+        run = (
+            opening.choose_folder(recipe, out, resume)
+            if is_first
+            else RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
+        )
         prepared = prepare(plan_to_run(recipe))
         notes = _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         held.enter_context(run.locked())
         is_unfinished = opening.begin(run, prepared)
         if is_unfinished or processes > 1:
-            how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"]) if command else f"kit.train(recipe, {str(run.path)!r}, resume=True)"
+            how = (
+                shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
+                if command
+                else f"kit.train(recipe, {str(run.path)!r}, resume=True)"
+            )
             _carry_out(prepared, run, notes, is_first, how)
         else:
             print("This run is already complete. To go further, raise grpo.steps.")
@@ -77,10 +89,19 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
     recipe, plan = prepared.recipe, prepared.plan
     findings = prepared.findings() if check else []
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
-        others = [str(finding) for finding in findings if finding.level != "error" and finding.reward and not finding.by_design]
-        raise KitError("\n".join([*others, *errors, "Nothing was trained. To train all the same, add --no-check (check=False)."]))
+        others = [
+            str(finding)
+            for finding in findings
+            if finding.level != "error" and finding.reward and not finding.by_design
+        ]
+        raise KitError(
+            "\n".join([*others, *errors, "Nothing was trained. To train all the same, add --no-check (check=False)."])
+        )
     notes = [str(finding).removeprefix("warning: ") for finding in findings if not finding.by_design]
-    notes += [*prepared.prompts.warnings, *(f"Warm start: {w}" for w in (prepared.examples.warnings if prepared.examples else []))]
+    notes += [
+        *prepared.prompts.warnings,
+        *(f"Warm start: {w}" for w in (prepared.examples.warnings if prepared.examples else [])),
+    ]
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if plan.verdict == "tight":

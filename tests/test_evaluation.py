@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import kit
+from kit.evaluation.intervals import paired_interval
+from kit.evaluation.results import Evaluation, compare_replies
+from tests import tiny
+
+
+def right_or_wrong(gained, lost):
+    return lambda rng, n: (rng.choice([1, -1, 0], n, p=[gained, lost, 1 - gained - lost]), gained - lost)
+
+
+DIFFERENCES = {
+    "no change": right_or_wrong(0.1, 0.1),
+    "rare gains": right_or_wrong(0.05, 0.0),
+    "a fair gain": right_or_wrong(0.3, 0.1),
+    "a large gain": right_or_wrong(0.7, 0.02),
+    "graded": lambda rng, n: (rng.choice([-0.5, 0, 0.5, 1, 2.5], n, p=[0.1, 0.4, 0.2, 0.2, 0.1]), 0.5),
+    "continuous": lambda rng, n: (rng.normal(0.03, 0.1, n), 0.03),
+    "skewed": lambda rng, n: (rng.beta(2, 5, n) - 0.2, 2 / 7 - 0.2),
+}
+
+
+def coverage(kind, size, trials=500):
+    rng, hits = np.random.default_rng(0), 0
+    for _ in range(trials):
+        differences, truth = DIFFERENCES[kind](rng, size)
+        low, high = paired_interval([0.0] * size, differences.astype(float).tolist())
+        hits += low <= truth <= high
+    return hits / trials
+
+
+@pytest.mark.parametrize("size", [8, 20, 64])
+def test_the_interval_covers_about_95_percent(size):
+    covered = [coverage(kind, size) for kind in DIFFERENCES]
+    assert min(covered) > 0.91 and 0.94 < np.mean(covered) < 0.975
+
+
+def replies(strict, lenient=None, reward=None):
+    columns = zip(strict, lenient or strict, reward or strict, strict=True)
+    return [
+        {"rewards": {"r": r}, "reward": r or 0, "strict_accuracy": s, "lenient_accuracy": le} for s, le, r in columns
+    ]
+
+
+@pytest.mark.parametrize(("before", "after", "words"), [
+    (replies([0] * 30), replies([1] * 20 + [0] * 10), "Better"),
+    (replies([1] * 30), replies([1] * 10 + [0] * 20), "Worse"),
+    (replies([0, 0]), replies([1, 1]), "Too few prompts to tell"),
+    (replies([0] * 30), replies([0] * 30), "Too few prompts to tell"),
+    (replies([0] * 30, [1] * 30), replies([1] * 30), "Most of that is form"),
+    (replies([0] * 30), replies([0] * 30, reward=[1] * 30), "the answers do not show it"),
+])  # fmt: skip
+def test_verdicts(before, after, words):
+    assert words in str(Evaluation(compare_replies({"before": before, "after": after})))
+
+
+def test_an_abstention_leaves_its_pair_out():
+    record = compare_replies(
+        {"before": replies([0] * 3, reward=[0, None, 0.5]), "after": replies([0] * 3, reward=[1, 1, None])}
+    )
+    assert {key: record["metrics"]["r"][key] for key in ("before", "after", "n")} == {"before": 0, "after": 1, "n": 1}
+
+
+def test_eval_repeats_the_runs_own_result_and_takes_a_checkpoint_and_other_data(cli, trained):
+    shutil.copytree(trained.path, "moved")
+    recorded = trained.evaluation.record
+    assert json.loads(cli("eval", "moved", "--json").out)["metrics"] == recorded["metrics"]
+    earlier = json.loads(cli("eval", "moved", "--checkpoint", "4", "--json").out)["metrics"]["low_tokens"]
+    assert (
+        earlier["before"] == recorded["metrics"]["low_tokens"]["before"]
+        and earlier != recorded["metrics"]["low_tokens"]
+    )
+
+    seen = tiny.lines(trained, "rollouts")[0]["prompt"][-1]["content"]
+    other = tiny.data_file([{"prompt": prompt, "tied": False} for prompt in (seen, "new", "newer")])
+    result = json.loads(cli("eval", "moved", "--data", other, "--json").out)
+    assert (result["n"], result["dropped"]) == (2, {"prompt was trained on": 1})
+    assert kit.Run("moved").evaluation.record == recorded
+    assert "It has: " in cli("eval", "moved", "--checkpoint", "99").err
+
+
+def test_strict_lenient_and_pass_at_k_count_the_right_replies(recipe, monkeypatch):
+    from kit.engine.policy import Policy
+    from kit.engine.sampling import Sample
+
+    def scripted(policy, prompts, count, decoding, seed):
+        golds = [int(policy.chat.decode(prompt).split(" +")[0].split()[-1]) + 1 for prompt in prompts]
+        texts = [f"\\boxed{{{gold}}}" if i == 2 else f"It is {gold}" for gold in golds for i in range(count)]
+        return [Sample(ids, [-1.0] * len(ids)) for ids in map(policy.chat.encode_reply, texts)]
+
+    monkeypatch.setattr(Policy, "sample", scripted)
+    recipe = recipe.replace({"rewards": [kit.rewards.correctness()], "eval.pass_at": 3, "eval.every": 2})
+    run = kit.train(recipe, "run", check=False)
+    overall = run.evaluation.record["overall"]
+    assert [overall[name]["after"] for name in ("strict_accuracy", "lenient_accuracy", "pass_at_k")] == [0, 1, 1]
+    assert ["held_out" in line for line in run.metrics] == [False, True, False]
+
+
+def test_compare_shows_what_differs_and_pairs_the_results(cli, trained):
+    other = kit.train(trained.recipe.replace({"grpo.beta": 0.1}), "other", check=False)
+    first, second = json.loads(cli("compare", trained.path, other.path, "--json").out)["runs"]
+    assert (first["settings"], second["settings"]) == ({"grpo.beta": 0}, {"grpo.beta": 0.1})
+    afters = [run.evaluation.record["overall"]["reward"]["after"] for run in (trained, other)]
+    assert second["against_first"]["gain"] == pytest.approx(afters[1] - afters[0])
+    assert "grpo.beta" in cli("compare", trained.path, other.path).out
