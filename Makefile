@@ -8,12 +8,12 @@ READY := .venv/$(if $(filter 0,$(HAS_CARD)),cpu,gpu).ready
 # Without bytecode, every import of Unsloth takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install test test-kills lint lock gpu-check bench bench-learning $(RECIPES)
+.PHONY: help install test test-kills lint docs lock gpu-check bench bench-learning $(RECIPES)
 
 help:
 	@echo "Train:   $(RECIPES)"
 	@echo "Check:   gpu-check test test-kills lint bench bench-learning"
-	@echo "Set up:  install lock"
+	@echo "Set up:  install docs lock"
 
 install: $(READY)
 
@@ -41,6 +41,9 @@ bench: .venv/dev.ready
 
 bench-learning: .venv/dev.ready
 	@$(BIN)/python -m benchmarks.learning $(ARGS)
+
+docs: .venv/dev.ready
+	$(BIN)/python docs/generate.py
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \

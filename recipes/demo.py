@@ -11,7 +11,7 @@ SUMS = [{"prompt": f"{a} + {b} =", "answer": str(a + b)} for a in range(1, 26) f
 def number_only(completion: str) -> float:
     """Graded, so that a reply that is nearly a bare number beats one that rambles."""
     reply = completion.strip()
-    if re.fullmatch(r"\d+", reply):
+    if re.fullmatch(r"-?\d+", reply):
         return 1.0
     return 0.5 / len(reply.split()) if re.search(r"\d", reply) else 0.0
 

@@ -1,6 +1,6 @@
 """phi4-aha in miniature, for a CPU: a short warm start shows the three blocks, and GRPO makes them stick."""
 
-from kit import GRPO, Data, Lora, Model, Recipe, WarmStart, rewards
+from kit import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, rewards
 
 SUMS = [
     {"prompt": f"What is {a} + {b}?", "solution": f"{a} + {b} = {a + b}\n#### {a + b}"}
@@ -14,12 +14,13 @@ recipe = Recipe(
     rewards=rewards.bundles.aha(),
     warm_start=WarmStart(steps=12, batch_size=4, learning_rate=5e-4),
     grpo=GRPO(
-        steps=20,
+        steps=36,
         group_size=6,
         prompts_per_step=2,
         max_prompt_tokens=128,
         max_new_tokens=80,
         beta=0.04,
-        learning_rate=1e-4,
+        learning_rate=2e-4,
     ),
+    eval=Eval(temperature=1.0),  # greedy decoding would hide the slips that GRPO is there to remove
 )

@@ -21,7 +21,7 @@ for changes in eval(sys.argv[1]):
 
 
 def results(endpoint, cases):
-    environment = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_OFFLINE")}
     environment |= {
         "HF_ENDPOINT": endpoint,
         "HF_HOME": "cache",

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,6 +25,10 @@ def server(monkeypatch):
             state.requests.append((self.headers["Authorization"], body))
             status, text, headers = state.answer(json.loads(body["messages"][1]["content"])["reply"])
             payload = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
+            with contextlib.suppress(ConnectionError):  # the client may have timed out
+                self.send(status, headers, payload)
+
+        def send(self, status, headers, payload):
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", **headers}.items():
                 self.send_header(name, value)

@@ -26,8 +26,8 @@ trouble = {}
 
 
 def troubled(completion_ids, tied, log_extra, trainer_state):
-    """The tiny reward, after doing whatever a test has planned for this step."""
-    trouble.get(trainer_state.global_step, lambda: None)()
+    """The tiny reward, after doing once whatever a test has planned for this step."""
+    trouble.pop(trainer_state.global_step, lambda: None)()
     return tiny.low_tokens(completion_ids, tied, log_extra)
 
 
@@ -203,12 +203,15 @@ def test_a_reward_that_sometimes_fails_is_logged_and_one_that_keeps_failing_stop
 @either_trainer
 @pytest.mark.parametrize("has_scaler", [False, True])
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, trained, monkeypatch, has_scaler):
+    from accelerate.utils import AutocastKwargs
+
     from kit.engine.trainer import KitTrainer
 
     backward, build, weights = KitTrainer.backward, KitTrainer.__init__, {}
 
     def with_scaler(trainer, *arguments):
         build(trainer, *arguments)
+        trainer.accelerator.autocast_handler = AutocastKwargs(enabled=False)
         trainer.accelerator.scaler, trainer.accelerator.native_amp = (torch.amp.GradScaler("cpu", 2.0**20), True)
 
     def poisoned(trainer, rollouts, share):

@@ -44,6 +44,7 @@ class KitTrainer(trl.GRPOTrainer):
         self._policy, self._do_step = policy, step
         self._reference: torch.Tensor | None = None
         weights = [parameter.data for parameter in policy.parameters]
+        args._n_gpu = min(args.n_gpu, 1)  # a process trains on one card, however many it sees
         beta, args.beta = args.beta, 0.0  # or TRL adds a reference model of its own
         super().__init__(
             model=policy.network,

@@ -57,7 +57,7 @@ def check(name: str, value: Any, own_fields: Iterable[str]) -> None:
             if name == pattern or (pattern.endswith("*") and name.startswith(pattern[:-1]) and name in _known()):
                 raise UsageError(f"The kit manages GRPOConfig's {name!r}: {advice}.")
     if name not in _known():
-        hint = did_you_mean(name, {*own_fields, *_known()}, otherwise="See docs/recipes.md.")
+        hint = did_you_mean(name, {*own_fields, *_known()}, otherwise="See docs/fields.md.")
         raise UsageError(f"Neither GRPO nor TRL's GRPOConfig has a field {name!r}. {hint}")
     kinds = _known()[name].split(" | ")
     if set(kinds) <= _SIMPLE_TYPES.keys() and not any(type(value) in _SIMPLE_TYPES[kind] for kind in kinds):

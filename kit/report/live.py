@@ -31,6 +31,7 @@ class View:
         self._stream = stream
         self._console = Console(file=stream, force_jupyter=False, width=None if stream.isatty() else 120)
         self._phase, self._since, self._total = "Starting", time.monotonic(), 0
+        self._began = self._since
         self._latest: dict[str, Any] = {}
         self._sample = ""
         self._durations: deque[float] = deque(maxlen=_RECENT)
@@ -57,14 +58,16 @@ class View:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._phase = "Ended"
+        self._phase, self._since = "Ended after", self._began
         self._redraw()
         if self._live:
             self._live.stop()
 
     def phase(self, name: str, steps: int = 0) -> None:
-        self._phase, self._since, self._total = name, time.monotonic(), steps
-        self._durations.clear()
+        self._phase, self._since = name, time.monotonic()
+        if steps:
+            self._total = steps
+            self._durations.clear()
         if not (self._live or self._display):
             self.say(f"{name}...")
         self._redraw()

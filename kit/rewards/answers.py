@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from kit.rewards.quantities import CHANGE_THE_VALUE, HEDGES, Quantity, last_number, quantity, tidy, words_of
 from kit.rewards.reward import Failure, Score
 from kit.rewards.tags import blocks, boxed
-from kit.support.errors import KitError
+from kit.support.errors import KitError, one_line
 from kit.support.helper import Helper
 
 LONGEST_ANSWER = 500  # characters; anything longer is working, or a list of guesses
 _MOST_RESTATEMENTS = 4
+_HELPER_PATIENCE = 120  # seconds; the helper keeps each comparison's deadline, and this only guards against its own hang
 _MATH_WORDS = {"and", "or", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "exp", "pmatrix", "bmatrix"}
 _MATH_SIGN = re.compile(r"[\\^+*/=<>()\[\]{}|!π√∞-]|\d")
 _LIST_SIGN = re.compile(r",(?!\d{3})|;|\b(?:and|or)\b|\\pm|±|[<>!]=")
@@ -79,10 +80,10 @@ def grade(texts: Sequence[str], golds: Sequence[Any], *, bare: bool = False, len
     scores: list[Score] = []
     for verdict in verdicts:
         try:
-            settled = asked[verdict].result() if isinstance(verdict, _Algebra) else verdict
+            settled = asked[verdict].result(_HELPER_PATIENCE) if isinstance(verdict, _Algebra) else verdict
             scores.append(None if settled is None else float(settled))
-        except KitError as error:
-            scores.append(Failure(str(error)))
+        except (KitError, TimeoutError) as error:
+            scores.append(Failure(one_line(error)))
     return scores
 
 

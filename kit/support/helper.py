@@ -89,7 +89,8 @@ class Helper:
 
 def serve(start: Callable[[], Callable[[Any], Any]]) -> None:
     """The answering side. `start` gives the function that answers; it may return a value or a Future."""
-    answers = os.fdopen(os.dup(1), "w")
+    # Not sys.stdin: a forked worker closes that, and would wait for ever on the lock held while reading it.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever libraries print stays out of the answers
     lock = threading.Lock()
 
@@ -98,7 +99,7 @@ def serve(start: Callable[[], Callable[[Any], Any]]) -> None:
             print(json.dumps([ticket, result, problem]), file=answers, flush=True)
 
     handle = None
-    for line in sys.stdin:
+    for line in requests:
         ticket, request = json.loads(line)
         try:
             handle = handle or start()
