@@ -74,7 +74,8 @@ def work(text: str) -> None:
         from tests import fake_card
 
         fake_card.install()
-        fake_card.Engine.script = lambda i: random.Random(i).choices(range(100, 20_000), k=NEW_TOKENS)
+        lengths = itertools.chain([2] * 2 * GROUP, itertools.repeat(NEW_TOKENS))  # a short warm-up step
+        fake_card.Engine.script = lambda i: random.Random(i).choices(range(100, 20_000), k=next(lengths))
         overrides = {"use_cpu": True, "bf16": False, "optim": "adamw_torch", "gradient_checkpointing": False}
     recipe = recipe_for(job)
     if job["side"] == "kit":

@@ -51,7 +51,11 @@ class Engine:
             decoding = Decoding(sampling_params.max_tokens, sampling_params.temperature)
             with contextlib.nullcontext() if lora_request else self.model.disable_adapter():
                 sampler = InProcessSampler(self.model, "float32")
-                samples = sampler(prompts, 1, decoding, sampling_params.stop_token_ids, random.getrandbits(32))
+                # Only a random model writes the pad token, which Unsloth's loss cannot see: draw again.
+                for _ in range(100 if decoding.temperature else 1):
+                    samples = sampler(prompts, 1, decoding, sampling_params.stop_token_ids, random.getrandbits(32))
+                    if all(sample.ids[-1] != self.model.config.pad_token_id for sample in samples):
+                        break
         return [_output(prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]
 
 
@@ -82,6 +86,11 @@ def import_gpu_unsloth():
 
     rl._patch_trl_rl_trainers_impl("grpo_trainer")
     rl.patch_trl_vllm_generation()
+
+    from transformers import Trainer
+    from unsloth.models._utils import patch_gradient_accumulation_fix
+
+    patch_gradient_accumulation_fix(Trainer)  # as the real loader does
 
 
 def from_pretrained(model_name, max_seq_length, **_):

@@ -64,7 +64,7 @@ def main(model, count):
     stack.start(plan_to_run(recipe).budget.setup)
     import matplotlib.figure  # noqa: F401
 
-    import kit.workflow.session  # noqa: F401
+    import kit.workflow.pipeline  # noqa: F401
 
     assert attempt(recipe, "kill-none") == 0
     points = json.loads(Path("points.json").read_text())

@@ -33,6 +33,7 @@ SAME = {
     "(1, 2)": ["\\left(1,2\\right)"],
     "x^2+2x+1": ["(x+1)^2"],
     "Paris": ["paris", "Paris.", "**Paris**", '"Paris"', "The answer is Paris", "\\text{Paris}"],
+    "Côte d'Ivoire": ["côte d’Ivoire"],
     "B": ["(B)", "b"],
     "Apollo 11": ["apollo 11"],
 }  # fmt: skip

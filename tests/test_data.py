@@ -45,6 +45,7 @@ def saved(name, content, encoding="utf-8"):
     ("a.csv", CSV.replace("\n", "\r").rstrip()),
     ("a.csv", "My questions, 2026\n,\n\n" + CSV.replace("007\n", "007\n\n,\n")),
     ("a.csv", CSV.replace("question,answer", " Question , ANSWER ,")),
+    ("a.csv", f"```csv\n{CSV}```\n"),
     ("a.csv", SEMICOLONS),
     ("a.csv", "sep=;\n" + SEMICOLONS),
     ("a.tsv", SEMICOLONS.replace(";", "\t")),

@@ -153,3 +153,14 @@ def test_chat_keeps_a_conversation(cli, trained, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("1\n\n1\n"))
     first, second = map(json.loads, cli("chat", trained.path, "--json").out.splitlines())
     assert first["text"] == kit.chat(trained, "1").text != second["text"]
+
+
+@pytest.mark.parametrize(("wrap", "start"), [(None, "<s><|im_start|>"), ("<s> $A", "<|im_start|>")])
+def test_the_modelfile_leaves_out_only_a_bos_that_ollama_adds(tmp_path, wrap, start):
+    from kit.data.chat import ChatFormat
+    from kit.report.handover import modelfile
+    from tests import tiny
+
+    chat = ChatFormat.load(tiny.tokenizer(tmp_path / "model", "{{ bos_token }}" + tiny.CHATML, wrap=wrap))
+    text = modelfile("m.gguf", {"system_prompt": 'Say """hi"', "recipe": {"grpo": {"max_new_tokens": 8}}}, chat)
+    assert f'TEMPLATE """{start}system' in text and 'SYSTEM """Say " ""hi" """' in text

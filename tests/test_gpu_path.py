@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -93,6 +94,7 @@ def test_a_shipped_recipe_reaches_unsloth_and_vllm_unchanged(name, card, pytestc
 
     for variable, value in stack.environment(setup).items():
         monkeypatch.setenv(variable, value)
+    Path(loaded).mkdir(parents=True)  # or vLLM would look for it on the hub
     engine = plug_in(card).load_vllm(
         loaded,
         config_of(plan.shape),
@@ -159,6 +161,7 @@ def test_the_stand_in_engine_takes_what_vllm_takes():
 
     for method in ("generate", "sleep", "wake_up"):
         assert named_in(getattr(fake_card.Engine, method)) <= named_in(getattr(vllm.LLM, method))
+    assert "self.model_config = " in inspect.getsource(vllm.LLMEngine.__init__)
     assert {"save_directory", "load_tensors"} <= named_in(vllm_utils.load_lora)
     assert {"max_model_len", "enable_sleep_mode"} <= {
         field.name for field in dataclasses.fields(vllm.config.ModelConfig)

@@ -71,7 +71,7 @@ def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):
 
 @either_trainer
 def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(recipe):
-    examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be it"}]
+    examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
     stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
     run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
 

@@ -53,7 +53,9 @@ def test_a_run_of_format_1_opens_whole(cli):
     assert run.evaluation.record["n"] == 8 and "correctness" in str(run) and "+" in str(run.replies())
     assert "All 24 rollouts" in run.report().read_text()
     assert json.loads(cli("compare", "run", "run", "--json").out)["runs"][1]["against_first"]["gain"] == 0
-    assert [row["rewards"] for row in kit.score("run/recipe.py", run).rows] == [line["rewards"] for line in tiny.lines(run, "rollouts")]
+    assert [row["rewards"] for row in kit.score("run/recipe.py", run).rows] == [
+        line["rewards"] for line in tiny.lines(run, "rollouts")
+    ]
     with pytest.raises(kit.KitError, match="no final weights"):
         kit.chat(run, "1 + 1 =")
 

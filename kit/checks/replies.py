@@ -108,15 +108,12 @@ def on_one_line(form: Form, answer: str) -> list[str]:
         reply = write(SHORT_WORKING, answer)
         blocks_flat = re.sub(r"(?<!>)\n(?!<)", " ", reply)
         replies += [blocks_flat, blocks_flat + "\n", reply.replace("\n", " ")]
-        replies += [
-            re.sub(r"\n", "", blocks_flat),
-            re.sub(r"(?<=>)\n(?=<)", "\0", blocks_flat).replace("\n", "").replace("\0", "\n"),
-        ]
+        replies += [blocks_flat.replace("\n", ""), re.sub(r"(?<!>)\n|\n(?!<)", "", blocks_flat)]
     return replies
 
 
 def wrong_answer(answer: str) -> str:
-    return str(int(answer) + 137) if re.fullmatch(r"-?[0-9]{1,15}", answer) else "97531" if answer != "97531" else "1"
+    return str(int(answer) + 137) if re.fullmatch(r"-?[0-9]{1,15}", answer) else "97531"
 
 
 def junk(form: Form, row: Row, answer: str) -> dict[str, str]:

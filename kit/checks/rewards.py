@@ -146,15 +146,16 @@ class _Trial:
             )
 
     def _length_bias(self, name: str) -> Iterator[Finding]:
-        for each in self._wrong[:1]:
-            short, long = (self._value(tried, name) for tried in (each[0], each[2]))
-            if long < short - _MARGIN and long < 0:
-                yield Finding(
-                    "warning",
-                    name,
-                    f"pays a wrong answer more when it is short ({short:.3f}) than when it is long ({long:.3f}), "
-                    "which teaches giving up early. Are its values for wrong answers swapped?",
-                )
+        short, long = (
+            self._value(pick(self._wrong[0], key=lambda tried: len(tried.text)), name) for pick in (min, max)
+        )
+        if long < min(short - _MARGIN, 0):
+            yield Finding(
+                "warning",
+                name,
+                f"pays a wrong answer more when it is short ({short:.3f}) than when it is long ({long:.3f}), "
+                "which teaches giving up early. Are its values for wrong answers swapped?",
+            )
 
     def _junk_for(self, name: str | None) -> dict[str, list[list[_Tried]]]:
         """A hedge is junk only to what reads the answer: to a format reward it is a well-formed reply."""
@@ -216,7 +217,7 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
         yield Finding(
             "warning",
             None,
-            f"{lost:,} prompts are over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}) and were dropped.",
+            f"Prompts dropped for being over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}): {lost:,}.",
         )
     needed = max(grpo.max_prompt_tokens, grpo.max_new_tokens) if chat.is_encoder_decoder else grpo.context
     if positions and needed > positions:

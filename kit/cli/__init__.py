@@ -1,5 +1,6 @@
 """Argument parsing, and nothing else."""
 
+import io
 import os
 import sys
 
@@ -11,6 +12,8 @@ from kit.support.text import printable, redact
 def main() -> None:
     from kit.cli.commands import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes in any script, whatever the terminal's
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kit")
     except KeyboardInterrupt:

@@ -41,7 +41,7 @@ def delimited_rows(path: Path, lines: Iterator[str], expected: Collection[str], 
         if not header:
             header = cells
             _refuse_repeats(path, line, header)
-        elif any(cells) and cells != header:
+        elif any(cells) and cells not in (header, ["```"]):  # files joined, or pasted from a chat
             named_width = max(i for i, name in enumerate(header, 1) if name)
             if any(cells[named_width:]):
                 raise UsageError(

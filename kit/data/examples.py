@@ -12,6 +12,7 @@ from kit.rewards.answers import final_gold
 from kit.support.errors import UsageError
 
 REPLY = "worked_reply"
+HELD_OUT = "held out for evaluation"
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
 
@@ -38,6 +39,6 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
 
     data = (stage.data or recipe.data).replace(held_out=0, held_out_split=None)
     try:
-        return Prompts(recipe, chat, data, avoid=held_out, finish=add_reply)
+        return Prompts(recipe, chat, data, avoid=held_out, avoided_as=HELD_OUT, finish=add_reply)
     except UsageError as error:
         raise UsageError(f"Warm start: {error}") from error

@@ -167,7 +167,8 @@ class Prompts:
     def _report_losses(self) -> None:
         if not self._train:
             raise UsageError(f"No row is left to train on. Dropped: {self._losses()}")
-        lost = self.dropped.total() - self.dropped[_ALSO_HELD_OUT] * bool(self._rest)
+        # A generator that repeats a held-out prompt has lost nothing: it has more.
+        lost = self.dropped.total() - (self.dropped[_ALSO_HELD_OUT] if self._rest else 0)
         if lost > len(self._train) + len(self._held):
             self._warn(f"Over half of the rows were dropped: {self._losses()}")
 

@@ -9,7 +9,7 @@ from kit.engine.setup import Setup
 from kit.support.card import USE_CPU
 from kit.support.errors import KitError, one_line
 
-RESTART = "Restart the notebook's kernel (in Colab: Runtime > Restart session), or use a new process."
+RESTART = "Restart the notebook's kernel (in Colab, from the Runtime menu), or use a new process."
 
 
 def environment(setup: Setup) -> dict[str, str]:

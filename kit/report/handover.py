@@ -72,7 +72,9 @@ def modelfile(gguf_name: str, info: dict[str, Any], chat: ChatFormat) -> str:
     assert chat.backend
     stops = [chat.backend.id_to_token(i) for i in chat.stop_ids]
     system = [{"role": "system", "content": "\0System\0"}] * bool(info["system_prompt"])
-    turn = chat.render([*system, {"role": "user", "content": "\0Prompt\0"}]).removeprefix(chat.variables["bos_token"])
+    turn = chat.render([*system, {"role": "user", "content": "\0Prompt\0"}])
+    if chat.backend.encode("a").tokens[:1] == [chat.variables["bos_token"]]:  # then Ollama adds it too
+        turn = turn.removeprefix(chat.variables["bos_token"])
     template = (
         re.sub("\0(\\w+)\0", r"{{ .\1 }}", turn.replace("{{", '{{ "{{" }}')) + "{{ .Response }}" + stops[0] + "\n"
     )

@@ -29,7 +29,7 @@ _REWRITES = [
 ]
 _LATEX_FRACTION = re.compile(r"(\d ?)?\\frac ?(?:\{ ?(-?)([\d.]+) ?\}|(\d)) ?(?:\{ ?([\d.]+) ?\}|(\d))")
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
-_LOOKALIKES = str.maketrans("−–—⁄×÷", "---/*/")
+_LOOKALIKES = str.maketrans("−–—⁄×÷’", "---/*/'")
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 HEDGES = frozenset(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from kit.support.text import redact
+from kit.support.text import printable, redact
 
 
 class _Stream(io.TextIOBase):
@@ -74,7 +74,9 @@ def _scrub(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly(announcement: str = "") -> Iterator[None]:
     """For work that has no run folder of its own to log to."""
+    if announcement:
+        print(printable(announcement), file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch, "log")):
         yield

@@ -34,7 +34,7 @@ class Conversation:
         folder = RunFolder.open(run)
         weights = folder.weights(checkpoint)
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
-        with quietly():
+        with quietly(f"Loading {self._recipe.model.name}..."):
             self._policy = base_policy(folder, self._recipe)
             self._policy.load(weights)
         self._histories: dict[str, Messages] = {"text": [], **({"base": []} if base else {})}

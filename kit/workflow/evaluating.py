@@ -39,10 +39,14 @@ def evaluate(
     """
     folder = RunFolder.open(run)
     weights = folder.weights(checkpoint)
-    changes = {**({"data.source": data} if data is not None else {}), **(changes or {})}
+    changes = dict(changes or {})
+    if data is not None:
+        is_same = isinstance(data, str) and data == folder.info()["recipe"]["data"]["source"]
+        reset = dict.fromkeys(["data.split", "data.limit", *([] if is_same else ["data.config"])])
+        changes = {"data.source": data, **reset, **changes}
     rewards = load_recipe(recipe).rewards if recipe else (getattr(run, "recipe", None) or _own_recipe(folder)).rewards
     settings = recorded_recipe(folder, trust_remote_code=True).replace({"rewards": rewards, **changes})
-    if "data.source" in changes:
+    if any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
         rows, dropped = list(files.read_lines(folder.held_out_file)), {}
@@ -51,7 +55,7 @@ def evaluate(
     require_columns(rewards, {name for row in rows for name in row})
     require_answers_for_pass_at(settings, rows)
 
-    with quietly():
+    with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
         start_judges(settings)
         policy = base_policy(folder, settings)
         stages = {"before": reply_to(policy, settings, rows)}

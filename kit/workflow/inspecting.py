@@ -51,7 +51,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
 
     prepared = prepare(plan_to_run(recipe))
     findings = prepared.findings()
-    with quietly():
+    with quietly(f"Loading {recipe.model.name}, and sampling {groups} groups..."):
         start_judges(recipe)
         policy = loading.load(recipe.model, recipe.grpo, prepared.plan.budget.setup, prepared.chat)
 

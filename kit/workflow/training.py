@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kit.checks.plan import plan_to_run
+from kit.data.examples import HELD_OUT
 from kit.engine import loading
 from kit.engine.settings import optimizer_of
 from kit.evaluation.results import Evaluation
@@ -27,6 +28,8 @@ from kit.workflow import opening
 from kit.workflow.preparing import Prepared, prepare, start_judges
 from kit.workflow.run import Run
 from kit.workflow.stopping import Stopper
+
+_COMPLETE = "This run is already complete. To go further, raise grpo.steps."
 
 
 def train(recipe: RecipeLike, out: str | Path | None = None, *, resume: bool = False, check: bool = True) -> Run:
@@ -49,25 +52,23 @@ def train_from_command(
             f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
         )
     with contextlib.ExitStack() as held:
-        run = (
-            opening.choose_folder(recipe, out, resume)
-            if is_first
-            else RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
-        )
+        if is_first:
+            run = opening.choose_folder(recipe, out, resume)
+        else:
+            run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
         prepared = prepare(plan_to_run(recipe))
         notes = _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         held.enter_context(run.locked())
-        is_unfinished = opening.begin(run, prepared)
-        if is_unfinished or processes > 1:
-            how = (
-                shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
-                if command
-                else f"kit.train(recipe, {str(run.path)!r}, resume=True)"
-            )
+        if opening.begin(run, prepared):
+            how = f"kit.train(recipe, {str(run.path)!r}, resume=True)"
+            if command:
+                how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
             _carry_out(prepared, run, notes, is_first, how)
+        elif processes > 1:  # the others are waiting for this one, and the launcher ends them only on an error
+            raise UsageError(_COMPLETE)
         else:
-            print("This run is already complete. To go further, raise grpo.steps.")
+            print(_COMPLETE)
             write_report(run)
     return Run(run.path, recipe)
 
@@ -75,7 +76,7 @@ def train_from_command(
 def _program(processes: int) -> list[str]:
     """How to call the kit from here: under make, it is not on the PATH."""
     if processes > 1:
-        return ["accelerate", "launch", "--num_processes", str(processes), "-m", "kit"]
+        return ["accelerate", "launch", "--multi_gpu", "--num_processes", str(processes), "-m", "kit"]
     script = Path(sys.executable).with_name("kit")
     if shutil.which("kit") == str(script):
         return ["kit"]
@@ -89,19 +90,14 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
     recipe, plan = prepared.recipe, prepared.plan
     findings = prepared.findings() if check else []
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
-        others = [
-            str(finding)
-            for finding in findings
-            if finding.level != "error" and finding.reward and not finding.by_design
-        ]
-        raise KitError(
-            "\n".join([*others, *errors, "Nothing was trained. To train all the same, add --no-check (check=False)."])
-        )
+        clues = [str(f) for f in findings if f.level == "warning" and f.reward and not f.by_design]
+        way_out = "Nothing was trained. To train all the same, add --no-check (check=False)."
+        raise KitError("\n".join([*clues, *errors, way_out]))
     notes = [str(finding).removeprefix("warning: ") for finding in findings if not finding.by_design]
-    notes += [
-        *prepared.prompts.warnings,
-        *(f"Warm start: {w}" for w in (prepared.examples.warnings if prepared.examples else [])),
-    ]
+    notes += prepared.prompts.warnings
+    if examples := prepared.examples:
+        notes += [f"Warm start: {warning}" for warning in examples.warnings]
+        notes += [f"Warm start: {n:,} dropped: {why}." for why, n in examples.dropped.items() if why != HELD_OUT]
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if plan.verdict == "tight":
@@ -123,9 +119,9 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
                 policy = loading.load(recipe.model, recipe.grpo, setup, prepared.chat)
                 run.update(loaded_repository=policy.repository)
 
-                from kit.workflow.session import Session  # only now, after Unsloth
+                from kit.workflow.pipeline import Pipeline  # only now, after Unsloth
 
-                Session(prepared, policy, run, view, stopper).run(notes)
+                Pipeline(prepared, policy, run, view, stopper).run(notes)
                 _close(run, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)

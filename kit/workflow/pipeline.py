@@ -31,7 +31,7 @@ from kit.workflow.stopping import Stopper
 Record = Callable[[list[Group], dict[str, Any]], None]
 
 
-class Session:
+class Pipeline:
     def __init__(self, prepared: Prepared, policy: Policy, run: RunFolder, view: View, stopper: Stopper) -> None:
         self._prepared, self._recipe, self._policy = prepared, prepared.recipe, policy
         self._run, self._view, self._stopper = run, view, stopper
@@ -42,6 +42,8 @@ class Session:
 
     def run(self, notes: list[str]) -> None:
         start = self._latest(self._run.checkpoints)
+        if start is None and self._run.metrics_file.exists():
+            self._view.say("There is no whole checkpoint, so training starts again from the first step.")
         self._run.rewind(start or 0)
         self._warned = {event.get("topic") or event["message"] for event in self._run.events("warning")}
         for note in notes:
@@ -69,7 +71,7 @@ class Session:
         if self._prepared.adapter:
             self._policy.load(self._prepared.adapter)
         if settings and examples:
-            shared = {"seed", "optim", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
+            shared = {"seed", "optim", "max_grad_norm", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
             grpo = GRPO(
                 steps=settings.steps,
                 learning_rate=settings.learning_rate,
