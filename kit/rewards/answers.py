@@ -15,9 +15,7 @@ from kit.support.helper import Helper
 
 LONGEST_ANSWER = 500  # characters; anything longer is working, or a list of guesses
 _MOST_RESTATEMENTS = 4
-_HELPER_PATIENCE = (
-    120  # seconds; the helper keeps each comparison's deadline, and this only guards against its own hang
-)
+_HELPER_PATIENCE = 120  # seconds; each comparison has its own deadline, so this is for a hung helper
 _MATH_WORDS = {"and", "or", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "exp", "pmatrix", "bmatrix"}
 _MATH_SIGN = re.compile(r"[\\^+*/=<>()\[\]{}|!π√∞-]|\d")
 _LIST_SIGN = re.compile(r",(?!\d{3})|;|\b(?:and|or)\b|\\pm|±|[<>!]=")
