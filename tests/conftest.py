@@ -1,5 +1,6 @@
 """Training tests run twice: on TRL's trainer, and with --fake-card on Unsloth's. One process can hold only one."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -44,9 +45,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    gc.freeze()  # or the trainer's collection walks every imported library, in every run
     yield
     if loading := sys.modules.get("kit.engine.loading"):
         loading._resident.clear()
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing them takes as long as a tiny run."""
+    monkeypatch.setattr("kit.report.page.charts", SimpleNamespace(curves=list, as_svg=lambda figure: ""))
 
 
 @pytest.fixture(scope="session")

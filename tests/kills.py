@@ -4,6 +4,7 @@ A point is the n-th time that the run opens, renames or removes one of its files
 trial is a fork of one process that has already imported Unsloth.
 """
 
+import gc
 import json
 import os
 import random
@@ -66,6 +67,7 @@ def main(model, count):
 
     import kit.workflow.pipeline  # noqa: F401
 
+    gc.freeze()
     assert attempt(recipe, "kill-none") == 0
     points = json.loads(Path("points.json").read_text())
     rewards = [i for i, point in enumerate(points) if point.startswith("kit.reward")]

@@ -11,6 +11,7 @@ from tests import formulas, tiny
 LOSSES = ["grpo", "dapo", "dr_grpo", "gspo"]
 CLOSE = 2e-4
 either_trainer = pytest.mark.either_trainer
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 def train(recipe, changes, out="run"):

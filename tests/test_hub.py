@@ -11,7 +11,8 @@ from pathlib import Path
 from tests import tiny
 
 PROGRAM = """
-import sys, kit
+import sys, types, huggingface_hub.utils._http as client, kit
+client.time = types.SimpleNamespace(sleep=lambda seconds: None)  # it retries for 23 s
 for changes in eval(sys.argv[1]):
     try:
         print("result:", kit.train(kit.load_recipe("tiny_task.py", changes), check=False).status)

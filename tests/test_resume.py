@@ -22,6 +22,7 @@ CHANGES = {
     "grpo.num_iterations": 2,
 }
 either_trainer = pytest.mark.either_trainer
+pytestmark = pytest.mark.usefixtures("no_charts")
 trouble = {}
 
 
