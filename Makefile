@@ -1,14 +1,15 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-RECIPES := $(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py))))
+TASKS := help install test test-kills lint docs lock gpu-check bench bench-learning
+RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_CARD := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := .venv/$(if $(filter 0,$(HAS_CARD)),cpu,gpu).ready
 
 # Without bytecode, every import of Unsloth takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install test test-kills lint docs lock gpu-check bench bench-learning $(RECIPES)
+.PHONY: $(TASKS) $(RECIPES)
 
 help:
 	@echo "Train:   $(RECIPES)"
