@@ -33,6 +33,10 @@ def start(setup: Setup) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if setup.card:
         _require_cuda(setup)
+    else:
+        # oneDNN and torch each keep a kernel for every shape, and a batch's shapes seldom come twice.
+        for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(capacity, "128")
     if setup.uses_unsloth:
         _import_unsloth(setup)
     if not setup.uses_vllm and _patched_for_gpu():
