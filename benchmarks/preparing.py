@@ -9,7 +9,7 @@ import psutil
 
 import kit
 from kit.data.chat import ChatFormat
-from kit.data.prepare import Prompts
+from kit.data.splits import Prompts
 
 
 def main() -> None:

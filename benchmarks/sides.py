@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import kit
-from kit.checks.plan import plan_to_run
+from kit.planning.plan import plan_to_run
 from kit.engine import loading, settings, stack
 from kit.recipe import Recipe
 from kit.rewards.calling import call
 from kit.rewards.reward import Batch
-from kit.workflow.preparing import prepare
+from kit.workflow.preflight import prepare
 
 ROOT = Path(__file__).parents[1]
 Steps = list[dict[str, float]]

@@ -85,8 +85,8 @@ def work(text: str) -> None:
 
     import torch
 
-    on_card = torch.cuda.is_available() and job["run"] != "GPU class"
-    peak = torch.cuda.max_memory_allocated() if on_card else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    on_gpu = torch.cuda.is_available() and job["run"] != "GPU class"
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     sides.hand_back({"steps": steps, "gib": peak / 2**30})
 
 

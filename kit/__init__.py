@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kit import rewards
-    from kit.checks.doctor import doctor
+    from kit.planning.doctor import doctor
     from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, load_recipe
     from kit.support.errors import KitError
     from kit.workflow.chatting import chat
@@ -28,7 +28,7 @@ _HOMES = {
     "chat": "workflow.chatting",
     "check": "workflow.inspecting",
     "compare": "workflow.run",
-    "doctor": "checks.doctor",
+    "doctor": "planning.doctor",
     "evaluate": "workflow.evaluating",
     "export": "workflow.exporting",
     "plan": "workflow.inspecting",

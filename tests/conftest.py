@@ -20,7 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # No test needs the hub or a card, and none may reach for either.
+    # No test needs the hub or a GPU, and none may reach for either.
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200")

@@ -13,9 +13,9 @@ import sys
 import types
 from types import SimpleNamespace
 
-from kit.support.card import CARDS
+from kit.support.gpu import GPUS
 
-CARD = CARDS["4090"]
+CARD = GPUS["4090"]
 
 
 class Engine:
@@ -118,7 +118,7 @@ def get_peft_model(model, r, lora_alpha, target_modules, random_state, **_):
 
 
 def install():
-    """From here on, the kit believes that it has a card. Returns Unsloth's own two loaders."""
+    """From here on, the kit believes that it has a GPU. Returns Unsloth's own two loaders."""
     import_gpu_unsloth()
     from unsloth import FastLanguageModel
 
@@ -129,7 +129,7 @@ def install():
     real = FastLanguageModel.from_pretrained, FastLanguageModel.get_peft_model
     FastLanguageModel.from_pretrained, FastLanguageModel.get_peft_model = from_pretrained, get_peft_model
     for module in (plan, inspecting, reloading):
-        module.find_card = lambda: CARD
+        module.find_gpu = lambda: CARD
     stack._require_cuda = lambda setup: None
 
     def on_cpu(grpo, setup, output_dir):

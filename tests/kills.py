@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import kit
-from kit.checks.plan import plan_to_run
+from kit.planning.plan import plan_to_run
 from kit.engine import stack
 from tests import tiny
 

@@ -7,7 +7,7 @@ import pytest
 import kit
 from kit import Data, rewards
 from kit.data.chat import ChatFormat
-from kit.data.prepare import Prompts
+from kit.data.splits import Prompts
 from kit.data.prompts import identity
 from tests import tiny
 

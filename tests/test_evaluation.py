@@ -85,7 +85,7 @@ def test_eval_repeats_the_runs_own_result_and_takes_a_checkpoint_and_other_data(
 
 
 def test_strict_lenient_and_pass_at_k_count_the_right_replies(recipe, monkeypatch):
-    from kit.engine.policy import Policy
+    from kit.backends.policy import Policy
     from kit.engine.sampling import Sample
 
     def scripted(policy, prompts, count, decoding, seed):

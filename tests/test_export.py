@@ -71,7 +71,7 @@ def test_other_runs_merge_and_their_cards_code_runs(recipe, request, in_process,
 
 
 def test_a_merge_that_lost_the_adapter_is_caught(trained, in_process, monkeypatch):
-    monkeypatch.setattr("kit.engine.merging._updates", lambda adapter: {})
+    monkeypatch.setattr("kit.backends.merging._updates", lambda adapter: {})
     with pytest.raises(kit.KitError, match="no nearer"):
         kit.export(trained, "out", format="merged")
     assert not list(Path().glob("out*"))

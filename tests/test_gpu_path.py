@@ -1,4 +1,4 @@
-"""What the kit really passes on a card, against the installed Unsloth and vLLM."""
+"""What the kit really passes on a GPU, against the installed Unsloth and vLLM."""
 
 import dataclasses
 import inspect
@@ -11,11 +11,11 @@ import pytest
 import kit
 from kit.checks import shapes
 from kit.checks.budget import GIB, budget
-from kit.checks.plan import make_plan
+from kit.planning.plan import make_plan
 from kit.engine import loading, settings, stack
-from kit.support.card import CARDS, Card
+from kit.support.gpu import GPUS, GPU
 from kit.support.listing import recipe_files
-from kit.support.mirrors import mirror
+from kit.backends.unsloth_tables import mirror
 from tests import fake_card, tiny
 
 pytestmark = pytest.mark.fake_card
@@ -63,7 +63,7 @@ def named_in(function):
     }
 
 
-@pytest.mark.parametrize("card", [CARDS["t4"], CARDS["4090"]], ids=["t4", "24gb"])
+@pytest.mark.parametrize("card", [GPUS["t4"], GPUS["4090"]], ids=["t4", "24gb"])
 @pytest.mark.parametrize("name", sorted(set(recipe_files()) - {"t5-summary"}))
 def test_a_shipped_recipe_reaches_unsloth_and_vllm_unchanged(name, card, pytestconfig, plug_in, monkeypatch):
     import transformers
@@ -114,7 +114,7 @@ def test_no_loss_type_makes_unsloth_change_the_objective(recipe, loss, scale):
     import trl
 
     recipe = recipe.replace({"grpo.loss_type": loss, "grpo.scale_rewards": scale})
-    wanted = settings.config_arguments(recipe.grpo, make_plan(recipe, CARDS["t4"]).budget.setup, "out")
+    wanted = settings.config_arguments(recipe.grpo, make_plan(recipe, GPUS["t4"]).budget.setup, "out")
     config = trl.GRPOConfig(**wanted)
     # The kit scales advantages itself, so Unsloth's overriding scale_rewards for dr_grpo reaches nothing.
     for key in ("beta", "epsilon_high", "mask_truncated_completions", "loss_type", "importance_sampling_level"):
@@ -123,7 +123,7 @@ def test_no_loss_type_makes_unsloth_change_the_objective(recipe, loss, scale):
 
 def test_the_plan_never_fits_where_unsloth_would_cut_the_context(plug_in):
     decoders = [shape for shape in shapes.KNOWN.values() if not shape.encoder_layers]
-    cards = [*CARDS.values(), *(Card("small", gib) for gib in (4.0, 6.0, 8.0, 11.0, 12.0, 13.0, 16.0))]
+    cards = [*GPUS.values(), *(GPU("small", gib) for gib in (4.0, 6.0, 8.0, 11.0, 12.0, 13.0, 16.0))]
     verdicts = []
     for shape, bits in itertools.product(decoders, (4, 16)):
         shape = dataclasses.replace(shape, kept_16_bit=0.075 * (bits == 4))

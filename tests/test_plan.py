@@ -6,7 +6,7 @@ import pytest
 
 import kit
 from kit.checks import doctor
-from kit.support.card import find_card
+from kit.support.gpu import find_gpu
 from tests import tiny
 
 SIZES = (
@@ -110,10 +110,10 @@ def nvidia_smi(tmp_path, monkeypatch):
 
 def test_the_visible_card_is_the_one_planned_for(nvidia_smi, monkeypatch):
     nvidia_smi("Tesla T4, 15360, 7.5, 580.1, GPU-aa\nNVIDIA GeForce RTX 5090, 32607, 12.0, 580.1, GPU-bb")
-    assert (find_card().name, round(find_card().memory_gib, 2)) == ("Tesla T4", 14.74)
+    assert (find_gpu().name, round(find_gpu().memory_gib, 2)) == ("Tesla T4", 14.74)
     for visible in ("1", "GPU-bb"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        assert find_card().capability == 12
+        assert find_gpu().capability == 12
 
 
 @pytest.mark.parametrize(

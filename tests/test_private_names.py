@@ -29,7 +29,7 @@ def test_the_trainer_still_has_what_the_kit_overrides_and_reads(trained):
 
 
 def test_the_mirror_table_is_the_one_that_unsloth_uses():
-    from kit.support.mirrors import mirror
+    from kit.backends.unsloth_tables import mirror
 
     assert mirror("microsoft/phi-4", 4) == "unsloth/phi-4-unsloth-bnb-4bit"
     assert mirror("unsloth/phi-4-unsloth-bnb-4bit", 16) == "unsloth/phi-4"

@@ -103,7 +103,7 @@ def test_the_view_obeys_neither_markup_nor_escape_codes(trained, monkeypatch, is
     shown = stream.getvalue()
     assert "\x1b[2J" not in shown and "[red]x[/red] \\x1b[2J" in shown and ("\x1b" in shown) == is_terminal
     assert all(
-        word in shown for word in ("1/6", "left", "low_tokens", "tied", "cut off", "KL 0.25", "tokens/s", "memory")
+        word in shown for word in ("1/6", "left", "low_tokens", "tied", "truncated", "KL 0.25", "tokens/s", "memory")
     )
     assert ("latest: </script>" in shown) == is_terminal
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import kit
-from kit.checks.plan import plan_to_run
+from kit.planning.plan import plan_to_run
 from kit.engine import loading
-from kit.workflow.preparing import prepare
+from kit.workflow.preflight import prepare
 from tests import formulas, tiny
 
 

@@ -1,1 +1,1 @@
-"""Before training: can it learn (check), does it fit (plan), is the machine ready (doctor)."""
+"""Can a recipe learn: the checks before training, and the watch during it."""

@@ -1,10 +1,10 @@
-"""Replies that a recipe's rewards ought to pay for, and replies that they ought not to."""
+"""Replies that ought to score well under a recipe's rewards, and replies that ought not to."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kit.data.sources import Row
+from kit.core.episodes import Row
 from kit.recipe import Layout, Recipe
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.answers import final_gold

@@ -1,4 +1,4 @@
-"""The model-free checks: do the rewards pay for what the prompt asks, and for nothing else?"""
+"""The model-free checks: is what the prompt asks for rewarded, and nothing else?"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from kit.checks import replies
 from kit.checks.findings import Finding
+from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
-from kit.data.prepare import Prompts
-from kit.data.sources import Row
+from kit.data.splits import Prompts
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import grade
 from kit.rewards.calling import built_ins, require_columns
@@ -89,22 +89,22 @@ class _Trial:
                 yield Finding(
                     "error",
                     name,
-                    "pays for the ideal reply on one line, but not when it spans lines, as real replies do. "
+                    "rewards the ideal reply on one line, but not when it spans lines, as real replies do. "
                     "Its pattern does not cross line ends: add re.DOTALL.",
                 )
             elif worst_junk >= best and not (is_built_in and name.startswith(PENALTIES)):
                 yield Finding(
-                    "warning", name, f"pays nothing for an ideal reply, such as {_quoted(self._ideal[0][0].text)}."
+                    "warning", name, f"gives nothing for an ideal reply, such as {_quoted(self._ideal[0][0].text)}."
                 )
             return
-        paid = [
+        rewarded = [
             (kind, tried) for kind, tried in self._junk_for(name).items() if self._best(tried, name) >= best - _MARGIN
         ]
         if self._best(self._padded, name) > best + _MARGIN:
-            paid.append(("the ideal reply with padding", self._padded))
-        if paid:
-            shown = "; ".join(f"{kind}, {_quoted(self._top(tried[0], name).text)}" for kind, tried in paid)
-            yield Finding("warning", name, f"pays junk as much as the ideal reply: {shown}.", is_built_in)
+            rewarded.append(("the ideal reply with padding", self._padded))
+        if rewarded:
+            shown = "; ".join(f"{kind}, {_quoted(self._top(tried[0], name).text)}" for kind, tried in rewarded)
+            yield Finding("warning", name, f"scores junk as high as the ideal reply: {shown}.", is_built_in)
         if self._reads_the_answer(name):
             yield from self._length_bias(name)
         if self._is_numeric and not is_built_in:
@@ -123,21 +123,19 @@ class _Trial:
                 "error" if is_sure else "warning",
                 None,
                 f"Junk earns {self._best(winners[kind], None):.2f} in total, and the ideal reply {best:.2f}, so the "
-                f"model could learn {kind}: {_quoted(self._top(winners[kind][0], None).text)}. Mend the rewards "
+                f"model could learn {kind}: {_quoted(self._top(winners[kind][0], None).text)}. Fix the rewards "
                 "above, or make one depend on another with rewards.gate.",
             )
 
     def _spellings(self, name: str) -> Iterator[Finding]:
-        def pays(gold: str, written: str) -> float:
+        def earns(gold: str, written: str) -> float:
             return self._best([self._try(self._rows[0] | {"answer": gold}, replies.ideal(self._form, written))], name)
 
-        full = pays("1200", "1200")
-        if pays("-1200", "-1200") < full - _MARGIN:
-            yield Finding(
-                "warning", name, "pays for the answer 1200 but not for -1200: it does not know negative numbers."
-            )
-        missed = [written for written in ("1,200", "1200.0", "$1200") if pays("1200", written) < full - _MARGIN]
-        if missed and pays("1200", "1337") < full - _MARGIN:
+        full = earns("1200", "1200")
+        if earns("-1200", "-1200") < full - _MARGIN:
+            yield Finding("warning", name, "rewards the answer 1200 but not -1200: it does not know negative numbers.")
+        missed = [written for written in ("1,200", "1200.0", "$1200") if earns("1200", written) < full - _MARGIN]
+        if missed and earns("1200", "1337") < full - _MARGIN:
             yield Finding(
                 "warning",
                 name,
@@ -153,7 +151,7 @@ class _Trial:
             yield Finding(
                 "warning",
                 name,
-                f"pays a wrong answer more when it is short ({short:.3f}) than when it is long ({long:.3f}), "
+                f"scores a wrong answer higher when it is short ({short:.3f}) than when it is long ({long:.3f}), "
                 "which teaches giving up early. Are its values for wrong answers swapped?",
             )
 

@@ -1,27 +1,24 @@
 """The check with the model: do its own samples differ in reward? Without that, GRPO has no gradient."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from kit.checks.findings import Check, Finding
 from kit.checks.rewards import PENALTIES
-from kit.checks.watch import CUT_OFF_REMEDY, TIED_REMEDY
+from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
+from kit.core.episodes import Group, episodes_of
 from kit.evaluation.groups import summarise
 from kit.support.display import Table, number
 from kit.support.text import shorten
 
-if TYPE_CHECKING:
-    from kit.engine.rollouts import Group
 
-
-def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm_start: bool) -> Check:
+def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_start: bool) -> Check:
     summary = summarise(groups)
-    rollouts = sorted((rollout for group in groups for rollout in group.rollouts), key=lambda r: r.reward)
+    episodes = sorted(episodes_of(groups), key=lambda episode: episode.reward)
     findings = list(earlier)
     for name, share in summary["varied"].items():
-        if reasons := [rollout.failures[name] for rollout in rollouts if name in rollout.failures]:
-            level = "error" if len(reasons) == len(rollouts) else "warning"
-            findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(rollouts)} samples: {reasons[0]}"))  # type: ignore[arg-type]
+        if reasons := [episode.failures[name] for episode in episodes if name in episode.failures]:
+            level = "error" if len(reasons) == len(episodes) else "warning"
+            findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))  # type: ignore[arg-type]
         elif not share and not name.startswith(PENALTIES):
             findings.append(Finding("warning", name, "did not vary within any group, so it teaches nothing yet."))
     if summary["tied"] == 1:
@@ -33,9 +30,11 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm
         else:
             findings.append(Finding("error", None, f"{message} {TIED_REMEDY}"))
     if summary["cut_off"] > 0.5:
-        findings.append(Finding("warning", None, f"{summary['cut_off']:.0%} of samples were cut off. {CUT_OFF_REMEDY}"))
+        findings.append(
+            Finding("warning", None, f"{summary['cut_off']:.0%} of samples were truncated. {TRUNCATED_REMEDY}")
+        )
 
-    ends = {"best": rollouts[-1], "worst": rollouts[0]}
+    ends = {"best": episodes[-1], "worst": episodes[0]}
     blocks = [
         Table(
             ["reward", "mean", "groups in which it varies"],
@@ -44,7 +43,7 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence["Group"], has_warm
         Table(
             ["sample", "reward", "text"], [(end, number(r.reward), shorten(r.text, 1000)) for end, r in ends.items()]
         ),
-        f"Tied: {summary['tied']:.0%} of {len(groups)} groups. Cut off: {summary['cut_off']:.0%} of completions.",
+        f"Tied: {summary['tied']:.0%} of {len(groups)} groups. Truncated: {summary['cut_off']:.0%} of completions.",
     ]
-    samples = {end: {"reward": rollout.reward, "text": rollout.text} for end, rollout in ends.items()}
+    samples = {end: {"reward": episode.reward, "text": episode.text} for end, episode in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ TIED_REMEDY = (
     "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
     "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.resample_tied, also helps."
 )
-CUT_OFF_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
+TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
 
 Metrics = dict[str, Any]
 
@@ -53,7 +53,7 @@ class Watch:
         if (tied := self._now("tied")) > 0.6:
             yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing. {TIED_REMEDY}"
         if (cut := self._now("cut_off")) > 0.5:
-            yield "cut_off", f"{cut:.0%} of recent completions are cut off before they end. {CUT_OFF_REMEDY}"
+            yield "cut_off", f"{cut:.0%} of recent completions are truncated before they end. {TRUNCATED_REMEDY}"
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
             yield (
                 "kl",
@@ -84,7 +84,7 @@ class Watch:
             yield (
                 "hacking",
                 f"{rising[0]} is rising while {falling[0]} falls: the model is trading answers for form. "
-                "Lower the format's weight, or pay it only for right answers with rewards.gate.",
+                "Lower the format's weight, or give it only to right answers with rewards.gate.",
             )
 
     def _now(self, key: str) -> float:

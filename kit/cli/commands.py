@@ -94,7 +94,7 @@ def check(
 def plan(
     recipe: RecipeName,
     gpu: Annotated[str | None, Option(help="t4, l4, 3090, 4090, 5090, a100-40, a100-80 or h100.")] = None,
-    vram: Annotated[float | None, Option(help="A card's memory in GiB.")] = None,
+    vram: Annotated[float | None, Option(help="A GPU's memory in GiB.")] = None,
     settings: Settings = None,
     json: Json = False,
 ) -> None:
@@ -107,11 +107,15 @@ def plan(
 def doctor(
     train: Annotated[bool, Option("--train", help="Also train for a few minutes on the GPU.")] = False,
     json: Json = False,
+    model: Annotated[str | None, Option(help="With --train: this model, in place of a small one made here.")] = None,
 ) -> None:
-    """Examine the card, the driver, the packages, the disk and the hub."""
+    """Examine the GPU, the driver, the packages, the disk and the hub."""
     from kit.workflow.gpu_check import gpu_check
 
-    raise typer.Exit(0 if _report(gpu_check if train else kit.doctor, json).is_healthy else 1)
+    if model and not train:
+        raise typer.BadParameter("--model goes with --train.")
+    result = _report(lambda: gpu_check(model) if train else kit.doctor(), json)
+    raise typer.Exit(0 if result.is_healthy else 1)
 
 
 @app.command()
@@ -126,7 +130,9 @@ def train(
     from kit.workflow.training import train_from_command
 
     command = ["train", recipe, *(part for setting in settings or [] for part in ("--set", setting))]
-    train_from_command(_load(recipe, settings), out, resume, not no_check, command + ["--no-check"] * no_check)
+    if no_check:
+        command.append("--no-check")
+    train_from_command(_load(recipe, settings), out, resume, not no_check, command)
 
 
 @app.command("eval")

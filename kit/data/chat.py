@@ -12,12 +12,13 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from kit.core.episodes import Message
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.reward import open_tag
 from kit.support.errors import UsageError
 from kit.support.hub import model_file, model_json
 
-Messages = list[dict[str, str]]
+Messages = list[Message]
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{% if m['role'] == 'assistant' %}{{ 'Assistant:\\n' + m['content'] + eos_token }}"

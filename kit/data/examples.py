@@ -2,11 +2,11 @@
 
 import re
 
+from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.columns import named
-from kit.data.prepare import Prompts
 from kit.data.prompts import Dropped
-from kit.data.sources import Row
+from kit.data.splits import Prompts
 from kit.recipe import Recipe
 from kit.rewards.answers import final_gold
 from kit.support.errors import UsageError

@@ -9,10 +9,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from kit.core.episodes import Row
 from kit.data import textfile
 from kit.data.chat import ChatFormat, Messages
 from kit.data.columns import TOKEN_COLUMNS, find_columns, named
-from kit.data.sources import Row
 from kit.recipe import Data, Recipe
 from kit.rewards.answers import final_gold
 from kit.rewards.calling import built_ins

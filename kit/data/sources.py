@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kit.core.episodes import Row
 from kit.data import textfile
 from kit.data.delimited import delimited_rows
+from kit.data.hub_datasets import dataset_rows
 from kit.data.textfile import ROW_LIMIT, Warn
 from kit.recipe import Data
-from kit.recipe.parts import DATA_SUFFIXES, is_local
-from kit.support import hub
+from kit.recipe.fields import DATA_SUFFIXES, is_local
 from kit.support.errors import KitError, UsageError, one_line
 
-Row = dict[str, Any]
 NESTING_LIMIT = 32
 _JSON_FILE_LIMIT = 1 << 30  # a JSON array is read whole
 _SPACE = re.compile(r"[\s,]*")
@@ -23,8 +23,9 @@ _SPACE = re.compile(r"[\s,]*")
 
 def read(data: Data, expected: Collection[str], warn: Warn, split: str | None = None) -> Iterator[Row]:
     """`expected` holds the lower-case column names that mark a header."""
-    rows = _rows(data, expected, warn, split or data.split)
-    for number, row in enumerate(itertools.islice(rows, None if split else data.limit), 1):
+    limit = None if split else data.limit
+    rows = _rows(data, expected, warn, split or data.split, limit)
+    for number, row in enumerate(itertools.islice(rows, limit), 1):
         if isinstance(row, str | list):
             row = {"prompt": row}
         if not isinstance(row, Mapping):
@@ -33,13 +34,13 @@ def read(data: Data, expected: Collection[str], warn: Warn, split: str | None = 
         yield {str(name).strip(): value for name, value in row.items()}
 
 
-def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None) -> Iterator[Any]:
+def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterator[Any]:
     source = data.source
     if not isinstance(source, str):
         return _python_rows(source, split)
     path = Path(source)
     if path.is_dir() or not (is_local(source) or source.startswith(("/", ".")) or source.count("/") > 1):
-        return _dataset_rows(source, data.config, split or "train")
+        return dataset_rows(source, data.config, split or "train", limit)
     if not path.is_file():
         raise UsageError(f"There is no data file {path.resolve()}. Check data.source.")
     if data.config or split:
@@ -71,18 +72,6 @@ def _python_rows(source: Any, split: str | None) -> Iterator[Any]:
         raise
     except Exception as error:
         raise UsageError(f"Reading data.source failed: {one_line(error)}") from error
-
-
-def _dataset_rows(name: str, config: str | None, split: str) -> Iterator[Any]:
-    import datasets
-
-    try:
-        if Path(name, "state.json").exists() or Path(name, "dataset_dict.json").exists():
-            saved = datasets.load_from_disk(name)
-            return iter(saved[split] if isinstance(saved, Mapping) else saved)
-        return iter(datasets.load_dataset(name, config, split=split))
-    except Exception as error:
-        raise hub.explain(error, "dataset", name) from error
 
 
 def _parquet_rows(path: Path) -> Iterator[Any]:
@@ -123,7 +112,7 @@ def _json_values(path: Path, text: str, first_line: int) -> Iterator[Any]:
         except ValueError as error:
             line = first_line + min(getattr(error, "lineno", 1) - 1, text.rstrip().count("\n"))
             reason = getattr(error, "msg", "a number is too long")
-            raise UsageError(f"{path}, line {line}: this is not valid JSON ({reason}). Mend or remove it.") from None
+            raise UsageError(f"{path}, line {line}: this is not valid JSON ({reason}). Fix or remove it.") from None
         yield value
 
 

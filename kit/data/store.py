@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import weakref
 
-from kit.data.sources import Row
+from kit.core.episodes import Row
 
 
 class RowStore:

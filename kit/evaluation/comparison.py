@@ -7,7 +7,7 @@ from typing import Any
 from kit.evaluation.intervals import paired_interval
 from kit.evaluation.results import gain_text, headline_of
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import flatten
+from kit.runs.snapshot import flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number
 
 
@@ -46,7 +46,7 @@ class Comparison(Shown):
 
 
 def compare_runs(runs: Sequence[RunFolder]) -> Comparison:
-    recipes = [dict(flatten(run.info()["recipe"])) for run in runs]
+    recipes = [dict(flatten(with_defaults(run.info()["recipe"]))) for run in runs]
     paths = {path: None for recipe in recipes for path in recipe if path != "file"}
     differing = [path for path in paths if len({repr(recipe.get(path)) for recipe in recipes}) > 1]
     return Comparison(

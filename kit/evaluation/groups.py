@@ -1,25 +1,28 @@
 """What a set of sampled groups shows."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kit.rewards.advantages import varies
+from kit.core.episodes import Group, episodes_of, varies
 from kit.rewards.scoring import mean
 
-if TYPE_CHECKING:
-    from kit.engine.rollouts import Group
 
-
-def summarise(groups: Sequence["Group"]) -> dict[str, Any]:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    names = list(rollouts[0].scores)
+def summarise(groups: Sequence[Group]) -> dict[str, Any]:
+    episodes = episodes_of(groups)
+    names = list(episodes[0].scores)
+    # The mean surprise of the sampled tokens estimates the entropy, and costs nothing on any backend.
+    surprises = [
+        -log_prob
+        for episode in episodes
+        for log_prob, is_own in zip(episode.sampler_log_probs, episode.loss_mask, strict=True)
+        if is_own
+    ]
     return {
-        "reward": mean(rollout.reward for rollout in rollouts),
-        "rewards": {name: mean(rollout.scores[name] for rollout in rollouts) for name in names},
-        "varied": {name: mean(varies(r.scores[name] for r in group.rollouts) for group in groups) for name in names},
+        "reward": mean(episode.reward for episode in episodes),
+        "rewards": {name: mean(episode.scores[name] for episode in episodes) for name in names},
+        "varied": {name: mean(varies(e.scores[name] for e in group.episodes) for group in groups) for name in names},
         "tied": mean(group.is_tied for group in groups),
-        "cut_off": mean(rollout.cut_off for rollout in rollouts),
-        "length": mean(len(rollout.ids) for rollout in rollouts),
-        # The mean surprise of the sampled tokens estimates it, and costs nothing on either trainer.
-        "entropy": mean(-log_prob for rollout in rollouts for log_prob in rollout.sampled or []),
+        "cut_off": mean(episode.is_truncated for episode in episodes),
+        "length": mean(episode.length for episode in episodes),
+        "entropy": mean(surprises),
     }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """Student's interval, mended for differences that take few values.
+    """Student's interval, corrected for differences that take few values.
 
     Right-or-wrong scores give differences that are mostly 0, and there Student's interval is far too narrow:
     with none that changed, it has no width. So such differences get one made-up gain and one made-up loss

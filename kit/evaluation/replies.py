@@ -1,41 +1,34 @@
 """A policy's scored replies to held-out prompts."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kit.data.sources import Row
+from kit.core.episodes import Group, Row
+from kit.core.protocols import Decoding
 from kit.evaluation.results import Reply
 from kit.recipe import Recipe
 from kit.rewards.answers import final_gold, grade
 from kit.rewards.calling import built_ins, columns_needed
-from kit.rewards.scoring import Scorer
-
-if TYPE_CHECKING:
-    from kit.engine.policy import Policy
-    from kit.engine.rollouts import Group
+from kit.training.collect import Collector
 
 
-def reply_to(policy: "Policy", recipe: Recipe, rows: Sequence[Row]) -> list[Reply]:
+def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[Reply]:
     """The decoding and the seed are the same at every stage."""
-    from kit.engine.rollouts import make_groups, seed_for
-    from kit.engine.sampling import Decoding
-
-    scorer = Scorer(recipe.rewards, recipe.grpo.reward_timeout)
-    seed = seed_for(recipe.grpo.seed, "evaluation")
-    groups = make_groups(policy, scorer, rows, 1, Decoding.of(recipe.grpo, recipe.eval.temperature), seed)
+    seed = collector.ranks.seed_for(recipe.grpo.seed, "evaluation")
+    groups = collector.collect(rows, 1, Decoding.of(recipe.grpo, recipe.eval.temperature), seed).groups
     replies = [
         {
             "prompt": group.row["prompt"],
             "answer": group.row.get("answer"),
-            "text": rollout.text,
-            "reward": rollout.reward,
-            "rewards": rollout.scores,
-            "failures": rollout.failures,
-            "length": len(rollout.ids),
-            "cut_off": rollout.cut_off,
+            "text": episode.text,
+            "reward": episode.reward,
+            "rewards": episode.scores,
+            "failures": episode.failures,
+            "length": episode.length,
+            "cut_off": episode.is_truncated,
         }
         for group in groups
-        for rollout in group.rollouts
+        for episode in group.episodes
     ]
     if has_answers(recipe, rows):
         columns = {
@@ -43,9 +36,8 @@ def reply_to(policy: "Policy", recipe: Recipe, rows: Sequence[Row]) -> list[Repl
             "lenient_accuracy": _solved(recipe, groups, lenient=True),
         }
         if k := recipe.eval.pass_at:
-            columns["pass_at_k"] = _solved(
-                recipe, make_groups(policy, scorer, rows, k, Decoding.of(recipe.grpo), seed), False
-            )
+            sampled = collector.collect(rows, k, Decoding.of(recipe.grpo), seed).groups
+            columns["pass_at_k"] = _solved(recipe, sampled, lenient=False)
         for name, values in columns.items():
             for reply, value in zip(replies, values, strict=True):
                 reply[name] = value
@@ -61,11 +53,11 @@ def has_answers(recipe: Recipe, rows: Sequence[Row]) -> bool:
     return is_read and bool(recipe.rewards.layout) and all(final_gold(row.get("answer")) for row in rows)
 
 
-def _solved(recipe: Recipe, groups: Sequence["Group"], lenient: bool) -> list[Any]:
+def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]:
     """For each group, whether any of its replies is right."""
     bare = any(reward.options.get("bare") for reward in built_ins(recipe.rewards.functions))
-    size = len(groups[0].rollouts)
-    texts = [rollout.text for group in groups for rollout in group.rollouts]
+    size = len(groups[0].episodes)
+    texts = [episode.text for group in groups for episode in group.episodes]
     golds = [group.row.get("answer") for group in groups for _ in range(size)]
     grades = grade(texts, golds, bare=bare, lenient=lenient)
     return [float(1.0 in grades[i : i + size]) for i in range(0, len(grades), size)]

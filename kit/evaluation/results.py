@@ -107,6 +107,7 @@ class Evaluation(Shown):
             "reward": "total reward",
             "pass_at_k": f"pass@{self.record.get('pass_at')}",
             "length": "length in tokens",
+            "cut_off": "truncated",
         }
         return special.get(name, name.replace("_", " "))
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kit.recipe.part import Typed
-from kit.recipe.parts import Recipe
+from kit.recipe.fields import Recipe
+from kit.recipe.frozen import Typed
+from kit.support.environment import ready_for_unsloth
 from kit.support.errors import UsageError, did_you_mean, one_line
 from kit.support.listing import recipe_files, source_of
 
@@ -61,7 +62,7 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
         sys.path.append(str(home))
     _loading.append(path)
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # a stray print must not spoil --json
+        with contextlib.redirect_stdout(sys.stderr), ready_for_unsloth():  # a stray print must not spoil --json
             exec(compile(source_of(path), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]

@@ -41,7 +41,7 @@ _INSTEAD = {
     "use kit export --push, with the token in HF_TOKEN": "push_to_hub hub_*",
     "read rollouts.jsonl or the report": "log_completions* log_unique_prompts num_completions_to_print",
     "set temperature, top_p, top_k, min_p or repetition_penalty": "generation_kwargs cache_implementation",
-    "leave it out, as the card decides it": (
+    "leave it out, as the GPU decides it": (
         "bf16* fp16* use_vllm vllm_mode* vllm_server_* vllm_enable_sleep_mode vllm_tensor_parallel_size "
         "vllm_max_model_length vllm_structured_outputs_regex use_transformers_* gradient_checkpointing* "
         "model_init_kwargs pad_to_multiple_of dataloader_* remove_unused_columns"

@@ -12,7 +12,7 @@ const columns = [
   { title: "advantage", value: (r) => r.advantage, digits: 2, isSigned: true },
   { title: "total", value: (r) => r.reward, digits: 2 },
   ...Object.keys(rollouts[0]?.rewards ?? {}).map((name) => ({ title: name, value: (r) => r.rewards[name], digits: 2 })),
-  { title: "cut off", value: (r) => (r.cut_off ? "yes" : "") },
+  { title: "truncated", value: (r) => (r.cut_off ? "yes" : "") },
 ];
 let sort = { column: columns[0], sign: 1 };
 let page = 0;

@@ -13,7 +13,7 @@ _HEALTH = {
     "held_out": "held-out score",
     "tied": "share of tied groups",
     "length": "length in tokens",
-    "cut_off": "share cut off",
+    "cut_off": "share truncated",
     "kl": "KL",
     "entropy": "entropy",
     "tokens_per_second": "sampled tokens per second",

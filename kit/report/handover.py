@@ -71,7 +71,7 @@ def model_card(
 def modelfile(gguf_name: str, info: dict[str, Any], chat: ChatFormat) -> str:
     assert chat.backend
     stops = [chat.backend.id_to_token(i) for i in chat.stop_ids]
-    system = [{"role": "system", "content": "\0System\0"}] * bool(info["system_prompt"])
+    system = [{"role": "system", "content": "\0System\0"}] if info["system_prompt"] else []
     turn = chat.render([*system, {"role": "user", "content": "\0Prompt\0"}])
     if chat.backend.encode("a").tokens[:1] == [chat.variables["bos_token"]]:  # then Ollama adds it too
         turn = turn.removeprefix(chat.variables["bos_token"])
@@ -80,7 +80,8 @@ def modelfile(gguf_name: str, info: dict[str, Any], chat: ChatFormat) -> str:
     )
     grpo = info["recipe"]["grpo"]
     lines = [f"FROM ./{gguf_name}", f"TEMPLATE {_quoted(template)}"]
-    lines += [f"SYSTEM {_quoted(info['system_prompt'])}"] * bool(system)
+    if system:
+        lines.append(f"SYSTEM {_quoted(info['system_prompt'])}")
     lines += [f"PARAMETER stop {_quoted(stop)}" for stop in stops]
     return "\n".join([*lines, f"PARAMETER num_predict {grpo['max_new_tokens']}"]) + "\n"
 

@@ -126,7 +126,7 @@ class View:
     def _gauges(self) -> str:
         formats = {
             "tied": "tied {:.0%}",
-            "cut_off": "cut off {:.0%}",
+            "cut_off": "truncated {:.0%}",
             "kl": "KL {:.4f}",
             "tokens_per_second": "{:,.0f} tokens/s",
             "memory_gib": "memory {:.1f} GiB",

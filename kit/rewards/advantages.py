@@ -1,18 +1,13 @@
 """From a group's scores to its advantages."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from kit.core.episodes import ROUNDING, Scores
 from kit.recipe import Bundle
-from kit.rewards.scoring import Scores, mean, total
+from kit.rewards.scoring import mean, total
 
 _STABILISER = 1e-4  # added to the standard deviation, as in TRL
-_ROUNDING = 1e-9
-
-
-def varies(values: Iterable[float | None]) -> bool:
-    present = [value for value in values if value is not None]
-    return bool(present) and max(present) - min(present) > _ROUNDING
 
 
 def group_totals(bundle: Bundle, group: Sequence[Scores]) -> list[float]:
@@ -28,5 +23,5 @@ def advantages(groups: Sequence[Sequence[float]], scale: str) -> list[list[float
     for totals in groups:
         spread = 1.0 if scale == "none" else statistics.stdev(totals if scale == "group" else everything) + _STABILISER
         centre = statistics.fmean(totals)
-        result.append([(value - centre) / spread if abs(value - centre) > _ROUNDING else 0.0 for value in totals])
+        result.append([(value - centre) / spread if abs(value - centre) > ROUNDING else 0.0 for value in totals])
     return result

@@ -4,24 +4,23 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kit.rewards.quantities import CHANGE_THE_VALUE, HEDGES, Quantity, last_number, quantity, tidy, words_of
 from kit.rewards.reward import Failure, Score
 from kit.rewards.tags import blocks, boxed
-from kit.support.errors import KitError, one_line
-from kit.support.helper import Helper
+from kit.support.errors import KitError
+from kit.support.worker import Worker
 
 LONGEST_ANSWER = 500  # characters; anything longer is working, or a list of guesses
 _MOST_RESTATEMENTS = 4
-_HELPER_PATIENCE = 120  # seconds; each comparison has its own deadline, so this is for a hung helper
+_WORKER_PATIENCE = 120  # seconds; each comparison has its own deadline, so this is for a hung worker
 _MATH_WORDS = {"and", "or", "sqrt", "sin", "cos", "tan", "cot", "sec", "csc", "log", "exp", "pmatrix", "bmatrix"}
 _MATH_SIGN = re.compile(r"[\\^+*/=<>()\[\]{}|!π√∞-]|\d")
 _LIST_SIGN = re.compile(r",(?!\d{3})|;|\b(?:and|or)\b|\\pm|±|[<>!]=")
 _DATE_OR_TIME = re.compile(r"\d+(?:[-/.]\d+){2,}|\d+(?::\d+)+.*")
 _PREAMBLE = re.compile(r"^(?:the )?(?:final |correct )?answer(?: is:?|:) ?", re.IGNORECASE)
-_symbolic = Helper("kit.rewards.symbolic_worker")
+_symbolic = Worker("kit.rewards.symbolic_worker")
 
 
 class _Algebra(NamedTuple):
@@ -72,19 +71,27 @@ def stated_quantity(answer: str) -> Quantity | None:
 
 def grade(texts: Sequence[str], golds: Sequence[Any], *, bare: bool = False, lenient: bool = False) -> list[Score]:
     """1 for each right reply and 0 for each wrong one; None where there is no gold."""
-    asked: dict[_Algebra, Future[bool]] = {}
     verdicts = [_judge(text, final_gold(gold), bare, lenient) for text, gold in zip(texts, golds, strict=True)]
-    for verdict in verdicts:
-        if isinstance(verdict, _Algebra) and verdict not in asked:
-            asked[verdict] = _symbolic.ask(verdict)
+    settled = _settle([verdict for verdict in verdicts if isinstance(verdict, _Algebra)])
     scores: list[Score] = []
     for verdict in verdicts:
-        try:
-            settled = asked[verdict].result(_HELPER_PATIENCE) if isinstance(verdict, _Algebra) else verdict
-            scores.append(None if settled is None else float(settled))
-        except (KitError, TimeoutError) as error:
-            scores.append(Failure(one_line(error)))
+        if isinstance(verdict, _Algebra):
+            scores.append(settled[verdict])
+        else:
+            scores.append(None if verdict is None else float(verdict))
     return scores
+
+
+def _settle(questions: Sequence[_Algebra]) -> dict[_Algebra, Score]:
+    distinct = list(dict.fromkeys(questions))
+    if not distinct:
+        return {}
+    try:
+        pairs = [tuple(question) for question in distinct]
+        results = _symbolic.call("compare", pairs, timeout=_WORKER_PATIENCE + 2 * len(pairs))
+    except KitError as error:
+        return dict.fromkeys(distinct, Failure(str(error)))
+    return {question: float(result) for question, result in zip(distinct, results, strict=True)}
 
 
 def _judge(text: str, gold: str | None, bare: bool, lenient: bool) -> bool | _Algebra | None:

@@ -1,6 +1,7 @@
 """Calling any reward function on a batch: built in or not, per batch or per sample, plain or async."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -8,6 +9,9 @@ import numbers
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
@@ -18,6 +22,7 @@ _SUPPLIED = {
     "prompt", "prompts", "completion", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
 }  # fmt: skip
 _starting = threading.Lock()
+_kept_open = contextlib.ExitStack()
 
 
 class Completion(str):
@@ -58,7 +63,7 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
     else:
         result = function(**_arguments(function, _whole(batch)))
     if any(map(inspect.isawaitable, result if isinstance(result, list) else [result])):
-        result = asyncio.run_coroutine_threadsafe(asyncio.wait_for(_awaited(result), timeout), _loop()).result()
+        result = _portal().call(_awaited_within, result, timeout)
     if isinstance(result, str | dict) or not isinstance(result, Iterable):
         raise UsageError(
             f"The reward {name} returned {shorten(repr(result), 60)}. With a `completions` parameter, return "
@@ -171,20 +176,23 @@ def _checked(name: str, value: Any) -> Score:
     return float(value)
 
 
+async def _awaited_within(result: Any, timeout: float | None) -> Any:
+    with anyio.fail_after(timeout):
+        return await _awaited(result)
+
+
 async def _awaited(result: Any) -> Any:
     if isinstance(result, list):
         return await asyncio.gather(*map(_awaited, result))
     return await result if inspect.isawaitable(result) else result
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole process: async clients stay bound to the loop that first ran them."""
+def _portal() -> BlockingPortal:
+    """One event loop for the whole process: async clients stay bound to the loop that first ran them."""
     with _starting:
-        return _started_loop()
+        return _started_portal()
 
 
 @functools.cache
-def _started_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def _started_portal() -> BlockingPortal:
+    return _kept_open.enter_context(start_blocking_portal())

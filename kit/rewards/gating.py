@@ -6,16 +6,16 @@ from kit.rewards.reward import Batch, Reward, Score
 
 
 def gate(reward: RewardFunction, *, when: RewardFunction, above: float = 0.0) -> Reward:
-    """`reward`, but it pays only where `when` scores over `above`.
+    """`reward`, but it counts only where `when` scores over `above`.
 
     A penalty passes through a closed gate: otherwise failing `when` would be a way to dodge it.
     """
     inner, condition = Bundle([reward, when])
 
-    def one(paid: Score, passed: Score) -> Score:
+    def one(earned: Score, passed: Score) -> Score:
         if not isinstance(passed, float):
             return passed
-        return min(paid, 0.0) if isinstance(paid, float) and passed <= above else paid
+        return min(earned, 0.0) if isinstance(earned, float) and passed <= above else earned
 
     def score(batch: Batch) -> list[Score]:
         return list(map(one, call(inner.name, reward, batch), call(condition.name, when, batch)))

@@ -4,14 +4,15 @@ import functools
 import json
 import os
 import re
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
 from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
 from kit.support.errors import KitError, UsageError, one_line
-from kit.support.helper import Helper
 from kit.support.text import redact, secret_variables, shorten
+from kit.support.worker import Worker
 
 _RUBRIC = "How well does the reply answer the question? If there is a reference answer, the reply must agree with it."
 _INSTRUCTIONS = (
@@ -22,7 +23,7 @@ NO_GRADE = "the judge gave no grade"
 _LONGEST_FIELD = 8000  # characters shown to a judge
 _GRADE = re.compile(r"\W*(?:(?:score|grade|rating)\W*)?([1-5])(?:\.0)?(?: ?(?:/|out of) ?5)?(?![\w/]|[.,-]\d)", re.I)
 # Local models run in a process of their own, since Unsloth rewrites the model classes in this one.
-_WORKER = "kit.engine.judge_worker"
+_WORKER = "kit.backends.judge_worker"
 
 
 def judge(
@@ -47,8 +48,7 @@ def judge(
 
     options = {"model": model, "url": url, "rubric": rubric}
     if url is None:
-        helper = Helper(_WORKER, "judge", model, device)
-        return _local("judge", lambda batch: [helper.ask(request) for request in requests(batch)], options, device)
+        return _local("judge", "grade", requests, options, device)
 
     address = urlsplit(url)
     if address.scheme not in ("http", "https") or "@" in address.netloc or address.query:
@@ -84,25 +84,29 @@ def judge(
 
 def reward_model(model: str, *, label: str | None = None, device: str = "auto") -> Reward:
     """A sequence classifier's score: its one logit, or the probability of `label` (by default, the last)."""
-    helper = Helper(_WORKER, "classifier", model, device, label or "")
 
-    def ask(batch: Batch) -> list[Future[float]]:
-        pairs = zip(batch.prompts, batch.texts, strict=True)
-        return [helper.ask([_fit(question_of(prompt)), _fit(text)]) for prompt, text in pairs]
+    def pairs(batch: Batch) -> list[tuple[str, str]]:
+        return [
+            (_fit(question_of(prompt)), _fit(text)) for prompt, text in zip(batch.prompts, batch.texts, strict=True)
+        ]
 
-    return _local("reward_model", ask, {"model": model, "label": label}, device)
+    return _local("reward_model", "classify", pairs, {"model": model, "label": label}, device, label=label)
 
 
-def _local(name: str, ask: Any, options: dict[str, Any], device: str) -> Reward:
-    def settle(answer: Future[float]) -> Score:
+def _local(
+    name: str, task: str, requests: Callable[[Batch], list[Any]], options: dict[str, Any], device: str, **more: Any
+) -> Reward:
+    worker = Worker(_WORKER)
+
+    def ask(request: Any) -> Score:
         try:
-            return answer.result()
+            return worker.call(task, options["model"], device, request, **more)
         except KitError as error:
             return Failure(str(error))
 
     return Reward(
         name,
-        lambda batch: [settle(answer) for answer in ask(batch)],
+        lambda batch: [ask(request) for request in requests(batch)],
         options,
         waits=True,
         is_judge=True,

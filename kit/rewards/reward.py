@@ -83,7 +83,7 @@ class Reward:
         self.gold = gold  # what it needs in `answer`: a final answer, or any text
         self.waits = waits  # it spends its time in another process, so others can run meanwhile
         self.is_judge = is_judge  # it needs a model, so the model-free checks leave it out
-        self.local_model = local_model  # a model that it loads on the card
+        self.local_model = local_model  # a model that it loads on the GPU
         self.parts = parts  # the rewards that it calls
 
     def __call__(

@@ -8,14 +8,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from kit.core.episodes import Scores
 from kit.recipe.bundle import Bundle, Member
 from kit.rewards.calling import call, is_per_sample, parts_of, waits
 from kit.rewards.deadline import in_background, within
 from kit.rewards.reward import Batch, Failure, Reward, Score
 from kit.support.errors import KitError, UsageError, one_line
-
-Scores = dict[str, float | None]
-"""One completion's unweighted score from each reward; None is an abstention."""
 
 _FAILING_BATCHES = 3  # in a row, before the run stops
 _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up

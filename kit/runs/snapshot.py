@@ -5,15 +5,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kit.recipe import Data, Recipe
+from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
+from kit.recipe.frozen import Part
 from kit.runs.files import to_json
 from kit.support.text import redact, shorten
 
 # None of these changes what is learnt. The data is compared by its fingerprint, so that it can move.
 _MAY_CHANGE = {
     "file", "data.source", "data.system", "data.encoding", "warm_start.data.source", "model.device",
-    "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every", "grpo.save_minutes",
-    "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name", "eval.every",
+    "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
+    "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
+    "eval.every",
+}  # fmt: skip
+_PARTS: dict[str, type[Part]] = {
+    "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
 }  # fmt: skip
 
 
@@ -31,8 +36,19 @@ def snapshot(recipe: Recipe, definitions: Mapping[str, str]) -> dict[str, Any]:
     return json.loads(redact(to_json(record)))
 
 
+def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record with the fields that were added after it was written. Their defaults keep what its run did."""
+    filled = dict(record)
+    for name, part in _PARTS.items():
+        if isinstance(record.get(name), dict):
+            added = {key: field for key, field in part.model_fields.items() if key not in record[name]}
+            defaults = json.loads(to_json({key: field.default for key, field in added.items()}))
+            filled[name] = with_defaults(record[name]) | defaults
+    return filled
+
+
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
-    before, after = dict(flatten(old)), dict(flatten(new))
+    before, after = dict(flatten(with_defaults(old))), dict(flatten(with_defaults(new)))
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}

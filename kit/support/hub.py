@@ -46,7 +46,7 @@ def model_json(name: str, filename: str, revision: str | None = None) -> dict[st
     try:
         return json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from None
+        raise UsageError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

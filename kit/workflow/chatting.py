@@ -4,13 +4,14 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kit.core.protocols import Decoding, Request
 from kit.data.chat import Messages
 from kit.data.prompts import frame
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.display import Block, Shown, Table
 from kit.support.errors import UsageError
-from kit.workflow.reloading import base_policy
+from kit.workflow.loaded import load_base_of
 from kit.workflow.run import RunLike, recorded_recipe
 
 
@@ -35,9 +36,10 @@ class Conversation:
         weights = folder.weights(checkpoint)
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
         with quietly(f"Loading {self._recipe.model.name}..."):
-            self._policy = base_policy(folder, self._recipe)
+            model = load_base_of(folder, self._recipe)
+            self._policy, self._sampler = model.policy, model.sampler
             self._policy.load(weights)
-        self._histories: dict[str, Messages] = {"text": [], **({"base": []} if base else {})}
+        self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
     def say(self, prompt: str) -> Answer:
         if not prompt.strip():
@@ -52,22 +54,17 @@ class Conversation:
                 return Answer(answer, self._reply(self._histories["base"], turn))
 
     def _reply(self, history: Messages, turn: dict[str, str]) -> str:
-        from kit.engine.sampling import Decoding
-
         recipe, chat = self._recipe, self._policy.chat
-        limit = recipe.grpo.max_prompt_tokens
         if chat.is_encoder_decoder:
             history.clear()
-        while (
-            len(ids := chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))) > limit
-            and history
-        ):
+
+        def encoded() -> list[int]:
+            return chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))
+
+        while history and len(encoded()) > recipe.grpo.max_prompt_tokens:
             del history[:2]  # the oldest exchange makes room
-        if self._policy.setup.uses_vllm and len(ids) >= recipe.grpo.context:
-            raise UsageError(f"That is {len(ids)} tokens, and this run's context is {recipe.grpo.context}. Shorten it.")
-        (sample,) = self._policy.sample(
-            [ids], 1, Decoding.of(recipe.grpo, recipe.eval.temperature), secrets.randbits(32)
-        )
+        ids, decoding = encoded(), Decoding.of(recipe.grpo, recipe.eval.temperature)
+        (sample,) = self._sampler.sample([Request(ids, decoding.max_new_tokens)], decoding, secrets.randbits(32))
         history += [turn, {"role": "assistant", "content": chat.decode(sample.ids)}]
         return history[-1]["content"]
 

@@ -5,9 +5,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
-from kit.data.prepare import Prompts
-from kit.data.sources import Row
+from kit.data.splits import Prompts
 from kit.evaluation.replies import reply_to
 from kit.evaluation.results import Evaluation, compare_replies
 from kit.recipe import Recipe
@@ -17,9 +17,9 @@ from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.errors import UsageError
+from kit.workflow.loaded import load_base_of
 from kit.workflow.opening import recipe_record
-from kit.workflow.preparing import chat_format_or_guess, require_answers_for_pass_at, start_judges
-from kit.workflow.reloading import base_policy
+from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pass_at, start_judges
 from kit.workflow.run import RunLike, recorded_recipe
 
 
@@ -57,12 +57,12 @@ def evaluate(
 
     with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
         start_judges(settings)
-        policy = base_policy(folder, settings)
-        stages = {"before": reply_to(policy, settings, rows)}
+        model = load_base_of(folder, settings)
+        stages = {"before": reply_to(model.collector(settings), settings, rows)}
         for stage, place in (("warm_start", folder.warm_start / "weights"), ("after", weights)):
             if place.exists():
-                policy.load(place)
-                stages[stage] = reply_to(policy, settings, rows)
+                model.policy.load(place)
+                stages[stage] = reply_to(model.collector(settings), settings, rows)
     record = compare_replies(stages) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     files.write_json(folder.path / "evals" / f"{datetime.now():%Y%m%d-%H%M%S}.json", record)

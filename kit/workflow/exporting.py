@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from kit.backends.unsloth_tables import mirror
 from kit.data.chat import ChatFormat
 from kit.report.handover import SYSTEM_PROMPT_FILE, model_card, modelfile
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
-from kit.support.helper import Helper
-from kit.support.mirrors import mirror
+from kit.support.worker import Worker
 from kit.workflow.run import RunLike, recorded_recipe
 
 FORMATS = ("adapter", "merged", "gguf")
@@ -71,26 +71,22 @@ def export(
     chat = dataclasses.replace(ChatFormat.load(base, model.revision, options), template=info["chat_template"])
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    with contextlib.closing(Helper("kit.engine.export_worker")) as helper, files.replacing(out) as partial:
-
-        def do(task: str, **arguments: Any) -> Any:
-            return helper.ask([task, arguments]).result()
-
+    with contextlib.closing(Worker("kit.backends.export_worker")) as worker, files.replacing(out) as partial:
         quantization = (quantization or "q4_k_m").lower()
         tools = _llama_cpp_tools(llama_cpp, quantization, install_llama_cpp) if format == "gguf" else []
-        tools = do("install_llama_cpp") if tools is None else tools
+        tools = worker.call("install_llama_cpp") if tools is None else tools
         if push:
             _upload(None, push, public)  # a refusal should come before the long part
         staged = partial / "merged" if format == "gguf" else partial
         staged.mkdir(parents=True)
         for place in {partial, staged}:
-            do("tokenizer", base=base, out=str(place), template=chat.template, source=source)
+            worker.call("tokenizer", base=base, out=str(place), template=chat.template, source=source)
         check = None
         if format == "adapter":
             for name in ("adapter_config.json", "adapter_model.safetensors"):
                 shutil.copyfile(weights / name, staged / name)
         else:
-            check = do(
+            check = worker.call(
                 "merged",
                 base=base,
                 weights=str(weights.resolve()),
@@ -101,7 +97,7 @@ def export(
             _stop_where_training_did(staged, chat)
         if format == "gguf":
             name, quantizer = f"model.{quantization}.gguf", None if quantization in _CONVERTED else tools[1]
-            do(
+            worker.call(
                 "gguf",
                 model=str(staged),
                 out=str(partial / name),

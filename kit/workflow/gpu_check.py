@@ -1,64 +1,145 @@
-"""`make gpu-check`: a few minutes of the real GPU path, with a result to paste into a bug report."""
+"""`make gpu-check`: each way of training on this GPU, tried for a few steps, in a table for a bug report."""
 
+import itertools
+import random
+import shutil
+import statistics
+import string
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
-from kit.checks.doctor import Doctor, Item, doctor
-from kit.recipe import load_recipe
+from kit.core.episodes import Episode, episodes_of
+from kit.core.protocols import Decoding
+from kit.planning import toy_model
+from kit.planning.doctor import Doctor, Item, doctor
+from kit.planning.plan import plan_to_run
+from kit.recipe import GRPO, Data, Lora, Model, Recipe
 from kit.runs.folder import RunFolder
-from kit.support.card import find_card
+from kit.runs.log import noise_to
 from kit.support.errors import KitError
+from kit.support.gpu import find_gpu
+from kit.support.worker import Worker
+from kit.workflow.loaded import load_model
+from kit.workflow.preflight import prepare
 from kit.workflow.training import train
 
-_SETTINGS = {
-    "model.name": "Qwen/Qwen2.5-0.5B-Instruct",
-    "model.bits": 4,
-    "data.system": "",  # so that the base model has something to unlearn: it answers in sentences
-    "data.held_out": 32,
-    "grpo.steps": 20,
-    "grpo.max_new_tokens": 32,
-    "grpo.beta": 0.01,
-    "grpo.steps_per_sample": 2,
-}
+# Unsloth offloads gradient checkpoints, as large models need, from a context of 512 and 2 million activations.
+_TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
+_STEPS = 4
+_ADAPTER_NOISE = 0.05
+_ALLOWED_GAP = 0.25  # between the sampler and the learner, as a share of what the adapter changes
+_TRIAL_SECONDS = 3600
 
 
-def gpu_check() -> Doctor:
+def gpu_check(model: str | None = None) -> Doctor:
+    """On a small model that it builds, unless one is named."""
     items = list(doctor(imports=False).items)
-    if not Doctor(items).is_healthy or find_card() is None:
-        reason = "there is no NVIDIA GPU" if Doctor(items).is_healthy else "of the errors above"
-        return Doctor([*items, Item("GPU check", "error", f"did not run, because {reason}")])
-    return Doctor([*items, *trial(Path(tempfile.mkdtemp(prefix="gpu-check-")), _SETTINGS)])
+    if not Doctor(items).is_healthy:
+        return Doctor([*items, Item("GPU check", "error", "did not run, because of the errors above")])
+    if find_gpu() is None:
+        return Doctor([*items, Item("GPU check", "error", "did not run, because there is no NVIDIA GPU")])
+
+    folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
+    model = model or str(toy_model.build(folder / "model", _TOY_WIDTH))
+    for sampler, bits in itertools.product(("vllm", "transformers"), (4, 16)):
+        name, out = f"{sampler}, {bits} bits", folder / f"{sampler}-{bits}"
+        print(f"Trying {name}...", file=sys.stderr)
+        worker = Worker(__name__)  # each in a process of its own, since vLLM never gives its memory back
+        try:
+            found = worker.call("trial", model, sampler, bits, out, timeout=_TRIAL_SECONDS)
+        except KitError as error:
+            found = [Item("training", "error", str(error), f"please report this, with {out / 'train.log'}")]
+        finally:
+            worker.close()
+        items += [Item(f"{name}: {item.name}", item.status, item.found, item.fix) for item in found]
+    if Doctor(items).is_healthy:
+        shutil.rmtree(folder)
+    return Doctor(items)
 
 
-def trial(out: Path, settings: dict[str, object]) -> Iterator[Item]:
-    started = time.monotonic()
+def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
+    recipe = _recipe(Model(model, bits=bits, sampler=sampler, lora=Lora(rank=16)))
     try:
-        metrics = train(load_recipe("demo", settings), out, check=False).metrics
-    except KitError as error:
-        yield Item("training", "error", str(error), f"attach {out / 'train.log'} to the report")
-        return
-    run = RunFolder(out)
-    info = run.info()
+        plan_to_run(recipe)
+    except KitError as error:  # this GPU cannot run this model so, and the plan knew
+        return [Item("training", "warning", f"not tried: {error}")]
+
+    started = time.monotonic()
+    metrics = train(recipe, out, check=False).metrics
+    info, report_it = RunFolder(out).info(), f"please report this, with {out / 'train.log'}"
+    updates = sum(bool(line["grad_norm"]) for line in metrics)
     speed = max(line["tokens_per_second"] or 0 for line in metrics)
-    yield Item(
-        "training",
-        "ok",
-        f"{len(metrics)} steps on {info['loaded_repository']} in {time.monotonic() - started:.0f} s; "
-        f"up to {speed:.0f} tokens/s",
+    trained = (
+        f"{updates} of {len(metrics)} steps had a finite gradient; {time.monotonic() - started:.0f} s, "
+        f"up to {speed:.0f} tokens/s"
     )
-    yield Item(
-        "peak memory",
-        "ok",
-        "{measured_peak_gib:.1f} GiB, against an estimate of {estimated_peak_gib:.1f}".format(**info["memory"]),
+    measured, estimated = info["memory"]["measured_peak_gib"], info["memory"]["estimated_peak_gib"]
+    memory = f"{measured:.1f} GiB, against an estimate of {estimated:.1f}"
+    with noise_to(out / "train.log"):
+        base_gap, adapted_gap, effect = _gaps(recipe, out)
+
+    def agreement(name: str, gap: float) -> Item:
+        found = f"the sampler's log-probabilities are {gap:.4f} from the learner's; an adapter moves them {effect:.4f}"
+        return Item(name, "ok", found) if gap < _ALLOWED_GAP * effect else Item(name, "error", found, report_it)
+
+    return [
+        Item("training", "ok", trained) if updates else Item("training", "error", trained, report_it),
+        Item("peak memory", "ok" if measured <= 1.1 * estimated else "warning", memory),
+        agreement("without an adapter", base_gap),
+        agreement("with an adapter", adapted_gap),
+    ]
+
+
+def _recipe(model: Model) -> Recipe:
+    pick = random.Random(0)
+    # Random letters and digits take many tokens in any tokenizer, and a prompt that takes too many is shortened.
+    prompts = ["".join(pick.choices(string.ascii_letters + string.digits, k=4 * _PROMPT_TOKENS)) for _ in range(16)]
+
+    def low_ids(completion: str, completion_ids: Sequence[int]) -> float:
+        return -statistics.fmean(completion_ids)
+
+    return Recipe(
+        model=model,
+        data=Data(prompts, held_out=0, shorten=True),
+        rewards=[low_ids],
+        grpo=GRPO(
+            steps=_STEPS,
+            group_size=2,
+            prompts_per_step=8,
+            max_prompt_tokens=_PROMPT_TOKENS,
+            max_new_tokens=_NEW_TOKENS,
+            num_iterations=2,
+            beta=0.01,
+        ),
     )
 
-    # Greedy replies can differ by rounding alone, so most of them must.
-    pairs = list(zip(run.replies("before"), run.replies("after"), strict=True))
-    changed = sum(before["text"] != after["text"] for before, after in pairs)
-    found = f"the adapter changed {changed} of {len(pairs)} greedy replies"
-    if 2 * changed > len(pairs):
-        yield Item("vLLM sees the adapter", "ok", found)
-    else:
-        yield Item("vLLM sees the adapter", "error", found, f"please report this, with {out / 'train.log'}")
+
+def _gaps(recipe: Recipe, out: Path) -> tuple[float, float, float]:
+    """Mean differences in log-probability: the sampler's from the learner's without an adapter and with one, and
+    what that adapter changes. The adapter is random, so that nothing depends on what a few steps can learn."""
+    prepared = prepare(plan_to_run(recipe))
+    model = load_model(prepared.plan, prepared.chat)
+    learner = model.learner(recipe.grpo, model.policy.initial, out)
+
+    def sample() -> list[Episode]:
+        rows = prepared.prompts.first(4)
+        return episodes_of(model.collector(recipe).collect(rows, 2, Decoding.of(recipe.grpo), 0).groups)
+
+    def computed(episodes: list[Episode], of_reference: bool) -> list[list[float]]:
+        return learner.log_probs([[episode] for episode in episodes], of_reference)
+
+    plain = sample()
+    base_gap = _mean_gap([episode.sampler_log_probs for episode in plain], computed(plain, of_reference=True))
+    model.policy.perturb(_ADAPTER_NOISE)
+    adapted = sample()
+    with_adapter = computed(adapted, of_reference=False)
+    adapted_gap = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
+    return base_gap, adapted_gap, _mean_gap(with_adapter, computed(adapted, of_reference=True))
+
+
+def _mean_gap(ours: list[list[float]], theirs: list[list[float]]) -> float:
+    pairs = zip(itertools.chain(*ours), itertools.chain(*theirs), strict=True)
+    return statistics.fmean(abs(one - other) for one, other in pairs)

@@ -8,32 +8,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.checks.findings import Check, Finding
-from kit.checks.plan import Plan, make_plan, plan_to_run
 from kit.checks.rewards import model_free
 from kit.checks.sampled import with_samples
-from kit.checks.shapes import shape_of
-from kit.data.prepare import Prompts
-from kit.engine import loading
+from kit.core.protocols import Decoding
+from kit.data.splits import Prompts
+from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run
+from kit.planning.shapes import shape_of
 from kit.recipe.files import RecipeLike, load_recipe
-from kit.rewards.scoring import Scorer
 from kit.runs.log import quietly
-from kit.support.card import Card, find_card, named_card
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, UsageError
+from kit.support.gpu import GPU, named_gpu
 from kit.support.text import shorten
-from kit.workflow.preparing import chat_format_or_guess, prepare, start_judges
+from kit.workflow.loaded import load_model
+from kit.workflow.preflight import chat_format_or_guess, prepare, start_judges
 
 _LENGTH_SAMPLE = 2000
 
 
 def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None) -> Plan:
-    """Whether a recipe fits this machine, a card by name, or so many GiB. It needs only config.json."""
+    """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json."""
     recipe = load_recipe(recipe)
     if vram is not None and (gpu or not 0 < vram < 10_000):
-        raise UsageError("Give either --gpu with a card's name, or --vram with its memory in GiB, such as 24.")
+        raise UsageError("Give either --gpu with a GPU's name, or --vram with its memory in GiB, such as 24.")
     if gpu or vram:
-        return make_plan(recipe, named_card(gpu) if gpu else Card("a card", vram or 0))
-    return make_plan(recipe, None if recipe.model.device == "cpu" else find_card())
+        return make_plan(recipe, named_gpu(gpu) if gpu else GPU("a GPU", vram or 0))
+    return make_plan(recipe, gpu_for(recipe))
 
 
 def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
@@ -45,7 +45,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         chat, warnings = chat_format_or_guess(recipe)
         positions = None
         with contextlib.suppress(KitError):  # the warning above has said why
-            positions = shape_of(recipe.model.name, 16, on_card=False, revision=recipe.model.revision).positions
+            positions = shape_of(recipe.model.name, 16, on_gpu=False, revision=recipe.model.revision).positions
         notes = [Finding("warning", None, warning) for warning in warnings]
         return Check([*notes, *model_free(recipe, Prompts(recipe, chat), chat, positions)])
 
@@ -53,17 +53,11 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
     findings = prepared.findings()
     with quietly(f"Loading {recipe.model.name}, and sampling {groups} groups..."):
         start_judges(recipe)
-        policy = loading.load(recipe.model, recipe.grpo, prepared.plan.budget.setup, prepared.chat)
-
-        from kit.engine.rollouts import make_groups
-        from kit.engine.sampling import Decoding
-
+        loaded, grpo = load_model(prepared.plan, prepared.chat), recipe.grpo
         if prepared.adapter:
-            policy.load(prepared.adapter)
-        scorer, grpo = Scorer(recipe.rewards, recipe.grpo.reward_timeout), recipe.grpo
-        sampled = make_groups(
-            policy, scorer, prepared.prompts.first(groups), grpo.group_size, Decoding.of(grpo), grpo.seed
-        )
+            loaded.policy.load(prepared.adapter)
+        rows = prepared.prompts.first(groups)
+        sampled = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), grpo.seed).groups
     return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
 
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kit.checks.doctor import installed, tested_versions
 from kit.data.prompts import system_prompt
+from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
 from kit.rewards.calling import describe
 from kit.runs import files
@@ -15,7 +15,7 @@ from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, snapshot
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
-from kit.workflow.preparing import Prepared
+from kit.workflow.preflight import Prepared
 
 _RUNS = Path("runs")
 
@@ -49,7 +49,7 @@ def recipe_record(recipe: Recipe) -> dict[str, Any]:
 
 def begin(run: RunFolder, prepared: Prepared) -> bool:
     """Write or renew run.json. False when the run is already complete."""
-    recipe, budget = prepared.recipe, prepared.plan.budget
+    recipe, plan = prepared.recipe, prepared.plan
     fingerprints = [prompts.fingerprint for prompts in (prepared.prompts, prepared.examples) if prompts]
     identity = {
         "recipe": recipe_record(recipe),
@@ -64,7 +64,7 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
             _refuse_changes(run, old, identity)
             if old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps:
                 return False
-    card = budget.setup.card
+    gpu = plan.backend.gpu
     run.update(
         status="running",
         error=None,
@@ -81,11 +81,11 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
             "dropped": prepared.prompts.dropped,
         },
         device={
-            "name": card.name if card else "cpu",
-            "driver": card and card.driver,
-            "precision": budget.setup.precision,
+            "name": gpu.name if gpu else "cpu",
+            "driver": gpu and gpu.driver,
+            "precision": plan.budget.setup.precision,
         },
-        plan=prepared.plan.as_json(),
+        plan=plan.as_json(),
         versions={package: installed(package) for package in ["grpo-kit", *tested_versions()]},
     )
     if recipe.file and recipe.file.is_file() and recipe.file != run.recipe_file.resolve():

@@ -1,42 +1,50 @@
 """A run from its loaded model on: evaluate, warm up, train, evaluate. Each part is skipped if it is on disk.
 
-Every process of a launch runs this in step. The first has the real run folder and tells the others what is
-in it; theirs is a scratch folder, and gets no weights.
+Every rank of a launch runs this in step. Rank 0 has the real run folder and tells the others what is in it;
+theirs is a scratch folder, and gets no weights.
 """
 
 import contextlib
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
-from kit.engine import ranks
-from kit.engine.feeds import ExampleFeed, RolloutFeed
-from kit.engine.policy import Policy, Weights
-from kit.engine.rollouts import Group
-from kit.engine.stage import Stage
+from kit.core.episodes import Group
 from kit.evaluation.replies import reply_to
 from kit.evaluation.results import Reply, compare_replies, headline_of
 from kit.recipe import GRPO
 from kit.report.live import View
-from kit.rewards.scoring import Scorer, mean
+from kit.rewards.scoring import mean
 from kit.runs import files
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError
-from kit.workflow.preparing import Prepared
-from kit.workflow.records import rollout_lines, step_metrics
+from kit.training.loop import Step, grpo_steps, supervised_steps
+from kit.training.rounds import Progress
+from kit.training.saving import Saver
+from kit.training.update import Updater
+from kit.workflow.loaded import LoadedModel
+from kit.workflow.preflight import Prepared
+from kit.workflow.records import gauges, rollout_lines, step_metrics, update_metrics
 from kit.workflow.stopping import Stopper
 
-Record = Callable[[list[Group], dict[str, Any]], None]
+if TYPE_CHECKING:
+    from kit.backends.policy import Weights
+
+Metrics = dict[str, Any]
+_SHARED_WITH_WARM_START = {
+    "seed", "optim", "max_grad_norm", "micro_batch", "save_every", "save_minutes", "max_new_tokens",
+}  # fmt: skip
 
 
 class Pipeline:
-    def __init__(self, prepared: Prepared, policy: Policy, run: RunFolder, view: View, stopper: Stopper) -> None:
-        self._prepared, self._recipe, self._policy = prepared, prepared.recipe, policy
+    def __init__(self, prepared: Prepared, model: LoadedModel, run: RunFolder, view: View, stopper: Stopper) -> None:
+        self._prepared, self._recipe, self._model = prepared, prepared.recipe, model
+        self._policy, self._ranks = model.policy, model.policy.ranks
         self._run, self._view, self._stopper = run, view, stopper
-        self._writes = ranks.index() == 0
         self._held_out = prepared.prompts.held_out
+        self._watch = Watch()
         self._step = 0
         self._warned: set[str] = set()
 
@@ -48,148 +56,129 @@ class Pipeline:
         self._warned = {event.get("topic") or event["message"] for event in self._run.events("warning")}
         for note in notes:
             self._warn(note)
+
         stages = {"before": self._replies("before")}
         reference = self._policy.initial
         if self._prepared.examples or self._prepared.adapter:
-            reference = self._warm_start()
+            self._warm_start()
+            reference = self._policy.copy_weights()
             stages["warm_start"] = self._replies("warm_start")
         self._train(reference, start)
-        if self._writes:
-            with files.replacing(self._run.final_weights) as folder:
-                self._policy.save(folder)
+        self._save_weights(self._run.final_weights)
         if self._held_out:
             stages["after"] = self._replies("after", reuse=False)
             decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
             files.write_json(self._run.eval_file, compare_replies(stages) | decoding)
 
-    def _warm_start(self) -> Weights:
-        """Leaves the policy at the warm-started weights, which become the KL reference."""
+    def _warm_start(self) -> None:
+        """Leaves the policy at the warm-started weights."""
         folder, settings, examples = self._run.warm_start, self._recipe.warm_start, self._prepared.examples
-        if ranks.from_first((folder / "weights").exists()):
+        if self._ranks.broadcast((folder / "weights").exists()):
             self._policy.load(folder / "weights")
-            return self._policy.copy_weights()
+            return
         if self._prepared.adapter:
             self._policy.load(self._prepared.adapter)
         if settings and examples:
-            shared = {"seed", "optim", "max_grad_norm", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
             grpo = GRPO(
                 steps=settings.steps,
                 learning_rate=settings.learning_rate,
                 warmup_steps=settings.steps // 10,
-                **self._recipe.grpo.model_dump(include=shared),
+                **self._recipe.grpo.model_dump(include=_SHARED_WITH_WARM_START),
             )
-            stage = Stage(
-                self._policy, grpo, ExampleFeed(self._policy, examples, settings.batch_size), folder, self._warn
-            )
-            checkpoints = Checkpoints(folder / "checkpoints")
-            self._steps(
-                "Warm start",
-                stage,
-                grpo,
-                checkpoints,
-                self._latest(checkpoints),
-                lambda _, metrics: self._view.step(metrics),
-            )
-        if self._writes:
-            folder.mkdir(exist_ok=True)
-            with files.replacing(folder / "weights") as partial:
-                self._policy.save(partial)
-            files.remove(folder / "checkpoints")
-        return self._policy.copy_weights()
 
-    def _train(self, reference: Weights, start: int | None) -> None:
-        recipe, run = self._recipe, self._run
-        feed = RolloutFeed(
-            self._policy,
-            self._prepared.prompts,
-            Scorer(recipe.rewards, recipe.grpo.reward_timeout),
-            recipe.grpo,
-            reference,
-        )
-        watch = Watch()
+            def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
+                return supervised_steps(examples, self._policy.chat, updater, grpo.steps, settings.batch_size, progress)
+
+            def record(step: Step) -> Metrics:
+                self._view.step(metrics := update_metrics(step))
+                return metrics
+
+            start = self._latest(Checkpoints(folder / "checkpoints"))
+            self._take_steps("Warm start", grpo, self._policy.initial, folder, start, steps, record)
+        self._save_weights(folder / "weights")
+        files.remove(folder / "checkpoints")
+
+    def _train(self, reference: "Weights", start: int | None) -> None:
+        grpo, run, prompts = self._recipe.grpo, self._run, self._prepared.prompts
         for metrics in files.read_lines(run.metrics_file):
-            watch(metrics)
+            self._watch(metrics)
             self._view.remember(metrics)
-
-        def record(groups: list[Group], metrics: dict[str, Any]) -> None:
-            self._step = step = metrics["step"]
-            metrics |= step_metrics(groups, feed, metrics["seconds"])
-            if recipe.eval.every and step % recipe.eval.every == 0 and self._held_out:
-                metrics |= self._progress()
-            if feed.is_first_use:
-                files.append_lines(run.rollouts_file, rollout_lines(step, groups))
-                for group in [*groups, *feed.discarded]:
-                    for rollout in group.rollouts:
-                        self._log_failures(rollout.failures, group.row["prompt"], rollout.text)
-            files.append_lines(run.metrics_file, [metrics])
-            self._view.step(metrics, groups[-1].rollouts[-1].text)
-            for topic, message in watch(metrics).items():
-                self._warn(message, topic)
-
-        stage = Stage(self._policy, recipe.grpo, feed, run.path, self._warn)
         self._step = start or 0
-        if self._step < recipe.grpo.steps:  # with more steps, these would describe an earlier end
+        if self._step < grpo.steps:  # with more steps, these would describe an earlier end
             for outdated in (run.eval_file, run.replies_file("after"), run.final_weights):
                 files.remove(outdated)
-        self._steps("Training", stage, recipe.grpo, run.checkpoints, start, record)
 
-    def _steps(
-        self, name: str, stage: Stage, grpo: GRPO, checkpoints: Checkpoints, start: int | None, record: Record
+        def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
+            collector, setup = self._model.collector(self._recipe), self._model.plan.budget.setup
+            return grpo_steps(prompts, collector, updater, grpo, setup.steps_per_sample, progress)
+
+        self._take_steps("Training", grpo, reference, run.path, start, steps, self._record)
+
+    def _take_steps(
+        self,
+        title: str,
+        grpo: GRPO,
+        reference: "Weights",
+        folder: Path,
+        start: int | None,
+        steps: Callable[[Updater, Progress], Iterator[Step]],
+        record: Callable[[Step], Metrics],
     ) -> None:
-        if start is not None:
-            stage.restore(checkpoints.path(start))
-            self._view.say(f"Resuming from step {start}.")
-        unsaved: list[dict[str, Any]] = []
-        saved_at = time.monotonic()
+        """From the checkpoint `start` under `folder`, or from the beginning, to the last step."""
+        with contextlib.closing(self._model.learner(grpo, reference, folder)) as learner:
+            saver = Saver(Checkpoints(folder / "checkpoints"), learner, self._ranks, grpo, self._run.sync)
+            progress, micro_batch = Progress(), self._model.plan.budget.setup.micro_batch
+            if start is not None:
+                progress, shrunk_to = saver.restore(start)
+                micro_batch = grpo.micro_batch or min(micro_batch, shrunk_to)
+                self._view.say(f"Resuming from step {start}.")
+            updater = Updater(learner, self._ranks, grpo, micro_batch, self._warn)
 
-        def save() -> None:
-            nonlocal saved_at
-            if self._writes:
-                self._run.sync()  # a checkpoint must never be ahead of the logs
-                scores = {"reward": mean(m.get("reward") for m in unsaved), "held_out": unsaved[-1].get("held_out")}
-                with checkpoints.writing(stage.step, **scores) as folder:
-                    stage.save(folder)
-                checkpoints.prune(grpo.keep_checkpoints)
-            unsaved.clear()
-            saved_at = time.monotonic()
+            self._view.phase(title, grpo.steps)
+            with self._stopper.between_steps(), saver.saving_on_error():
+                for step in steps(updater, progress):
+                    metrics = record(step)
+                    must_stop = any(self._ranks.all_gather(self._stopper.is_asked))
+                    saver.after(step, metrics, must_save=must_stop)
+                    learner.report(gauges(metrics))
+                    if must_stop:
+                        raise KeyboardInterrupt
 
-        def after_step(groups: list[Group], metrics: dict[str, Any]) -> None:
-            record(groups, metrics)
-            unsaved.append(metrics)
-            must_stop = any(ranks.gather(self._stopper.is_asked))
-            is_due = stage.step % grpo.save_every == 0 or time.monotonic() - saved_at > 60 * grpo.save_minutes
-            if must_stop or is_due or stage.step == grpo.steps or "held_out" in metrics:
-                save()
-            if must_stop:
-                raise KeyboardInterrupt
+    def _record(self, step: Step) -> Metrics:
+        self._step = step.progress.step
+        metrics, every = step_metrics(step), self._recipe.eval.every
+        if every and self._step % every == 0 and self._held_out:
+            metrics |= self._held_out_metrics()
+        if step.is_first_use:
+            files.append_lines(self._run.rollouts_file, rollout_lines(self._step, step.groups))
+            self._log_group_failures([*step.groups, *(step.collected.discarded if step.collected else [])])
+        files.append_lines(self._run.metrics_file, [metrics])
+        self._view.step(metrics, step.groups[-1].episodes[-1].text)
+        for topic, message in self._watch(metrics).items():
+            self._warn(message, topic)
+        return metrics
 
-        self._view.phase(name, grpo.steps)
-        self._stopper.can_wait = True
-        try:
-            stage.run(after_step)
-        except Exception:
-            if stage.can_save and unsaved and unsaved[-1]["step"] == stage.step:
-                with contextlib.suppress(Exception):  # the first error is the one to report
-                    save()
-            raise
-        finally:
-            self._stopper.can_wait = False
+    def _save_weights(self, folder: Path) -> None:
+        if self._ranks.rank == 0:
+            folder.parent.mkdir(exist_ok=True)
+            with files.replacing(folder) as partial:
+                self._policy.save(partial)
 
     def _replies(self, stage: str, reuse: bool = True) -> list[Reply]:
         if not self._held_out:
             return []
-        if reuse and (replies := ranks.from_first(self._run.replies(stage))):
+        if reuse and (replies := self._ranks.broadcast(self._run.replies(stage))):
             return replies
         self._view.phase(f"Scoring {len(self._held_out)} held-out prompts ({stage.replace('_', ' ')})")
-        replies = reply_to(self._policy, self._recipe, self._held_out)
+        replies = reply_to(self._model.collector(self._recipe), self._recipe, self._held_out)
         for reply in replies:
             self._log_failures(reply["failures"], reply["prompt"], reply["text"])
         files.write_lines(self._run.replies_file(stage), replies)
         return replies
 
-    def _progress(self) -> dict[str, Any]:
+    def _held_out_metrics(self) -> Metrics:
         try:
-            replies = reply_to(self._policy, self._recipe, self._held_out)
+            replies = reply_to(self._model.collector(self._recipe), self._recipe, self._held_out)
         except KitError as error:  # the step is done, and must not be lost to a look at its result
             self._warn(f"An evaluation during training was skipped. {error}")
             return {}
@@ -197,7 +186,13 @@ class Pipeline:
         return {"held_out": mean(reply[headline_of(reply)] for reply in replies), "held_out_rewards": by_reward}
 
     def _latest(self, checkpoints: Checkpoints) -> int | None:
-        return ranks.from_first(checkpoints.latest(lambda message: self._view.say(f"Warning: {message}", "yellow")))
+        latest = checkpoints.latest(lambda message: self._view.say(f"Warning: {message}", "yellow"))
+        return self._ranks.broadcast(latest)
+
+    def _log_group_failures(self, groups: list[Group]) -> None:
+        for group in groups:
+            for episode in group.episodes:
+                self._log_failures(episode.failures, group.row["prompt"], episode.text)
 
     def _log_failures(self, failures: dict[str, str], prompt: Any, text: str) -> None:
         for name, reason in failures.items():

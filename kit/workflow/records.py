@@ -1,48 +1,64 @@
 """The lines that a step adds to metrics.jsonl and rollouts.jsonl."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kit.core.episodes import Group, episodes_of
 from kit.evaluation.groups import summarise
 from kit.rewards.scoring import mean
-
-if TYPE_CHECKING:
-    from kit.engine.feeds import RolloutFeed
-    from kit.engine.rollouts import Group
+from kit.training.collect import Collected
+from kit.training.loop import Step
 
 
-def step_metrics(groups: Sequence["Group"], feed: "RolloutFeed", seconds: float) -> dict[str, Any]:
-    effort = feed.effort
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    metrics = summarise(groups) | {
-        "sample_seconds": effort.sample_seconds,
-        "score_seconds": effort.score_seconds,
-        "update_seconds": seconds - effort.sample_seconds - effort.score_seconds,
-        "tokens_per_second": effort.tokens / effort.sample_seconds if effort.tokens else None,
-        "reward_failures": sum(len(rollout.failures) for rollout in rollouts),
-        "replaced_groups": len(feed.discarded),
+def update_metrics(step: Step) -> dict[str, Any]:
+    update = dataclasses.asdict(step.update)
+    if step.update.kl is None:
+        del update["kl"]
+    return {"step": step.progress.step, **update, "seconds": step.seconds}
+
+
+def step_metrics(step: Step) -> dict[str, Any]:
+    collected, episodes = step.collected or Collected([]), episodes_of(step.groups)
+    tokens = sum(episode.length for episode in episodes_of([*collected.groups, *collected.discarded]))
+    metrics = update_metrics(step) | summarise(step.groups)
+    metrics |= {
+        "sample_seconds": collected.sample_seconds,
+        "score_seconds": collected.score_seconds,
+        "update_seconds": step.seconds - collected.sample_seconds - collected.score_seconds,
+        "tokens_per_second": tokens / collected.sample_seconds if tokens else None,
+        "reward_failures": sum(len(episode.failures) for episode in episodes),
+        "replaced_groups": len(collected.discarded),
     }
-    for name, value in rollouts[0].logged.items():
+    for name, value in episodes[0].logged.items():
         if isinstance(value, int | float):
-            metrics[f"logged/{name}"] = mean(rollout.logged.get(name) for rollout in rollouts)
+            metrics[f"logged/{name}"] = mean(episode.logged.get(name) for episode in episodes)
     return metrics
 
 
-def rollout_lines(step: int, groups: Sequence["Group"]) -> Iterator[dict[str, Any]]:
+def gauges(metrics: dict[str, Any]) -> dict[str, float]:
+    """A step's metrics as TensorBoard and its like take them."""
+    flat = metrics | {f"rewards/{name}": value for name, value in metrics.get("rewards", {}).items()}
+    return {name: value for name, value in flat.items() if isinstance(value, float)}
+
+
+def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
-        others = {name: value for name, value in group.row.items() if name not in ("prompt", "answer")}
-        for position, rollout in enumerate(group.rollouts):
-            yield {
+        for position, episode in enumerate(group.episodes):
+            line = {
                 "step": step,
                 "group": index,
                 "prompt": group.row["prompt"],
                 "answer": group.row.get("answer"),
-                "text": rollout.text,
-                "rewards": rollout.scores,
-                "reward": rollout.reward,
-                "advantage": rollout.advantage,
-                "cut_off": rollout.cut_off,
-                "length": len(rollout.ids),
-                **({"logged": rollout.logged} if rollout.logged else {}),
-                **({"columns": others} if position == 0 else {}),  # once a group, since they can be long
+                "text": episode.text,
+                "rewards": episode.scores,
+                "reward": episode.reward,
+                "advantage": episode.advantage,
+                "cut_off": episode.is_truncated,
+                "length": episode.length,
             }
+            if episode.logged:
+                line["logged"] = episode.logged
+            if position == 0:  # once a group, since they can be long
+                line["columns"] = {name: value for name, value in group.row.items() if name not in ("prompt", "answer")}
+            yield line

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kit.core.episodes import Row
 from kit.data import sources
 from kit.data.columns import expected_names, named, optional_columns
 from kit.data.prompts import Dropped, turns_of
-from kit.data.sources import Row
 from kit.recipe import Data, Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.rewards.calling import require_columns
@@ -18,7 +18,7 @@ from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.display import Block, Note, Shown, Table, number
 from kit.support.errors import UsageError
-from kit.workflow.preparing import chat_format_or_guess
+from kit.workflow.preflight import chat_format_or_guess
 
 _TEXT_COLUMNS = ("completion", "text", "reply", "response", "output")
 _AT_ONCE = 256

@@ -12,7 +12,7 @@ class Stopper:
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.is_asked = False
-        self.can_wait = False
+        self._can_wait = False
         self._say = say
 
     @contextlib.contextmanager
@@ -23,10 +23,19 @@ class Stopper:
                     undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
             yield
 
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """While this lasts, the first signal only sets `is_asked`."""
+        self._can_wait = True
+        try:
+            yield
+        finally:
+            self._can_wait = False
+
     def _on_signal(self, number: int, _: object) -> None:
         if self.is_asked and number == signal.SIGTERM:  # launchers pass on a signal that we also get ourselves
             return
-        if self.is_asked or not self.can_wait:
+        if self.is_asked or not self._can_wait:
             self.is_asked = True
             raise KeyboardInterrupt
         self.is_asked = True

@@ -11,11 +11,10 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from kit.checks.plan import plan_to_run
 from kit.data.examples import HELD_OUT
-from kit.engine import loading
-from kit.engine.settings import optimizer_of
 from kit.evaluation.results import Evaluation
+from kit.planning.doctor import build_tools
+from kit.planning.plan import plan_to_run, without_vllm
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.live import View
 from kit.report.page import write_report
@@ -25,7 +24,9 @@ from kit.runs.log import noise_to
 from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
 from kit.support.hub import is_disk_full
 from kit.workflow import opening
-from kit.workflow.preparing import Prepared, prepare, start_judges
+from kit.workflow.loaded import load_model
+from kit.workflow.pipeline import Pipeline
+from kit.workflow.preflight import Prepared, prepare, start_judges
 from kit.workflow.run import Run
 from kit.workflow.stopping import Stopper
 
@@ -46,13 +47,13 @@ def train_from_command(
 ) -> Run:
     """`command` is the command line so far, from which the one that resumes is made."""
     recipe = load_recipe(source)
-    processes, is_first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    processes, is_rank_0 = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
     if recipe.grpo.prompts_per_step < processes:
         raise UsageError(
             f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
         )
     with contextlib.ExitStack() as held:
-        if is_first:
+        if is_rank_0:
             run = opening.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
@@ -64,7 +65,7 @@ def train_from_command(
             how = f"kit.train(recipe, {str(run.path)!r}, resume=True)"
             if command:
                 how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
-            _carry_out(prepared, run, notes, is_first, how)
+            _carry_out(prepared, run, notes, is_rank_0, how)
         elif processes > 1:  # the others are waiting for this one, and the launcher ends them only on an error
             raise UsageError(_COMPLETE)
         else:
@@ -102,13 +103,17 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if plan.verdict == "tight":
         notes.append(f"Memory is tight. {plan.advice}")
-    if recipe.grpo.optim and (optimizer := optimizer_of(recipe.grpo, plan.budget.setup)) != recipe.grpo.optim:
-        notes.append(f"{recipe.grpo.optim} needs a GPU, so this run uses {optimizer}.")
+    if recipe.grpo.optim not in (None, plan.budget.setup.optimizer):
+        notes.append(f"{recipe.grpo.optim} needs a GPU, so this run uses {plan.budget.setup.optimizer}.")
+    if plan.why_not_vllm:
+        notes.append(without_vllm(plan.why_not_vllm))
+    if plan.backend.gpu:
+        notes += [f"{item.name}: {item.found}. To fix it: {item.fix}" for item in build_tools() if item.fix]
     return notes
 
 
 def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: bool, resume_with: str) -> None:
-    recipe, setup = prepared.recipe, prepared.plan.budget.setup
+    recipe = prepared.recipe
     with noise_to(run.log_file) as visible, View(visible if is_shown else io.StringIO()) as view:
         stopper = Stopper(view.say)
         try:
@@ -116,12 +121,9 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
                 view.say(_introduction(prepared, run))
                 view.phase(f"Loading {recipe.model.name}")
                 start_judges(recipe)
-                policy = loading.load(recipe.model, recipe.grpo, setup, prepared.chat)
-                run.update(loaded_repository=policy.repository)
-
-                from kit.workflow.pipeline import Pipeline  # only now, after Unsloth
-
-                Pipeline(prepared, policy, run, view, stopper).run(notes)
+                model = load_model(prepared.plan, prepared.chat)
+                run.update(loaded_repository=model.policy.repository)
+                Pipeline(prepared, model, run, view, stopper).run(notes)
                 _close(run, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)
@@ -136,11 +138,11 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
 
 
 def _introduction(prepared: Prepared, run: RunFolder) -> str:
-    setup, prompts = prepared.plan.budget.setup, prepared.prompts
+    gpu, prompts = prepared.plan.backend.gpu, prepared.prompts
     size = "generated" if prompts.training_size is None else f"{prompts.training_size:,}"
     dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in prompts.dropped.items() if count)
     return (
-        f"{prepared.recipe.name} on {setup.card.name if setup.card else 'the CPU'}, in {run.path}\n"
+        f"{prepared.recipe.name} on {gpu.name if gpu else 'the CPU'}, in {run.path}\n"
         f"Prompts: {size} to train on, {len(prompts.held_out)} held out{dropped}"
     )
 

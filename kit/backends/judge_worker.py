@@ -1,0 +1,73 @@
+"""The worker behind a local judge or reward model. Each model is loaded on its first call, and stays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from kit.data.chat import ChatFormat
+from kit.support import hub
+from kit.support.errors import UsageError
+from kit.support.gpu import local_rank
+
+
+@torch.no_grad()
+def grade(name: str, device: str, messages: Any) -> float:
+    return _judge(name, device)(messages)
+
+
+@torch.no_grad()
+def classify(name: str, device: str, pair: tuple[str, str], label: str | None) -> float:
+    return _classifier(name, device, label or "")(pair)
+
+
+def _load(kind: Any, name: str, device: str) -> Any:
+    if device == "auto":
+        device = f"cuda:{local_rank()}" if torch.cuda.is_available() else "cpu"
+    is_mixed = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+    try:
+        return kind.from_pretrained(name, dtype=torch.bfloat16 if is_mixed else torch.float32).to(device).eval()
+    except Exception as error:
+        raise hub.explain(error, "model", name) from error
+
+
+@functools.cache
+def _judge(name: str, device: str) -> Callable[[Any], float]:
+    """The expected grade over the five digits: one forward pass, never unreadable, and rarely tied."""
+    chat = ChatFormat.load(name, template_options={"enable_thinking": False})
+    model = _load(transformers.AutoModelForCausalLM, name, device)
+    assert chat.backend
+    digits = [chat.backend.encode(digit, add_special_tokens=False).ids[-1] for digit in "12345"]
+
+    def expected_grade(messages: Any) -> float:
+        ids = torch.tensor([chat.encode(messages)], device=model.device)
+        chances = model(input_ids=ids, logits_to_keep=1).logits[0, -1, digits].float().softmax(0).cpu()
+        return float(chances @ torch.linspace(0, 1, len(digits)))
+
+    return expected_grade
+
+
+@functools.cache
+def _classifier(name: str, device: str, label: str) -> Callable[[Any], float]:
+    model = _load(transformers.AutoModelForSequenceClassification, name, device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    labels = {text.lower(): int(index) for index, text in model.config.id2label.items()}
+    if label and label.lower() not in labels:
+        raise UsageError(f"{name} has no label {label!r}. It has: {', '.join(labels)}.")
+    longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
+    encode = functools.partial(tokenizer, truncation=True, max_length=longest, return_tensors="pt")
+
+    def score(pair: Any) -> float:
+        question, reply = pair
+        if tokenizer.chat_template:
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+            tokenizer.truncation_side = "left"  # the score is read at the reply's end
+            inputs = encode(tokenizer.apply_chat_template(turns, tokenize=False), add_special_tokens=False)
+        else:  # one logit ranks a pair; several classify a text
+            inputs = encode(question, reply) if len(labels) == 1 else encode(reply)
+        logits = model(**inputs.to(model.device)).logits[0].float()
+        return float(logits[0] if len(labels) == 1 else logits.softmax(0)[labels.get(label.lower(), -1)])
+
+    return score

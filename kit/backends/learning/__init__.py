@@ -1,0 +1,1 @@
+"""The Learners. Every private name of TRL's, Unsloth's or transformers' trainers that the kit uses is here."""

@@ -1,0 +1,187 @@
+"""What the Learners on TRL's loss and on Unsloth's share: the inputs, the optimiser step, and the state."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import trl
+from safetensors.torch import load_file, save_file
+
+from kit.backends import memory
+from kit.backends.grpo_config import config_arguments
+from kit.backends.learning.trainer import Trainer
+from kit.backends.policy import Policy, Weights
+from kit.backends.tensors import padded
+from kit.core.budget import Setup
+from kit.core.episodes import Episode
+from kit.core.protocols import Gradient, Losses
+from kit.recipe import GRPO
+from kit.support.errors import UsageError, one_line
+
+Inputs = dict[str, torch.Tensor]
+
+
+class TrainerLearner(ABC):
+    def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
+        self._policy, self._reference = policy, reference
+        self._saves_reference = bool(grpo.refresh_reference_every)
+        try:
+            args = trl.GRPOConfig(**config_arguments(grpo, setup, str(folder), policy.ranks.device.type == "cuda"))
+            self._trainer = Trainer(policy, args)
+        except (ValueError, TypeError, RuntimeError, ImportError) as error:
+            raise UsageError(f"TRL refused the recipe's grpo settings. {one_line(error)}") from error
+        self._device = args.device
+        self._needs_entropy = bool(args.entropy_coef) or args.top_entropy_quantile < 1
+        self.steps_taken: int | None = 0
+        self.has_other_terms = bool(grpo.beta or self._needs_entropy or args.router_aux_loss_coef)
+        self.corrects_for_sampler = bool(args.use_vllm and args.vllm_importance_sampling_correction)
+
+    @abstractmethod
+    def in_order(self, episodes: Sequence[Episode]) -> list[Episode]: ...
+
+    @abstractmethod
+    def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]: ...
+
+    @abstractmethod
+    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
+        """The library's own, over `trainer.current_gradient_accumulation_steps`."""
+
+    def set_seed(self, seed: int) -> None:
+        transformers.set_seed(seed)
+
+    def refresh_reference(self) -> None:
+        self._reference = self._policy.copy_weights()
+
+    @torch.no_grad()
+    def log_probs(self, micro_batches: Sequence[Sequence[Episode]], of_reference: bool) -> list[list[float]]:
+        weights = self._policy.as_reference(self._reference) if of_reference else contextlib.nullcontext()
+        with memory.guarded("updating"), weights, self._trainer.alone():
+            return [row for episodes in micro_batches for row in self._log_probs(episodes)]
+
+    def backward(self, episodes: Sequence[Episode], share: float) -> Losses:
+        trainer = self._trainer
+        # Unsloth's backward ignores whatever its loss is multiplied by, so the share goes in as a divisor
+        # that both losses apply themselves. As a tensor, a new value does not make torch.compile start again.
+        trainer.current_gradient_accumulation_steps = torch.tensor(1 / share, device=self._device)
+        with memory.guarded("updating"):
+            with trainer.alone(), trainer.compute_loss_context_manager():
+                loss = self._loss(episodes)
+            trainer.accelerator.backward(loss)
+        logged = trainer.take_metrics()
+        return Losses(loss.item(), share * logged["clip_ratio/region_mean"], share * logged.get("kl", 0.0))
+
+    def discard_gradient(self) -> None:
+        self._policy.network.zero_grad()
+        memory.release()
+
+    def reduce_gradient(self) -> Gradient:
+        policy, scaler = self._policy, self._trainer.accelerator.scaler
+        # Adam must see the zeros that skipped episodes would have given, or it would not move on its momentum.
+        for parameter in policy.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [parameter.grad for parameter in policy.parameters]
+        policy.ranks.all_reduce(gradients)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if scaler:  # it skips a step that overflows, but must have scaled something, even if every group was tied
+            scaler.scale(torch.zeros((), device=self._device))
+        elif not norm.isfinite():
+            policy.network.zero_grad()  # the optimiser passes over parameters that have no gradient
+        scale = scaler.get_scale() if scaler else 1.0
+        return Gradient(
+            norm=float(norm) / scale if norm.isfinite() else None,
+            may_overflow=scale > 1,
+            learning_rate=self._trainer.optimizer.param_groups[0]["lr"],
+            memory_gib=policy.memory.take_gib(),
+        )
+
+    def step(self) -> None:
+        trainer, taken = self._trainer, self.steps_taken
+        assert taken is not None
+        self.steps_taken = None
+        with memory.guarded("stepping the optimiser"):
+            if trainer.args.max_grad_norm > 0:
+                trainer.accelerator.clip_grad_norm_(self._policy.parameters, trainer.args.max_grad_norm)
+            trainer.optimizer.step()
+        if not trainer.accelerator.optimizer_step_was_skipped:
+            trainer.lr_scheduler.step()
+        self._policy.network.zero_grad()
+        self.steps_taken = taken + 1
+
+    def report(self, metrics: dict[str, float]) -> None:
+        assert self.steps_taken is not None
+        self._trainer.report(self.steps_taken, metrics)
+
+    def save(self, folder: Path) -> None:
+        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        self._policy.save(folder)
+        state = {
+            "optimizer": trainer.optimizer.state_dict(),
+            "schedule": trainer.lr_scheduler.state_dict(),
+            "scaler": scaler.state_dict() if scaler else None,
+        }
+        with (folder / "optimizer.pt").open("wb") as file:  # so that a full disk is an OSError
+            torch.save(state, file)
+        if self._saves_reference:
+            save_file({str(i): value for i, value in enumerate(self._reference)}, folder / "reference.safetensors")
+
+    def restore(self, folder: Path, step: int) -> None:
+        trainer, ranks = self._trainer, self._policy.ranks
+        self._policy.load(folder)
+        saved = ranks.broadcast(_read_state(folder) if ranks.rank == 0 else {})
+        self._reference = saved.get("reference") or self._reference
+        trainer.optimizer.load_state_dict(saved["optimizer"])
+        if trainer.accelerator.scaler and saved["scaler"]:
+            trainer.accelerator.scaler.load_state_dict(saved["scaler"])
+        schedule = trainer.lr_scheduler
+        schedule.load_state_dict(saved["schedule"])
+        # The rate is worked out afresh, since more steps stretch the schedule.
+        for i, group in enumerate(trainer.optimizer.param_groups):
+            group["lr"] = schedule.base_lrs[i] * schedule.lr_lambdas[i](schedule.last_epoch)
+        self.steps_taken = step
+
+    def close(self) -> None:
+        self._trainer.finish()
+
+    def _inputs(self, episodes: Sequence[Episode], pad: int, starts: Sequence[int]) -> Inputs:
+        """As `compute_loss` takes them. `starts` is the column at which it looks for each row's log-probabilities."""
+        device = self._device
+        prompt_ids, prompt_mask = padded([e.prompt_ids for e in episodes], device, left=True, value=pad)
+        completion_ids, completion_mask = padded([e.completion_ids for e in episodes], device, value=pad)
+        loss_mask, _ = padded([e.loss_mask for e in episodes], device)
+        inputs = {
+            "prompt_ids": prompt_ids,
+            "prompt_mask": prompt_mask,
+            "completion_ids": completion_ids,
+            "completion_mask": completion_mask,
+            "advantages": torch.tensor([e.advantage for e in episodes], device=device),
+            "num_items_in_batch": loss_mask.sum(),
+        }
+        if not torch.equal(loss_mask, completion_mask):
+            inputs["tool_mask"] = loss_mask
+
+        def add(name: str, rows: Sequence[list[float] | None], starts: Sequence[int]) -> None:
+            if None not in rows:
+                table = torch.zeros(len(rows), completion_ids.shape[1] + max(starts))
+                for target, row, start in zip(table, rows, starts, strict=True):
+                    values = torch.tensor(row)
+                    target[start : start + len(values)] = values
+                inputs[name] = table.to(device)
+
+        add("old_per_token_logps", [e.old_log_probs for e in episodes], starts)
+        add("ref_per_token_logps", [e.reference_log_probs for e in episodes], starts)
+        if self.corrects_for_sampler:  # the loss moves these into place itself
+            add("sampling_per_token_logps", [e.sampler_log_probs for e in episodes], [0] * len(episodes))
+        return inputs
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    saved = torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True)
+    if (folder / "reference.safetensors").exists():
+        reference = load_file(folder / "reference.safetensors")
+        saved["reference"] = [reference[str(i)].clone() for i in range(len(reference))]
+    return saved

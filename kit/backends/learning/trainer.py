@@ -1,0 +1,96 @@
+"""GRPOTrainer as a box of parts: its loss, optimiser, schedule, mixed precision and `report_to`, but not its loop.
+
+It is Unsloth's class on a GPU, and TRL's otherwise.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import transformers
+import trl
+
+from kit.backends.policy import Policy
+from kit.support.environment import restoring
+
+# TRL sets these for vLLM. The next trainer in this process would take itself for one rank of a launch.
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Trainer(trl.GRPOTrainer):
+    accelerator: Any
+    optimizer: Any
+    control: Any
+
+    def __init__(self, policy: Policy, args: Any) -> None:
+        weights = [parameter.data for parameter in policy.parameters]
+        args._n_gpu = min(args.n_gpu, 1)  # a process trains on one GPU, however many it sees
+        beta, args.beta = args.beta, 0.0  # or TRL adds a reference model of its own
+        with restoring(_LAUNCHER_VARIABLES):
+            super().__init__(
+                model=policy.network,
+                processing_class=policy.tokenizer,
+                args=args,
+                reward_funcs=[_scored_by_the_kit],
+                train_dataset=datasets.Dataset.from_dict({"prompt": ["unused"]}),
+            )
+        self.beta = self.args.beta = beta
+        for parameter, data in zip(policy.parameters, weights, strict=True):
+            parameter.data = data  # TRL rounds the adapter of a 4-bit model to bfloat16; Unsloth does not
+        self.remove_callback(transformers.PrinterCallback)
+        # Before its loop, `train` turns on gradient checkpointing and whatever else the arguments ask for.
+        self.train()
+
+    def _inner_training_loop(self, *_: Any, **__: Any) -> None:
+        """Only what the loop starts with. The model is not wrapped in DDP, whose reduction would need every
+        rank to run equally many micro-batches."""
+        self.optimizer = self.accelerator.prepare(self.create_optimizer())
+        self.create_scheduler(self.args.max_steps)
+        self.state.max_steps = self.args.max_steps
+        self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        self.state.global_step = step
+        self.control = self.callback_handler.on_log(self.args, self.state, self.control, metrics)
+
+    def finish(self) -> None:
+        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if self.neftune_noise_alpha is not None:
+            self.neftune_hook_handle.remove()
+
+    def take_metrics(self) -> dict[str, float]:
+        """What the last call of the loss logged."""
+        logged = {name: values[-1] for name, values in self._metrics["train"].items()}
+        self._metrics["train"].clear()
+        return logged
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """The losses gather their metrics in every micro-batch, which would hang as soon as one rank had fewer
+        micro-batches than another."""
+        together = self.accelerator
+        self.accelerator = _OneRank(together)
+        try:
+            yield
+        finally:
+            self.accelerator = together
+
+
+class _OneRank:
+    """An accelerator whose collectives stay in this process."""
+
+    num_processes = 1
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("gather", "gather_for_metrics", "reduce", "pad_across_processes"):
+            return lambda tensor, *_, **__: tensor
+        return getattr(self._accelerator, name)
+
+
+def _scored_by_the_kit(**_: Any) -> list[float]:
+    """GRPOTrainer insists on a reward function, but its own sampling and scoring never run."""
+    raise AssertionError("the kit scores episodes in kit.training.collect")

@@ -1,0 +1,55 @@
+"""TRL's loss, on log-probabilities from the kit's prefix tree."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from kit.backends.learning.learner import TrainerLearner
+from kit.backends.learning.prefix_tree import LogProbs
+from kit.backends.policy import Policy, Weights
+from kit.core.budget import Setup
+from kit.core.episodes import Episode
+from kit.recipe import GRPO
+
+_KL_CAP = 10.0  # Unsloth caps each token's KL here, and a recipe means the same on every backend
+
+
+class TrlLearner(TrainerLearner):
+    def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
+        policy.network.eval()  # so that its self-check sees no noise that the trainer's settings may add
+        self._tree = LogProbs(policy.network)
+        super().__init__(policy, grpo, setup, reference, folder)
+        policy.network.train()
+
+    def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """By their beginnings, which the tree then computes once."""
+        return sorted(episodes, key=lambda episode: (episode.prompt_ids, episode.completion_ids))
+
+    def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]:
+        log_probs, _ = self._forward(episodes)
+        return [row.tolist() for row in log_probs.split([len(episode.completion_ids) for episode in episodes])]
+
+    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
+        inputs = self._inputs(episodes, pad=0, starts=[0] * len(episodes))
+        real = inputs["completion_mask"].bool()
+        log_probs, entropies = (
+            flat.new_zeros(real.shape).masked_scatter(real, flat) for flat in self._forward(episodes)
+        )
+        if (reference := inputs.get("ref_per_token_logps")) is not None:
+            # As with Unsloth's cap, a token past it pulls on nothing.
+            gap = reference - log_probs.detach()
+            inputs["ref_per_token_logps"] = torch.where(gap.expm1() - gap > _KL_CAP, log_probs.detach(), reference)
+
+        # The loss asks for these by calling the model, and gets the tree's in their place.
+        computed = log_probs, entropies, log_probs.new_zeros(())
+        self._trainer._get_per_token_logps_and_entropies = lambda *_, **__: computed
+        try:
+            return self._trainer.compute_loss(self._trainer.model, inputs)
+        finally:
+            del self._trainer._get_per_token_logps_and_entropies
+
+    def _forward(self, episodes: Sequence[Episode]) -> torch.Tensor:
+        pairs = [(episode.prompt_ids, episode.completion_ids) for episode in episodes]
+        with self._trainer.accelerator.autocast():
+            return self._tree(pairs, self._trainer.temperature, self._needs_entropy)

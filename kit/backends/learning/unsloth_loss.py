@@ -1,0 +1,52 @@
+"""Unsloth's loss, on its own kernels."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kit.backends.learning.learner import Inputs, TrainerLearner
+from kit.core.episodes import Episode
+
+
+class UnslothLearner(TrainerLearner):
+    def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Longest first: micro-batches then hold little padding, and memory runs out at once if it will."""
+        return sorted(episodes, key=lambda episode: -len(episode.token_ids))
+
+    def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]:
+        trainer = self._trainer
+        with self._training_on(episodes) as inputs:
+            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+            mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
+            width = inputs["completion_ids"].shape[1]
+            table = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, width)[0]
+        rows = zip(table.float().tolist(), _starts(episodes), episodes, strict=True)
+        return [row[start : start + len(episode.completion_ids)] for row, start, episode in rows]
+
+    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
+        with self._training_on(episodes) as inputs:
+            return self._trainer.compute_loss(self._trainer.model, inputs)
+
+    @contextlib.contextmanager
+    def _training_on(self, episodes: Sequence[Episode]) -> Iterator[Inputs]:
+        """Unsloth drops every token that equals the tokenizer's pad, wherever it stands. A template, a prompt or
+        the model itself may use that token, so for these episodes the pad is one that none of them holds."""
+        network, tokenizer = self._policy.network, self._policy.tokenizer
+        if not network.training:  # sampling, or a new trainer, left it set up for inference
+            network.for_training(use_gradient_checkpointing=network._unsloth_gradient_checkpointing)
+        used = {token for episode in episodes for token in episode.token_ids}
+        usual = tokenizer.pad_token_id
+        pad = next(token for token in itertools.chain([usual], itertools.count()) if token not in used)
+        tokenizer.pad_token_id = pad
+        try:
+            yield self._inputs(episodes, pad, _starts(episodes))
+        finally:
+            tokenizer.pad_token_id = usual
+
+
+def _starts(episodes: Sequence[Episode]) -> list[int]:
+    """Unsloth moves each row to the left, and its log-probabilities start where the shortest prompt ends."""
+    shortest = min(len(episode.prompt_ids) for episode in episodes)
+    return [len(episode.prompt_ids) - shortest for episode in episodes]

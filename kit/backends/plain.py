@@ -1,0 +1,81 @@
+"""The backends that run transformers' own model classes, with TRL's loss and the in-process sampler."""
+
+from typing import Any
+
+from kit.backends import estimates, unsloth_loader
+from kit.backends.base import RESTART, Backend, is_patched_for_gpu, located
+from kit.core.budget import Budget, Precision, Setup
+from kit.core.shape import Shape
+from kit.data.chat import ChatFormat
+from kit.recipe import GRPO, Model
+from kit.support.errors import KitError, UsageError
+
+_COMPLETION_TOKENS = 512  # attention over one prefix tree is quadratic, so larger ones are slower
+
+
+class Transformers(Backend):
+    """What Unsloth's fast path cannot train: every weight, or an encoder-decoder model. On a GPU or a CPU."""
+
+    @property
+    def precision(self) -> Precision:
+        return "bfloat16" if self.gpu and self.gpu.has_bfloat16 else "float32"  # T5 overflows in float16
+
+    def refusal(self, model: Model, shape: Shape) -> str | None:
+        if shape.encoder_layers and model.bits == 4:
+            return "Unsloth's 4-bit loader takes no encoder-decoder model. Set model.bits=16"
+        if model.lora is None and shape.is_prequantised:
+            return "it is quantised, so it cannot be tuned in full. Name the unquantised repository"
+        return None
+
+    def start(self) -> None:
+        if is_patched_for_gpu():
+            raise KitError(
+                f"This run needs plain transformers, which Unsloth has patched in this process. {RESTART} "
+                "If the recipe imports Unsloth, take that line out."
+            )
+        super().start()
+
+    def _largest_micro_batch(self, grpo: GRPO) -> int:
+        """Whole groups, where they are short enough, so that each prompt is computed once."""
+        groups = max(_COMPLETION_TOKENS // (grpo.group_size * grpo.max_new_tokens), 1)
+        by_length = max(8 * _COMPLETION_TOKENS // grpo.max_new_tokens, 1)
+        return min(grpo.completions_per_step, groups * grpo.group_size, by_length)
+
+    def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
+        return estimates.in_process(self, model, grpo, shape, micro_batch, judges)
+
+    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
+        import peft
+        import torch
+        import transformers
+
+        source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+        kind = transformers.AutoModelForSeq2SeqLM if chat.is_encoder_decoder else transformers.AutoModelForCausalLM
+        # Updates at GRPO's learning rates vanish in 16-bit weights, so a GPU computes in bfloat16 by autocast.
+        network = kind.from_pretrained(located(model.name), dtype=torch.float32, **source).to(device)
+        if model.lora:
+            torch.manual_seed(grpo.seed)
+            config = peft.LoraConfig(
+                task_type="SEQ_2_SEQ_LM",
+                r=model.lora.rank,
+                lora_alpha=model.lora.alpha or model.lora.rank,
+                target_modules=list(model.lora.targets or ()) or "all-linear",
+            )
+            try:
+                network = peft.get_peft_model(network, config)
+            except ValueError as error:
+                raise UsageError(f"model.lora.targets does not fit {model.name}: {error}") from None
+        return network, transformers.AutoTokenizer.from_pretrained(located(model.name), **source)
+
+
+class UnslothCpu(Transformers):
+    """LoRA on a CPU. Unsloth quantises the model and attaches the adapter, but has no kernels to put in."""
+
+    def start(self) -> None:
+        super().start()
+        unsloth_loader.import_unsloth({"UNSLOTH_FORCE_CPU": "1"})
+
+    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
+        assert model.lora
+        # With no targets Unsloth takes the seven projections here, and also knows GPT-2's names.
+        return unsloth_loader.load(model, grpo, setup, model.lora.targets)

@@ -1,0 +1,112 @@
+"""The model in training, with its tokenizer and copies of its trainable weights."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import load_file
+
+from kit.backends import cpu_linear
+from kit.backends.distributed import TorchRanks
+from kit.backends.memory import PeakMeter
+from kit.data.chat import ChatFormat
+from kit.support.errors import UsageError
+
+Weights = list[torch.Tensor]
+
+
+class Policy:
+    def __init__(self, network: Any, tokenizer: Any, chat: ChatFormat, ranks: TorchRanks) -> None:
+        self.network, self.tokenizer, self.ranks = network, tokenizer, ranks
+        self.chat = chat.with_backend(tokenizer.backend_tokenizer)
+        self.memory = PeakMeter(ranks.device)
+        self.repository: str = network.config.name_or_path
+        self.has_adapter = isinstance(network, peft.PeftModel)
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        ranks.broadcast_tensors(self.parameters)
+        self.initial = self.copy_weights()
+        _switch_off_dropout(network)
+        if ranks.device.type == "cpu":
+            cpu_linear.speed_up(network)
+
+    def renewed(self, chat: ChatFormat) -> "Policy":
+        """Back at its starting weights, for another run."""
+        self.set_weights(self.initial)
+        self.network.zero_grad()
+        self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
+        return self
+
+    @property
+    def stop_ids(self) -> set[int]:
+        return {*self.chat.stop_ids, self.tokenizer.eos_token_id} - {None}
+
+    def copy_weights(self) -> Weights:
+        return [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
+
+    @torch.no_grad()
+    def set_weights(self, weights: Weights) -> None:
+        for parameter, value in zip(self.parameters, weights, strict=True):
+            parameter.copy_(value)
+
+    @torch.no_grad()
+    def perturb(self, spread: float) -> None:
+        """Add seeded noise to the trainable weights that are still all 0, as half of a new adapter's are."""
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.parameters:
+            if not parameter.any():
+                parameter.copy_(spread * torch.randn(parameter.shape, generator=generator))
+
+    @contextlib.contextmanager
+    def using(self, weights: Weights) -> Iterator[None]:
+        """Be another model for a while. A second adapter would not do: Unsloth sends them all to vLLM."""
+        current = self.copy_weights()
+        try:
+            self.set_weights(weights)
+            yield
+        finally:
+            self.set_weights(current)
+
+    def as_reference(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
+        is_base = self.has_adapter and weights is self.initial
+        return self.network.disable_adapter() if is_base else self.using(weights)
+
+    def save(self, folder: Path) -> None:
+        if self.has_adapter:
+            self.network.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self.network.save_pretrained(folder)
+
+    def load(self, folder: Path) -> None:
+        """Take the weights in a folder. Only rank 0 needs to see it."""
+        if self.ranks.rank == 0 and self.has_adapter:
+            self._load_adapter(folder)
+        elif self.ranks.rank == 0:
+            self._load_whole(folder)
+        self.ranks.broadcast_tensors(self.parameters)
+
+    def _load_adapter(self, folder: Path) -> None:
+        saved = load_file(folder / "adapter_model.safetensors")
+        ours = peft.get_peft_model_state_dict(self.network, save_embedding_layers=False)
+        if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in ours.items()}:
+            raise UsageError(
+                f"The adapter in {folder} does not fit {self.repository} with this LoRA. "
+                "Set model.name and model.lora to what it was trained with."
+            )
+        peft.set_peft_model_state_dict(self.network, saved)
+
+    def _load_whole(self, folder: Path) -> None:
+        saved = type(self.network).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        self.network.load_state_dict(saved.state_dict())
+
+
+def _switch_off_dropout(network: Any) -> None:
+    """The policy that is updated must be the one that sampled."""
+    for module in network.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and name.endswith(("dropout", "layerdrop")):
+                setattr(module, name, 0.0)

@@ -1,0 +1,164 @@
+"""Sampling in this process, on transformers' cache: each prompt is read once, and finished rows leave."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+
+from kit.backends import memory
+from kit.backends.cpu_linear import FixedLinear
+from kit.backends.estimates import MOST_MERGED_WEIGHTS
+from kit.backends.policy import Policy
+from kit.backends.sampling.kv_cache import grouped_attention, make_room
+from kit.backends.sampling.tokens import Sequences
+from kit.backends.tensors import core_of, decoder_start, padded
+from kit.core.budget import Setup
+from kit.core.protocols import Decoding, Request, Sample
+
+
+class InProcessSampler:
+    is_exact = True
+
+    def __init__(self, policy: Policy, setup: Setup) -> None:
+        self._policy, self._setup = policy, setup
+        self._core = core_of(policy.network)
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
+        core, samples = self._core, []
+        generator = torch.Generator(core.device).manual_seed(seed)
+        waves = _waves(requests, self._setup.max_sequences)
+        with (
+            memory.guarded("sampling"),
+            torch.no_grad(),
+            torch.autocast(core.device.type, torch.bfloat16, enabled=self._setup.precision == "bfloat16"),
+            _evaluating(core),
+            grouped_attention(core),
+            _merged(core, sum(request.copies for request in waves[0])),
+        ):
+            for wave in waves:
+                samples += _decode(core, wave, Sequences(wave, decoding, self._policy.stop_ids, generator))
+            self._policy.memory.note()
+        return samples
+
+
+def _waves(requests: Sequence[Request], most: int) -> list[list[Request]]:
+    """Whole requests, as many at a time as make at most so many sequences."""
+    waves: list[list[Request]] = [[]]
+    for request in requests:
+        if waves[-1] and sum(earlier.copies for earlier in waves[-1]) + request.copies > most:
+            waves.append([])
+        waves[-1].append(request)
+    return waves
+
+
+class _DecoderOnly:
+    def __init__(self, core: Any, prompts: Sequence[list[int]]) -> None:
+        self._core = core
+        ids, self._mask = padded(prompts, core.device, left=True)
+        self._cache = None
+        self.logits = self._forward(ids)
+        make_room(self._cache)
+
+    def keep(self, rows: torch.Tensor) -> None:
+        assert self._cache
+        self._cache.reorder_cache(rows)
+        self._mask = self._mask[rows]
+
+    def advance(self, tokens: torch.Tensor) -> torch.Tensor:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._forward(tokens[:, None])
+
+    def _forward(self, ids: torch.Tensor) -> torch.Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self._core(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache = output.past_key_values
+        return output.logits[:, -1]
+
+
+class _EncoderDecoder:
+    def __init__(self, core: Any, prompts: Sequence[list[int]]) -> None:
+        self._core = core
+        ids, self._mask = padded(prompts, core.device)
+        self._encoded = core.get_encoder()(input_ids=ids, attention_mask=self._mask).last_hidden_state
+        self._cache = None
+        self.logits = self._forward(ids.new_tensor([decoder_start(core)] * len(prompts)))
+
+    def keep(self, rows: torch.Tensor) -> None:
+        assert self._cache
+        self._cache.reorder_cache(rows)
+        self._mask, self._encoded = self._mask[rows], self._encoded[rows]
+
+    def advance(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self._forward(tokens[:, None])
+
+    def _forward(self, ids: torch.Tensor) -> torch.Tensor:
+        output = self._core(
+            encoder_outputs=(self._encoded,),
+            attention_mask=self._mask,
+            decoder_input_ids=ids,
+            past_key_values=self._cache,
+            use_cache=True,
+        )
+        self._cache = output.past_key_values
+        return output.logits[:, -1]
+
+
+def _decode(core: Any, requests: Sequence[Request], sequences: Sequences) -> list[Sample]:
+    kind = _EncoderDecoder if core.config.is_encoder_decoder else _DecoderOnly
+    state = kind(core, [request.token_ids for request in requests])
+    owners = torch.tensor([i for i, request in enumerate(requests) for _ in range(request.copies)], device=core.device)
+    state.keep(owners)
+    logits = state.logits[owners]
+    while True:
+        in_batch = sequences.live
+        tokens = sequences.extend(logits)
+        if not sequences.live:
+            return sequences.samples()
+        if len(sequences.live) < len(in_batch):
+            going = tokens.new_tensor([in_batch.index(row) for row in sequences.live])
+            state.keep(going)
+            tokens = tokens[going]
+        logits = state.advance(tokens)
+
+
+@contextlib.contextmanager
+def _evaluating(core: Any) -> Iterator[None]:
+    was_training = core.training
+    core.eval()
+    try:
+        yield
+    finally:
+        core.train(was_training)
+
+
+@contextlib.contextmanager
+def _merged(core: Any, rows: int) -> Iterator[None]:
+    """Stand a merged copy in for each adapted layer. Merging in place and undoing it would drift the base."""
+    adapted = [
+        (parent, name, layer)
+        for parent in core.modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear) and not layer.disable_adapters
+    ]
+    if sum(layer.in_features * layer.out_features for _, _, layer in adapted) > MOST_MERGED_WEIGHTS:
+        adapted = []
+    try:
+        for parent, name, layer in adapted:
+            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            base = dequantize_module_weight(layer.base_layer).to(up.dtype)
+            merged = torch.addmm(base, up, down, alpha=layer.scaling["default"])
+            setattr(parent, name, FixedLinear(merged, layer.base_layer.bias, rows))
+        yield
+    finally:
+        for parent, name, layer in adapted:
+            setattr(parent, name, layer)

@@ -1,0 +1,96 @@
+"""Sampling with the vLLM engine that Unsloth attaches, which shares the model's weights."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+
+from kit.backends import memory
+from kit.backends.policy import Policy
+from kit.core.protocols import Decoding, Request, Sample
+from kit.support.errors import UsageError
+
+
+class VllmSampler:
+    is_exact = False  # vLLM's kernels give slightly other numbers
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._scratch = tempfile.TemporaryDirectory()  # load_lora writes the adapter's config somewhere
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
+        policy, network = self._policy, self._policy.network
+        context = network.vllm_engine.llm_engine.model_config.max_model_len
+        if (longest := max(len(request.token_ids) for request in requests)) >= context:
+            raise UsageError(f"That is {longest} tokens, and this run's context is {context}. Shorten it.")
+        singles = [request for request in requests for _ in range(request.copies)]
+        with memory.guarded("sampling"), _awake(network.vllm_engine) as engine, _seeded(seed, network.device):
+            outputs = engine.generate(
+                [{"prompt_token_ids": request.token_ids} for request in singles],
+                sampling_params=[self._parameters(request, decoding) for request in singles],
+                use_tqdm=False,
+                # Without this request vLLM samples from the base model, and says nothing.
+                lora_request=network.load_lora(self._scratch.name, load_tensors=True),
+            )
+            policy.memory.note()
+        return [self._sample_of(output.outputs[0]) for output in outputs]
+
+    def _parameters(self, request: Request, decoding: Decoding) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=request.max_tokens,
+            temperature=decoding.temperature,
+            top_p=decoding.top_p,
+            top_k=decoding.top_k,
+            min_p=decoding.min_p,
+            repetition_penalty=decoding.repetition_penalty,
+            stop_token_ids=sorted(self._policy.stop_ids),
+            logprobs=0,
+            detokenize=False,
+        )
+
+    def _sample_of(self, output: Any) -> Sample:
+        ids = list(output.token_ids)
+        log_probs = [entry[token].logprob for token, entry in zip(ids, output.logprobs, strict=True)]
+        finite = [value if math.isfinite(value) else 0.0 for value in log_probs]
+        return Sample(ids, finite, ids[-1] in self._policy.stop_ids)
+
+
+@contextlib.contextmanager
+def _awake(engine: Any) -> Iterator[Any]:
+    core = engine.llm_engine
+    stands_by = core.model_config.enable_sleep_mode
+    _abort_requests(core)  # in case a second Ctrl-C cut the clean-up below short
+    if stands_by:
+        engine.wake_up()
+    try:
+        yield engine
+    finally:
+        _abort_requests(core)
+        if stands_by:
+            engine.sleep(level=2)  # as TRL does; Unsloth's allocator keeps the shared weights
+
+
+def _abort_requests(core: Any) -> None:
+    """Those that Ctrl-C or an error left behind. The next call would get their outputs, or wait for them for ever."""
+    core.abort_request(list(core.output_processor.request_states), internal=True)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """A request with no seed of its own draws one from NumPy's global generator, or samples with torch's.
+
+    Giving each request a seed would keep vLLM from its fast sampler.
+    """
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)

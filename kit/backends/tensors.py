@@ -1,0 +1,31 @@
+"""Small things that samplers, learners and exports all need of a model and its inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def core_of(network: Any) -> Any:
+    """The transformers model, with any adapter still inside its layers."""
+    return network.get_base_model() if hasattr(network, "peft_config") else network
+
+
+def decoder_start(core: Any) -> list[int]:
+    """BART's decoder starts with two fixed tokens, T5's with one."""
+    generation = core.generation_config
+    first = generation.decoder_start_token_id
+    first = core.config.decoder_start_token_id if first is None else first
+    return [token for token in (first, generation.forced_bos_token_id) if token is not None]
+
+
+def padded(
+    rows: Sequence[Sequence[int]], device: torch.device, *, left: bool = False, value: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows as one tensor, and the mask of what is not padding."""
+    lengths = torch.tensor([len(row) for row in rows], device=device)
+    mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
+    mask = mask.flip(1) if left else mask
+    ids = torch.full(mask.shape, value, device=device)
+    ids[mask] = torch.tensor([token for row in rows for token in row], device=device)
+    return ids, mask.long()

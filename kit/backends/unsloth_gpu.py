@@ -1,0 +1,172 @@
+"""LoRA on a GPU, with Unsloth's kernels and its loss. One backend samples with Unsloth, the other with vLLM."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kit.backends import estimates, unsloth_loader, unsloth_tables
+from kit.backends.base import RESTART, Backend, is_patched_for_gpu, located
+from kit.core.budget import Budget, Precision, Setup
+from kit.core.protocols import Learner, Sampler
+from kit.core.shape import Shape
+from kit.data.chat import ChatFormat
+from kit.recipe import GRPO, Model
+from kit.recipe.fields import PROJECTIONS
+from kit.support.environment import STANDBY
+from kit.support.errors import KitError
+from kit.support.gpu import GPU
+
+if TYPE_CHECKING:
+    from kit.backends.policy import Policy, Weights
+
+_MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# vLLM's own list, which a plan needs where vLLM is not installed. A test compares the two.
+NO_FLOAT16_IN_VLLM = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})
+
+# vLLM cannot hand its memory back, so a process keeps its one engine and lends it to each run in turn.
+_resident: dict[str, "Policy"] = {}
+
+
+@dataclass(frozen=True)
+class UnslothGpu(Backend):
+    """Samples with Unsloth's own generation, and needs no vLLM."""
+
+    gpu: GPU
+
+    @property
+    def precision(self) -> Precision:
+        return "bfloat16" if self.gpu.has_bfloat16 else "float16"
+
+    def repository(self, model: Model) -> str:
+        """Unsloth's mirror may have a corrected template, and needs no token where the original is gated."""
+        return model.name if model.revision else unsloth_tables.mirror(model.name, model.bits)
+
+    def environment(self) -> dict[str, str]:
+        return {"UNSLOTH_DISABLE_CPU_FALLBACK": "1"}
+
+    def loader_options(self, model: Model, setup: Setup) -> dict[str, Any]:
+        """A revision is one of the named repository, so no mirror may take its place."""
+        return {"fast_inference": False, "use_exact_model_name": bool(model.revision)}
+
+    def start(self) -> None:
+        was_imported = "unsloth" in sys.modules
+        super().start()
+        unsloth_loader.import_unsloth(self.environment())
+        if not is_patched_for_gpu():
+            fix = f"It was imported for a CPU earlier. {RESTART}" if was_imported else "Run: kit doctor"
+            raise KitError(f"Unsloth did not patch TRL's GRPOTrainer. {fix}")
+
+    def sampler(self, policy: "Policy", setup: Setup) -> Sampler:
+        from kit.backends.sampling.unsloth_generate import GenerateSampler
+
+        return GenerateSampler(policy, setup)
+
+    def learner(self, policy: "Policy", grpo: GRPO, setup: Setup, reference: "Weights", folder: Path) -> Learner:
+        from kit.backends.learning.unsloth_loss import UnslothLearner
+
+        return UnslothLearner(policy, grpo, setup, reference, folder)
+
+    def _largest_micro_batch(self, grpo: GRPO) -> int:
+        return max(min(grpo.completions_per_step, _MOST_TOKENS_AT_ONCE // grpo.context), 1)
+
+    def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
+        return estimates.with_generate(self, model, grpo, shape, micro_batch, judges)
+
+    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
+        from kit.backends import memory
+
+        assert model.lora
+        memory.release()  # an earlier run's model may be waiting for the garbage collector
+        targets = model.lora.targets or PROJECTIONS
+        return unsloth_loader.load(model, grpo, setup, targets, **self.loader_options(model, setup))
+
+
+class UnslothVllm(UnslothGpu):
+    """Samples with the vLLM engine that Unsloth attaches, which shares the model's weights."""
+
+    sampler_name: ClassVar[str] = "vllm"
+
+    def refusal(self, model: Model, shape: Shape) -> str | None:
+        assert model.lora
+        types, name = set(shape.model_types), next(iter(shape.model_types), model.name)
+        if model.revision:
+            return "vLLM ignores model.revision"
+        if model.trust_remote_code:
+            return "Unsloth does not run a model's own code (model.trust_remote_code) under vLLM"
+        if model.lora.rank > _VLLM_RANKS[-1]:
+            return f"vLLM takes LoRA ranks up to {_VLLM_RANKS[-1]}"
+        if types & unsloth_tables.without_vllm() or (shape.has_vision and not types & unsloth_tables.vision_in_vllm()):
+            return f"Unsloth does not run {name} models under vLLM"
+        if shape.experts > 1 and (model.bits == 4 or "bnb-4bit" in self.repository(model).lower()):
+            return "vLLM does not serve LoRA on a mixture of experts in 4 bits"
+        if not self.gpu.has_bfloat16 and (types & NO_FLOAT16_IN_VLLM or unsloth_tables.needs_bfloat16(types)):
+            return f"vLLM cannot run {name} models in float16, and the {self.gpu.name} has no bfloat16"
+        missing = [module for module in ("vllm", "vllm_bnb_plugin") if importlib.util.find_spec(module) is None]
+        if missing and self.gpu.is_here:
+            return f"{missing[0]} is not installed (`make install` or `pip install '.[gpu]'` adds it)"
+        return None
+
+    def environment(self) -> dict[str, str]:
+        variables = super().environment()
+        variables[STANDBY] = "1"
+        variables["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = "1"  # or standby would replace the planned memory share
+        if not self.gpu.has_bfloat16:
+            variables["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"  # its sampler raises on a T4
+        return variables
+
+    def loader_options(self, model: Model, setup: Setup) -> dict[str, Any]:
+        assert model.lora
+        return {
+            "fast_inference": True,
+            "max_lora_rank": min(rank for rank in _VLLM_RANKS if rank >= model.lora.rank),
+            "gpu_memory_utilization": setup.memory_share,
+            "max_num_seqs": setup.max_sequences,
+        }
+
+    def start(self) -> None:
+        if "unsloth" in sys.modules and os.environ.get(STANDBY) != "1":
+            raise KitError(
+                f"Unsloth was imported before the kit could set it up for vLLM. {RESTART} Then leave that import "
+                f"to the kit, or set {STANDBY}=1 before it."
+            )
+        super().start()
+
+    def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat) -> "Policy":
+        def key(name: str) -> str:
+            return repr((located(name), model.bits, model.lora, grpo.context, grpo.seed))
+
+        if not _resident:
+            policy = super().load(model, grpo, setup, chat)
+            _resident[key(model.name)] = _resident[key(policy.repository)] = policy  # a run records the latter
+        if key(model.name) not in _resident:
+            raise KitError(
+                f"This process already holds a vLLM engine for another model, LoRA, context or seed. {RESTART}"
+            )
+        return _resident[key(model.name)].renewed(chat)
+
+    def sampler(self, policy: "Policy", setup: Setup) -> Sampler:
+        from kit.backends.sampling.vllm_engine import VllmSampler
+
+        return VllmSampler(policy)
+
+    def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
+        return estimates.with_vllm(self, model, grpo, shape, micro_batch, judges)
+
+    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
+        network, tokenizer = super()._network(model, grpo, setup, chat, device)
+        # Unsloth only prints a line when it goes without either.
+        if not hasattr(network, "vllm_engine"):
+            raise KitError(
+                f"Unsloth loaded {model.name} without vLLM. Run `kit doctor`, or set model.sampler=transformers."
+            )
+        context = network.vllm_engine.llm_engine.model_config.max_model_len
+        if context < grpo.context:
+            raise KitError(
+                f"vLLM's context was cut to {context} tokens, and the recipe needs {grpo.context}. Close other "
+                "programs on the GPU, raise model.memory_share, or take a change from `kit plan`."
+            )
+        return network, tokenizer

@@ -1,0 +1,64 @@
+"""What a run is expected to take of its device, and the settings that follow from that."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GIB = 2**30
+Precision = Literal["float32", "bfloat16", "float16"]
+Verdict = Literal["fits", "tight", "does not fit"]
+
+_TIGHT = 0.93
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The settings that the hardware decides."""
+
+    precision: Precision
+    optimizer: str
+    micro_batch: int
+    steps_per_sample: int
+    max_sequences: int
+    """How many sequences the sampler decodes at once."""
+    gradient_checkpointing: bool = True
+    memory_share: float | None = None
+    """For a sampler that takes its memory beforehand, as vLLM does."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Sizes are in bytes, at the longest prompt and completion."""
+
+    setup: Setup
+    capacity: float
+    weights: float
+    adapter: float
+    """The copy that sampling uses."""
+    training_state: float
+    """float32 trainable weights and their gradients."""
+    optimiser: float
+    kv_cache: float
+    kv_tokens: int
+    activations: float
+    logits: float
+    other: float
+    """The runtime itself, and any judge."""
+    sampling_peak: float
+    group_tokens: int
+    holds_context: bool
+
+    @property
+    def update_peak(self) -> float:
+        resident = self.weights + self.adapter + self.training_state + self.optimiser + self.other
+        return resident + self.activations + self.logits
+
+    @property
+    def peak(self) -> float:
+        return max(self.sampling_peak, self.update_peak)
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.holds_context or self.peak > self.capacity:
+            return "does not fit"
+        is_cramped = self.update_peak > _TIGHT * self.capacity or self.kv_tokens < self.group_tokens
+        return "tight" if is_cramped else "fits"

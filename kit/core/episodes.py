@@ -1,0 +1,105 @@
+"""What is sampled, scored and trained on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+Row = dict[str, Any]
+"""A row of data: `prompt`, `answer` if there is a gold, and the source's other columns."""
+Message = dict[str, Any]
+"""A turn as chat templates take it, with a `role` and a `content`."""
+Scores = dict[str, float | None]
+"""One episode's unweighted score from each reward; None is an abstention."""
+StopReason = Literal["finished", "truncated"]
+
+ROUNDING = 1e-9
+"""Rewards that are nearer than this are equal."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A prompt and all that followed it. One completion is an episode of one turn.
+
+    Tokens are only ever appended, so the sequence that is trained on is the one that was sampled.
+    """
+
+    prompt_ids: list[int]
+    completion_ids: list[int] = field(default_factory=list)
+    loss_mask: list[int] = field(default_factory=list)
+    """For each completion token: 1 if it is the model's own, and 0 if the environment added it."""
+    sampler_log_probs: list[float] = field(default_factory=list)
+    """For each completion token, as the sampler gave it; 0 where the mask is."""
+    messages: list[Message] = field(default_factory=list)
+    """The turns after the prompt."""
+    stop_reason: StopReason | None = None
+    """None while the episode goes on."""
+
+    scores: Scores = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    logged: dict[str, Any] = field(default_factory=dict)
+    reward: float = 0.0
+    advantage: float = 0.0
+
+    old_log_probs: list[float] | None = None
+    """Under the policy that sampled, as the learner computes them. None: that is the current policy."""
+    reference_log_probs: list[float] | None = None
+
+    def with_model_turn(self, ids: list[int], log_probs: list[float], text: str) -> Self:
+        return self._with_turn({"role": "assistant", "content": text}, ids, [1] * len(ids), log_probs)
+
+    def with_environment_turn(self, ids: list[int], message: Message) -> Self:
+        return self._with_turn(message, ids, [0] * len(ids), [0.0] * len(ids))
+
+    def ended(self, reason: StopReason) -> Self:
+        return replace(self, stop_reason=reason)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.prompt_ids + self.completion_ids
+
+    @property
+    def text(self) -> str:
+        """The model's last turn."""
+        return next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "assistant")
+
+    @property
+    def length(self) -> int:
+        """How many tokens the model wrote."""
+        return sum(self.loss_mask)
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.stop_reason == "truncated"
+
+    def _with_turn(self, message: Message, ids: list[int], mask: list[int], log_probs: list[float]) -> Self:
+        return replace(
+            self,
+            completion_ids=self.completion_ids + ids,
+            loss_mask=self.loss_mask + mask,
+            sampler_log_probs=self.sampler_log_probs + log_probs,
+            messages=[*self.messages, message],
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes that began from one row, and whose rewards are compared."""
+
+    row: Row
+    episodes: list[Episode]
+
+    @property
+    def is_tied(self) -> bool:
+        return not varies(episode.reward for episode in self.episodes)
+
+    def map(self, change: Callable[[Episode], Episode]) -> "Group":
+        return Group(self.row, [change(episode) for episode in self.episodes])
+
+
+def episodes_of(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def varies(values: Iterable[float | None]) -> bool:
+    present = [value for value in values if value is not None]
+    return bool(present) and max(present) - min(present) > ROUNDING

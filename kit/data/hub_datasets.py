@@ -1,0 +1,59 @@
+"""A dataset from the hub, or from a folder laid out as one."""
+
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kit.support import hub
+from kit.support.environment import cache_folder
+
+
+def dataset_rows(name: str, config: str | None, split: str, limit: int | None) -> Iterator[Any]:
+    """Where only a split's first rows are wanted, only they are downloaded."""
+    import datasets
+
+    try:
+        if Path(name, "state.json").exists() or Path(name, "dataset_dict.json").exists():
+            saved = datasets.load_from_disk(name)
+            return iter(saved[split] if isinstance(saved, Mapping) else saved)
+        leading = re.fullmatch(r"(\w+)(?:\[0?:(\d+)\])?", split)
+        counts = [int(count) for count in (leading and leading[2], limit) if count]
+        if leading and counts and not Path(name).exists():
+            return iter(_first_rows(name, config, leading[1], min(counts)))
+        return iter(datasets.load_dataset(name, config, split=split))
+    except Exception as error:
+        raise hub.explain(error, "dataset", name) from error
+
+
+def _first_rows(name: str, config: str | None, split: str, count: int) -> Any:
+    """Streamed once for each commit of the dataset, and kept, so that a run can resume with no network."""
+    import datasets
+
+    kept = cache_folder() / "datasets" / hashlib.sha256(repr((name, config, split, count)).encode()).hexdigest()[:16]
+    commit = _latest_commit(name)
+    if commit is None:
+        copies = sorted(kept.glob("*.parquet"), key=lambda file: file.stat().st_mtime)
+        if not copies:  # the whole dataset may be in the library's own cache; if not, this says what is wrong
+            return datasets.load_dataset(name, config, split=f"{split}[:{count}]")
+        file = copies[-1]
+    elif not (file := kept / f"{commit}.parquet").exists():
+        stream = datasets.load_dataset(name, config, split=split, streaming=True, revision=commit)
+        rows = datasets.Dataset.from_list(list(itertools.islice(stream, count)), features=stream.features)
+        kept.mkdir(parents=True, exist_ok=True)
+        partial = file.with_suffix(f".{os.getpid()}.partial")
+        rows.to_parquet(partial)
+        partial.replace(file)
+    return datasets.Dataset.from_parquet(str(file))
+
+
+def _latest_commit(name: str) -> str | None:
+    from huggingface_hub import HfApi
+
+    try:
+        return HfApi().dataset_info(name, timeout=30).sha
+    except Exception:
+        return None

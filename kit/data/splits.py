@@ -1,0 +1,181 @@
+"""A recipe's prompts, split into training and held-out sets that share none."""
+
+import hashlib
+import itertools
+import json
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from kit.core.episodes import Row
+from kit.data import sources
+from kit.data.chat import ChatFormat
+from kit.data.columns import expected_names
+from kit.data.prompts import Dropped, PromptMaker, identity
+from kit.data.store import RowStore
+from kit.recipe import Data, Recipe
+from kit.support.errors import UsageError
+
+_USUAL_HELD_OUT = 128
+_USUAL_SHARE = 5  # a fifth
+_ROWS_FOR_COLUMNS = 20
+_MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothing left
+_ALSO_HELD_OUT = "same prompt as a held-out row"
+_REMEDIES = {
+    "prompt too long": "Raise grpo.max_prompt_tokens, or set data.shorten=true.",
+    "no gold": "Check data.answer.",
+    "gold has no final answer": "A gold is short, boxed, or ends in a #### line; for free text, use rouge().",
+    "empty prompt": "Check data.prompt.",
+    _ALSO_HELD_OUT: "Lower data.held_out.",
+}
+
+
+class Prompts:
+    """Reads the source once. A generator is read only far enough to choose the held-out prompts."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        chat: ChatFormat,
+        data: Data | None = None,
+        *,
+        avoid: Sequence[Row] = (),
+        avoided_as: str = _ALSO_HELD_OUT,
+        finish: Callable[[Row], Row] = lambda row: row,
+    ) -> None:
+        """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row."""
+        self.dropped: Counter[str] = Counter()
+        self.warnings: list[str] = []
+        self.columns: set[str] = set()
+        self._recipe, self._chat, self._finish = recipe, chat, finish
+        self._data = data = data or recipe.data
+        self._store = RowStore()
+        self._digest = hashlib.sha256()
+
+        usable = self._usable_rows()
+        is_generated = callable(data.source) and not data.limit
+        wanted = _USUAL_HELD_OUT if data.held_out is None else data.held_out
+        head = max(_USUAL_SHARE * wanted, _ROWS_FOR_COLUMNS) if is_generated else None
+        keys = [self._keep(row) for row in itertools.islice(usable, head)]
+        self._rest = usable if len(keys) == head else None
+
+        if data.held_out_split:
+            test_keys = [self._keep(row) for row in self._usable_rows(data.held_out_split)]
+            self._held = self._choose(test_keys, len(keys), wanted)
+        else:
+            self._held = self._choose(keys, 0, self._affordable(len(set(keys))))
+        self._avoided = {self._key(row) for row in [*self.held_out, *avoid]}
+        self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
+        if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
+            self.dropped[avoided_as] += repeats
+        self._report_losses()
+
+    @property
+    def held_out(self) -> list[Row]:
+        return [self._store[i] for i in self._held]
+
+    @property
+    def training_size(self) -> int | None:
+        """None for a generator that has not ended."""
+        return None if self._rest else len(self._train)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def in_source_order(self) -> Iterator[tuple[Row, bool]]:
+        """Every row read so far, and whether it is held out."""
+        held = set(self._held)
+        return ((self._store[i], i in held) for i in sorted([*self._train, *held]))
+
+    def first(self, count: int) -> list[Row]:
+        """Some training rows, evenly spread, without advancing a generator."""
+        return [self._store[i] for i in self._train[:: max(len(self._train) // count, 1)][:count]]
+
+    def stream(self, start: int = 0) -> Iterator[Row]:
+        """Training rows without end, from the `start`-th on. The order depends on the seed alone."""
+        if self._rest:
+            yield from itertools.islice(self._generated(), start, None)
+        epochs_done, skip = divmod(start, len(self._train))
+        for epoch in itertools.count(epochs_done):
+            order = list(self._train)
+            if self._data.shuffle:
+                random.Random(f"{self._recipe.grpo.seed} {epoch}").shuffle(order)
+            yield from (self._store[i] for i in order[skip:])
+            skip = 0
+
+    def _generated(self) -> Iterator[Row]:
+        yield from (self._store[i] for i in self._train)
+        rows, misses = self._rest, 0
+        while misses < _MOST_DROPS_IN_A_ROW:
+            misses += 1
+            for row in rows or self._usable_rows():
+                if self._key(row) not in self._avoided:
+                    misses = 0
+                    yield row
+                elif (misses := misses + 1) >= _MOST_DROPS_IN_A_ROW:
+                    break
+            rows = None
+        raise UsageError("The generator now makes only held-out prompts. Vary it more, or lower data.held_out.")
+
+    def _usable_rows(self, split: str | None = None) -> Iterator[Row]:
+        rows = sources.read(self._data, expected_names(self._data), self._warn, split)
+        head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
+        if not head:
+            raise UsageError("The data has no rows. Check data.source.")
+        # Rows that spell one column in different letter cases still mean one column; one row's two are two.
+        first = [name.lower() for name in head[0]]
+        later = {name.lower(): name for row in head for name in row if name.lower() not in first}
+        make = PromptMaker(self._recipe, self._data, self._chat, [*head[0], *later.values()])
+        misses = 0
+        for source in itertools.chain(head, rows):
+            try:
+                row = self._finish(make(source))
+            except Dropped as reason:
+                self.dropped[str(reason)] += 1
+                if (misses := misses + 1) >= _MOST_DROPS_IN_A_ROW and callable(self._data.source):
+                    raise UsageError(f"The generator makes no usable rows: {self._losses()}") from None
+            else:
+                misses = 0
+                yield row
+        if make.shortened:
+            self._warn(f"{make.shortened:,} prompts were shortened to fit grpo.max_prompt_tokens.")
+
+    def _keep(self, row: Row) -> bytes:
+        self._store.append(row)
+        self.columns.update(row)
+        self._digest.update(json.dumps(row, default=lambda value: type(value).__name__).encode())
+        return self._key(row)
+
+    def _key(self, row: Row) -> bytes:
+        return hashlib.blake2b(identity(row["prompt"]).encode(), digest_size=12).digest()
+
+    def _choose(self, keys: list[bytes], offset: int, count: int) -> list[int]:
+        """By hash and not by seed, so that runs on the same data are scored on the same prompts."""
+        first_with = {key: offset + i for i, key in reversed(list(enumerate(keys)))}
+        return sorted(first_with[key] for key in sorted(first_with)[:count])
+
+    def _affordable(self, distinct: int) -> int:
+        asked = self._data.held_out
+        usual = min(distinct // _USUAL_SHARE, _USUAL_HELD_OUT)
+        if asked is None or (asked and asked >= distinct):
+            if asked and distinct:
+                self._warn(f"data.held_out is {asked}, but there are only {distinct} prompts: holding out {usual}.")
+            return usual
+        return asked
+
+    def _report_losses(self) -> None:
+        if not self._train:
+            raise UsageError(f"No row is left to train on. Dropped: {self._losses()}")
+        # A generator that repeats a held-out prompt has lost nothing: it has more.
+        lost = self.dropped.total() - (self.dropped[_ALSO_HELD_OUT] if self._rest else 0)
+        if lost > len(self._train) + len(self._held):
+            self._warn(f"Over half of the rows were dropped: {self._losses()}")
+
+    def _losses(self) -> str:
+        counts = ", ".join(f"{reason} ({count:,})" for reason, count in self.dropped.most_common())
+        return f"{counts}. {_REMEDIES.get(self.dropped.most_common(1)[0][0], '')}".rstrip()
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)

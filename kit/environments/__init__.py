@@ -1,0 +1,1 @@
+"""Tasks: how an episode starts, what answers the model, and when it ends."""

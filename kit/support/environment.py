@@ -1,0 +1,56 @@
+"""Environment variables that libraries read as they are imported, or set behind our back."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+STANDBY = "UNSLOTH_VLLM_STANDBY"
+"""With this, vLLM gives up its KV cache during updates. Unsloth reads it once, as it is imported."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpo-kit")
+
+
+def library_defaults() -> dict[str, str]:
+    """No usage pings, and no generated code in the current folder. A user's own value wins."""
+    defaults = {
+        "UNSLOTH_COMPILE_LOCATION": str(cache_folder() / "unsloth_compiled_cache"),
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+@contextlib.contextmanager
+def ready_for_unsloth() -> Iterator[None]:
+    """Around a user's code that may import Unsloth before a backend is chosen. If it does not, nothing stays."""
+    if "unsloth" in sys.modules:
+        yield
+        return
+    added = library_defaults()
+    if STANDBY not in os.environ:
+        added[STANDBY] = "1"
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        if "unsloth" not in sys.modules:
+            for name, value in added.items():
+                if os.environ.get(name) == value:
+                    del os.environ[name]
+
+
+@contextlib.contextmanager
+def restoring(names: Iterable[str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

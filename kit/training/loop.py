@@ -1,0 +1,71 @@
+"""The training loop. It yields each step when it is done; recording and saving are the caller's."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kit.core.episodes import Episode, Group, episodes_of
+from kit.data.chat import ChatFormat
+from kit.data.examples import REPLY
+from kit.data.splits import Prompts
+from kit.recipe import GRPO
+from kit.training.collect import Collected, Collector
+from kit.training.rounds import Progress, collect_round, in_batches, with_advantages
+from kit.training.update import Update, Updater
+
+
+@dataclass(frozen=True)
+class Step:
+    progress: Progress
+    """Where the run stands after this step."""
+    update: Update
+    seconds: float
+    groups: list[Group]
+    is_first_use: bool = True
+    collected: Collected | None = None
+    """The round that this step sampled, if it sampled one."""
+
+
+def grpo_steps(
+    prompts: Prompts, collector: Collector, updater: Updater, grpo: GRPO, steps_per_sample: int, progress: Progress
+) -> Iterator[Step]:
+    """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times."""
+    rows = prompts.stream(progress.drawn)
+    for step in range(progress.step, grpo.steps):
+        started = time.perf_counter()
+        updater.begin(step)
+
+        collected = None
+        if not progress.batches:
+            collected = collect_round(rows, collector, grpo, step, steps_per_sample)
+            batches = in_batches(collected.groups, grpo.prompts_per_step)
+            batches = [with_advantages(batch, grpo.reward_scaling) for batch in batches]
+            batches = updater.with_log_probs(batches, collector.sampler.is_exact)
+            progress = progress.with_round(batches, collected)
+
+        groups, is_first_use = progress.batch, progress.is_first_use
+        update = updater.update(episodes_of(groups))
+        progress = progress.advanced(grpo.num_iterations)
+        yield Step(progress, update, time.perf_counter() - started, groups, is_first_use, collected)
+
+
+def supervised_steps(
+    examples: Prompts, chat: ChatFormat, updater: Updater, steps: int, batch_size: int, progress: Progress
+) -> Iterator[Step]:
+    """The warm start. With an advantage of 1 for every example, the token-averaged GRPO gradient is exactly
+    that of cross-entropy on the reply, so it needs no loss of its own."""
+    rows = examples.stream(progress.drawn)
+    for step in range(progress.step, steps):
+        started = time.perf_counter()
+        updater.begin(step)
+
+        groups = []
+        for row in itertools.islice(rows, batch_size):
+            ids = chat.encode_reply(row[REPLY])
+            episode = Episode(chat.encode(row["prompt"]), advantage=1.0)
+            groups.append(Group(row, [episode.with_model_turn(ids, [0.0] * len(ids), row[REPLY]).ended("finished")]))
+
+        update = updater.update(episodes_of(groups))
+        progress = Progress(step + 1, progress.drawn + batch_size)
+        yield Step(progress, update, time.perf_counter() - started, groups)

@@ -1,0 +1,68 @@
+"""A checkpoint's progress.json. Its keys belong to run format 1, whatever the records' fields are called."""
+
+from pathlib import Path
+from typing import Any
+
+from kit.core.episodes import Episode, Group
+from kit.runs import files
+from kit.training.rounds import Progress
+
+_NAME = "progress.json"
+
+
+def write(folder: Path, progress: Progress, micro_batch: int) -> None:
+    batches = [
+        [{"row": group.row, "rollouts": [_record(episode) for episode in group.episodes]} for group in batch]
+        for batch in progress.batches
+    ]
+    feed = {"drawn": progress.drawn, "used": progress.used, "round": batches}
+    files.write_text(folder / _NAME, files.to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
+
+
+def read(folder: Path) -> tuple[Progress, int]:
+    """The progress, and the micro-batch that the run had come down to."""
+    saved = files.read_json(folder / _NAME)
+    feed = saved["feed"]  # a warm start's may hold only `drawn`
+    batches = [
+        [Group(group["row"], [_episode(record) for record in group["rollouts"]]) for group in batch]
+        for batch in feed.get("round", [])
+    ]
+    return Progress(saved["step"], feed["drawn"], batches, feed.get("used", 0)), saved["micro_batch"]
+
+
+def _record(episode: Episode) -> dict[str, Any]:
+    record = {
+        "prompt_ids": episode.prompt_ids,
+        "ids": episode.completion_ids,
+        "advantage": episode.advantage,
+        "text": episode.text,
+        "cut_off": episode.is_truncated,
+        "scores": episode.scores,
+        "failures": episode.failures,
+        "logged": episode.logged,
+        "reward": episode.reward,
+        "sampled": episode.sampler_log_probs,
+        "old": episode.old_log_probs,
+        "reference": episode.reference_log_probs,
+    }
+    if len(episode.messages) > 1:
+        record |= {"messages": episode.messages, "loss_mask": episode.loss_mask}
+    return record
+
+
+def _episode(record: dict[str, Any]) -> Episode:
+    return Episode(
+        prompt_ids=record["prompt_ids"],
+        completion_ids=record["ids"],
+        loss_mask=record.get("loss_mask", [1] * len(record["ids"])),
+        sampler_log_probs=record["sampled"],
+        messages=record.get("messages", [{"role": "assistant", "content": record["text"]}]),
+        stop_reason="truncated" if record["cut_off"] else "finished",
+        scores=record["scores"],
+        failures=record["failures"],
+        logged=record["logged"],
+        reward=record["reward"],
+        advantage=record["advantage"],
+        old_log_probs=record["old"],
+        reference_log_probs=record["reference"],
+    )

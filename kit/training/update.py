@@ -1,0 +1,136 @@
+"""One optimiser step on a batch, in micro-batches that shrink when memory runs out."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from kit.core.episodes import Episode, Group, episodes_of
+from kit.core.protocols import Gradient, Learner, Losses
+from kit.core.ranks import Ranks
+from kit.recipe import GRPO
+from kit.support.errors import KitError, OutOfMemory
+
+T = TypeVar("T")
+_MOST_BAD_STEPS = 5  # in a row
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    clipped: float
+    kl: float | None
+    """None when the loss has no KL term."""
+    grad_norm: float | None
+    learning_rate: float
+    trained: float
+    """The share of the batch that could change the gradient, and was computed."""
+    micro_batch: int
+    memory_gib: float
+
+
+class Updater:
+    def __init__(
+        self, learner: Learner, ranks: Ranks, grpo: GRPO, micro_batch: int, warn: Callable[[str], None]
+    ) -> None:
+        self.micro_batch = micro_batch
+        self._learner, self._ranks, self._grpo, self._warn = learner, ranks, grpo, warn
+        self._bad_steps = 0
+
+    def begin(self, step: int) -> None:
+        """Before anything is sampled for the step that follows `step` finished ones."""
+        self._learner.set_seed(self._ranks.seed_for(self._grpo.seed, step))
+        every = self._grpo.refresh_reference_every
+        if every and step and step % every == 0:
+            self._learner.refresh_reference()
+
+    def with_log_probs(self, batches: Sequence[list[Group]], sampler_is_exact: bool) -> list[list[Group]]:
+        """A fresh round with what its updates compare with, recorded before the first of them."""
+        episodes = [episode for batch in batches for episode in episodes_of(batch)]
+        if self._grpo.num_iterations > 1 or self._learner.corrects_for_sampler:
+            needing_old = episodes
+        else:  # the first batch is used once, by the policy that sampled it
+            needing_old = episodes[len(episodes_of(batches[0])) :]
+        if sampler_is_exact:
+            old = {id(episode): episode.sampler_log_probs for episode in needing_old}
+        else:
+            old = self._log_probs(needing_old, of_reference=False)
+        reference = self._log_probs(episodes, of_reference=True) if self._grpo.beta else {}
+
+        def annotated(episode: Episode) -> Episode:
+            return replace(episode, old_log_probs=old.get(id(episode)), reference_log_probs=reference.get(id(episode)))
+
+        return [[group.map(annotated) for group in batch] for batch in batches]
+
+    def update(self, batch: Sequence[Episode]) -> Update:
+        contributing = self._contributing(batch)
+        by_tokens = self._grpo.loss_type == "dapo"
+        whole = sum(episode.length for episode in batch if not self._is_masked(episode)) if by_tokens else len(batch)
+
+        def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
+            parts = []
+            for episodes in micro_batches:
+                size = sum(episode.length for episode in episodes) if by_tokens else len(episodes)
+                parts.append(self._learner.backward(episodes, size / whole))
+            return parts
+
+        losses = self._over_ranks(accumulate, contributing)
+        gradient = self._learner.reduce_gradient()
+        self._stop_if_diverged(gradient)
+        self._learner.step()
+        return Update(
+            loss=sum(part.loss for part in losses),
+            clipped=sum(part.clipped for part in losses),
+            kl=sum(part.kl for part in losses) if self._grpo.beta else None,
+            grad_norm=gradient.norm,
+            learning_rate=gradient.learning_rate,
+            trained=len(contributing) / len(batch),
+            micro_batch=self.micro_batch,
+            memory_gib=gradient.memory_gib,
+        )
+
+    def _is_masked(self, episode: Episode) -> bool:
+        return episode.is_truncated and self._grpo.mask_truncated_completions
+
+    def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """The episodes that can change the gradient."""
+        kept = [episode for episode in episodes if not self._is_masked(episode)]
+        if self._grpo.skip_zero_advantage and not self._learner.has_other_terms:
+            kept = [episode for episode in kept if episode.advantage]
+        return self._learner.in_order(kept)
+
+    def _log_probs(self, episodes: Sequence[Episode], of_reference: bool) -> dict[int, list[float]]:
+        """By each episode's identity."""
+        chosen = self._contributing(episodes)
+        rows = self._over_ranks(lambda micro_batches: self._learner.log_probs(micro_batches, of_reference), chosen)
+        return {id(episode): row for episode, row in zip(chosen, rows, strict=True)}
+
+    def _over_ranks(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
+        """Each rank works on a stretch of the episodes, so that neighbours stay together; all get every result."""
+        size = math.ceil(len(episodes) / self._ranks.world_size)
+        mine = episodes[self._ranks.rank * size : (self._ranks.rank + 1) * size]
+        results = self._in_micro_batches(work, mine) if mine else []
+        return [result for theirs in self._ranks.all_gather(results) for result in theirs]
+
+    def _in_micro_batches(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
+        while True:
+            size = min(self.micro_batch, len(episodes))
+            try:
+                return work([episodes[start : start + size] for start in range(0, len(episodes), size)])
+            except OutOfMemory:
+                pass
+            # Out here the exception, and every tensor that its frames held, is gone.
+            self._learner.discard_gradient()
+            if size == 1:
+                raise OutOfMemory("Ran out of memory in the update, with one completion at a time.")
+            self.micro_batch = size // 2
+            self._warn(f"Ran out of memory, so the micro-batch is now {self.micro_batch}. The gradient is the same.")
+
+    def _stop_if_diverged(self, gradient: Gradient) -> None:
+        if gradient.norm is not None:
+            self._bad_steps = 0
+        elif not gradient.may_overflow:
+            self._bad_steps += 1
+            self._warn("A gradient was not finite, so its step left the weights alone.")
+        if self._bad_steps >= _MOST_BAD_STEPS:
+            raise KitError(f"The gradient was not finite {_MOST_BAD_STEPS} steps in a row. Lower grpo.learning_rate.")

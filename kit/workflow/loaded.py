@@ -1,0 +1,52 @@
+"""A model as the plan's backend has loaded it, ready to sample and to learn."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kit.core.protocols import Learner, Sampler
+from kit.data.chat import ChatFormat
+from kit.environments.single_turn import SingleTurn
+from kit.planning.plan import Plan, gpu_for, make_plan
+from kit.recipe import GRPO, Recipe
+from kit.rewards.scoring import Scorer
+from kit.runs.folder import RunFolder
+from kit.training.collect import Collector
+from kit.workflow.preflight import chat_format
+
+if TYPE_CHECKING:
+    from kit.backends.policy import Policy, Weights
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    plan: Plan
+    policy: "Policy"
+    sampler: Sampler
+
+    def collector(self, recipe: Recipe) -> Collector:
+        scorer = Scorer(recipe.rewards, recipe.grpo.reward_timeout)
+        return Collector(SingleTurn(self.policy.chat), self.sampler, scorer, self.policy.ranks)
+
+    def learner(self, grpo: GRPO, reference: "Weights", folder: Path) -> Learner:
+        return self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)
+
+
+def load_model(plan: Plan, chat: ChatFormat) -> LoadedModel:
+    policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo, plan.budget.setup, chat)
+    return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
+
+
+def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
+    """The model that the run started from, with the chat template that it trained with."""
+    info, gpu = run.info(), gpu_for(recipe)
+    if gpu is None:
+        recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
+    plan = make_plan(recipe, gpu)
+    trained_on = info.get("loaded_repository")
+    if trained_on and trained_on.lower() != plan.backend.repository(recipe.model).lower():
+        # A GPU trained on Unsloth's mirror, whose layers the adapter fits and the original's may not.
+        plan = dataclasses.replace(plan, recipe=recipe.replace({"model.name": trained_on}))
+    chat = chat_format(plan.recipe, plan.backend.repository(plan.recipe.model))
+    return load_model(plan, dataclasses.replace(chat, template=info["chat_template"]))

@@ -1,0 +1,95 @@
+"""All that can be known about a recipe before its weights are loaded."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit.backends.unsloth_tables import mirror
+from kit.checks.findings import Finding
+from kit.checks.rewards import model_free
+from kit.core.episodes import Row
+from kit.data.chat import ChatFormat
+from kit.data.examples import worked_examples
+from kit.data.splits import Prompts
+from kit.evaluation.replies import has_answers
+from kit.planning.plan import Plan
+from kit.recipe import Model, Recipe
+from kit.rewards.calling import built_ins, require_columns
+from kit.rewards.judging import NO_GRADE
+from kit.rewards.reward import Batch, Failure
+from kit.support.errors import KitError, UsageError
+from kit.support.hub import model_file
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    plan: Plan
+    chat: ChatFormat
+    prompts: Prompts
+    examples: Prompts | None
+    adapter: Path | None
+    """The folder of the adapter to start from."""
+
+    def findings(self) -> list[Finding]:
+        return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
+
+
+def prepare(plan: Plan) -> Prepared:
+    recipe = plan.recipe
+    chat = chat_format(recipe, plan.backend.repository(recipe.model))
+    prompts = Prompts(recipe, chat)
+    require_columns(recipe.rewards, prompts.columns)
+    require_answers_for_pass_at(recipe, prompts.held_out)
+    examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None
+    return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))
+
+
+def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
+    if recipe.eval.pass_at and not has_answers(recipe, rows):
+        raise UsageError("eval.pass_at needs answers that are right or wrong. Add rewards.correctness(), or unset it.")
+
+
+def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
+    return ChatFormat.load(repository, recipe.model.revision, recipe.grpo.passed_through.get("chat_template_kwargs"))
+
+
+def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
+    """For looking at data and rewards, which is worth doing even when the model cannot be reached."""
+    model, problems = recipe.model, []
+    # Unsloth's mirror needs no token where the original is gated.
+    for repository in dict.fromkeys([model.name, mirror(model.name, model.bits) if model.lora else model.name]):
+        try:
+            return chat_format(recipe, repository), []
+        except KitError as error:
+            problems.append(error)
+    return ChatFormat(), [f"Token lengths are estimates, and the chat template is a plain one. {problems[0]}"]
+
+
+def start_judges(recipe: Recipe) -> None:
+    """Ask each judge once: a wrong name or key then shows at once, and vLLM sizes itself around a local one."""
+    for reward in built_ins(recipe.rewards.functions):
+        if reward.is_judge:
+            (score,) = reward.score(Batch(["What is 2 + 2?"], ["4"]))
+            if isinstance(score, Failure) and not score.reason.startswith(NO_GRADE):
+                raise KitError(f"The reward {reward.__name__} does not work: {score.reason}")
+
+
+def _starting_adapter(model: Model) -> Path | None:
+    if not (model.adapter and model.lora):
+        return None
+    config_file, weights = (
+        model_file(model.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors")
+    )
+    if not (config_file and weights):
+        raise UsageError(f"{model.adapter} holds no PEFT adapter in safetensors. For a run, give RUN/adapter.")
+    config = json.loads(config_file.read_bytes())
+    if special := [key for key in ("use_rslora", "use_dora", "alpha_pattern", "modules_to_save") if config.get(key)]:
+        raise UsageError(f"The adapter {model.adapter} uses {special[0]}. Merge it, and train on the merged model.")
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if (rank, alpha) != (model.lora.rank, model.lora.alpha or model.lora.rank):
+        raise UsageError(
+            f"The adapter {model.adapter} differs from model.lora. To match it, add: "
+            f"--set model.lora.rank={rank} --set model.lora.alpha={alpha}"
+        )
+    return weights.parent

@@ -1,0 +1,36 @@
+"""The GPU path on a CPU: Unsloth's real loader and kernels, and vLLM's real engine, on a pretend GPU.
+
+`install` replaces the driver and what is compiled for it, and nothing that the kit does. The kit still finds the
+GPU, sets the environment and imports Unsloth itself. docs/gpu.md says what this covers.
+"""
+
+import functools
+import importlib.util
+import os
+
+
+def install(name):
+    """`name` is one of `kit plan --gpu`'s. Call this before anything imports torch."""
+    from kit.support.gpu import named_gpu
+    from kit.support.worker import Worker
+    from kit.workflow import gpu_check
+
+    gpu = named_gpu(name)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1")
+
+    from tests.rehearsal import driver, kernels, nvml
+
+    # These two must settle on their CPU back ends before there is a GPU.
+    if importlib.util.find_spec("vllm"):
+        from tests.rehearsal import vllm_on_cpu
+
+        vllm_on_cpu.install()
+    kernels.install_bitsandbytes()
+
+    nvml.install([gpu])
+    driver.install(gpu)
+    kernels.install()
+    gpu_check.Worker = functools.partial(
+        Worker, prepare=functools.partial(install, name)
+    )  # its trials need the GPU too

@@ -1,0 +1,15 @@
+"""`python -m tests.rehearsal t4 train demo` is `kit train demo` on a pretend T4."""
+
+import sys
+
+from kit.cli import main
+from kit.runs.log import quietly
+from kit.support.gpu import GPUS
+from tests import rehearsal
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in GPUS:
+        sys.exit(f"Usage: python -m tests.rehearsal GPU COMMAND..., where GPU is one of: {', '.join(GPUS)}")
+    with quietly():
+        rehearsal.install(sys.argv.pop(1))
+    main()
