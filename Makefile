@@ -1,10 +1,10 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-TASKS := help install test test-kills lint docs lock gpu-check bench bench-learning
+TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills lint docs lock gpu-check bench bench-learning
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
-HAS_CARD := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-READY := .venv/$(if $(filter 0,$(HAS_CARD)),cpu,gpu).ready
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+READY := .venv/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
 
 # Without bytecode, every import of Unsloth takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 help:
 	@echo "Train:   $(RECIPES)"
-	@echo "Check:   gpu-check test test-kills lint bench bench-learning"
+	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills lint bench bench-learning"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -24,12 +24,26 @@ $(RECIPES): $(READY)
 gpu-check: $(READY)
 	@$(BIN)/kit doctor --train $(ARGS)
 
+# Tiny models gain nothing from a second thread, so the parts run two at a time, with one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+TWO_AT_A_TIME := --no-print-directory --jobs 2 --output-sync=target
+
 test: .venv/dev.ready
-	$(BIN)/pytest -q
-	$(BIN)/pytest -q --fake-card
+	@$(MAKE) $(TWO_AT_A_TIME) test-cpu-path test-gpu-path test-quick
+
+test-gpu-path: test-t4 test-4090
+
+test-quick: .venv/dev.ready
+	$(PYTEST) --quick $(ARGS)
+
+test-cpu-path: .venv/dev.ready
+	$(PYTEST) $(ARGS)
+
+test-t4 test-4090: test-%: .venv/dev.ready
+	$(PYTEST) --gpu $* $(ARGS)
 
 test-kills: .venv/dev.ready
-	$(BIN)/pytest -m slow tests/test_kills.py $(ARGS)
+	$(BIN)/pytest -m slow tests/cpu_path/test_kills.py $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .
@@ -56,7 +70,10 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 .venv/gpu.ready: EXTRAS := [gpu]
+# The xformers that pip finds has no kernels. Unsloth fetches the one that matches torch, and skips it if it cannot.
+.venv/gpu.ready: AFTER_INSTALL := -$(BIN)/unsloth install-kernels xformers
 .venv/dev.ready: EXTRAS := [gpu,dev]
 .venv/cpu.ready .venv/gpu.ready .venv/dev.ready: pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c requirements.lock -e '.$(EXTRAS)'
+	$(AFTER_INSTALL)
 	@touch $@

@@ -6,10 +6,12 @@ import json
 import statistics
 import sys
 import time
+from types import SimpleNamespace
 from typing import Any
 
 import kit
 from benchmarks import sides
+from kit.core.protocols import Decoding, Request
 from kit.recipe import Recipe
 from kit.recipe.files import parse_settings
 
@@ -36,7 +38,7 @@ def kit_side(recipe: Recipe) -> list[tuple[int, float, float]]:
     return points
 
 
-def peer_side(recipe: Recipe) -> list[tuple[int, float, float]]:
+def baseline_side(recipe: Recipe) -> list[tuple[int, float, float]]:
     points, seconds, resumed = [], 0.0, 0.0
 
     def progress(step: int, loaded: Any) -> None:
@@ -49,16 +51,19 @@ def peer_side(recipe: Recipe) -> list[tuple[int, float, float]]:
         resumed = time.perf_counter()
 
     with contextlib.suppress(sides.Enough):
-        sides.run_peer(recipe, progress=progress)
+        sides.run_baseline(recipe, progress=progress)
     return points
 
 
 def _accuracy(recipe: Recipe, model: Any, prepared: Any) -> float:
-    from kit.engine.sampling import Decoding, InProcessSampler
+    """With the kit's sampler, on the baseline's model as it is."""
+    from kit.backends.memory import PeakMeter
+    from kit.backends.sampling.in_process import InProcessSampler
 
-    rows, chat = prepared.prompts.held_out, prepared.chat
-    prompts = [chat.encode(row["prompt"]) for row in rows]
-    samples = InProcessSampler(model, "float32")(prompts, 1, Decoding.of(recipe.grpo, 0), chat.stop_ids, 0)
+    rows, chat, decoding = prepared.prompts.held_out, prepared.chat, Decoding.of(recipe.grpo, 0)
+    policy: Any = SimpleNamespace(network=model, stop_ids=chat.stop_ids, memory=PeakMeter(model.device))
+    requests = [Request(chat.encode(row["prompt"]), decoding.max_new_tokens) for row in rows]
+    samples = InProcessSampler(policy, prepared.plan.budget.setup).sample(requests, decoding, 0)
     texts, golds = [chat.decode(sample.ids) for sample in samples], [row["answer"] for row in rows]
     return statistics.fmean(kit.rewards.correctness(bare=True)(completions=texts, answer=golds))
 
@@ -66,7 +71,7 @@ def _accuracy(recipe: Recipe, model: Any, prepared: Any) -> float:
 def work(text: str) -> None:
     job = json.loads(text)
     recipe = kit.load_recipe("demo", {"grpo.seed": job["seed"], **parse_settings(job["settings"])})
-    sides.hand_back((kit_side if job["side"] == "kit" else peer_side)(recipe))
+    sides.hand_back((kit_side if job["side"] == "kit" else baseline_side)(recipe))
 
 
 def main() -> None:
@@ -77,13 +82,13 @@ def main() -> None:
     ratios = []
     for seed in options.seeds:
         times = {}
-        for side in ("peer", "kit"):
+        for side in ("baseline", "kit"):
             job = {"side": side, "seed": seed, "settings": options.settings}
             step, seconds, accuracy = sides.in_new_process("benchmarks.learning", job)[-1]
             times[side] = seconds if accuracy >= TARGET else None
             print(f"seed {seed}, {side}: {accuracy:.0%} after {step} steps and {seconds:.0f} s", flush=True)
-        if times["peer"] and times["kit"]:
-            ratios.append(times["peer"] / times["kit"])
+        if times["baseline"] and times["kit"]:
+            ratios.append(times["baseline"] / times["kit"])
     if len(ratios) < len(options.seeds):
         sys.exit(f"A run never reached {TARGET:.0%}, so there is no median.")
     print(f"The kit reaches {TARGET:.0%} {statistics.median(ratios):.2f}x sooner (median of {len(ratios)} seeds).")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import kit
+from kit.backends.grpo_config import config_arguments
 from kit.planning.plan import plan_to_run
-from kit.engine import loading, settings, stack
 from kit.recipe import Recipe
 from kit.rewards.calling import call
 from kit.rewards.reward import Batch
@@ -45,7 +45,7 @@ def hand_back(result: Any) -> None:
 
 def run_kit(recipe: Recipe) -> Steps:
     """`kit.train` as it is, logging and all."""
-    stack.start(plan_to_run(recipe).budget.setup)
+    plan_to_run(recipe).backend.start()
     ends = _step_ends()
     metrics = kit.train(recipe, "run", check=False).metrics
     return [
@@ -59,36 +59,27 @@ def run_kit(recipe: Recipe) -> Steps:
     ]
 
 
-def run_peer(
-    recipe: Recipe,
-    adjust: Callable[[dict[str, Any]], None] = lambda _: None,
-    recompute: bool = False,
-    progress: Progress | None = None,
-) -> Steps:
+def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress | None = None) -> Steps:
     """FastLanguageModel and the plain GRPOTrainer, with the arguments that the kit would give them."""
     prepared = prepare(plan_to_run(recipe))
-    setup, grpo = prepared.plan.budget.setup, recipe.grpo
-    setup = dataclasses.replace(setup, recomputes=setup.recomputes or recompute)
-    stack.start(setup)
+    backend, setup, grpo = prepared.plan.backend, prepared.plan.budget.setup, recipe.grpo
+    setup = dataclasses.replace(setup, gradient_checkpointing=setup.gradient_checkpointing or checkpointing)
+    backend.start()
 
     import datasets
     import transformers
     import trl
-    from unsloth import FastLanguageModel
 
-    assert recipe.model.lora
-    model, tokenizer = FastLanguageModel.from_pretrained(**loading.loader_arguments(recipe.model, grpo, setup))
-    model = FastLanguageModel.get_peft_model(model, **loading.adapter_arguments(recipe.model.lora, grpo, setup))
-    rows = grpo.group_size * grpo.prompts_per_step
+    model, tokenizer = backend._network(recipe.model, grpo, setup, prepared.chat, None)  # Unsloth's, as it comes
+    rows = grpo.completions_per_step
     micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
-    arguments = settings.config_arguments(grpo, setup, "out") | {
+    arguments = config_arguments(grpo, setup, "out", on_gpu=bool(backend.gpu)) | {
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows // micro_batch,
         "reward_weights": recipe.rewards.weights,
         "shuffle_dataset": False,
-        "generation_kwargs": None if setup.uses_vllm else {"use_cache": True},
+        "generation_kwargs": None if prepared.plan.sampler == "vllm" else {"use_cache": True},
     }
-    adjust(arguments)
     stream = prepared.prompts.stream()
     trainer = trl.GRPOTrainer(
         model=model,

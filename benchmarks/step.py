@@ -69,19 +69,15 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
 
 def work(text: str) -> None:
     job = json.loads(text)
-    overrides = {}
     if job["run"] == "GPU class":
-        from tests import fake_card
+        from tests import rehearsal
 
-        fake_card.install()
-        lengths = itertools.chain([2] * 2 * GROUP, itertools.repeat(NEW_TOKENS))  # a short warm-up step
-        fake_card.Engine.script = lambda i: random.Random(i).choices(range(100, 20_000), k=next(lengths))
-        overrides = {"use_cpu": True, "bf16": False, "optim": "adamw_torch", "gradient_checkpointing": False}
+        rehearsal.install("4090")
     recipe = recipe_for(job)
     if job["side"] == "kit":
         steps = sides.run_kit(recipe)
     else:
-        steps = sides.run_peer(recipe, lambda arguments: arguments.update(overrides), job["recompute"])
+        steps = sides.run_baseline(recipe, job["checkpointing"])
 
     import torch
 
@@ -96,40 +92,47 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--only", choices=RUNS, help="one kind of run")
-    parser.add_argument("--peer-recomputes", action="store_true", help="give the peer gradient checkpointing")
+    parser.add_argument(
+        "--baseline-checkpointing",
+        "--peer-recomputes",
+        action="store_true",
+        dest="checkpointing",
+        help="give the baseline gradient checkpointing",
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
     results: dict[tuple[str, str], list[Any]] = {}
     for pair, run in itertools.product(range(options.pairs), [options.only] if options.only else RUNS):
-        for side in ("peer", "kit")[:: -1 if pair % 2 else 1]:
+        for side in ("baseline", "kit")[:: -1 if pair % 2 else 1]:
             print(f"pair {pair + 1} of {options.pairs}, {run}: {side}", file=sys.stderr)
-            job = {"side": side, "run": run, "pair": pair, "model": options.model, "recompute": options.peer_recomputes}
+            job = {"side": side, "run": run, "pair": pair, "model": options.model}
+            job["checkpointing"] = options.checkpointing
             job["data"] = options.data and str(options.data.resolve())
             results.setdefault((run, side), []).append(sides.in_new_process("benchmarks.step", job))
 
     def medians(run: str, value: Any) -> tuple[float, float, float]:
-        peer, ours = ([value(result) for result in results[run, side]] for side in ("peer", "kit"))
+        baseline, ours = ([value(result) for result in results[run, side]] for side in ("baseline", "kit"))
         return (
-            statistics.median(peer),
+            statistics.median(baseline),
             statistics.median(ours),
-            statistics.median(p / k for p, k in zip(peer, ours, strict=True)),
+            statistics.median(p / k for p, k in zip(baseline, ours, strict=True)),
         )
 
     ratios = {}
-    print(f"Prompts: {options.data or 'generated word problems'}. Seconds, as peer / kit = speed-up.")
+    print(f"Prompts: {options.data or 'generated word problems'}. Seconds, as baseline / kit = speed-up.")
     for case, (run, index) in CASES.items():
         if (run, "kit") in results:
             for phase in ["update"] if run == "GPU class" else PHASES:
-                peer, ours, ratios[case, phase] = medians(run, lambda r, i=index, p=phase: r["steps"][i][p])
-                print(f"{case:32} {phase:9} {peer:8.3f} / {ours:7.3f} = {ratios[case, phase]:.2f}x")
+                baseline, ours, ratios[case, phase] = medians(run, lambda r, i=index, p=phase: r["steps"][i][p])
+                print(f"{case:32} {phase:9} {baseline:8.3f} / {ours:7.3f} = {ratios[case, phase]:.2f}x")
     memory_ratio = None
     if ("beta 0", "kit") in results:
-        peer, ours, ratio = medians("beta 0", lambda result: result["gib"])
+        baseline, ours, ratio = medians("beta 0", lambda result: result["gib"])
         memory_ratio = 1 / ratio
         steps = [step for result in results["beta 0", "kit"] for step in result["steps"]]
         own = statistics.median(1 - sum(step[phase] for phase in PHASES[:3]) / step["step"] for step in steps)
-        print(f"Peak memory: the kit's {ours:.2f} GiB is {memory_ratio:.2f} of the peer's {peer:.2f} GiB.")
+        print(f"Peak memory: the kit's {ours:.2f} GiB is {memory_ratio:.2f} of the baseline's {baseline:.2f} GiB.")
         print(f"The kit's logging, checks and display: {own:.2%} of a step.")
     if options.json:
         speedup = {

@@ -1,4 +1,11 @@
-"""Training tests run twice: on TRL's trainer, and with --fake-card on Unsloth's. One process can hold only one."""
+"""The suite has three parts, and one process can hold only one of them.
+
+    pytest --quick        whatever needs no torch, which it is kept from importing
+    pytest                the rest, on the CPU's backends: tests/cpu_path, and the tests that are marked `torch`
+    pytest --gpu t4       tests/gpu_path, on a pretend T4 or 4090
+
+Tests that are named on the command line run whatever their part.
+"""
 
 import gc
 import os
@@ -16,7 +23,8 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fake-card", action="store_true", help="run on Unsloth's GPU trainer class")
+    parser.addoption("--quick", action="store_true", help="run the tests that need no torch")
+    parser.addoption("--gpu", choices=["t4", "4090"], help="run tests/gpu_path on this pretend GPU")
 
 
 def pytest_configure(config):
@@ -26,18 +34,37 @@ def pytest_configure(config):
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200")
     os.environ["PYTHONPATH"] = str(config.rootpath)
     os.environ.pop("KIT_DEBUG", None)
-    if config.getoption("--fake-card"):
-        from tests import fake_card
+    if config.getoption("--quick"):
+        sys.meta_path.insert(0, NoTorch())
+    if gpu := config.getoption("--gpu"):
+        from tests import rehearsal
 
         os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{home.name}/compiled"
-        config.unsloth_loaders = fake_card.install()
+        rehearsal.install(gpu)
+
+
+class NoTorch:
+    def find_spec(self, name, path, target=None):
+        if name == "torch._C":
+            pytest.fail("this test imports torch: mark it with @pytest.mark.torch")
+
+
+def pytest_ignore_collect(collection_path, config):
+    on_gpu = bool(config.getoption("--gpu"))
+    if collection_path.name.startswith("test_") and on_gpu != (collection_path.parent.name == "gpu_path"):
+        return True
+    return (collection_path.name == "cpu_path" and config.getoption("--quick")) or None
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        if config.getoption("--fake-card"):
-            return item.get_closest_marker("fake_card") or item.get_closest_marker("either_trainer")
-        return not item.get_closest_marker("fake_card")
+        if gpu := config.getoption("--gpu"):
+            only = item.get_closest_marker("only_on")
+            return not only or gpu in only.args
+        needs_torch = item.path.parent.name == "cpu_path" or item.get_closest_marker("torch")
+        if needs_torch or {"trained", "t5", "bart"} & set(item.fixturenames):
+            return not config.getoption("--quick")
+        return config.getoption("--quick") or config.args_source is config.ArgsSource.ARGS
 
     items[:] = filter(wanted, items)
 
@@ -45,10 +72,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    gc.freeze()  # or the trainer's collection walks every imported library, in every run
-    yield
-    if loading := sys.modules.get("kit.engine.loading"):
-        loading._resident.clear()
+    gc.freeze()  # or each collection walks every imported library
 
 
 @pytest.fixture
@@ -58,8 +82,9 @@ def no_charts(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return tiny.decoder(tmp_path_factory.mktemp("tiny-llama"))
+def model(tmp_path_factory, pytestconfig):
+    build = tiny.weightless if pytestconfig.getoption("--quick") else tiny.decoder
+    return build(tmp_path_factory.mktemp("tiny-llama"))
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def start(recipe, adapter=None):
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
-def log_probs(model, tokenizer, messages, ids, temperature=1.0):
+def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
     if model.config.is_encoder_decoder:
         first = [0, 3] if model.config.model_type == "bart" else [0]
         inputs = {"input_ids": [tokenizer(messages[-1]["content"]).input_ids], "decoder_input_ids": [first + ids]}
@@ -49,6 +49,8 @@ def log_probs(model, tokenizer, messages, ids, temperature=1.0):
             ]
         }
     logits = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
+    if top_k:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
 
 
@@ -69,15 +71,22 @@ def loss(model, sampler, reference, tokenizer, lines, grpo):
         assert abs(advantage - line["advantage"]) < 1e-6
         if line["cut_off"] and grpo.mask_truncated_completions:
             continue
+        ids = line["logged"]["ids"]
+        own = torch.tensor(line["logged"].get("mask", [1] * len(ids))).bool()
         new, old, base = (
-            log_probs(m, tokenizer, line["prompt"], line["logged"]["ids"], grpo.temperature)
-            for m in (model, sampler, reference)
+            log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, sampler, reference)
         )
+        weight = 1.0
+        if grpo.passed_through.get("vllm_importance_sampling_correction"):  # by token; top-k makes the mismatch
+            sampled = log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, grpo.top_k)[own]
+            # Rounding may put the k-th token just outside, which changes the others' share by next to nothing.
+            nearly = log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, grpo.top_k + 2)[own]
+            weight = (old - torch.where(sampled.isinf(), nearly, sampled)).exp()
         ratio = ((new - old).mean().expand_as(new) if grpo.loss_type == "gspo" else new - old).exp()
         bounded = ratio.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
         clipped += int((bounded * advantage < ratio * advantage).sum())
         kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
-        terms.append(-torch.minimum(ratio * advantage, bounded * advantage) + grpo.beta * kl)
+        terms.append(-weight * torch.minimum(ratio * advantage, bounded * advantage) + grpo.beta * kl)
     if grpo.loss_type in ("grpo", "gspo"):
         return sum(term.mean() for term in terms) / len(lines), clipped
     tokens = sum(map(len, terms)) if grpo.loss_type == "dapo" else len(lines) * grpo.max_new_tokens
@@ -91,6 +100,7 @@ def replay(run, recipe, adapter=None):
     first = reference = _frozen(model)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], grpo.learning_rate)
     batches = [list(lines) for _, lines in itertools.groupby(tiny.lines(run, "rollouts"), lambda line: line["step"])]
+    skipped = [line["grad_norm"] is None for line in tiny.lines(run, "metrics")]  # by float16's scaler
     step = clipped = 0
     for i in range(0, len(batches), grpo.steps_per_sample):
         sampler = _frozen(model)
@@ -100,10 +110,32 @@ def replay(run, recipe, adapter=None):
             value, count = loss(model, sampler, reference, tokenizer, lines, grpo)
             optimizer.zero_grad()
             value.backward()
-            optimizer.step()
+            if not skipped[step]:
+                optimizer.step()
             step, clipped = step + 1, clipped + count
     assert step == grpo.steps
     return distance(next(Path(run).glob("*/*.safetensors")), model, first), clipped
+
+
+def replay_warm_start(run, recipe, adapter=None):
+    """One step of cross-entropy on the examples' replies, against the run's warm-started weights."""
+    model, tokenizer = start(recipe, adapter)
+    first = _frozen(model)
+    replies = []
+    for row in recipe.warm_start.data.source:
+        ids = [*tokenizer(row["solution"]).input_ids, tokenizer.eos_token_id]
+        replies.append(log_probs(model, tokenizer, [{"role": "user", "content": row["prompt"]}], ids))
+    (-torch.cat(replies).mean()).backward()
+    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], recipe.warm_start.learning_rate).step()
+    return distance(Path(run, "warm_start/weights/adapter_model.safetensors"), model, first)
+
+
+def greedy(recipe, adapter, messages):
+    """Plain transformers' reply."""
+    model, tokenizer = start(recipe, adapter)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=recipe.grpo.max_new_tokens, repetition_penalty=1.0)
+    return ids[0, inputs["input_ids"].shape[1] :].tolist()
 
 
 def distance(file, model, first):

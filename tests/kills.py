@@ -14,7 +14,6 @@ from pathlib import Path
 
 import kit
 from kit.planning.plan import plan_to_run
-from kit.engine import stack
 from tests import tiny
 
 SETTINGS = {
@@ -62,10 +61,10 @@ def outcome(out):
 
 def main(model, count):
     recipe = tiny.recipe(model).replace(SETTINGS | {"rewards": [watched]})
-    stack.start(plan_to_run(recipe).budget.setup)
+    plan_to_run(recipe).backend.start()
     import matplotlib.figure  # noqa: F401
 
-    import kit.workflow.pipeline  # noqa: F401
+    import kit.backends.learning.trl_loss  # noqa: F401
 
     gc.freeze()
     assert attempt(recipe, "kill-none") == 0

@@ -132,14 +132,6 @@ def test_symbolic_answers_work_from_threads_beside_one_that_is_killed():
     assert [results[text] for text in texts] == [0, 1, 1, 0]
 
 
-def test_a_dead_helper_is_started_again():
-    assert score(block("\\sqrt{4}"), "2") == 1
-    process = answers._symbolic._process
-    answers._symbolic.close()
-    process.wait()
-    assert score(block("\\sqrt{9}"), "3") == 1
-
-
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [("-3", 1), ("1,200", 1), ("$40", 1), ("2.5", 0), ("1/2", 0), ("3 or 4", 0), ("three", 0), ("", 0)],

@@ -12,6 +12,7 @@ def chat(tmp_path, template, **options):
     return ChatFormat.load(tiny.tokenizer(tmp_path / "model", template, **options))
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("template", [
     tiny.CHATML,
     "{%- for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"

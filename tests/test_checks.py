@@ -63,14 +63,14 @@ def findings(recipe):
 @pytest.mark.parametrize(("function", "words"), [
     (strict_on_one_line, "error: strict_on_one_line .*re.DOTALL"),
     (soft_on_one_line, "error: soft_on_one_line .*re.DOTALL"),
-    (counts_aha, "counts_aha pays junk.*'aha aha aha'"),
+    (counts_aha, "counts_aha scores junk.*'aha aha aha'"),
     (compares_strings, "compares_strings marks 1,200"),
     (digits_only, "digits_only .*negative"),
     (cosine_backwards, "cosine_backwards .*giving up early"),
     (rewards.cosine(500, wrong_short=0, wrong_long=-0.5), "cosine .*giving up early"),
-    (lambda completion: "🙂" in completion, "warning: lambda pays nothing"),
-    (lambda completion, answer: answer in inside(completion).split(), "lambda pays junk.*many answers at once"),
-    (lambda completion: completion.count("<answer>"), "lambda pays junk.*repeated blocks"),
+    (lambda completion: "🙂" in completion, "warning: lambda gives nothing"),
+    (lambda completion, answer: answer in inside(completion).split(), "lambda scores junk.*many answers at once"),
+    (lambda completion: completion.count("<answer>"), "lambda scores junk.*repeated blocks"),
     (lambda completion: 1 / len(completion), "warning: lambda fails on ''"),
     (lambda completion: completion.nothing, "error: lambda fails on every ideal reply"),
 ])  # fmt: skip
@@ -125,6 +125,7 @@ def test_every_shipped_recipe_passes(cli, name):
     assert result.code == 0 and {finding["level"] for finding in json.loads(result.out)["findings"]} == {"warning"}
 
 
+@pytest.mark.torch
 def test_training_runs_the_checks_first(cli, model, tmp_path):
     code = "from tests.test_checks import *\nrecipe = recipe.replace({'rewards': [soft_on_one_line], "
     code += "'data.system': SYSTEM, 'grpo.max_prompt_tokens': 400})"
@@ -134,7 +135,7 @@ def test_training_runs_the_checks_first(cli, model, tmp_path):
     assert cli("train", file, "--out", "run", "--no-check").code == 0
 
 
-@pytest.mark.either_trainer
+@pytest.mark.torch
 def test_with_the_model(recipe):
     check = kit.check(recipe.replace(rewards=[tiny.low_tokens, rewards.aha()]), groups=30)
     tied = sum(

@@ -7,8 +7,8 @@ import pytest
 import kit
 from kit import Data, rewards
 from kit.data.chat import ChatFormat
-from kit.data.splits import Prompts
 from kit.data.prompts import identity
+from kit.data.splits import Prompts
 from tests import tiny
 
 CLEAN = [("Café, noir?", "007"), ('Say "hi"\ntwice', "1,200"), ("2 + 2", "four")]
@@ -208,3 +208,30 @@ def test_rows_are_kept_on_disk(recipe):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert prompts.training_size == 872 and peak < Path(file).stat().st_size / 3
+
+
+def test_a_leading_slice_of_a_hub_dataset_is_streamed_kept_and_the_same(recipe, monkeypatch, tmp_path):
+    import datasets
+
+    from kit.data import hub_datasets
+
+    # The hub's id leads to a folder whose rows differ in their columns, as real ones do.
+    Path("repo").mkdir()
+    rows = [{"question": f"q{i}", "answer": i / 2, "turns": [{"role": "user"}]} for i in range(9)]
+    tiny.data_file([row | ({"note": "n"} if i == 7 else {}) for i, row in enumerate(rows)], "repo/train-0.jsonl")
+    expected = Prompts(recipe.replace(data=Data("repo", split="train[:5]")), ChatFormat())
+    Path("repo/train-1.jsonl").write_text("gigabytes that must not be read")
+    load, commits = datasets.load_dataset, ["a", None, "b"]
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, *rest, revision=None, **more: load("repo", *rest, **more)
+    )
+    monkeypatch.setattr(hub_datasets, "_latest_commit", lambda name: commits.pop(0))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def fingerprint(**fields):
+        return Prompts(recipe.replace(data=Data("me/large", **fields)), ChatFormat()).fingerprint
+
+    assert fingerprint(split="train[:5]") == expected.fingerprint
+    tiny.data_file(rows[::-1], "repo/train-0.jsonl")
+    assert fingerprint(limit=5) == expected.fingerprint  # with no network, from the copy
+    assert fingerprint(split="train[:5]") != expected.fingerprint  # a new commit is fetched

@@ -7,7 +7,7 @@ import pytest
 import kit
 from kit.evaluation.intervals import paired_interval
 from kit.evaluation.results import Evaluation, compare_replies
-from tests import tiny
+from tests import scripted, tiny
 
 
 def right_or_wrong(gained, lost):
@@ -85,16 +85,14 @@ def test_eval_repeats_the_runs_own_result_and_takes_a_checkpoint_and_other_data(
 
 
 def test_strict_lenient_and_pass_at_k_count_the_right_replies(recipe, monkeypatch):
-    from kit.backends.policy import Policy
-    from kit.engine.sampling import Sample
+    def write(chat, request, copy):
+        gold = int(chat.decode(request.token_ids).split(" +")[0].split()[-1]) + 1
+        return chat.encode_reply(f"\\boxed{{{gold}}}" if copy == 2 else f"It is {gold}")
 
-    def scripted(policy, prompts, count, decoding, seed):
-        golds = [int(policy.chat.decode(prompt).split(" +")[0].split()[-1]) + 1 for prompt in prompts]
-        texts = [f"\\boxed{{{gold}}}" if i == 2 else f"It is {gold}" for gold in golds for i in range(count)]
-        return [Sample(ids, [-1.0] * len(ids)) for ids in map(policy.chat.encode_reply, texts)]
-
-    monkeypatch.setattr(Policy, "sample", scripted)
-    recipe = recipe.replace({"rewards": [kit.rewards.correctness()], "eval.pass_at": 3, "eval.every": 2})
+    scripted.install(monkeypatch, write)
+    recipe = recipe.replace(
+        {"rewards": [kit.rewards.correctness()], "eval.pass_at": 3, "eval.every": 2, "grpo.max_new_tokens": 20}
+    )
     run = kit.train(recipe, "run", check=False)
     overall = run.evaluation.record["overall"]
     assert [overall[name]["after"] for name in ("strict_accuracy", "lenient_accuracy", "pass_at_k")] == [0, 1, 1]

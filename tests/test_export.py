@@ -5,12 +5,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import kit
-from kit.engine import export_worker
+from kit.backends import export_worker
 
 PLAIN = """
 import sys, peft, torch, transformers
@@ -36,10 +35,10 @@ def in_process(monkeypatch):
         def __init__(self, module):
             self.close = lambda: None
 
-        def ask(self, request):
-            return SimpleNamespace(result=lambda: getattr(export_worker, request[0])(**request[1]))
+        def call(self, function, **arguments):
+            return getattr(export_worker, function)(**arguments)
 
-    monkeypatch.setattr("kit.workflow.exporting.Helper", Direct)
+    monkeypatch.setattr("kit.workflow.exporting.Worker", Direct)
 
 
 def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, trained, model):
@@ -56,6 +55,7 @@ def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, t
     assert cli("export", trained.path, "--out", "merged").code == 2
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("kind", "changes"), [("t5", {}), ("bart", {"model.lora": None}), ("model", {"model.bits": 4})]
 )
@@ -77,7 +77,7 @@ def test_a_merge_that_lost_the_adapter_is_caught(trained, in_process, monkeypatc
     assert not list(Path().glob("out*"))
 
 
-def test_a_run_on_a_4_bit_mirror_merges_into_its_twin(trained, model, in_process, monkeypatch):
+def test_a_run_on_a_4_bit_mirror_merges_into_the_unquantised_repository(trained, model, in_process, monkeypatch):
     shutil.copytree(trained.path, "run")
     info = json.loads(Path("run/run.json").read_text()) | {"loaded_repository": "unsloth/phi-4-unsloth-bnb-4bit"}
     Path("run/run.json").write_text(json.dumps(info))

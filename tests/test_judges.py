@@ -90,6 +90,7 @@ def test_a_wrong_key_stops_the_run_early_and_is_stored_nowhere(server, recipe):
     assert not [file for file in Path("run").rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
 
+@pytest.mark.torch
 def test_a_local_judge_gives_the_expected_grade(model):
     import torch
     import transformers
@@ -106,6 +107,7 @@ def test_a_local_judge_gives_the_expected_grade(model):
     assert first == pytest.approx(expected.item(), abs=1e-4) and 0 < second < 1
 
 
+@pytest.mark.torch
 def test_a_reward_model_gives_its_logit(model, tmp_path):
     import torch
     import transformers

@@ -76,6 +76,7 @@ def full_run(model):
     return kit.train("full.py", "run", check=False)
 
 
+@pytest.mark.torch
 def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, monkeypatch):
     monkeypatch.setattr(kit, "doctor", functools.partial(kit.doctor, imports=False), raising=False)
     commands = {
@@ -116,6 +117,7 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
     assert found == pinned(" --json", " result")
 
 
+@pytest.mark.torch
 def test_a_run_of_format_1_that_stopped_in_the_middle_of_a_round_resumes(cli):
     """`unbroken` holds what the release that wrote the run reached without stopping."""
     from safetensors.numpy import load_file

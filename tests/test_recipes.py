@@ -95,6 +95,8 @@ def test_a_new_recipe_is_listed_and_is_a_make_target(cli, parent):
         Path(name).touch()
     plan = subprocess.run(["make", "-n", "-f", ROOT / "Makefile", "my-task"], capture_output=True, text=True).stdout
     assert "kit train my-task" in plan and "-e '.'" in plan
+    plan = subprocess.run(["make", "-n", "-f", ROOT / "Makefile", ".venv/gpu.ready"], capture_output=True, text=True)
+    assert "unsloth install-kernels xformers" in plan.stdout
 
 
 def test_the_quick_commands_import_no_torch(model):

@@ -108,6 +108,7 @@ def test_the_view_obeys_neither_markup_nor_escape_codes(trained, monkeypatch, is
     assert ("latest: </script>" in shown) == is_terminal
 
 
+@pytest.mark.torch
 def test_tensorboard_gets_each_step_and_each_reward(recipe):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -190,6 +190,7 @@ def test_they_work_in_a_plain_grpo_trainer(model, trained):
     assert {f"rewards/{reward.__name__}/mean" for reward in ALL} <= trainer.state.log_history[0].keys()
 
 
+@pytest.mark.torch
 def test_score_repeats_a_runs_rewards(recipe):
     recipe = recipe.replace(rewards=[rewards.overlong(8, ramp=8), lambda completion, tied: len(completion) + tied])
     run = kit.train(recipe, "run", check=False)

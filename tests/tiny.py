@@ -14,6 +14,20 @@ CHATML = (
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<|spare|>"]
 VOCABULARY = len(SPECIALS) + 256
 ROWS = [{"prompt": f"{'so ' * (i % 4)}{i} + 1", "answer": str(i + 1), "tied": i % 3 == 0} for i in range(30)]
+CONFIG = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "max_position_embeddings": 4096,
+    "vocab_size": VOCABULARY,
+    "bos_token_id": 3,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
 
 
 def tokenizer(folder, template=CHATML, *, wrap=None, eos="<|im_end|>"):
@@ -34,16 +48,19 @@ def tokenizer(folder, template=CHATML, *, wrap=None, eos="<|im_end|>"):
     return str(folder)
 
 
+def weightless(folder, **changes):
+    """All of a model that the kit reads without torch."""
+    tokenizer(folder)
+    Path(folder, "config.json").write_text(json.dumps({"model_type": "llama"} | CONFIG | changes))
+    return str(folder)
+
+
 def decoder(folder, kind="llama", **changes):
     import torch
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1, "max_position_embeddings": 4096}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=VOCABULARY, bos_token_id=3, eos_token_id=2, pad_token_id=2, **sizes | changes
-    )
+    config = transformers.AutoConfig.for_model(kind, **CONFIG | changes)
     network = transformers.AutoModelForCausalLM.from_config(config)
     network.generation_config.eos_token_id = [2, *range(230, 261)]  # so that completions differ in length
     network.to(torch.bfloat16).save_pretrained(folder)

@@ -41,5 +41,10 @@ def _pool() -> ProcessPool:
     _same(r"\frac{1}{\sqrt{2}}+x", r"x+2^{-1/2}")  # a fork inherits the warm parser
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPool(max(2, min(os.cpu_count() or 2, 8)), initializer=_limit_memory, context=context)
-    multiprocessing.util.Finalize(None, pool.stop, exitpriority=1)  # or it would replace the forks as they exit
+    multiprocessing.util.Finalize(None, _end, [pool], exitpriority=1)  # or this process would wait for its forks
     return pool
+
+
+def _end(pool: ProcessPool) -> None:
+    pool.stop()
+    pool.join()

@@ -9,11 +9,11 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import loky
-import psutil
 
 from kit.support.errors import KitError, one_line
 from kit.support.hub import is_disk_full
@@ -59,7 +59,8 @@ class Worker:
 
     def _start(self) -> loky.ProcessPoolExecutor:
         self._log = tempfile.NamedTemporaryFile("w+", errors="replace")  # noqa: SIM115 - `close` closes it
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=(self._log.name, self._prepare))
+        settings = (os.getpid(), self._log.name, self._prepare)
+        self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=settings)
         return self._pool
 
     def _last_words(self) -> str:
@@ -68,8 +69,7 @@ class Worker:
         return said[-1] if said else "was it killed for lack of memory?"
 
 
-def _settle_in(log: str, prepare: Callable[[], None] | None) -> None:
-    parent = psutil.Process().parent()
+def _settle_in(parent: int, log: str, prepare: Callable[[], None] | None) -> None:
     os.setsid()  # Ctrl-C is for the run, which may still need an answer
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):  # what libraries print stays off the terminal
@@ -78,7 +78,8 @@ def _settle_in(log: str, prepare: Callable[[], None] | None) -> None:
         os.environ.pop(name, None)
 
     def end_with_the_parent() -> None:
-        parent.wait()
+        while os.getppid() == parent:
+            time.sleep(0.5)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_the_parent, daemon=True).start()

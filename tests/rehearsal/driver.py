@@ -1,6 +1,7 @@
 """What torch sees of a pretend GPU, whose memory is the CPU's."""
 
 import functools
+import os
 import types
 
 import torch
@@ -10,6 +11,7 @@ from tests.rehearsal.nvml import capability_of
 
 
 def install(gpu):
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the mode below holds for this thread only
     pretend_driver(gpu)
     pretend_streams()
     redirect_autocast()

@@ -1,7 +1,9 @@
 """Unsloth's Triton kernels, in Triton's interpreter."""
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
+import inspect
 import os
 import sys
 import types
@@ -31,8 +33,9 @@ def install():
     os.environ.update(ENVIRONMENT)
     sys.modules["xformers"] = None  # as if not installed
     teach_triton_bfloat16()
-    if not os.environ.get("REHEARSE_ALL_KERNELS"):  # which takes up to a minute a step
-        sys.meta_path.insert(0, AfterImport("unsloth", skip_row_kernels))
+    hurry_the_interpreter()
+    if not os.environ.get("REHEARSE_ALL_KERNELS"):  # which takes minutes a step
+        sys.meta_path.insert(0, AfterImport("unsloth", skip_slow_kernels))
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
@@ -53,6 +56,25 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
         spec.loader.exec_module = execute_and_call
         return spec
+
+
+def hurry_the_interpreter():
+    """It checks each integer sum for overflow, and searches its modules again at each call of a device function."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builtins = {}
+
+    def patch_builtin(package, builder, scope):
+        if package not in builtins:
+            builtins[package] = [name for name, member in inspect.getmembers(package) if tl.core.is_builtin(member)]
+        for name in builtins[package]:
+            if tl.core.is_builtin(member := getattr(package, name)):
+                interpreter._patch_attr(package, name, member, builder, scope)
+
+    interpreter._patch_builtin = patch_builtin
 
 
 def teach_triton_bfloat16():
@@ -81,8 +103,46 @@ def teach_triton_bfloat16():
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
 
 
+def skip_slow_kernels():
+    """Plain PyTorch for the kernels that run a program for each token or block, which the interpreter crawls."""
+    skip_row_kernels()
+    skip_swiglu_kernels()
+    skip_4_bit_kernels()
+
+
+def skip_swiglu_kernels():
+    from unsloth.kernels import fast_lora
+
+    def forward(gate, up):
+        return torch.nn.functional.silu(gate.float()).to(up.dtype) * up
+
+    def backward(gradient, gate, up):
+        wide, sigmoid = gate.float(), gate.float().sigmoid()
+        activated = (wide * sigmoid).to(up.dtype)
+        to_gate = (gradient * up).float() * sigmoid * (1 + wide * (1 - sigmoid))
+        return activated * up, gradient * activated, to_gate.to(up.dtype)
+
+    fast_lora.swiglu_fg_kernel, fast_lora.swiglu_DWf_DW_dfg_kernel = forward, backward
+
+
+def skip_4_bit_kernels():
+    from unsloth.kernels import nf4, utils
+
+    def dequantise(_, packed, scales, scale_code, scale_scales, offset, code, block, scale_block, out, **options):
+        if scale_code is not None:
+            scales = scale_code[scales.long()] * scale_scales.repeat_interleave(scale_block)[: len(scales)] + offset
+        packed = packed.reshape(-1).view(torch.uint8).long()
+        values = code[torch.stack([packed >> 4, packed & 15], 1)].view(-1, block) * scales[:, None]
+        out.copy_(values.view(out.shape))
+        return None if options.get("plan") else out
+
+    def times_one_row(inputs, packed, state, out=None):
+        return torch.matmul(inputs, utils.fast_dequantize(packed, state, dtype=inputs.dtype).t(), out=out)
+
+    nf4._launch, utils._fast_gemv_bnb, utils._GEMV_MAX_ROWS = dequantise, times_one_row, 1
+
+
 def skip_row_kernels():
-    """RMSNorm and RoPE in plain PyTorch. Their kernels run a program for each token, which the interpreter crawls."""
     from unsloth.kernels import rms_layernorm, rope_embedding
 
     def norm(x, weight, eps, gemma, *_):

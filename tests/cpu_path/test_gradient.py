@@ -1,16 +1,13 @@
 """Whole runs against the formulas."""
 
-import copy
-
 import pytest
 import torch
 
 import kit
-from tests import formulas, tiny
+from tests import formulas, scripted, tiny
 
 LOSSES = ["grpo", "dapo", "dr_grpo", "gspo"]
 CLOSE = 2e-4
-either_trainer = pytest.mark.either_trainer
 pytestmark = pytest.mark.usefixtures("no_charts")
 
 
@@ -19,7 +16,6 @@ def train(recipe, changes, out="run"):
     return kit.train(recipe, out, check=False), recipe
 
 
-@either_trainer
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("skip", [True, False])
 def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
@@ -28,7 +24,6 @@ def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
     assert (min(line["trained"] for line in run.metrics) < 1) == skip
 
 
-@either_trainer
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("beta", [0, 0.5])
 def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
@@ -49,7 +44,6 @@ def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
         assert formulas.replay(run, recipe.replace({"grpo.beta": 0}))[0] > 5 * CLOSE  # the KL term matters
 
 
-@either_trainer
 @pytest.mark.parametrize("changes", [
     {"grpo.mask_truncated_completions": True},
     {"grpo.mask_truncated_completions": True, "grpo.loss_type": "grpo"},
@@ -62,7 +56,6 @@ def test_options(recipe, changes):
     assert formulas.replay(*train(recipe, changes))[0] < 10 * CLOSE
 
 
-@either_trainer
 def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):
     first, _ = train(recipe, {"grpo.learning_rate": 1.0}, "first")
     run, recipe = train(recipe, {"model.adapter": first.path / "adapter", "grpo.beta": 0.5})
@@ -70,33 +63,19 @@ def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):
     assert formulas.replay(run, recipe, first.path / "adapter")[0] < CLOSE
 
 
-@either_trainer
 def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(recipe):
     examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
     stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
     run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
-
-    model, tokenizer = formulas.start(recipe)
-    first = copy.deepcopy(model)
-    replies = [
-        formulas.log_probs(
-            model, tokenizer, [{"role": "user", "content": row["prompt"]}], [*tokenizer(row["solution"]).input_ids, 2]
-        )
-        for row in examples
-    ]
-    (-torch.cat(replies).mean()).backward()
-    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5).step()
-    warmed = run.path / "warm_start" / "weights"
-    assert formulas.distance(warmed / "adapter_model.safetensors", model, first) < CLOSE
-    assert formulas.replay(run, recipe, warmed)[0] < CLOSE
+    assert formulas.replay_warm_start(run, recipe) < CLOSE
+    assert formulas.replay(run, recipe, run.path / "warm_start/weights")[0] < CLOSE
 
 
-@either_trainer
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, trained, monkeypatch, where):
-    from kit.engine.trainer import KitTrainer
+    from kit.backends.learning.learner import TrainerLearner
 
-    backward, calls = KitTrainer.backward, []
+    backward, calls = TrainerLearner.backward, []
 
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -105,19 +84,18 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(rec
         if len(calls) == 2 and output.requires_grad:  # the first micro-batch has left a partial gradient
             fail() if where == "forward" else output.register_hook(fail)
 
-    def counted(trainer, rollouts, share):
-        calls.append(len(rollouts))
-        with trainer.model.get_base_model().model.layers[0].mlp.register_forward_hook(hook):
-            return backward(trainer, rollouts, share)
+    def counted(learner, episodes, share):
+        calls.append(len(episodes))
+        with learner._policy.network.get_base_model().model.layers[0].mlp.register_forward_hook(hook):
+            return backward(learner, episodes, share)
 
-    monkeypatch.setattr(KitTrainer, "backward", counted)
+    monkeypatch.setattr(TrainerLearner, "backward", counted)
     run, recipe = train(recipe, {"grpo.micro_batch": 4, "grpo.skip_zero_advantage": False, "grpo.loss_type": "grpo"})
     assert [line["micro_batch"] for line in run.metrics] == [2, 2, 2]
     assert len(tiny.lines(run, "rollouts")) == 36
     assert formulas.replay(run, recipe)[0] < CLOSE
 
 
-@either_trainer
 def test_a_step_with_every_group_tied_still_moves_adam(recipe):
     rows = [row | {"tied": i >= 3} for i, row in enumerate(tiny.ROWS)]
     recipe = recipe.replace({"data.source": rows, "data.shuffle": False, "data.held_out": 0})
@@ -129,6 +107,20 @@ def test_a_step_with_every_group_tied_still_moves_adam(recipe):
     assert (
         formulas.distance(runs[0].path / "adapter/adapter_model.safetensors", model, formulas.start(recipe)[0]) < CLOSE
     )
+
+
+@pytest.mark.parametrize("loss", ["dapo", "gspo"])
+def test_only_the_models_own_tokens_are_in_the_loss(recipe, monkeypatch, loss):
+    changes = scripted.in_two_turns(monkeypatch) | {"grpo.loss_type": loss, "grpo.beta": 0.5, "grpo.num_iterations": 3}
+    run, recipe = train(recipe, changes)
+    assert any(0 in line["logged"]["mask"] for line in tiny.lines(run, "rollouts"))
+    assert formulas.replay(run, recipe)[0] < 5 * CLOSE
+
+
+def test_a_cpu_run_after_a_gpu_run_is_on_the_cpu():
+    from kit.backends import distributed
+
+    assert [distributed.join(on_gpu=on_gpu).device.type for on_gpu in (True, False)] == ["cuda", "cpu"]
 
 
 def test_full_tuning_with_a_refreshed_reference(recipe):
@@ -153,9 +145,9 @@ def test_encoder_decoder(recipe, request, kind, lora):
     assert error < 5 * CLOSE and clipped > 0
 
 
-def test_recomputing_activations_changes_nothing(recipe, monkeypatch):
-    monkeypatch.setattr("kit.checks.budget._CPU_ACTIVATIONS", 0)
-    assert kit.plan(recipe).budget.setup.recomputes
+def test_gradient_checkpointing_changes_nothing(recipe, monkeypatch):
+    monkeypatch.setattr("kit.backends.estimates._MOST_ACTIVATIONS", 0)
+    assert kit.plan(recipe).budget.setup.gradient_checkpointing
     assert formulas.replay(*train(recipe, {"grpo.beta": 0.1}))[0] < CLOSE
 
 

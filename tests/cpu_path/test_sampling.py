@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import kit
+from kit.core.protocols import Decoding, Request
 from kit.planning.plan import plan_to_run
-from kit.engine import loading
+from kit.workflow.loaded import load_model
 from kit.workflow.preflight import prepare
 from tests import formulas, tiny
 
@@ -12,24 +13,22 @@ from tests import formulas, tiny
 def load(trained):
     def loaded(recipe, adapter=None):
         prepared = prepare(plan_to_run(recipe))
-        policy = loading.load(recipe.model, recipe.grpo, prepared.plan.budget.setup, prepared.chat)
+        model = load_model(prepared.plan, prepared.chat)
         if adapter:
-            policy.load(adapter)
-        return policy, [policy.chat.encode(row["prompt"]) for row in prepared.prompts.first(6)]
+            model.policy.load(adapter)
+        return model, [model.policy.chat.encode(row["prompt"]) for row in prepared.prompts.first(6)]
 
     return loaded
 
 
-def decoding(*arguments, **options):
-    from kit.engine.sampling import Decoding
-
-    return Decoding(*arguments, **options)
+def sampled(model, prompts, copies, decoding):
+    return model.sampler.sample([Request(prompt, decoding.max_new_tokens, copies) for prompt in prompts], decoding, 0)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
 def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
-    policy, prompts = load(recipe, trained.path / "adapter")
-    samples = policy.sample(prompts, 2, decoding(50, 0, repetition_penalty=penalty), 0)
+    model, prompts = load(recipe, trained.path / "adapter")
+    samples = sampled(model, prompts, 2, Decoding(50, 0, repetition_penalty=penalty))
     plain, _ = formulas.start(recipe, trained.path / "adapter")
     for i, sample in enumerate(samples):
         prompt = prompts[i // 2]
@@ -41,31 +40,36 @@ def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
 
 def test_greedy_output_of_an_encoder_decoder_is_that_of_generate(recipe, t5, load):
     recipe = recipe.replace({"model.name": t5})
-    policy, prompts = load(recipe)
-    for prompt, sample in zip(prompts, policy.sample(prompts, 1, decoding(10, 0), 0), strict=True):
+    model, prompts = load(recipe)
+    for prompt, sample in zip(prompts, sampled(model, prompts, 1, Decoding(10, 0)), strict=True):
         expected = formulas.start(recipe)[0].generate(input_ids=torch.tensor([prompt]), max_new_tokens=10)
         assert sample.ids == expected[0, 1:].tolist()
 
 
 def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(recipe, trained, load):
-    policy, prompts = load(recipe, trained.path / "adapter")
-    before = {name: value.clone() for name, value in policy.network.state_dict().items()}
+    model, prompts = load(recipe, trained.path / "adapter")
+    before = {name: value.clone() for name, value in model.policy.network.state_dict().items()}
     shapes = []
-    policy.network.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
-    samples = policy.sample(prompts, 8, decoding(40), 0)
+    model.policy.network.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: shapes.append(inputs[0].shape)
+    )
+    samples = sampled(model, prompts, 8, Decoding(40))
     assert shapes[0][0] == len(prompts)
     assert sum(rows for rows, _ in shapes[1:]) == sum(len(sample.ids) - 1 for sample in samples)
-    assert all(torch.equal(before[name], value) for name, value in policy.network.state_dict().items())
+    assert all(torch.equal(before[name], value) for name, value in model.policy.network.state_dict().items())
 
+    from kit.backends.learning.prefix_tree import LogProbs
+
+    tree = LogProbs(model.policy.network)
     shapes.clear()
-    policy.log_probs([(prompts[0], sample.ids) for sample in samples[:8]], 1.0)
+    tree([(prompts[0], sample.ids) for sample in samples[:8]], 1.0)
     assert shapes[0][1] <= len(prompts[0]) + sum(len(sample.ids) for sample in samples[:8])
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.3}])
 def test_tokens_are_drawn_with_the_models_probabilities(recipe, load, options):
-    policy, prompts = load(recipe)
-    drawn = torch.tensor([s.ids[0] for s in policy.sample(prompts[:1], 4000, decoding(1, 0.5, **options), 0)])
+    model, prompts = load(recipe)
+    drawn = torch.tensor([s.ids[0] for s in sampled(model, prompts[:1], 4000, Decoding(1, 0.5, **options))])
     with torch.no_grad():
         chances = (formulas.start(recipe)[0](torch.tensor(prompts[:1])).logits[0, -1] / 0.5).softmax(0)
     ranked = chances.sort(descending=True)

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 import nbclient
@@ -7,7 +8,7 @@ import pytest
 import kit
 from tests import tiny
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
@@ -53,3 +54,10 @@ def test_what_the_notebooks_say_of_a_t4_is_what_the_plan_says():
         plan["verdict"] == "fits"
         and f"take {plan['weights_gib']:.0f} of a T4" in (NOTEBOOKS / "gsm8k.ipynb").read_text()
     )
+
+
+@pytest.mark.parametrize("file", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda file: file.stem)
+def test_the_install_replaces_colabs_torchaudio(file):
+    (cell,) = (cell for cell in nbformat.read(file, as_version=4).cells if "install" in cell.metadata.get("tags", []))
+    (command,) = (shlex.split(line) for line in cell.source.splitlines() if line.startswith("!uv pip install"))
+    assert command[-3:] == ["torchaudio", "--reinstall-package", "torchaudio"]

@@ -12,7 +12,7 @@ import torch
 import kit
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
-from tests import tiny
+from tests import scripted, tiny
 
 CHANGES = {
     "grpo.steps": 7,
@@ -21,7 +21,6 @@ CHANGES = {
     "grpo.steps_per_sample": 2,
     "grpo.num_iterations": 2,
 }
-either_trainer = pytest.mark.either_trainer
 pytestmark = pytest.mark.usefixtures("no_charts")
 trouble = {}
 
@@ -75,25 +74,13 @@ def test_ctrl_c_saves_and_resuming_is_exact(recipe, changes, t5):
     assert_same(train(recipe, "moved", resume=True), unbroken)
 
 
-@pytest.mark.fake_card
-def test_on_a_card_the_order_the_optimiser_and_the_schedule_are_restored(recipe, monkeypatch):
-    from tests.fake_card import Engine
-
-    monkeypatch.setattr(Engine, "script", lambda i: [10 + 7 * i % 200] * (1 + i % 3) + [2])
-    recipe = recipe.replace(CHANGES)
-    unbroken = train(recipe, "unbroken")
-    trouble[4] = lambda: signal.raise_signal(signal.SIGTERM)
-    with pytest.raises(Interrupted):
-        train(recipe)
-    trouble.clear()
-    assert_same(train(recipe, resume=True), unbroken)
-
-
 def test_sigterm_prints_the_command_that_resumes(cli, model, tmp_path):
     trouble.clear()
     trouble[1] = lambda: signal.raise_signal(signal.SIGTERM)
     file = tiny.recipe_file(
-        tmp_path, model, code="from tests.test_resume import troubled\nrecipe = recipe.replace(rewards=[troubled])"
+        tmp_path,
+        model,
+        code="from tests.cpu_path.test_resume import troubled\nrecipe = recipe.replace(rewards=[troubled])",
     )
     result = cli("train", file, "--out", "my run; $x", "--set", "data.system=Be 'brief'.", "--no-check")
     command = shlex.split(result.err.partition("To go on: ")[2])
@@ -166,8 +153,8 @@ def disk_full(*_, **__):
 
 
 @pytest.mark.parametrize(("target", "fault", "message", "steps"), [
-    ("kit.engine.trainer.KitTrainer.backward", exhausted, "one completion at a time.*max_new_tokens", [2, 3]),
-    ("kit.engine.sampling._decode", exhausted, "while sampling.*max_new_tokens", [2, 4]),
+    ("kit.backends.learning.trl_loss.TrlLearner._loss", exhausted, "one completion at a time.*max_new_tokens", [2, 3]),
+    ("kit.backends.sampling.in_process._decode", exhausted, "while sampling.*max_new_tokens", [2, 4]),
     ("torch.save", disk_full, "disk .* is full", [2]),
 ])  # fmt: skip
 def test_a_fault_stops_the_run_saved_and_it_resumes_exactly(recipe, monkeypatch, target, fault, message, steps):
@@ -201,37 +188,11 @@ def test_a_reward_that_sometimes_fails_is_logged_and_one_that_keeps_failing_stop
     assert 0 < sum(counts[:3]) < 18 and counts[3:] == [12, 12]
 
 
-@either_trainer
-@pytest.mark.parametrize("has_scaler", [False, True])
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, trained, monkeypatch, has_scaler):
-    from accelerate.utils import AutocastKwargs
-
-    from kit.engine.trainer import KitTrainer
-
-    backward, build, weights = KitTrainer.backward, KitTrainer.__init__, {}
-
-    def with_scaler(trainer, *arguments):
-        build(trainer, *arguments)
-        trainer.accelerator.autocast_handler = AutocastKwargs(enabled=False)
-        trainer.accelerator.scaler, trainer.accelerator.native_amp = (torch.amp.GradScaler("cpu", 2.0**20), True)
-
-    def poisoned(trainer, rollouts, share):
-        result, step = backward(trainer, rollouts, share), trainer.state.global_step
-        weights[step] = torch.cat([parameter.flatten() for parameter in trainer._policy.copy_weights()])
-        if 1 <= step <= 6:
-            trainer._policy.parameters[0].grad[0, 0] = float("inf")
-        return result
-
-    monkeypatch.setattr(KitTrainer, "backward", poisoned)
-    recipe = recipe.replace({"grpo.steps": 9, "grpo.weight_decay": 0.1, "grpo.skip_zero_advantage": False})
-    if has_scaler:  # its skips are normal, however many
-        monkeypatch.setattr(KitTrainer, "__init__", with_scaler)
-        assert [line["grad_norm"] is None for line in train(recipe).metrics] == [False, *[True] * 6, False, False]
-        assert RunFolder("run").events("warning") == [] and not torch.equal(weights[7], weights[8])
-    else:
-        with pytest.raises(kit.KitError, match="not finite 5 steps in a row"):
-            train(recipe)
-    assert not torch.equal(weights[0], weights[1]) and torch.equal(weights[1], weights[5])
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(recipe, trained, monkeypatch):
+    weights = scripted.overflow_in_steps(range(1, 7), monkeypatch)
+    with pytest.raises(kit.KitError, match="not finite 5 steps in a row"):
+        train(recipe.replace({"grpo.steps": 9, "grpo.weight_decay": 0.1, "grpo.skip_zero_advantage": False}))
+    assert weights[0] != weights[1] == weights[5] and saved() == [5]
 
 
 def test_no_key_reaches_the_run_folder(cli, model, tmp_path, monkeypatch):

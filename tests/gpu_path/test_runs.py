@@ -1,0 +1,192 @@
+"""Sampling, evaluating, stopping and chatting, on the real engine and on Unsloth's own generation."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.core.protocols import Decoding, Request
+from kit.planning import toy_model
+from kit.planning.plan import plan_to_run
+from kit.support.errors import Interrupted
+from kit.workflow import gpu_check
+from kit.workflow.loaded import load_model
+from kit.workflow.preflight import prepare
+from tests import tiny
+
+t4 = pytest.mark.only_on("t4")
+not_t4 = pytest.mark.only_on("4090")
+trouble = {}
+
+
+def troubled(completion_ids, tied, log_extra, trainer_state):
+    trouble.pop(trainer_state.global_step, lambda: None)()
+    return tiny.low_tokens(completion_ids, tied, log_extra)
+
+
+def loaded(recipe):
+    prepared = prepare(plan_to_run(recipe))
+    return load_model(prepared.plan, prepared.chat)
+
+
+def test_resuming_in_the_middle_of_a_round_is_exact(sampling, monkeypatch):
+    changes = {"rewards": [troubled], "grpo.steps": 5, "grpo.num_iterations": 2, "grpo.beta": 0.1, "data.held_out": 0}
+    recipe = sampling.replace(changes | {"grpo.prompts_per_step": 2, "grpo.max_new_tokens": 4})
+    unbroken = kit.train(recipe, "unbroken", check=False)
+    monkeypatch.setitem(trouble, 2, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Interrupted, match="Step 3 is saved"):
+        kit.train(recipe, "run", check=False)
+    run = kit.train(recipe, "run", resume=True, check=False)
+    assert tiny.lines(run, "rollouts") == tiny.lines(unbroken, "rollouts")
+    assert tiny.weights(run) == tiny.weights(unbroken)
+
+
+@t4
+def test_evaluation_chat_and_a_second_run_in_one_process(sampling, plain, policies):
+    recipe, before = sampling.replace({"grpo.steps": 2}), dict(os.environ)
+    first, second = (kit.train(recipe, out, check=False) for out in ("first", "second"))
+    assert tiny.weights(first) == tiny.weights(second)
+    assert (
+        tiny.lines(first, "replies/before")
+        == tiny.lines(second, "replies/before")
+        != tiny.lines(first, "replies/after")
+    )
+    assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} & (
+        os.environ.keys() - before.keys()
+    )  # or it would be wrapped in DDP
+    assert kit.evaluate(first).record["metrics"] == first.evaluation.record["metrics"]
+
+    answer, messages = kit.chat(first, "1 + 1", base=True), [{"role": "user", "content": "1 + 1"}]
+    expected = [plain.call("greedy", recipe, adapter, messages) for adapter in (first.path.resolve() / "adapter", None)]
+    assert [answer.text, answer.base] == [
+        policies[0].chat.decode(ids) for ids in expected
+    ] and answer.text != answer.base
+    if recipe.model.sampler == "vllm":
+        assert len(policies) == 1
+        with pytest.raises(kit.KitError, match="Restart"):
+            kit.train(recipe.replace({"model.lora.rank": 8}), "third", check=False)
+        with pytest.raises(kit.KitError, match="this run's context is 104"):
+            kit.chat(first, "1 + " * 50)
+
+
+@not_t4
+def test_the_seed_decides_the_samples_and_leaves_numpy_alone(sampling):
+    import numpy as np
+
+    model = loaded(sampling)
+    np.random.seed(1)
+    first, same, other = (model.sampler.sample([Request([5, 6, 7], 6, 8)], Decoding(6), seed) for seed in (1, 1, 2))
+    assert [sample.ids for sample in first] == [sample.ids for sample in same] != [sample.ids for sample in other]
+    assert len({tuple(sample.ids) for sample in first}) == 8
+    assert np.random.random() == np.random.RandomState(1).random_sample()
+    assert all(sample.is_finished == (sample.ids[-1] in {2, *range(230, 261)}) for sample in first + other)
+
+
+@t4
+def test_the_recipe_decides_the_decoding_and_the_models_generation_config_does_not(sampling, plain):
+    folder = shutil.copytree(sampling.model.name, Path("model").resolve())
+    shipped = json.loads((folder / "generation_config.json").read_text())
+    (folder / "generation_config.json").write_text(json.dumps(shipped | {"repetition_penalty": 50.0}))
+    recipe, messages = sampling.replace({"model.name": folder}), [{"role": "user", "content": tiny.CHATML[:60]}]
+    model = loaded(recipe)
+    expected, prompt = plain.call("greedy", recipe, None, messages), model.policy.chat.encode(messages)
+
+    def ids(**settings):
+        return model.sampler.sample([Request(prompt, 8)], Decoding(8, **settings), 0)[0].ids
+
+    assert ids(temperature=0) == ids(top_k=1) == ids(top_p=1e-3) == ids(min_p=1.0) == expected != ids()
+    assert ids(temperature=0, repetition_penalty=50.0) != expected
+
+
+@not_t4
+@pytest.mark.parametrize("held_out", [4, 0], ids=["in held-out scoring", "in a step"])
+def test_after_ctrl_c_in_the_engine_the_next_call_works(recipe, monkeypatch, held_out):
+    from vllm import LLMEngine
+
+    step, calls = LLMEngine.step, []
+
+    def interrupted(engine):
+        calls.append(engine.engine_core.engine_core.scheduler.has_requests())
+        if len(calls) == 2:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        assert any(calls[-100:]), "vLLM would wait for ever"
+        return step(engine)
+
+    recipe = recipe.replace({"grpo.steps": 1, "data.held_out": held_out})
+    unbroken = kit.train(recipe, "unbroken", check=False)
+    monkeypatch.setattr(LLMEngine, "step", interrupted)
+    with pytest.raises(Interrupted):
+        kit.train(recipe, "run", check=False)
+    assert tiny.weights(kit.train(recipe, "run", resume=True, check=False)) == tiny.weights(unbroken)
+
+
+@not_t4
+def test_a_round_is_one_wave_and_the_engine_sleeps_after_it(recipe, monkeypatch, policies):
+    from vllm import LLMEngine
+
+    step, calls = LLMEngine.step, []
+    monkeypatch.setattr(LLMEngine, "step", lambda engine: calls.append(None) or step(engine))
+    model = loaded(recipe.replace({"grpo.group_size": 20, "grpo.prompts_per_step": 7}))
+    model.sampler.sample([Request([5, 6, 7], 1, 140)], Decoding(1), 0)
+    assert len(calls) == 1 and policies[0].network.vllm_engine.llm_engine.is_sleeping()
+
+
+@not_t4
+def test_the_check_samples_from_the_model(sampling):
+    sampled = kit.check(sampling, groups=2).sampled
+    assert sampled["best"]["reward"] > sampled["worst"]["reward"]
+
+
+@not_t4
+@pytest.mark.parametrize(("fault", "message"), [
+    ({"max_seq_length": 50}, "cut to 50"), ({"fast_inference": False}, "without vLLM"), ({"load_in_4bit": False}, "in 4 bits"),
+])  # fmt: skip
+def test_what_unsloth_only_prints_is_an_error(recipe, monkeypatch, fault, message):
+    from unsloth import FastLanguageModel
+
+    load = FastLanguageModel.from_pretrained
+
+    def faulty(**arguments):
+        if fault.get("fast_inference") is False:
+            del arguments["max_num_seqs"]
+        return load(**arguments | fault)
+
+    monkeypatch.setattr(FastLanguageModel, "from_pretrained", faulty)
+    with pytest.raises(kit.KitError, match=message):
+        loaded(recipe.replace({"model.bits": 4}))
+
+
+@not_t4
+def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monkeypatch):
+    import trl
+
+    with pytest.raises(kit.KitError, match="needs plain transformers"):
+        loaded(recipe.replace({"model.device": "cpu"}))
+    monkeypatch.setattr(trl, "GRPOTrainer", type("GRPOTrainer", (), {}))
+    with pytest.raises(kit.KitError, match="did not patch"):
+        loaded(recipe)
+
+
+@not_t4
+@pytest.mark.parametrize(("sampler", "bits", "sees_adapter"), [
+    ("vllm", 4, True), ("transformers", 16, True), ("vllm", 16, False),
+])  # fmt: skip
+def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, sees_adapter):
+    from unsloth_zoo import vllm_utils
+
+    monkeypatch.setattr(gpu_check, "_PROMPT_TOKENS", 40)
+    monkeypatch.setattr(gpu_check, "_STEPS", 1)
+    if not sees_adapter:
+        monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
+    items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run")
+    assert {item.name: item.status for item in items} == {
+        "training": "ok",
+        "peak memory": "ok",
+        "without an adapter": "ok",
+        "with an adapter": "ok" if sees_adapter else "error",
+    }, items

@@ -1,0 +1,112 @@
+"""Whole runs on Unsloth's loader, kernels and loss, against the formulas."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.runs.folder import RunFolder
+from tests import formulas, scripted, tiny
+
+t4 = pytest.mark.only_on("t4")  # float16 rounds the least, so it tells a fault from rounding best
+TWO_STEPS = formulas.SGD | {"grpo.steps": 2}
+
+
+@pytest.fixture
+def close(gpu):
+    """How far rounding alone takes an update from the formulas', as a share of the update."""
+    return 0.04 if gpu.has_bfloat16 else 0.01
+
+
+def train(recipe, changes, out="run"):
+    recipe = recipe.replace(TWO_STEPS | changes)
+    return kit.train(recipe, out, check=False), recipe
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, policies, bits):
+    run, recipe = train(sampling, {"model.bits": bits, "grpo.beta": 2.0, "grpo.micro_batch": 5})
+    info = RunFolder(run.path).info()
+    assert info["device"]["precision"] == ("bfloat16" if gpu.has_bfloat16 else "float16")
+    assert hasattr(policies[0].network, "vllm_engine") == (recipe.model.sampler == "vllm")
+    assert replay(run, recipe)[0] < close
+    assert replay(run, recipe.replace({"grpo.beta": 0}))[0] > 2 * close  # the KL term matters
+
+
+@t4
+@pytest.mark.parametrize(("loss", "sampler"), [
+    ("dapo", "vllm"), ("grpo", "transformers"), ("dr_grpo", "transformers"), ("gspo", "vllm"),
+])  # fmt: skip
+def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampler):
+    changes = {"model.sampler": sampler, "grpo.loss_type": loss, "grpo.steps": 4, "grpo.temperature": 0.8}
+    changes |= {"grpo.num_iterations": 2, "grpo.steps_per_sample": 2, "grpo.micro_batch": 5}
+    changes |= {"grpo.epsilon": 0.05, "grpo.epsilon_high": 0.08, "grpo.mask_truncated_completions": loss == "grpo"}
+    run, recipe = train(recipe, changes)
+    error, clipped = replay(run, recipe)
+    unclipped, _ = replay(run, recipe.replace({"grpo.epsilon": 9, "grpo.epsilon_high": 9}))
+    assert clipped > 0 and any(line["clipped"] > 0 for line in run.metrics)
+    assert error < min(0.1, unclipped / 3)  # rounding can move a token across the bound
+
+
+def test_the_warm_start_is_cross_entropy_and_becomes_the_reference(recipe, replay, close):
+    examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
+    stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
+    run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
+    assert replay(run, recipe, "replay_warm_start") < close
+    assert replay(run, recipe, start=run.path / "warm_start/weights")[0] < close
+
+
+@t4
+def test_a_pad_token_in_the_template_is_trained_on_like_any_other(recipe, replay, close, policies):
+    model = shutil.copytree(recipe.model.name, Path("model").resolve())
+    tiny.tokenizer(model, "<|endoftext|><|spare|><s>" + tiny.CHATML)
+    run, recipe = train(recipe, {"model.name": model, "grpo.beta": 0.5})
+    (policy,) = policies
+    assert policy.tokenizer.pad_token_id in policy.chat.encode([{"role": "user", "content": "hi"}])
+    assert replay(run, recipe)[0] < close
+
+
+@t4
+def test_only_the_models_own_tokens_are_in_the_loss(sampling, replay, close, monkeypatch):
+    run, recipe = train(sampling, scripted.in_two_turns(monkeypatch) | {"grpo.beta": 0.5})
+    assert any(0 in line["logged"]["mask"] for line in tiny.lines(run, "rollouts"))
+    assert replay(run, recipe)[0] < close
+
+
+@t4
+def test_the_importance_correction_with_a_sampler_that_does_differ(recipe, replay):
+    changes = {"grpo.vllm_importance_sampling_correction": True, "grpo.vllm_importance_sampling_mode": "token_truncate"}
+    run, recipe = train(recipe, changes | {"grpo.top_k": 100})
+    assert replay(run, recipe)[0] < 0.02
+    assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_correction": False}))[0] > 0.2
+
+
+@t4
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, replay, close, monkeypatch):
+    import torch
+
+    from kit.backends.learning.unsloth_loss import UnslothLearner
+
+    loss, sizes = UnslothLearner._loss, []
+
+    def failing_once(learner, episodes):
+        sizes.append(len(episodes))
+        if len(sizes) == 2:  # the first micro-batch has left a partial gradient
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss(learner, episodes)
+
+    monkeypatch.setattr(UnslothLearner, "_loss", failing_once)
+    run, recipe = train(recipe, {"model.sampler": "transformers", "grpo.micro_batch": 4})
+    assert [line["micro_batch"] for line in run.metrics] == [2, 2] and replay(run, recipe)[0] < close
+
+
+@t4
+def test_float16s_scaler_skips_steps_that_overflow_and_a_tied_first_step_is_no_error(recipe, monkeypatch):
+    weights = scripted.overflow_in_steps(range(2, 8), monkeypatch)
+    rows = [row | {"tied": i < 2} for i, row in enumerate(tiny.ROWS)]
+    changes = {"model.sampler": "transformers", "data.source": rows, "data.shuffle": False, "grpo.steps": 10}
+    run, _ = train(recipe, changes | {"grpo.prompts_per_step": 2, "grpo.max_new_tokens": 2})
+    assert [line["grad_norm"] is None for line in run.metrics] == [False, False, *[True] * 6, False, False]
+    assert run.metrics[0]["trained"] == 0 and weights[1] != weights[2] == weights[8] != weights[9]
+    assert not any("finite" in event["message"] for event in RunFolder("run").events("warning"))

@@ -1,0 +1,187 @@
+"""A backend with no torch, whose Sampler and Learner do as a test says; and other parts that tests put in."""
+
+import json
+import random
+from dataclasses import dataclass, field
+
+from kit.backends.plain import Transformers
+from kit.core.protocols import Gradient, Losses, Sample
+from kit.core.ranks import Ranks
+from kit.environments.single_turn import SingleTurn
+from kit.planning.choice import Choice
+from kit.support.errors import OutOfMemory
+from tests import tiny
+
+
+@dataclass
+class Script:
+    """What the scripted parts are told to do, and what they were asked."""
+
+    write: object = None
+    """From the chat format, a request and which copy of it, to the ids. None: seeded random ones."""
+    is_exact: bool = False
+    fits: int = 1000
+    """The most episodes in a micro-batch that do not run out of memory."""
+    overflows: object = ()
+    may_overflow: bool = False
+    requests: list = field(default_factory=list)
+    backwards: list = field(default_factory=list)
+    """For each step, its micro-batches and their shares."""
+    reported: list = field(default_factory=list)
+
+
+class Policy:
+    """Its one weight is a number, which every step's episodes move."""
+
+    repository, initial = "scripted", 0.0
+
+    def __init__(self, chat):
+        self.chat, self.ranks, self.weight = chat, Ranks(), self.initial
+
+    def copy_weights(self):
+        return self.weight
+
+    def save(self, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "weight.safetensors").write_text(json.dumps(self.weight))
+
+    def load(self, folder):
+        self.weight = json.loads((folder / "weight.safetensors").read_text())
+
+
+class Sampler:
+    def __init__(self, policy, script):
+        self.policy, self.script, self.is_exact = policy, script, script.is_exact
+
+    def sample(self, requests, decoding, seed):
+        self.script.requests.append(list(requests))
+        pick, samples = random.Random(f"{seed} {self.policy.weight}"), []
+        for request in requests:
+            for copy in range(request.copies):
+                if self.script.write:
+                    ids = self.script.write(self.policy.chat, request, copy)
+                else:
+                    ids = [*pick.choices(range(5, 100), k=pick.randint(1, 9)), 2]
+                ids = ids[: request.max_tokens]
+                samples.append(Sample(ids, [-1.0] * len(ids), ids[-1] == 2))
+        return samples
+
+
+class Learner:
+    """Each log-probability that it gives is the weight, so a test can tell which weights gave it."""
+
+    corrects_for_sampler = False
+
+    def __init__(self, policy, grpo, reference, script):
+        self.policy, self.reference, self.script = policy, reference, script
+        self.steps_taken, self.has_other_terms, self.pending = 0, bool(grpo.beta), []
+
+    def set_seed(self, seed):
+        random.seed(seed)
+
+    def in_order(self, episodes):
+        return list(episodes)
+
+    def log_probs(self, micro_batches, of_reference):
+        value = self.reference if of_reference else self.policy.weight
+        return [[value] * len(episode.completion_ids) for episodes in micro_batches for episode in episodes]
+
+    def refresh_reference(self):
+        self.reference = self.policy.weight
+
+    def backward(self, episodes, share):
+        self.pending.append((list(episodes), share))
+        if len(episodes) > self.script.fits:
+            raise OutOfMemory("Scripted.")
+        return Losses(loss=share, kl=share)
+
+    def discard_gradient(self):
+        self.pending = []
+
+    def reduce_gradient(self):
+        norm = None if self.steps_taken in self.script.overflows else 1.0
+        return Gradient(norm, self.script.may_overflow, 0.1, 1.0)
+
+    def step(self):
+        for episodes, share in self.pending:
+            for episode in episodes:
+                seen = [*(episode.old_log_probs or []), *(episode.reference_log_probs or []), *episode.completion_ids]
+                self.policy.weight += share * (1 + episode.advantage * sum(seen) % 1)
+        self.script.backwards.append(self.pending)
+        self.pending, self.steps_taken = [], self.steps_taken + 1
+
+    def report(self, metrics):
+        self.script.reported.append(metrics)
+
+    def save(self, folder):
+        self.policy.save(folder)
+        (folder / "reference.json").write_text(json.dumps(self.reference))
+
+    def restore(self, folder, step):
+        self.policy.load(folder)
+        self.reference, self.steps_taken = json.loads((folder / "reference.json").read_text()), step
+
+    def close(self):
+        pass
+
+
+def install(monkeypatch, write=None):
+    """From here on, every plan chooses the scripted backend."""
+    script = Script(write)
+
+    class Backend(Transformers):
+        def load(self, model, grpo, setup, chat):
+            return Policy(chat)
+
+        def sampler(self, policy, setup):
+            return Sampler(policy, script)
+
+        def learner(self, policy, grpo, setup, reference, folder):
+            return Learner(policy, grpo, reference, script)
+
+    monkeypatch.setattr("kit.planning.plan.choose_backend", lambda model, shape, gpu: Choice(Backend(gpu)))
+    return script
+
+
+REPLY_IDS = [0, 4, 9]
+"""What the environment says. The first two are what a loader would take as the pad."""
+
+
+def in_two_turns(monkeypatch):
+    """Answer each first turn, and let the model go on. Returns the changes that make a recipe log its masks."""
+    masks = {}
+
+    class TwoTurns(SingleTurn):
+        def respond(self, episodes, samples):
+            answered = []
+            for episode in super().respond(episodes, samples):
+                if len(episode.messages) == 1 and not episode.is_truncated:
+                    episode = episode.with_environment_turn(REPLY_IDS, {"role": "user", "content": "More."}).ended(None)
+                for end in range(1, len(episode.loss_mask) + 1):
+                    masks[tuple(episode.completion_ids[:end])] = episode.loss_mask[:end]
+                answered.append(episode)
+            return answered
+
+    def low_tokens(completion_ids, tied, log_extra):
+        log_extra("mask", [masks[tuple(ids)] for ids in completion_ids])
+        return tiny.low_tokens(completion_ids, tied, log_extra)
+
+    monkeypatch.setattr("kit.workflow.loaded.SingleTurn", TwoTurns)
+    return {"rewards": [low_tokens], "grpo.max_new_tokens": 12}
+
+
+def overflow_in_steps(steps, monkeypatch):
+    """Make a real learner's gradient infinite in these steps. Returns the weights that each step began with."""
+    from kit.backends.learning.learner import TrainerLearner
+
+    backward, weights = TrainerLearner.backward, {}
+
+    def poisoned(learner, episodes, share):
+        losses, policy = backward(learner, episodes, share), learner._policy
+        weights[learner.steps_taken] = [tensor.tolist() for tensor in policy.copy_weights()]
+        if learner.steps_taken in steps:
+            policy.parameters[0].grad[0, 0] = float("inf")
+        return losses
+
+    monkeypatch.setattr(TrainerLearner, "backward", poisoned)
+    return weights
