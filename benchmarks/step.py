@@ -74,10 +74,7 @@ def work(text: str) -> None:
 
         rehearsal.install("4090")
     recipe = recipe_for(job)
-    if job["side"] == "kit":
-        steps = sides.run_kit(recipe)
-    else:
-        steps = sides.run_baseline(recipe, job["checkpointing"])
+    steps = sides.run_kit(recipe) if job["side"] == "kit" else sides.run_baseline(recipe, job["checkpointing"])
 
     import torch
 

@@ -36,7 +36,7 @@ def launch(launcher, *arguments):
             "--master-port",
             port,
         ],
-        # --multi_gpu is accelerate's way to start several local processes without MPI; the kit finds no card.
+        # --multi_gpu is accelerate's way to start several local processes without MPI; the kit finds no GPU.
         "accelerate": [
             "accelerate.commands.launch",
             "--multi_gpu",

@@ -144,7 +144,9 @@ def test_the_check_samples_from_the_model(sampling):
 
 @not_t4
 @pytest.mark.parametrize(("fault", "message"), [
-    ({"max_seq_length": 50}, "cut to 50"), ({"fast_inference": False}, "without vLLM"), ({"load_in_4bit": False}, "in 4 bits"),
+    ({"max_seq_length": 50}, "cut to 50"),
+    ({"fast_inference": False}, "without vLLM"),
+    ({"load_in_4bit": False}, "in 4 bits"),
 ])  # fmt: skip
 def test_what_unsloth_only_prints_is_an_error(recipe, monkeypatch, fault, message):
     from unsloth import FastLanguageModel

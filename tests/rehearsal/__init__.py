@@ -31,6 +31,5 @@ def install(name):
     nvml.install([gpu])
     driver.install(gpu)
     kernels.install()
-    gpu_check.Worker = functools.partial(
-        Worker, prepare=functools.partial(install, name)
-    )  # its trials need the GPU too
+    # The GPU check's trials run in workers, which need the GPU too.
+    gpu_check.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
