@@ -210,6 +210,7 @@ def test_rows_are_kept_on_disk(recipe):
     assert prompts.training_size == 872 and peak < Path(file).stat().st_size / 3
 
 
+@pytest.mark.torch  # a streamed dataset imports it
 def test_a_leading_slice_of_a_hub_dataset_is_streamed_kept_and_the_same(recipe, monkeypatch, tmp_path):
     import datasets
 

@@ -1,6 +1,8 @@
 import asyncio
 import functools
 import re
+import subprocess
+import sys
 import threading
 import time
 
@@ -118,6 +120,12 @@ def test_waiting_rewards_run_beside_each_other_and_the_rest():
 
     results = scored(waiting, waiting, lambda completions: [meeting.wait() >= 0] * 3)
     assert results[0].scores == {"waiting": 1, "waiting_2": 1, "lambda": 1}
+
+
+def test_a_process_that_has_called_an_async_reward_exits():
+    script = "from tests.test_own_rewards import *; print(scores(async_sample))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "[2.0, 0.0, 4.0]\n"
 
 
 def test_an_abstention_gives_no_advantage():

@@ -1,19 +1,20 @@
 """Calling any reward function on a batch: built in or not, per batch or per sample, plain or async."""
 
 import asyncio
-import contextlib
 import functools
 import hashlib
 import inspect
 import numbers
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import anyio
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+from anyio.from_thread import BlockingPortal
 
 from kit.recipe.bundle import Bundle, RewardFunction
+from kit.rewards.deadline import in_background
 from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
 from kit.support.errors import UsageError
 from kit.support.text import shorten
@@ -22,7 +23,6 @@ _SUPPLIED = {
     "prompt", "prompts", "completion", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
 }  # fmt: skip
 _starting = threading.Lock()
-_kept_open = contextlib.ExitStack()
 
 
 class Completion(str):
@@ -195,4 +195,13 @@ def _portal() -> BlockingPortal:
 
 @functools.cache
 def _started_portal() -> BlockingPortal:
-    return _kept_open.enter_context(start_blocking_portal())
+    """Not `start_blocking_portal`, whose clean-up at exit waits for a thread that has been frozen by then."""
+    started: Future[BlockingPortal] = Future()
+
+    async def serve() -> None:
+        async with BlockingPortal() as portal:
+            started.set_result(portal)
+            await portal.sleep_until_stopped()
+
+    in_background(lambda: anyio.run(serve))
+    return started.result()
