@@ -110,3 +110,15 @@ def test_float16s_scaler_skips_steps_that_overflow_and_a_tied_first_step_is_no_e
     assert [line["grad_norm"] is None for line in run.metrics] == [False, False, *[True] * 6, False, False]
     assert run.metrics[0]["trained"] == 0 and weights[1] != weights[2] == weights[8] != weights[9]
     assert not any("finite" in event["message"] for event in RunFolder("run").events("warning"))
+
+
+@pytest.mark.only_on("4090")
+def test_without_vllm_unsloth_computes_a_groups_prompt_once_and_the_gradient_holds(recipe, replay, close, monkeypatch):
+    from unsloth.utils import prefix_grouper_kernel as kernel
+
+    run_flex, with_gradient = kernel._run_flex, []
+    monkeypatch.setattr(
+        kernel, "_run_flex", lambda q, *rest: with_gradient.append(q.requires_grad) or run_flex(q, *rest)
+    )
+    changes = {"model.sampler": "transformers", "grpo.prompts_per_step": 1, "grpo.beta": 0.1, "grpo.steps": 3}
+    assert replay(*train(recipe, changes))[0] < close and any(with_gradient)

@@ -9,6 +9,7 @@ import sys
 import types
 
 import torch
+from torch.nn.attention import flex_attention
 
 ENVIRONMENT = {
     "TRITON_LIBCUDA_PATH": "none",  # if Triton finds no driver, Unsloth runs `ldconfig` when it is root
@@ -32,6 +33,7 @@ def install_bitsandbytes():
 def install():
     os.environ.update(ENVIRONMENT)
     sys.modules["xformers"] = None  # as if not installed
+    flex_attention._validate_device = lambda *_: None  # uncompiled, its backward pass runs anywhere
     teach_triton_bfloat16()
     hurry_the_interpreter()
     if not os.environ.get("REHEARSE_ALL_KERNELS"):  # which takes minutes a step
