@@ -122,3 +122,21 @@ def test_without_vllm_unsloth_computes_a_groups_prompt_once_and_the_gradient_hol
     )
     changes = {"model.sampler": "transformers", "grpo.prompts_per_step": 1, "grpo.beta": 0.1, "grpo.steps": 3}
     assert replay(*train(recipe, changes))[0] < close and any(with_gradient)
+
+
+@pytest.mark.only_on("4090")
+def test_offloaded_checkpoints_give_the_same_gradient(recipe, replay, close, monkeypatch):
+    from unsloth_zoo import gradient_checkpointing as offloading
+
+    initialise, offloads = offloading.initialize_unsloth_gradient_checkpointing, []
+
+    def for_any_size(*arguments, **options):
+        initialise(*arguments, **options)
+        offloading.MINIMUM_SIZE = 0
+
+    monkeypatch.setattr(offloading, "MINIMUM_SIZE", 0, raising=False)
+    monkeypatch.setattr(offloading, "initialize_unsloth_gradient_checkpointing", for_any_size)
+    ensure = offloading._ensure_device_buffers
+    monkeypatch.setattr(offloading, "_ensure_device_buffers", lambda index: offloads.append(ensure(index)))
+    changes = {"model.sampler": "transformers", "grpo.max_prompt_tokens": 600}  # it offloads from a context of 512
+    assert replay(*train(recipe, changes))[0] < close and offloads

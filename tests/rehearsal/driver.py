@@ -2,12 +2,15 @@
 
 import functools
 import os
+import sys
 import types
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.rehearsal.nvml import capability_of
+
+OFFLOADING = "unsloth_zoo.gradient_checkpointing"
 
 
 def install(gpu):
@@ -33,6 +36,8 @@ class GpuIsCpu(TorchFunctionMode):
             return args[0]
         if function is torch.device and args and type(args[0]) is int:
             return torch.device("cuda", args[0])
+        if function == torch.Tensor.device.__get__ and sys._getframe(1).f_globals["__name__"] == OFFLOADING:
+            return torch.device("cpu", 0)  # it keeps buffers by the device's index
         if function is torch.Tensor.to:
             args = (args[0], *map(on_cpu, args[1:2]), *args[2:])
         if "device" in kwargs:
