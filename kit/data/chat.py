@@ -39,6 +39,8 @@ class ChatFormat:
     variables: Mapping[str, Any] = field(default_factory=lambda: {"eos_token": ""})
     end_ids: Sequence[int] = ()
     is_encoder_decoder: bool = False
+    now: datetime = field(default_factory=datetime.now)
+    """For a template that prints the date. A run keeps the one that it began with."""
 
     @classmethod
     def load(
@@ -162,7 +164,7 @@ class ChatFormat:
         return self.backend.token_to_id(self.variables.get(name) or "") if self.backend else None
 
     def _render(self, messages: Messages, for_reply: bool) -> str:
-        variables = {"tools": None, "documents": None, **self.variables}
+        variables = {"tools": None, "documents": None, "strftime_now": self.now.strftime, **self.variables}
         return _compile(self.template).render(messages=messages, add_generation_prompt=for_reply, **variables)
 
 
@@ -197,7 +199,7 @@ def _compile(template: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+    sandbox.globals["raise_exception"] = refuse
     # {% generation %} only marks the assistant's tokens.
     template = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", template)
     return sandbox.from_string(re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", template))

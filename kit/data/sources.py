@@ -13,7 +13,7 @@ from kit.data.delimited import delimited_rows
 from kit.data.hub_datasets import dataset_rows
 from kit.data.textfile import ROW_LIMIT, Warn
 from kit.recipe import Data
-from kit.recipe.fields import DATA_SUFFIXES, is_local
+from kit.recipe.locations import DATA_SUFFIXES, is_local
 from kit.support.errors import KitError, UsageError, one_line
 
 NESTING_LIMIT = 32

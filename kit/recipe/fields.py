@@ -3,7 +3,7 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from kit.recipe import passthrough
 from kit.recipe.bundle import Bundle
 from kit.recipe.frozen import Part
+from kit.recipe.locations import is_local
 from kit.support.errors import UsageError
 
 Count = Annotated[int, Field(ge=1)]
@@ -23,12 +24,6 @@ Location = Annotated[
     Field(min_length=1),
 ]
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
-
-
-def is_local(source: Any) -> bool:
-    """Whether a data source is anything but a hub id."""
-    return not isinstance(source, str) or source.lower().endswith(DATA_SUFFIXES) or Path(source).exists()
 
 
 class Lora(Part):
@@ -64,6 +59,8 @@ class Model(Part):
     sampler: Literal["auto", "vllm", "transformers"] = "auto"
     """"transformers" samples without vLLM; with LoRA on a GPU, that is Unsloth's own generation. "auto" takes
     vLLM where Unsloth supports it for the model, its precision and the GPU, and otherwise says why not."""
+    chat_template: str | Path | None = None
+    """A Jinja chat template, or a `Path` to one, in place of the model's."""
 
     def __init__(self, name: Any = None, **fields: Any) -> None:
         super().__init__(name=name, **fields)
@@ -81,7 +78,7 @@ class Data(Part):
     """Where the prompts come from."""
 
     source: Any
-    """A hub id, a JSONL, JSON, CSV, TSV or Parquet file, a Dataset, a list of rows, or a generator."""
+    """A hub id, a file, a list of files, a glob, a folder, a Dataset, a list of rows, or a generator."""
     config: str | None = None
     """The hub dataset's configuration."""
     split: str | None = None
@@ -108,6 +105,12 @@ class Data(Part):
     """Take the held-out prompts from this split of the hub dataset."""
     encoding: str | None = None
     """A text file's encoding. None: detect it."""
+    map: Callable[[dict[str, Any]], Any] | None = None
+    """A function from a source's row to a row, or to None to drop it. It comes before the columns are found."""
+    held_out_source: Any = None
+    """Take the held-out prompts from this other source, such as a file or a hub id."""
+    edition: Literal[1, 2] = 2
+    """The rules by which rows are read. A run that began under edition 1 resumes under it."""
 
     def __init__(self, source: Any = None, **fields: Any) -> None:
         super().__init__(source=source, **fields)
@@ -123,6 +126,11 @@ class Data(Part):
         if source is None or not (callable(source) or hasattr(source, "__iter__")):
             raise UsageError(f"Data needs a hub id, a file, a Dataset, a list or a generator; got {source!r}.")
         return source
+
+    @field_validator("held_out_source")
+    @classmethod
+    def _like_the_source(cls, source: Any) -> Any:
+        return None if source is None else cls._readable_twice(source)
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         if "source" in changes and is_local(changes["source"]):
@@ -158,6 +166,8 @@ class GRPO(Part):
     """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4."""
     resample_tied: Annotated[int, Field(ge=0)] = 0
     """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
+    stop: tuple[str, ...] = ()
+    """Strings that end a completion, beside the model's stop tokens. The string stays in the reply."""
 
     loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo"] = "dapo"
     """Average over each completion (grpo), over all tokens (dapo) or over a constant (dr_grpo). gspo is
@@ -215,6 +225,14 @@ class GRPO(Part):
     @classmethod
     def _as_trl_takes_it(cls, value: Any) -> Any:
         return ("group" if value else "none") if isinstance(value, bool) else value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_strings(cls, value: Any) -> Any:
+        strings = (value,) if isinstance(value, str) else value or ()
+        if isinstance(strings, list | tuple) and "" in strings:
+            raise UsageError("grpo.stop holds an empty string, which would end every completion. Take it out.")
+        return strings
 
     @model_validator(mode="after")
     def _reference_is_used(self) -> Self:

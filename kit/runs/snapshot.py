@@ -66,7 +66,7 @@ def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _data(data: Data) -> dict[str, Any]:
     source = _absolute(data.source) if isinstance(data.source, str) else None  # None: rows made in Python
-    return {"source": source, **data.model_dump(exclude={"source"})}
+    return {"source": source, **data.model_dump(exclude={"source", "map", "held_out_source"})}
 
 
 def _absolute(name: str | None) -> str | None:
