@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kit
 from kit import rewards
+from kit.rewards.tags import without_thinking
 from kit.rewards.wording import tokens_of
 from tests import tiny
 
@@ -48,6 +49,39 @@ def one(reward, text, gold="7", tokens=1):
 def test_formats(text, strict, soft, count):
     found = [one(make(), text) for make in (rewards.strict_format, rewards.soft_format, rewards.tag_count)]
     assert found == pytest.approx([strict, soft, count])
+
+
+THOUGHTS = [
+    "<think>{}</think>", "{}</think>", "<think>a</think>{}</think>", "<think>[/THINK]{}</think>", "[THINK]{}[/THINK]",
+    "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>",
+    "{}<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>",
+    "<|channel>thought\n{}<channel|>", "<seed:think>{}</seed:think>", "◁think▷{}◁/think▷",
+    "<|START_THINKING|>{}<|END_THINKING|><|START_RESPONSE|>", "<reasoning>{}</reasoning>",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("thought", THOUGHTS)
+def test_rewards_that_read_the_answer_are_blind_to_drafts(thought):
+    readers = [rewards.correctness(), rewards.correctness(lenient=True), rewards.integer(), rewards.cosine(10)]
+    for reward in (*readers, rewards.rouge(), rewards.length_similarity()):
+        for draft in ("\\boxed{7}", "<answer>7</answer>", "<answer>8.5 or so</answer>"):
+            for said in ("<answer>7</answer>", "\\boxed{7}", "It is hard to say.", ""):
+                assert one(reward, thought.format(draft) + said) == one(reward, said)
+
+
+@pytest.mark.parametrize(("text", "said"), [
+    (" No thinking.\n", " No thinking.\n"),
+    ("1<think>a</think>2<think>b", "1\n2"),
+    ("[THINK]<answer>7</answer>", ""),
+    ("<|channel|>analysis<|message|>7", ""),
+    ("<|channel|>analysis<|message|>7<|end|><|start|>assistant", ""),
+    ("<|channel|>final<|message|>7<|return|>", "7"),
+    ("7<|end|>", "7"),
+    ("<reasoning>\\boxed{7}, but", ""),
+    ("<reasoning>\\boxed{8}<answer>7</answer>", "<answer>7</answer>"),
+])  # fmt: skip
+def test_without_thinking(text, said):
+    assert without_thinking(text) == said
 
 
 def test_aha():
@@ -102,11 +136,12 @@ def test_huge_replies_are_scored():
 import random
 from tests.test_rewards import ALL, PIECES, one
 pick = random.Random(0)
-units = [*PIECES[:13], *("".join(pick.choices(PIECES, k=4)) for _ in range(5))]
+thoughts = ["<think>", "<think></think>", "<reasoning><answer>", "<|channel|>analysis", "<|channel|>final"]
+units = [*PIECES[:13], *thoughts, *("".join(pick.choices(PIECES, k=4)) for _ in range(5))]
 print(sum(one(reward, unit * (10**6 // len(unit))) is not None for unit in units for reward in ALL) // len(ALL))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
-    assert done.stdout.split() == ["18"], done.stderr
+    assert done.stdout.split() == ["23"], done.stderr
 
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join))

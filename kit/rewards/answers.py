@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kit.rewards.quantities import CHANGE_THE_VALUE, HEDGES, Quantity, last_number, quantity, tidy, words_of
 from kit.rewards.reward import Failure, Score
-from kit.rewards.tags import blocks, boxed
+from kit.rewards.tags import blocks, boxed, without_thinking
 from kit.support.errors import KitError
 from kit.support.worker import Worker
 
@@ -32,6 +32,7 @@ class _Algebra(NamedTuple):
 
 def stated_answers(text: str, bare: bool = False) -> list[str]:
     """The distinct answers that a reply commits to: its answer blocks, else its boxes, else its #### lines."""
+    text = without_thinking(text)
     stated = [block.content for block in blocks(text, "answer")]
     stated = [inner for content in stated for inner in _marked(content) or [content]] or _marked(text)
     if not stated and bare and _stands_alone(text):
@@ -98,7 +99,7 @@ def _judge(text: str, gold: str | None, bare: bool, lenient: bool) -> bool | _Al
     if gold is None:
         return None
     number = _gold_quantity(gold)
-    if lenient and number and last_number(text) == number.value:
+    if lenient and number and last_number(without_thinking(text)) == number.value:
         return True
     answers = stated_answers(text, bare or lenient)
     if not 0 < len(answers) <= _MOST_RESTATEMENTS:

@@ -1,7 +1,24 @@
-"""Reading tagged blocks. No regular expression: every scan is linear, whatever the model wrote."""
+"""Reading tagged blocks, and leaving out the thinking. Every scan is linear, whatever the model wrote."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+_THINKING = {
+    "<think>": "</think>",  # DeepSeek, Qwen, GLM and most others
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",  # EXAONE Deep
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "<seed:think>": "</seed:think>",  # Seed-OSS
+    "<mm:think>": "</mm:think>",  # MiniMax
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Command
+}
+_THINKING_MARKER = re.compile("|".join(map(re.escape, [*_THINKING, *_THINKING.values()])))
+_FINAL_CHANNEL = re.compile(r"(?s).*<\|channel\|>final[^<]{0,20}(?:<\|constrain\|>[^<]{0,20})?<\|message\|>")
+_ANALYSIS_CHANNEL = re.compile(r"(?s)<\|channel\|>analysis.*?(?:<\|end\|>|<\|call\|>|\Z)")
+_WRAPPER = re.compile(r"<\|start\|>assistant|<\|(?:end|return|(?:START|END)_(?:RESPONSE|TEXT))\|>")
 
 
 class Block(NamedTuple):
@@ -42,3 +59,44 @@ def boxed(text: str) -> list[str]:
             position = close
         found.append(text[opened + 1 : position])
     return found
+
+
+def without_thinking(text: str) -> str:
+    """What a reply says outside the model's thinking and the layout's `<reasoning>` block.
+
+    Thinking that never closes runs to the end. A close with no opening ends thinking that the prompt began.
+    """
+    if final := _FINAL_CHANNEL.match(text):
+        text = text[final.end() :]
+    text = _ANALYSIS_CHANNEL.sub("", text)
+    said: list[str] = []
+    position = 0
+    while marker := _THINKING_MARKER.search(text, position):
+        if closing := _THINKING.get(marker[0]):
+            said.append(text[position : marker.start()])
+            close = text.find(closing, marker.end())
+            position = len(text) if close < 0 else close + len(closing)
+        else:
+            said, position = [], marker.end()
+    said.append(text[position:])
+    return _without_reasoning(_WRAPPER.sub("", _joined(said)))
+
+
+def _without_reasoning(text: str) -> str:
+    """A `<reasoning>` left open ends at `<answer>`: the model is still learning the layout, which others score."""
+    said = []
+    position = 0
+    while (start := text.find("<reasoning>", position)) >= 0:
+        said.append(text[position:start])
+        close = text.find("</reasoning>", start)
+        if close < 0:
+            answer = text.find("<answer>", start)
+            position = len(text) if answer < 0 else answer
+            break
+        position = close + len("</reasoning>")
+    return _joined([*said, text[position:]])
+
+
+def _joined(parts: list[str]) -> str:
+    """On separate lines, so that the words on either side of a thought do not run together."""
+    return "\n".join(part for part in parts if part)

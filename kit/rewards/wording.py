@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 from kit.rewards.reward import Batch, Reward, Score, each_text
-from kit.rewards.tags import blocks
+from kit.rewards.tags import blocks, without_thinking
 from kit.support.errors import UsageError
 
 _MOST_CHARACTERS = 500_000  # far past any context; it bounds the time that a reward can take
@@ -74,7 +74,8 @@ def _against_gold(score: Callable[[list[str], list[str]], float]) -> Callable[[B
         references = [
             tokens for each in golds if each is not None and each == each and (tokens := tokens_of(str(each)))
         ]
-        reply = tokens_of(" ".join(block.content for block in blocks(text, "answer")) or text)
+        said = without_thinking(text)
+        reply = tokens_of(" ".join(block.content for block in blocks(said, "answer")) or said)
         return max((score(reply, reference) for reference in references), default=None)
 
     return lambda batch: [one(text, gold) for text, gold in zip(batch.texts, batch.golds, strict=True)]
