@@ -88,9 +88,9 @@ class Data(Part):
     prompt: str | None = None
     """The column with the prompt: text, messages or ShareGPT turns. None: find it by its name."""
     answer: str | Literal[False] | None = None
-    """The column with the gold. None: find it by its name. False: the data has no gold."""
+    """The column with the gold; dots reach inside one. None: find it by its name. False: the data has no gold."""
     template: str | None = None
-    """The user's turn, with `{prompt}` for the prompt and `{name}` for any other column."""
+    """The user's turn, with `{prompt}` for the prompt and `{name}`, `{name[0]}` or `{name.key}` for other columns."""
     system: str | Path | None = None
     """The system prompt, or a `Path` to it. None: the bundle's. "": none at all."""
     example: tuple[str, str] | None = None
@@ -102,13 +102,15 @@ class Data(Part):
     held_out: Annotated[int, Field(ge=0)] | None = None
     """How many prompts to keep for evaluation. None: a fifth, up to 128."""
     held_out_split: str | None = None
-    """Take the held-out prompts from this split of the hub dataset."""
+    """Take the held-out prompts from this split of the hub dataset, or of `held_out_source`."""
     encoding: str | None = None
     """A text file's encoding. None: detect it."""
     map: Callable[[dict[str, Any]], Any] | None = None
     """A function from a source's row to a row, or to None to drop it. It comes before the columns are found."""
     held_out_source: Any = None
     """Take the held-out prompts from this other source, such as a file or a hub id."""
+    continue_reply: bool = False
+    """Have the model continue a prompt's final assistant turn. False: that turn is taken off."""
     edition: Literal[1, 2] = 2
     """The rules by which rows are read. A run that began under edition 1 resumes under it."""
 
