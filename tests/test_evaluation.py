@@ -3,6 +3,8 @@ import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kit
 from kit.evaluation.intervals import paired_interval
@@ -52,11 +54,57 @@ def replies(strict, lenient=None, reward=None):
     (replies([1] * 30), replies([1] * 10 + [0] * 20), "Worse"),
     (replies([0, 0]), replies([1, 1]), "Too few prompts to tell"),
     (replies([0] * 30), replies([0] * 30), "Too few prompts to tell"),
+    (replies([0, 1] * 5000), replies([0, 1] * 5000), "No clear change: on 10000"),
+    (replies([0, 1] * 5000), replies([0, 1] * 5000), "Any gain is under 0.0003"),
     (replies([0] * 30, [1] * 30), replies([1] * 30), "Most of that is form"),
     (replies([0] * 30), replies([0] * 30, reward=[1] * 30), "the answers do not show it"),
 ])  # fmt: skip
 def test_verdicts(before, after, words):
     assert words in str(Evaluation(compare_replies({"before": before, "after": after})))
+
+
+def totals(scores, failed=()):
+    """Replies of a task with no answers. An evaluation's total counts a missing score as 0."""
+    return [
+        {
+            "rewards": {"r": score, "other": 0.0},
+            "reward": score or 0.0,
+            "failures": {"r": "boom"} if i in failed else {},
+        }
+        for i, score in enumerate(scores)
+    ]
+
+
+@pytest.mark.parametrize("has_failed", [True, False])
+@pytest.mark.parametrize(("missing", "verdict", "words"), [
+    (8, "no verdict", "8 of 20 held-out prompts were left out"),
+    (2, "too few prompts to tell", "Left out: a reward failed or abstained (2 of 20 prompts)"),
+    (20, "no verdict", "20 of 20"),
+])  # fmt: skip
+def test_a_missing_score_is_never_a_zero(missing, has_failed, verdict, words):
+    before = totals([None] * missing + [0.8] * (20 - missing), range(missing * has_failed))
+    record = compare_replies({"before": before, "after": totals([0.8] * 20)})
+    assert (record["verdict"], record["left_out"]) == (verdict, missing) and not record["overall"]["reward"]["gain"]
+    assert words in " ".join(str(Evaluation(record)).split())
+
+
+def test_a_reward_that_is_not_meant_for_a_row_leaves_the_verdict_alone():
+    record = compare_replies({"before": totals([None, 0.0] * 20), "after": totals([None, 1.0] * 20)})
+    assert (record["verdict"], record["left_out"]) == ("better", 0)
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.sampled_from([0, 0.5, 0.97, 1])), min_size=1, max_size=9))
+def test_an_interval_holds_the_gain_and_only_what_is_possible(pairs):
+    before, after = zip(*pairs, strict=True)
+    low, high = paired_interval(before, after)
+    assert -1 <= low <= np.mean(after) - np.mean(before) + 1e-9 <= high + 2e-9 and high <= 1
+
+
+@pytest.mark.parametrize(("warm", "says_so"), [(20, True), (5, False)])
+def test_the_verdict_says_when_the_warm_start_made_the_gain(warm, says_so):
+    stages = {"before": 0, "warm_start": warm, "after": 20}
+    record = compare_replies({stage: replies([1] * right + [0] * (30 - right)) for stage, right in stages.items()})
+    assert ("the warm start made that gain" in Evaluation(record)._sentences()[0]) == says_so
 
 
 def test_an_abstention_leaves_its_pair_out():

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.evaluation.intervals import paired_interval
-from kit.evaluation.results import gain_text, headline_of
+from kit.evaluation.pairs import pair_overall
+from kit.evaluation.results import gain_of, gain_text, headline_of, is_fair
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import flatten, with_defaults
+from kit.runs.snapshot import differences, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number
 
 
@@ -40,7 +40,7 @@ class Comparison(Shown):
         blocks: list[Block] = [Table(["", *(run["run"] for run in runs)], rows)]
         if runs[0]["eval"] and any(run["eval"] and not run["against_first"] for run in runs[1:]):
             blocks.append(
-                Note("Some runs differ in held-out prompts or rewards, so their scores do not compare.", "yellow")
+                Note("Some runs do not compare: their prompts or rewards differ, or many went unscored.", "yellow")
             )
         return blocks
 
@@ -70,9 +70,8 @@ def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     if not ours or [reply["prompt"][-1] for reply in ours] != [reply["prompt"][-1] for reply in theirs]:
         return None
     headline = headline_of(ours[0])
-    same_rewards = first.info()["recipe"]["rewards"] == other.info()["recipe"]["rewards"]
+    same_rewards = not differences(*({"rewards": run.info()["recipe"]["rewards"]} for run in (first, other)))
     if headline != headline_of(theirs[0]) or (headline == "reward" and not same_rewards):
         return None
-    before, after = ([reply[headline] or 0.0 for reply in replies] for replies in (ours, theirs))
-    low, high = paired_interval(before, after)
-    return {"measure": headline, "gain": (sum(after) - sum(before)) / len(before), "gain_low": low, "gain_high": high}
+    paired = pair_overall({"before": ours, "after": theirs}, headline)
+    return {"measure": headline} | gain_of(paired) if is_fair(paired) else None

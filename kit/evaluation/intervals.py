@@ -5,7 +5,19 @@ import statistics
 from collections.abc import Sequence
 
 
+def span_of(scores: Sequence[float]) -> float:
+    """How far such a score can move: over all that was seen, and over 0 to 1 if it lies there."""
+    low, high = min(scores), max(scores)
+    return 1.0 if low >= 0 and high <= 1 else max(high, 0) - min(low, 0)
+
+
 def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
+    low, high = _unbounded(before, after)
+    span = span_of([*before, *after])
+    return max(low, -span), min(high, span)
+
+
+def _unbounded(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
     """Student's interval, corrected for differences that take few values.
 
     Right-or-wrong scores give differences that are mostly 0, and there Student's interval is far too narrow:
@@ -24,7 +36,7 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
     middle, error = statistics.fmean(padded), statistics.pstdev(padded) / math.sqrt(len(padded))
     if set(differences) <= {-1, 0, 1}:
         half = float(ndtri(0.975)) * error
-        return max(min(middle - half, centre), -1.0), min(max(middle + half, centre), 1.0)
+        return min(middle - half, centre), max(middle + half, centre)
     # Graded scores may hold larger changes than any seen, so the interval stays about the observed mean.
     half = float(stdtrit(len(padded) - 1, 0.975)) * error
     return centre - half, centre + half

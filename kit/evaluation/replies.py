@@ -5,10 +5,11 @@ from typing import Any
 
 from kit.core.episodes import Group, Row
 from kit.core.protocols import Decoding
-from kit.evaluation.results import Reply
+from kit.evaluation.pairs import Reply
 from kit.recipe import Recipe
 from kit.rewards.answers import final_gold, grade
 from kit.rewards.calling import built_ins, columns_needed
+from kit.rewards.reward import Score
 from kit.training.collect import Collector
 
 
@@ -60,4 +61,11 @@ def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]
     texts = [episode.text for group in groups for episode in group.episodes]
     golds = [group.row.get("answer") for group in groups for _ in range(size)]
     grades = grade(texts, golds, bare=bare, lenient=lenient)
-    return [float(1.0 in grades[i : i + size]) for i in range(0, len(grades), size)]
+    return [_any_right(grades[i : i + size]) for i in range(0, len(grades), size)]
+
+
+def _any_right(grades: Sequence[Score]) -> float | None:
+    """None when a reply that could not be graded might have been the right one."""
+    if 1.0 in grades:
+        return 1.0
+    return 0.0 if all(isinstance(grade, float) for grade in grades) else None

@@ -1,17 +1,20 @@
 """From the replies before and after training to eval.json and its verdict."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.evaluation.intervals import paired_interval
+from kit.evaluation.intervals import paired_interval, span_of
+from kit.evaluation.pairs import Paired, Reply, Stages, pair_overall, pair_reward
 from kit.rewards.scoring import mean
 from kit.support.display import Block, Note, Shown, Table, number
 
-Reply = dict[str, Any]
 Change = dict[str, Any]
-UNSURE = "too few prompts to tell"
+UNSURE, UNCHANGED, NO_VERDICT = "too few prompts to tell", "no clear change", "no verdict"
 _MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off")
+_MOST_LOST = 0.2  # of the prompts; those that fail are seldom a fair sample
+_SMALL = 0.05  # of a score's span
 
 
 def headline_of(reply: Reply) -> str:
@@ -19,42 +22,69 @@ def headline_of(reply: Reply) -> str:
     return "strict_accuracy" if "strict_accuracy" in reply else "reward"
 
 
-def compare_replies(stages: Mapping[str, Sequence[Reply]]) -> dict[str, Any]:
-    """`stages` has "before" and "after", and perhaps "warm_start": replies to the same prompts."""
-    first = stages["before"][0]
-    metrics = {name: _change(stages, lambda reply, name=name: reply["rewards"].get(name)) for name in first["rewards"]}  # type: ignore[misc]
-    overall = {name: _change(stages, lambda reply, name=name: reply[name]) for name in _MEASURES if name in first}  # type: ignore[misc]
+def compare_replies(stages: Stages) -> dict[str, Any]:
+    """`stages` has "before" and "after", and perhaps "warm_start"."""
+    first, count = stages["before"][0], len(stages["before"])
     headline = headline_of(first)
+    decisive = pair_overall(stages, headline)
     return {
-        "n": len(stages["before"]),
-        "verdict": _verdict(overall[headline]),
+        "n": count,
+        "left_out": count - decisive.count,
+        "verdict": _verdict(decisive),
         "headline": headline,
-        "metrics": metrics,
-        "overall": overall,
+        "metrics": {name: _change(pair_reward(stages, name)) for name in first["rewards"]},
+        "overall": {name: _change(pair_overall(stages, name)) for name in _MEASURES if name in first},
     }
 
 
-def _change(stages: Mapping[str, Sequence[Reply]], value: Callable[[Reply], float | None]) -> Change:
-    """Over the prompts that have a score at every stage."""
-    rows = [row for row in zip(*(map(value, replies) for replies in stages.values()), strict=True) if None not in row]
-    columns = {stage: [float(row[i] or 0) for row in rows] for i, stage in enumerate(stages)}
-
-    def gain(start: str, end: str) -> Change:
-        if not rows:
-            return dict.fromkeys(["gain", "gain_low", "gain_high"])
-        low, high = paired_interval(columns[start], columns[end])
-        return {"gain": (sum(columns[end]) - sum(columns[start])) / len(rows), "gain_low": low, "gain_high": high}
-
-    change: Change = {stage: mean(values) for stage, values in columns.items()} | gain("before", "after")
-    if "warm_start" in stages:
-        change["stages"] = {"warm_start": gain("before", "warm_start"), "grpo": gain("warm_start", "after")}
-    return change | {"n": len(rows)}
+def gain_of(paired: Paired, start: str = "before", end: str = "after") -> Change:
+    if not paired.count:
+        return dict.fromkeys(["gain", "gain_low", "gain_high"])
+    before, after = paired.scores[start], paired.scores[end]
+    low, high = paired_interval(before, after)
+    return {"gain": (sum(after) - sum(before)) / paired.count, "gain_low": low, "gain_high": high}
 
 
-def _verdict(change: Change) -> str:
-    if change["gain"] is None:
-        return UNSURE
-    return "better" if change["gain_low"] > 0 else "worse" if change["gain_high"] < 0 else UNSURE
+def is_fair(paired: Paired) -> bool:
+    return paired.count > 0 and paired.lost <= _MOST_LOST * (paired.count + paired.lost)
+
+
+def _change(paired: Paired) -> Change:
+    change: Change = {stage: mean(scores) for stage, scores in paired.scores.items()} | gain_of(paired)
+    if "warm_start" in paired.scores:
+        change["stages"] = {"warm_start": gain_of(paired, end="warm_start"), "grpo": gain_of(paired, "warm_start")}
+    return change | {"n": paired.count}
+
+
+def _verdict(paired: Paired) -> str:
+    if not is_fair(paired):
+        return NO_VERDICT
+    gain = gain_of(paired)
+    if _rose(gain):
+        return "better"
+    if gain["gain_high"] < 0:
+        return "worse"
+    small = _SMALL * span_of([*paired.scores["before"], *paired.scores["after"]])
+    return UNCHANGED if max(gain["gain_high"], -gain["gain_low"]) <= small else UNSURE
+
+
+def _rose(change: Change) -> bool:
+    return change["gain"] is not None and change["gain_low"] > 0
+
+
+def _whose_gain(change: Change) -> str:
+    """The end of a verdict's sentence, where GRPO cannot be shown to have added to a warm start."""
+    if "stages" not in change or _rose(change["stages"]["grpo"]):
+        return ""
+    warm_start, grpo = change["stages"]["warm_start"], change["stages"]["grpo"]
+    if _rose(warm_start) or grpo["gain"] <= 0:
+        return f"; but the warm start made that gain, and GRPO's own is {gain_text(grpo)}"
+    return f"; the warm start may have made that gain, since GRPO's own is {gain_text(grpo)}"
+
+
+def _at_most(bound: float) -> str:
+    """Rounded up, so that it is still a bound."""
+    return f"{math.ceil(abs(bound) * 10_000) / 10_000:.4f}"
 
 
 def gain_text(change: Change) -> str:
@@ -76,19 +106,37 @@ class Evaluation(Shown):
         return self.record
 
     def _sentences(self) -> list[str]:
-        overall, headline = self.record["overall"], self.record["headline"]
-        change = overall[headline]
-        sentences = [
-            f"{self.verdict.capitalize()}: on {self.record['n']} held-out prompts, {self._label(headline)} went "
-            f"from {number(change['before'])} to {number(change['after'])}, a gain of {gain_text(change)}."
+        sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
+        sentences += [f"Left out: {reason} ({count:,})." for reason, count in self.record.get("dropped", {}).items()]
+        return sentences + self.record.get("warnings", [])
+
+    def _refusal(self) -> list[str]:
+        record = self.record
+        return [
+            f"No verdict: {record['left_out']:,} of {record['n']:,} held-out prompts were left out, because a reward "
+            f"failed or abstained on them, and the rest may not be a fair sample.",
+            "Fix the reward, and run `kit eval`. A run's events.jsonl has each failure.",
         ]
+
+    def _findings(self) -> list[str]:
+        overall, headline = self.record["overall"], self.record["headline"]
+        change, is_better = overall[headline], self.verdict == "better"
+        sentences = [
+            f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {self._label(headline)} went "
+            f"from {number(change['before'])} to {number(change['after'])}, a gain of {gain_text(change)}"
+            f"{_whose_gain(change) if is_better else ''}."
+        ]
+        if self.verdict == UNCHANGED:
+            gain, loss = _at_most(change["gain_high"]), _at_most(change["gain_low"])
+            sentences.append(f"Any gain is under {gain}, and any loss under {loss}.")
+        if left_out := self.record.get("left_out"):
+            sentences.append(f"Left out: a reward failed or abstained ({left_out:,} of {self.record['n']:,} prompts).")
         if headline == "strict_accuracy":
             lenient = overall["lenient_accuracy"]
-            if self.verdict == "better" and lenient["gain"] < change["gain"] / 2:
+            if is_better and lenient["gain"] is not None and lenient["gain"] < change["gain"] / 2:
                 sentences.append(f"Most of that is form: with the format ignored, the gain is {gain_text(lenient)}.")
-            if self.verdict != "better" and _verdict(overall["reward"]) == "better":
+            if not is_better and _rose(overall["reward"]):
                 sentences.append("Total reward did rise, but the answers do not show it.")
-        sentences += [f"Left out: {reason} ({count:,})." for reason, count in self.record.get("dropped", {}).items()]
         return sentences
 
     def _table(self) -> Table:

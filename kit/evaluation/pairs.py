@@ -1,0 +1,62 @@
+"""Lining up the stages' scores, prompt by prompt. A score that is missing is never a 0."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Reply = dict[str, Any]
+Stages = Mapping[str, Sequence[Reply]]
+"""Replies to the same prompts, by stage."""
+
+
+class Paired(NamedTuple):
+    scores: dict[str, list[float]]
+    """By stage, for the prompts that have a score at every stage."""
+    lost: int
+    """Prompts that a failure or an abstention took out, and that might have changed the result."""
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.scores.values())))
+
+
+def score_of(reply: Reply, measure: str) -> float | None:
+    """One of a reply's overall measures. A total with a failure in it, or with nothing in it, is no score."""
+    if measure == "reward" and (reply.get("failures") or not _scored_by(reply)):
+        return None
+    return reply[measure]
+
+
+def pair_overall(stages: Stages, measure: str) -> Paired:
+    rows, lost = [], 0
+    for replies in zip(*stages.values(), strict=True):
+        row = [score_of(reply, measure) for reply in replies]
+        has_same_terms = measure != "reward" or len({_scored_by(reply) for reply in replies}) == 1
+        if None not in row and has_same_terms:
+            rows.append(row)
+        else:
+            lost += _is_a_loss(row, any(reply.get("failures") for reply in replies))
+    return _paired(stages, rows, lost)
+
+
+def pair_reward(stages: Stages, name: str) -> Paired:
+    rows, lost = [], 0
+    for replies in zip(*stages.values(), strict=True):
+        row = [reply["rewards"].get(name) for reply in replies]
+        if None not in row:
+            rows.append(row)
+        else:
+            lost += _is_a_loss(row, any(name in reply.get("failures", ()) for reply in replies))
+    return _paired(stages, rows, lost)
+
+
+def _is_a_loss(row: Sequence[float | None], has_failed: bool) -> bool:
+    """A prompt on which a reward always abstains, as for a row of another task, was never in the comparison."""
+    return has_failed or any(score is not None for score in row)
+
+
+def _scored_by(reply: Reply) -> frozenset[str]:
+    return frozenset(name for name, score in reply["rewards"].items() if score is not None)
+
+
+def _paired(stages: Stages, rows: Sequence[Sequence[Any]], lost: int) -> Paired:
+    return Paired({stage: [float(row[i]) for row in rows] for i, stage in enumerate(stages)}, lost)
