@@ -9,6 +9,7 @@ import pytest
 
 import kit
 from kit import rewards
+from kit.rewards.judging import _grade_in
 from tests import tiny
 
 KEY = "a-key-that-must-not-be-stored"
@@ -17,7 +18,7 @@ KEY = "a-key-that-must-not-be-stored"
 @pytest.fixture
 def server(monkeypatch):
     """An OpenAI-compatible endpoint on loopback. `state.answer(reply)` gives (status, text, headers)."""
-    state = SimpleNamespace(requests=[], answer=lambda reply: (200, "4", {}))
+    state = SimpleNamespace(requests=[], trickles=False, answer=lambda reply: (200, "4", {}))
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -33,6 +34,9 @@ def server(monkeypatch):
             for name, value in {"Content-Type": "application/json", **headers}.items():
                 self.send_header(name, value)
             self.end_headers()
+            while state.trickles:
+                self.wfile.write(b" ")
+                threading.Event().wait(0.05)
             self.wfile.write(json.dumps(payload).encode())
 
         def log_message(self, *_):
@@ -53,6 +57,44 @@ def test_grades_and_what_is_no_grade(server):
     server.answer = lambda reply: (200, reply, {})
     verdicts = ["5", "1", "Score: 3/5", "**4** because", "<think>1?</think>2", "10", "3/10", "4.5", "I cannot", ""]
     assert server.judge()(completions=verdicts) == [1, 0, 0.5, 0.75, 0.25, None, None, None, None, None]
+
+
+@pytest.mark.parametrize(("verdict", "grade"), [
+    ("1. The reply is right. Score: 5", 1),
+    ("1. It is clear.\n2. It is right.\n\n**Rating:** 4/5", 0.75),
+    ("1) Wrong unit.\n2) No working.\n\n2", 0.25),
+    ("3 errors, so my grade is 1.", 0),
+    ("5\n\nIt gives 3 reasons.", 1),
+    ("4 - nearly right", 0.75),
+    ("So: [[3]]", 0.5),
+    ("1. The reply is right.", None),
+    ("2 steps are missing", None),
+    ("Score: 4 out of 10", None),
+    ("Score: 3 or 4", None),
+])  # fmt: skip
+def test_a_number_in_the_judges_working_is_no_grade(verdict, grade):
+    score = _grade_in(verdict)
+    assert (score if isinstance(score, float) else None) == grade
+
+
+def test_the_judge_sees_a_long_replys_end(server):
+    server.answer = lambda reply: (200, "5" if reply.startswith("First") and reply.endswith("so 42") else "1", {})
+    assert server.judge()(completions=["First " + "hm " * 9000 + "so 42"]) == [1]
+
+
+def test_an_endpoint_that_refuses_temperature_is_asked_without(server):
+    def answer(_):
+        has_it = "temperature" in server.requests[-1][1]
+        return (400, "Unsupported value: 'temperature'", {}) if has_it else (200, "5", {})
+
+    server.answer = answer
+    assert server.judge(concurrency=1)(completions=["a", "b"]) == [1, 1] and len(server.requests) == 3
+
+
+def test_an_answer_that_trickles_is_given_up(server):
+    server.trickles = True
+    assert server.judge(timeout=0.3, retries=0)(completions=["a"]) == [None]
+    server.trickles = False
 
 
 def test_the_judged_text_is_data_and_the_key_comes_from_the_environment(server):
@@ -105,6 +147,7 @@ def test_a_local_judge_gives_the_expected_grade(model):
     expected = logits[tokenizer.convert_tokens_to_ids(list("12345"))].softmax(0) @ torch.tensor([0, 0.25, 0.5, 0.75, 1])
     first, second = rewards.judge(model)(prompts=["q", "q"], completions=["a", "\ud800" + "b" * 500])
     assert first == pytest.approx(expected.item(), abs=1e-4) and 0 < second < 1
+    assert rewards.judge(model, timeout=1e-4)(prompts=["q"], completions=["a" * 3000]) == [None]
 
 
 @pytest.mark.torch

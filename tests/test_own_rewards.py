@@ -1,10 +1,14 @@
 import asyncio
 import functools
+import multiprocessing
+import os
 import re
+import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +19,7 @@ from kit.rewards.advantages import advantages, group_totals
 from kit.rewards.calling import require_columns
 from kit.rewards.reward import Batch
 from kit.rewards.scoring import Scorer
+from kit.workflow.stopping import Stopper
 
 ROW = {"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}], "answer": "ab", "level": 2}
 TEXTS = ["ab", "", "abcd"]
@@ -88,7 +93,21 @@ async def hang_waiting(completion):
     return 1
 
 
+def hang_after_an_alarm(completion):
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.alarm(30)
+    signal.alarm(0)
+    return bool(completion or re.match(r"(a+)+$", "a" * 60 + "b"))
+
+
+async def hang_blocking(completion):
+    time.sleep(0 if completion else 60)
+    return 1
+
+
 @pytest.mark.parametrize("function", [
+    hang_after_an_alarm,
+    hang_blocking,
     lambda completions: [len(c) / len(c) for c in completions],
     lambda completion: bool(completion[0]),
     hang_in_python,
@@ -96,7 +115,7 @@ async def hang_waiting(completion):
     hang_waiting,
 ])  # fmt: skip
 def test_one_odd_reply_costs_one_score(function):
-    results = scored(function, timeout=0.5)
+    results = scored(function, timeout=0.3)
     assert [list(each.scores.values()) for each in results] == [[1], [None], [1]]
     assert [bool(each.failures) for each in results] == [False, True, False]
 
@@ -126,6 +145,99 @@ def test_a_process_that_has_called_an_async_reward_exits():
     script = "from tests.test_own_rewards import *; print(scores(async_sample))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert done.stdout == "[2.0, 0.0, 4.0]\n"
+
+
+def test_one_blocking_async_reward_does_not_fail_another():
+    assert [each.scores["async_sample"] for each in scored(hang_blocking, async_sample, timeout=0.3)] == [2, 0, 4]
+
+
+def test_rewards_get_copies():
+    def of_batch(prompts, completions, completion_ids, tests, trainer_state):
+        prompts[0][0]["content"], trainer_state.max_steps = "changed", 0
+        return [ids.pop() + own.pop() for ids, own in zip(completion_ids, tests, strict=True)]
+
+    def of_one(completion, completion_ids, tests):
+        return completion_ids.pop() + tests.pop()
+
+    row, ids = ROW | {"tests": [10]}, [[1], [2], [3]]
+    scorer = Scorer(Bundle([of_batch, of_one, kit.rewards.gate(of_one, when=of_batch)]), 30)
+    assert [set(each.scores.values()) for each in scorer(Batch.of([row] * 3, TEXTS, ids))] == [{11}, {12}, {13}]
+    assert (ids, row["tests"], row["prompt"][0]["content"], scorer.state.max_steps) == ([[1], [2], [3]], [10], "s", 1)
+
+
+def test_a_reward_leaves_no_alarm_and_no_other_working_directory():
+    here = Path.cwd()
+
+    async def wanders(completion):
+        os.chdir("/")
+
+    found = scored(lambda completion: (Path.cwd() == here, os.chdir("/"), signal.alarm(30))[0])
+    scored(wanders)
+    assert [each.scores["lambda"] for each in found] == [1, 1, 1] and Path.cwd() == here and signal.alarm(0) == 0
+
+
+@pytest.mark.parametrize(("leave", "status"), [(lambda: 1, 0), (lambda: sys.exit(7), 7), (lambda: 1 / 0, 1)])
+def test_a_forked_child_ends_when_it_leaves_the_reward(leave, status):
+    def forks(completion):
+        child = os.fork()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else leave()
+
+    assert scores(forks) == [status] * 3
+
+
+def test_terminate_ends_a_rewards_child_while_the_run_listens_for_signals():
+    def terminates(completion):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        child.start()
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    stopper = Stopper(print)
+    with stopper.listening(), stopper.between_steps():
+        assert scores(terminates) == [-signal.SIGTERM] * 3
+
+
+@pytest.mark.parametrize(("trouble", "words"), [
+    ("ctypes.string_at(0)", r"mine was running \(segmentation fault\), at .*script.py, line 6, in mine"),
+    ("os._exit(3)", r"mine was running \(it exited.*script.py, line 5"),
+    ("sum(itertools.count())", r"mine is past grpo.reward_timeout.*script.py, line 6, in mine"),
+])  # fmt: skip
+def test_what_python_cannot_catch_is_named_on_the_terminal(trouble, words):
+    Path("script.py").write_text(f"""import ctypes, itertools, os, pathlib
+from kit.rewards import Bundle, scoring
+from kit.runs.log import noise_to
+
+def mine(completion):
+    {trouble}
+
+with noise_to(pathlib.Path("log")):
+    scoring.Scorer(Bundle([mine]), 0.1)(scoring.Batch(["q"], ["a"]))
+""")
+    with subprocess.Popen([sys.executable, "script.py"], stderr=subprocess.PIPE, text=True) as script:
+        said = next(line for line in script.stderr if line.strip())
+        script.kill()
+    assert re.search(words, said)
+
+
+def test_a_bundle_can_be_unpacked_into_a_list():
+    bundle = kit.rewards.bundles.correctness()
+    longer = Bundle([*bundle, async_sample])
+    assert (longer.weights, longer.layout) == ([*bundle.weights, 1], bundle.layout)
+
+
+def test_logged_metrics_are_averaged_and_extras_stay_with_their_samples():
+    def logs(completions, log_metric, log_extra):
+        for completion in completions:
+            log_metric("size", len(completion))
+        log_extra("upper", [completion.upper() for completion in completions])
+        return [1 / len(completion) for completion in completions]
+
+    assert [each.logged for each in scored(logs)] == [
+        {"size": 3, "upper": "AB"},
+        {"size": 3},
+        {"size": 3, "upper": "ABCD"},
+    ]
 
 
 def test_an_abstention_gives_no_advantage():

@@ -13,14 +13,18 @@ from kit.support.errors import UsageError
 from kit.support.gpu import local_rank
 
 
-@torch.no_grad()
-def grade(name: str, device: str, messages: Any) -> float:
-    return _judge(name, device)(messages)
+def load(task: str, name: str, device: str, label: str | None = None) -> None:
+    _grader(task, name, device, label)
 
 
 @torch.no_grad()
-def classify(name: str, device: str, pair: tuple[str, str], label: str | None) -> float:
-    return _classifier(name, device, label or "")(pair)
+def score(task: str, name: str, device: str, request: Any, label: str | None = None) -> float:
+    return _grader(task, name, device, label)(request)
+
+
+@functools.cache
+def _grader(task: str, name: str, device: str, label: str | None) -> Callable[[Any], float]:
+    return _judge(name, device) if task == "grade" else _classifier(name, device, label or "")
 
 
 def _load(kind: Any, name: str, device: str) -> Any:
@@ -33,7 +37,6 @@ def _load(kind: Any, name: str, device: str) -> Any:
         raise hub.explain(error, "model", name) from error
 
 
-@functools.cache
 def _judge(name: str, device: str) -> Callable[[Any], float]:
     """The expected grade over the five digits: one forward pass, never unreadable, and rarely tied."""
     chat = ChatFormat.load(name, template_options={"enable_thinking": False})
@@ -49,7 +52,6 @@ def _judge(name: str, device: str) -> Callable[[Any], float]:
     return expected_grade
 
 
-@functools.cache
 def _classifier(name: str, device: str, label: str) -> Callable[[Any], float]:
     model = _load(transformers.AutoModelForSequenceClassification, name, device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -59,7 +61,7 @@ def _classifier(name: str, device: str, label: str) -> Callable[[Any], float]:
     longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 4096))
     encode = functools.partial(tokenizer, truncation=True, max_length=longest, return_tensors="pt")
 
-    def score(pair: Any) -> float:
+    def classify(pair: Any) -> float:
         question, reply = pair
         if tokenizer.chat_template:
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
@@ -70,4 +72,4 @@ def _classifier(name: str, device: str, label: str) -> Callable[[Any], float]:
         logits = model(**inputs.to(model.device)).logits[0].float()
         return float(logits[0] if len(labels) == 1 else logits.softmax(0)[labels.get(label.lower(), -1)])
 
-    return score
+    return classify

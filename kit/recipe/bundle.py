@@ -13,10 +13,15 @@ RewardFunction = Callable[..., Any]
 Entry = RewardFunction | tuple[RewardFunction, float]
 
 
-class Member(NamedTuple):
+class _Triple(NamedTuple):
     name: str
     function: RewardFunction
     weight: float
+
+
+class Member(_Triple):
+    layout: Layout | None = None
+    """Its bundle's, so that `[*bundle, mine]` keeps the system prompt."""
 
 
 class Bundle:
@@ -25,17 +30,18 @@ class Bundle:
     layout: Layout | None
     """It yields the system prompt, where the recipe gives none."""
 
-    def __init__(self, rewards: Iterable["Entry | Bundle"], layout: Layout | None = None) -> None:
+    def __init__(self, rewards: Iterable["Entry | Member | Bundle"], layout: Layout | None = None) -> None:
         pairs: list[tuple[RewardFunction, float]] = []
         for entry in rewards:
-            if isinstance(entry, Bundle):
+            if isinstance(entry, Bundle | Member):
                 if layout and entry.layout and entry.layout != layout:
                     raise UsageError(
                         f"These bundles ask for different layouts, {layout.tags} and {entry.layout.tags}. "
                         "Keep one bundle, and add single rewards to it."
                     )
                 layout = layout or entry.layout
-                pairs += [(member.function, member.weight) for member in entry]
+                inner = [entry] if isinstance(entry, Member) else entry
+                pairs += [(member.function, member.weight) for member in inner]
             else:
                 pairs.append(_with_weight(entry))
         if not pairs:
@@ -48,6 +54,7 @@ class Bundle:
                 copies += 1
                 name = f"{stem}_{copies}"
             members[name] = Member(name, function, weight)
+            members[name].layout = layout
         self._members = tuple(members.values())
         self.layout = layout
 

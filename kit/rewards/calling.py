@@ -1,20 +1,15 @@
 """Calling any reward function on a batch: built in or not, per batch or per sample, plain or async."""
 
-import asyncio
+import copy
 import functools
-import hashlib
 import inspect
 import numbers
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
-import anyio
-from anyio.from_thread import BlockingPortal
-
 from kit.recipe.bundle import Bundle, RewardFunction
-from kit.rewards.deadline import in_background
+from kit.rewards.event_loop import resolve
+from kit.rewards.guard import Place
 from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
 from kit.support.errors import UsageError
 from kit.support.text import shorten
@@ -22,7 +17,6 @@ from kit.support.text import shorten
 _SUPPLIED = {
     "prompt", "prompts", "completion", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
 }  # fmt: skip
-_starting = threading.Lock()
 
 
 class Completion(str):
@@ -59,11 +53,11 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
     if isinstance(function, Reward):
         return list(function.score(batch))
     if is_per_sample(function):
-        result = [function(**_arguments(function, _sample(batch, i))) for i in range(len(batch))]
+        result = [function(**_arguments(function, batch, _sample(batch, i))) for i in range(len(batch))]
     else:
-        result = function(**_arguments(function, _whole(batch)))
+        result = function(**_arguments(function, batch, _whole(batch)))
     if any(map(inspect.isawaitable, result if isinstance(result, list) else [result])):
-        result = _portal().call(_awaited_within, result, timeout)
+        result = resolve(result, timeout)
     if isinstance(result, str | dict) or not isinstance(result, Iterable):
         raise UsageError(
             f"The reward {name} returned {shorten(repr(result), 60)}. With a `completions` parameter, return "
@@ -122,34 +116,26 @@ def require_columns(bundle: Bundle, columns: Iterable[str]) -> None:
             )
 
 
-def describe(function: RewardFunction) -> str:
-    """Text that changes when the reward does, so that resuming can tell."""
-    if isinstance(function, Reward):
-        return repr(function)
-    if isinstance(function, functools.partial):
-        plain = {k: v for k, v in function.keywords.items() if isinstance(v, int | float | str | tuple | None)}
-        return f"{describe(function.func)} with {plain}"
-    definition = function if inspect.isroutine(function) else type(function)
-    try:
-        source = inspect.getsource(definition)
-    except (OSError, TypeError):
-        source = ""
-    return f"{definition.__name__} (source {hashlib.sha256(source.encode()).hexdigest()[:8]})"
+def place_of(name: str, function: RewardFunction) -> Place:
+    """Where the user's own code in it is defined."""
+    own = next(part for part in parts_of(function) if not isinstance(part, Reward))
+    while isinstance(own, functools.partial):
+        own = own.func
+    code = getattr(inspect.unwrap(own), "__code__", None) or getattr(type(own).__call__, "__code__", None)
+    return Place(name, code.co_filename, code.co_firstlineno) if code else Place(name, "native code", 0)
 
 
 def _whole(batch: Batch) -> dict[str, Any]:
     return {
-        **batch.context,
         **{name: list(values) for name, values in batch.columns.items()},
         "prompts": list(batch.prompts),
         "completions": [Completion(text) for text in batch.texts],
-        "completion_ids": batch.completion_ids,
+        "completion_ids": batch.completion_ids and list(batch.completion_ids),
     }
 
 
 def _sample(batch: Batch, i: int) -> dict[str, Any]:
     return {
-        **batch.context,
         **{name: values[i] for name, values in batch.columns.items()},
         "prompt": question_of(batch.prompts[i]),
         "completion": batch.texts[i],
@@ -157,11 +143,21 @@ def _sample(batch: Batch, i: int) -> dict[str, Any]:
     }
 
 
-def _arguments(function: RewardFunction, offered: dict[str, Any]) -> dict[str, Any]:
+def _arguments(function: RewardFunction, batch: Batch, values: dict[str, Any]) -> dict[str, Any]:
+    """Those that it takes. They are copies: the originals are trained on, and other rewards see them."""
     parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return offered
-    return {name: value for name, value in offered.items() if name in parameters}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    context = {name: value for name, value in batch.context.items() if takes_all or name in parameters}
+    return context | {name: _copied(value) for name, value in values.items() if takes_all or name in parameters}
+
+
+def _copied(value: Any) -> Any:
+    """Unlike deepcopy, it parts the samples of a group, which share one row."""
+    if type(value) is list:
+        return [_copied(inner) for inner in value]
+    if type(value) is dict:
+        return {key: _copied(inner) for key, inner in value.items()}
+    return value if isinstance(value, str | int | float) else copy.deepcopy(value)
 
 
 def _checked(name: str, value: Any) -> Score:
@@ -174,34 +170,3 @@ def _checked(name: str, value: Any) -> Score:
             f"The reward {name} returned {shorten(repr(value), 60)}. Return a finite number, or None to abstain."
         )
     return float(value)
-
-
-async def _awaited_within(result: Any, timeout: float | None) -> Any:
-    with anyio.fail_after(timeout):
-        return await _awaited(result)
-
-
-async def _awaited(result: Any) -> Any:
-    if isinstance(result, list):
-        return await asyncio.gather(*map(_awaited, result))
-    return await result if inspect.isawaitable(result) else result
-
-
-def _portal() -> BlockingPortal:
-    """One event loop for the whole process: async clients stay bound to the loop that first ran them."""
-    with _starting:
-        return _started_portal()
-
-
-@functools.cache
-def _started_portal() -> BlockingPortal:
-    """Not `start_blocking_portal`, whose clean-up at exit waits for a thread that has been frozen by then."""
-    started: Future[BlockingPortal] = Future()
-
-    async def serve() -> None:
-        async with BlockingPortal() as portal:
-            started.set_result(portal)
-            await portal.sleep_until_stopped()
-
-    in_background(lambda: anyio.run(serve))
-    return started.result()

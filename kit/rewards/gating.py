@@ -1,7 +1,8 @@
 """Making one reward depend on another."""
 
 from kit.recipe.bundle import Bundle, RewardFunction
-from kit.rewards.calling import call, describe
+from kit.rewards.calling import call
+from kit.rewards.definition import describe
 from kit.rewards.reward import Batch, Reward, Score
 
 

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
+from kit.rewards.guard import in_background
 from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
+from kit.rewards.tags import without_thinking
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.text import redact, secret_variables, shorten
 from kit.support.worker import Worker
@@ -21,7 +23,10 @@ _INSTRUCTIONS = (
 )
 NO_GRADE = "the judge gave no grade"
 _LONGEST_FIELD = 8000  # characters shown to a judge
-_GRADE = re.compile(r"\W*(?:(?:score|grade|rating)\W*)?([1-5])(?:\.0)?(?: ?(?:/|out of) ?5)?(?![\w/]|[.,-]\d)", re.I)
+_DIGIT = r"([1-5])(?:\.0)?(?: ?(?:/|out of) ?5)?(?![\w/]|[.,-]\d| ?(?:/|out of|to|or) ?\d)"
+_LABELLED = re.compile(rf"(?:\b(?:score|grade|rating)(?: is| of)?|\\boxed|\[\[)\W{{0,9}}{_DIGIT}", re.IGNORECASE)
+_ALONE = re.compile(rf"^[^\w\n]{{0,9}}{_DIGIT}[^\w\n]{{0,9}}$", re.MULTILINE)
+_OPENING = re.compile(rf"\W{{0,9}}{_DIGIT}(?:(?<=/5)|\*\*| [-–—(]|,| because\b)")
 # Local models run in a process of their own, since Unsloth rewrites the model classes in this one.
 _WORKER = "kit.backends.judge_worker"
 
@@ -48,7 +53,7 @@ def judge(
 
     options = {"model": model, "url": url, "rubric": rubric}
     if url is None:
-        return _local("judge", "grade", requests, options, device)
+        return _local("judge", "grade", requests, options, device, timeout)
 
     address = urlsplit(url)
     if address.scheme not in ("http", "https") or "@" in address.netloc or address.query:
@@ -64,15 +69,30 @@ def judge(
         key = os.environ.get(key_variable) or "none"
         return OpenAI(base_url=url, api_key=key, timeout=timeout, max_retries=retries)
 
-    def ask(messages: list[dict[str, str]]) -> Score:
+    decoding = {"temperature": 0}
+
+    def verdict_on(messages: list[dict[str, str]]) -> str:
+        sent = dict(decoding)
         try:
-            response = client().chat.completions.create(model=model, messages=messages, temperature=0)
-            verdict = (response.choices[0].message.content or "").rpartition("</think>")[2]
+            response = client().chat.completions.create(model=model, messages=messages, **sent)
+        except Exception as error:  # reasoning models take no temperature
+            if not (sent and getattr(error, "status_code", None) in (400, 422) and "temperature" in str(error).lower()):
+                raise
+            decoding.clear()
+            return verdict_on(messages)
+        return without_thinking(response.choices[0].message.content or "")
+
+    def ask(messages: list[dict[str, str]]) -> Score:
+        # The client's own time-out is for each read, which a server that trickles never meets.
+        patience = timeout * (retries + 1) + retries
+        try:
+            verdict = in_background(lambda: verdict_on(messages)).result(patience)
+        except TimeoutError:
+            return Failure(f"{url}: no whole answer within {patience:g} s. Raise the judge's timeout.")
         except Exception as error:
             hint = f" Set {key_variable}." if getattr(error, "status_code", None) in (401, 403) else ""
             return Failure(redact(f"{url}: {one_line(error)}{hint}"))
-        grade = _GRADE.match(verdict[:200])
-        return (int(grade[1]) - 1) / 4 if grade else Failure(f"{NO_GRADE}: {shorten(verdict, 80)!r}")
+        return _grade_in(verdict)
 
     def score(batch: Batch) -> list[Score]:
         client()
@@ -82,7 +102,7 @@ def judge(
     return Reward("judge", score, options, waits=True, is_judge=True)
 
 
-def reward_model(model: str, *, label: str | None = None, device: str = "auto") -> Reward:
+def reward_model(model: str, *, label: str | None = None, device: str = "auto", timeout: float = 60) -> Reward:
     """A sequence classifier's score: its one logit, or the probability of `label` (by default, the last)."""
 
     def pairs(batch: Batch) -> list[tuple[str, str]]:
@@ -90,17 +110,25 @@ def reward_model(model: str, *, label: str | None = None, device: str = "auto") 
             (_fit(question_of(prompt)), _fit(text)) for prompt, text in zip(batch.prompts, batch.texts, strict=True)
         ]
 
-    return _local("reward_model", "classify", pairs, {"model": model, "label": label}, device, label=label)
+    return _local("reward_model", "classify", pairs, {"model": model, "label": label}, device, timeout, label=label)
 
 
 def _local(
-    name: str, task: str, requests: Callable[[Batch], list[Any]], options: dict[str, Any], device: str, **more: Any
+    name: str,
+    task: str,
+    requests: Callable[[Batch], list[Any]],
+    options: dict[str, Any],
+    device: str,
+    timeout: float,
+    **more: Any,
 ) -> Reward:
     worker = Worker(_WORKER)
 
     def ask(request: Any) -> Score:
         try:
-            return worker.call(task, options["model"], device, request, **more)
+            grader = (task, options["model"], device)
+            worker.call("load", *grader, **more)  # a download is not held to the time-out
+            return worker.call("score", *grader, request, timeout=timeout, **more)
         except KitError as error:
             return Failure(str(error))
 
@@ -114,8 +142,20 @@ def _local(
     )
 
 
+def _grade_in(verdict: str) -> Score:
+    """The last labelled grade, or else a digit that stands apart. One that numbers a list or counts is none."""
+    opening = _OPENING.match(verdict)
+    grades = _LABELLED.findall(verdict)[-1:] or set(_ALONE.findall(verdict)) or (opening.groups() if opening else [])
+    if len(grades) != 1:
+        return Failure(f"{NO_GRADE}: {shorten(verdict, 80)!r}")
+    return (int(*grades) - 1) / 4
+
+
 def _fit(text: str) -> str:
-    return shorten(text, _LONGEST_FIELD).encode(errors="replace").decode()
+    """A long text loses its middle, since a reply's answer is at its end."""
+    if len(text) > _LONGEST_FIELD:
+        text = f"{text[: _LONGEST_FIELD // 4]}\n[…]\n{text[-3 * _LONGEST_FIELD // 4 :]}"
+    return text.encode(errors="replace").decode()
 
 
 def _messages(rubric: str, question: str, reply: str, gold: Any) -> list[dict[str, str]]:

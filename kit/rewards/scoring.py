@@ -1,19 +1,23 @@
 """Scoring a batch with a whole bundle, so that one odd reply costs one score and never the run."""
 
+import contextlib
+import copy
 import functools
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kit.core.episodes import Scores
 from kit.recipe.bundle import Bundle, Member
-from kit.rewards.calling import call, is_per_sample, parts_of, waits
-from kit.rewards.deadline import in_background, within
+from kit.rewards.calling import call, is_per_sample, parts_of, place_of, waits
+from kit.rewards.event_loop import abandon_if_blocked
+from kit.rewards.guard import in_background, watching, within
 from kit.rewards.reward import Batch, Failure, Reward, Score
 from kit.support.errors import KitError, UsageError, one_line
+from kit.support.text import redact
 
 _FAILING_BATCHES = 3  # in a row, before the run stops
 _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
@@ -27,6 +31,15 @@ class Scored(NamedTuple):
     """What rewards passed to TRL's `log_metric` and `log_extra`."""
 
 
+@dataclass
+class _Call:
+    """What one call to a reward gave, for a batch or for one sample of it."""
+
+    scores: list[Score] = field(default_factory=list)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+
 class Scorer:
     def __init__(self, bundle: Bundle, timeout: float) -> None:
         self.bundle = bundle
@@ -35,21 +48,23 @@ class Scorer:
         self._failing: Counter[str] = Counter()
 
     def __call__(self, batch: Batch) -> list[Scored]:
-        logged: dict[str, Sequence[Any]] = {}
-        context = {
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: logged.update({name: [float(value)] * len(batch)}),
-            "log_extra": lambda column, values: logged.update({column: values}),
-        }
-        results = self._try_all(replace(batch, context=context))
-        return [
-            Scored(
-                {name: s if isinstance(s := scores[i], float) else None for name, scores in results.items()},
-                {name: s.reason for name, scores in results.items() if isinstance(s := scores[i], Failure)},
-                {name: values[i] for name, values in logged.items() if len(values) == len(batch)},
-            )
-            for i in range(len(batch))
-        ]
+        with contextlib.nullcontext() if all(map(_is_built_in, self.bundle)) else watching():
+            calls = self._call_all(batch)
+        results = [Scored({}, {}, {}) for _ in range(len(batch))]
+        metrics = defaultdict(list)
+        for name, made in calls.items():
+            samples = ((each, i) for each in made for i in range(len(each.scores)))
+            for result, (each, i) in zip(results, samples, strict=True):
+                score = each.scores[i]
+                result.scores[name] = score if isinstance(score, float) else None
+                if isinstance(score, Failure):
+                    result.failures[name] = redact(score.reason)
+                result.logged.update({k: v[i] for k, v in each.extras.items() if len(v) == len(each.scores)})
+            for metric, value in (pair for each in made for pair in each.metrics):
+                metrics[metric].append(value)
+        for result in results:
+            result.logged.update({metric: statistics.fmean(values) for metric, values in metrics.items()})
+        return results
 
     def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
         """Called with each batch's failures; raises once a reward keeps failing."""
@@ -62,49 +77,66 @@ class Scorer:
                     f"last with: {reasons[-1]}"
                 )
 
-    def _try_all(self, batch: Batch) -> dict[str, list[Score]]:
+    def _call_all(self, batch: Batch) -> dict[str, list[_Call]]:
         waiting = {
-            member.name: in_background(functools.partial(self._try, member, batch))
+            member.name: in_background(functools.partial(self._attempt, member, batch))
             for member in self.bundle
             if waits(member.function)
         }
-        done = {member.name: self._try(member, batch) for member in self.bundle if member.name not in waiting}
-        return {name: done[name] if name in done else waiting[name].result() for name, _, _ in self.bundle}
+        calls = {}
+        for member in self.bundle:
+            if member.name not in waiting:
+                # A function of one sample is called one by one, so that each sample has the whole time-out.
+                whole = None if is_per_sample(member.function) else self._attempt(member, batch)
+                calls[member.name] = self._or_one_by_one(whole, member, batch)
+        # Retries wait for every first call, so that one reward's blocking call cannot fail another's.
+        wholes = [(member, waiting[member.name].result()) for member in self.bundle if member.name in waiting]
+        calls |= {member.name: self._or_one_by_one(whole, member, batch) for member, whole in wholes}
+        return {name: calls[name] for name, _, _ in self.bundle}
 
-    def _try(self, member: Member, batch: Batch) -> list[Score]:
-        # A plain function of one sample goes straight to the loop, where each sample has the whole time-out.
-        if waits(member.function) or not is_per_sample(member.function):
-            whole = self._attempt(member, batch)
-            if not isinstance(whole, Failure):
-                return whole
-            if len(batch) == 1:
-                return [whole]
-        scores: list[Score] = []
-        hung = self._hung()
+    def _or_one_by_one(self, whole: _Call | Failure | None, member: Member, batch: Batch) -> list[_Call]:
+        if isinstance(whole, _Call):
+            return [whole]
+        if whole and len(batch) == 1:
+            return [_Call([whole])]
+        calls, hung, hangs = [], self._hung(), 0
         for i in range(len(batch)):
-            gave_up = scores[-_HANGS_PER_BATCH:] == [hung] * _HANGS_PER_BATCH
-            one = hung if gave_up else self._attempt(member, batch.only(i))
-            scores += [one] if isinstance(one, Failure) else one
-        return scores
+            one = hung if hangs >= _HANGS_PER_BATCH else self._attempt(member, batch.only(i))
+            hangs = hangs + 1 if one == hung else 0
+            calls.append(_Call([one]) if isinstance(one, Failure) else one)
+        return calls
 
-    def _attempt(self, member: Member, batch: Batch) -> list[Score] | Failure:
-        def work() -> list[Score]:
-            return call(member.name, member.function, batch, self._timeout)
+    def _attempt(self, member: Member, batch: Batch) -> _Call | Failure:
+        made = _Call()
+        context = {
+            "trainer_state": copy.copy(self.state),
+            "log_metric": lambda name, value: made.metrics.append((name, float(value))),
+            "log_extra": lambda column, values: made.extras[column].extend(values),
+        }
 
-        parts = list(parts_of(member.function))
-        keeps_its_own_time = all(isinstance(part, Reward) for part in parts)
-        judges = any(isinstance(part, Reward) and part.is_judge for part in parts)
+        def work() -> _Call:
+            made.scores = call(member.name, member.function, replace(batch, context=context), self._timeout)
+            return made
+
+        judges = any(isinstance(part, Reward) and part.is_judge for part in parts_of(member.function))
         try:
-            return work() if keeps_its_own_time else within(self._timeout * (len(batch) if judges else 1), work)
+            if _is_built_in(member):  # it keeps its own time
+                return work()
+            return within(self._timeout * (len(batch) if judges else 1), work, place_of(member.name, member.function))
         except UsageError:
             raise
         except TimeoutError:
+            abandon_if_blocked()
             return self._hung()
         except (Exception, SystemExit) as error:
             return Failure(one_line(error))
 
     def _hung(self) -> Failure:
         return Failure(f"no answer within {self._timeout:g} s (grpo.reward_timeout)")
+
+
+def _is_built_in(member: Member) -> bool:
+    return all(isinstance(part, Reward) for part in parts_of(member.function))
 
 
 def mean(values: Iterable[float | None]) -> float | None:

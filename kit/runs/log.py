@@ -33,6 +33,12 @@ class _Stream(io.TextIOBase):
 
 
 _stdout, _stderr = _Stream("stdout", 1), _Stream("stderr", 2)
+_stderr_copies: list[int] = []
+
+
+def terminal() -> int:
+    """The descriptor of the standard error that the user sees, wherever the noise is going."""
+    return _stderr_copies[0] if _stderr_copies else 2
 
 
 @contextlib.contextmanager
@@ -53,6 +59,8 @@ def noise_to(path: Path) -> Iterator[TextIO]:
                 undo.callback(os.close, saved)
                 undo.callback(os.dup2, saved, descriptor)
                 os.dup2(log.fileno(), descriptor)
+            _stderr_copies.append(saved)
+            undo.callback(_stderr_copies.pop)
         for stream, redirect in ((_stdout, contextlib.redirect_stdout), (_stderr, contextlib.redirect_stderr)):
             undo.callback(setattr, stream, "log", stream.log)
             stream.log = log

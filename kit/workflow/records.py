@@ -30,7 +30,7 @@ def step_metrics(step: Step) -> dict[str, Any]:
         "reward_failures": sum(len(episode.failures) for episode in episodes),
         "replaced_groups": len(collected.discarded),
     }
-    for name, value in episodes[0].logged.items():
+    for name, value in {name: value for episode in episodes for name, value in episode.logged.items()}.items():
         if isinstance(value, int | float):
             metrics[f"logged/{name}"] = mean(episode.logged.get(name) for episode in episodes)
     return metrics

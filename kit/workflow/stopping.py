@@ -1,9 +1,15 @@
 """Ctrl-C and SIGTERM."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_replaced: dict[int, Any] = {}
+"""While a Stopper listens, the handlers that were there before it."""
 
 
 class Stopper:
@@ -17,11 +23,14 @@ class Stopper:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        if threading.current_thread() is not threading.main_thread():
             yield
+            return
+        _replaced.update({number: signal.signal(number, self._on_signal) for number in _SIGNALS})
+        try:
+            yield
+        finally:
+            _stop_listening()
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -41,3 +50,25 @@ class Stopper:
         self.is_asked = True
         # From a thread, since the signal may have arrived in the middle of a write to the same stream.
         threading.Thread(target=self._say, args=["Saving after this step. Press Ctrl-C again to stop at once."]).start()
+
+
+def _stop_listening() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _mask(how: int) -> None:
+    if _replaced:
+        signal.pthread_sigmask(how, _SIGNALS)
+
+
+def _in_child() -> None:
+    if _replaced:
+        _stop_listening()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+# A reward's forked child would inherit the handlers, and ignore terminate(). Signals wait until they are gone.
+os.register_at_fork(
+    before=lambda: _mask(signal.SIG_BLOCK), after_in_parent=lambda: _mask(signal.SIG_UNBLOCK), after_in_child=_in_child
+)
