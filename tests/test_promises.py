@@ -158,14 +158,15 @@ def test_a_run_of_format_1_opens_whole(cli):
 
 def test_the_settings_of_format_1_still_mean_the_same_recipe():
     from kit.runs.folder import RunFolder
-    from kit.runs.snapshot import differences
-    from kit.workflow.opening import recipe_record
+    from kit.runs.snapshot import differences, snapshot
+    from kit.workflow.opening import as_it_began
     from kit.workflow.run import recorded_recipe
 
     folder = RunFolder.open(HERE / "fixtures/run-format-1")
     recipe = kit.load_recipe(folder.recipe_file)
+    resumed, _ = as_it_began(recipe, folder.path)
     assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
-    assert differences(folder.info()["recipe"], recipe_record(recipe)) == []  # or old runs could not resume
+    assert differences(folder.info()["recipe"], snapshot(resumed)) == []  # or old runs could not resume
 
 
 def test_the_generated_docs_are_current():

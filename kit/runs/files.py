@@ -1,6 +1,7 @@
-"""Writing files so that a kill at any moment leaves the old one or the new one, and no key."""
+"""Writing files so that a kill at any moment leaves the old one or the new one."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from kit.support.errors import UsageError
-from kit.support.text import redact
 
 PARTIAL = ".partial"
 
@@ -31,7 +31,7 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in [*range(0x7F, 0xA0), 0x2028, 0x20
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
-        partial.write_text(redact(text), encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -44,7 +44,7 @@ def write_lines(path: Path, records: Iterable[Any]) -> None:
 
 def append_lines(path: Path, records: Iterable[Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(redact("".join(to_json(record) + "\n" for record in records)))
+        file.write("".join(to_json(record) + "\n" for record in records))
 
 
 def read_json(path: Path) -> Any:
@@ -102,9 +102,14 @@ def remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    if path.is_file():
-        with path.open("r+b") as file:
+    if not path.is_file():
+        return
+    with path.open("r+b") as file:
+        try:
             os.fsync(file.fileno())
+        except OSError as error:  # some network drives refuse to sync; only these errors mean that data was lost
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+                raise
 
 
 def _finite(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """One run's files. Reading them executes nothing, and no path inside them is needed to find another."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,13 @@ class RunFolder:
         current = self.info() if self.info_file.exists() else {"format_version": FORMAT_VERSION}
         files.write_json(self.info_file, current | fields)
 
+    def template_time(self) -> datetime:
+        """What a chat template that prints the date is told, on whatever day the run is opened."""
+        info = self.info()
+        if "template_time" in info:
+            return datetime.fromisoformat(info["template_time"])
+        return datetime.fromisoformat(info["started"]).astimezone().replace(tzinfo=None)
+
     def status(self) -> str:
         """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""
         status = self.info()["status"]
@@ -81,15 +89,26 @@ class RunFolder:
     def replies(self, stage: str) -> list[Record]:
         return list(files.read_lines(self.replies_file(stage)))
 
+    def has_replies(self, stage: str, rows: Sequence[Record]) -> bool:
+        """Whether the stage's file holds a whole reply to each of these rows."""
+        replies = self.replies(stage)
+        is_whole = all(reply.keys() >= {"prompt", "text", "reward", "rewards"} for reply in replies)
+        asked = files.to_json([row["prompt"] for row in rows])
+        return is_whole and files.to_json([reply["prompt"] for reply in replies]) == asked
+
     @property
     def final_weights(self) -> Path:
         return self.path / ("adapter" if self.info()["recipe"]["model"]["lora"] else "model")
+
+    @property
+    def has_final_weights(self) -> bool:
+        return any(self.final_weights.glob("*.safetensors"))
 
     def weights(self, checkpoint: int | str | None = None) -> Path:
         """The final weights, or those of a step, of "best" or of "last"."""
         steps = self.checkpoints.steps()
         if checkpoint is None:
-            if any(self.final_weights.glob("*.safetensors")):
+            if self.has_final_weights:
                 return self.final_weights
             advice = "Add --checkpoint last, or finish it with --resume." if steps else "Train it first."
             raise UsageError(f"{self.path} has no final weights. {advice}")
@@ -108,18 +127,21 @@ class RunFolder:
         return all(p == self._lock_file or p.suffix == files.PARTIAL for p in self.path.glob("*"))
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so a kill leaves none behind."""
+    def locked(self) -> Iterator[bool]:
+        """False where the filesystem has no locks. The system drops one when its process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._lock_file, timeout=0.5)
+        lock = FileLock(self._lock_file, timeout=0.5, fallback_to_soft=False)
         try:
             lock.acquire()
         except Timeout:
             raise UsageError(f"Another process is writing {self.path}. Wait for it, or use another --out.") from None
+        except OSError as error:
+            if error.filename:  # the file itself cannot be made
+                raise
         try:
             for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
                 files.remove(leftover)
-            yield
+            yield lock.is_locked
         finally:
             lock.release()
 
@@ -136,7 +158,7 @@ class RunFolder:
     def _is_locked(self) -> bool:
         try:
             if self._lock_file.exists():
-                with FileLock(self._lock_file, timeout=0):
+                with FileLock(self._lock_file, timeout=0, fallback_to_soft=False):
                     pass
         except OSError as error:  # a read-only folder cannot be locked either
             return isinstance(error, Timeout)

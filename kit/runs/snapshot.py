@@ -6,53 +6,66 @@ from pathlib import Path
 from typing import Any
 
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
+from kit.recipe.bundle import RewardFunction
 from kit.recipe.frozen import Part
+from kit.rewards.definition import bound_values, describe
 from kit.runs.files import to_json
-from kit.support.text import redact, shorten
+from kit.support.text import is_redacted, redact, shorten
 
 # None of these changes what is learnt. The data is compared by its fingerprint, so that it can move.
 _MAY_CHANGE = {
     "file", "data.source", "data.system", "data.encoding", "warm_start.data.source", "model.device",
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
-    "eval.every",
+    "eval.every", "data.held_out_source",
 }  # fmt: skip
+_STATE = "(changes as the run goes)"
 _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
 }  # fmt: skip
 
 
-def snapshot(recipe: Recipe, definitions: Mapping[str, str]) -> dict[str, Any]:
-    """`definitions` describes each reward by name."""
+def snapshot(recipe: Recipe) -> dict[str, Any]:
     record = recipe.model_dump(exclude={"rewards": True, "data": True, "warm_start": {"data"}})
     record["data"] = _data(recipe.data)
     if recipe.warm_start:
         record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
-    record["rewards"] = {
-        name: {"weight": weight, "definition": definitions[name]} for name, _, weight in recipe.rewards
-    }
-    return json.loads(redact(to_json(record)))
+    record["rewards"] = {name: _reward(function, weight) for name, function, weight in recipe.rewards}
+    return json.loads(to_json(record))
+
+
+def with_state_marked(record: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """A bound value that has changed while the run went on is the reward's state, such as a cache, and no setting."""
+    rewards = dict(record["rewards"])
+    for name, function, _ in recipe.rewards:
+        if then := rewards[name].get("values"):
+            now = json.loads(to_json(bound_values(function)))
+            marked = {key: value if value == now.get(key) else _STATE for key, value in then.items()}
+            rewards[name] = rewards[name] | {"values": marked}
+    return {**record, "rewards": rewards}
 
 
 def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record with the fields that were added after it was written. Their defaults keep what its run did."""
+    """A record with the fields that were added after it was written, at the values that keep what its run did."""
     filled = dict(record)
     for name, part in _PARTS.items():
         if isinstance(record.get(name), dict):
             added = {key: field for key, field in part.model_fields.items() if key not in record[name]}
-            defaults = json.loads(to_json({key: field.default for key, field in added.items()}))
-            filled[name] = with_defaults(record[name]) | defaults
+            defaults = {key: 1 if key == "edition" else field.default for key, field in added.items()}
+            filled[name] = with_defaults(record[name]) | json.loads(to_json(defaults))
     return filled
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
     before, after = dict(flatten(with_defaults(old))), dict(flatten(with_defaults(new)))
+    # Format 1 began without rewards' bound values.
+    unrecorded = tuple(f"rewards.{name}.values." for name, entry in old["rewards"].items() if "values" not in entry)
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}
-        if path not in ignore and before.get(path) != after.get(path)
+        if path not in ignore and not path.startswith(unrecorded) and not _is_same(before.get(path), after.get(path))
     ]
 
 
@@ -64,9 +77,21 @@ def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{name}", value
 
 
+def _is_same(old: Any, new: Any) -> bool:
+    # The first release blanked whatever looked like a key, anywhere in the record.
+    return old in (new, _STATE) or is_redacted(to_json(old), of=to_json(new))
+
+
+def _reward(function: RewardFunction, weight: float) -> dict[str, Any]:
+    record = {"weight": weight, "definition": redact(describe(function))}  # a partial's keywords may hold a key
+    return record | ({"values": values} if (values := bound_values(function)) else {})
+
+
 def _data(data: Data) -> dict[str, Any]:
     source = _absolute(data.source) if isinstance(data.source, str) else None  # None: rows made in Python
-    return {"source": source, **data.model_dump(exclude={"source", "map", "held_out_source"})}
+    held_out = _absolute(data.held_out_source) if isinstance(data.held_out_source, str) else None
+    code = {"source": source, "held_out_source": held_out, "map": data.map and redact(describe(data.map))}
+    return data.model_dump(exclude=set(code)) | code
 
 
 def _absolute(name: str | None) -> str | None:

@@ -23,10 +23,18 @@ def shorten(text: str, limit: int) -> str:
 
 
 def redact(text: str) -> str:
-    """Blank the keys that are in the environment, and whatever is shaped like a key."""
+    """Blank the keys that are in the environment, and whatever is shaped like a key.
+
+    It guesses, so it is for logs, error text and the copy of a recipe, and never for data.
+    """
     for name in list(os.environ):
         if name in secret_variables or _SECRET_NAME.search(name):
             value = os.environ.get(name, "")
             if len(value) >= _SHORTEST_SECRET and not value.isdigit():
                 text = text.replace(value, REDACTED)
     return _URL_PASSWORD.sub(f"://{REDACTED}@", _SECRET_SHAPE.sub(REDACTED, text))
+
+
+def is_redacted(text: str, of: str) -> bool:
+    """Whether blanking parts of `of` gives the text, whatever the environment held at the time."""
+    return REDACTED in text and bool(re.fullmatch(".+?".join(map(re.escape, text.split(REDACTED))), of))

@@ -7,6 +7,7 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
+from kit.data.prompts import identity
 from kit.data.splits import Prompts
 from kit.evaluation.replies import reply_to
 from kit.evaluation.results import Evaluation, compare_replies
@@ -17,10 +18,13 @@ from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.errors import UsageError
+from kit.support.listing import source_of
+from kit.support.text import REDACTED, is_redacted
 from kit.workflow.loaded import load_base_of
-from kit.workflow.opening import recipe_record
 from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pass_at, start_judges
 from kit.workflow.run import RunLike, recorded_recipe
+
+_TRAINED_ON = "prompt was trained on"
 
 
 def evaluate(
@@ -44,8 +48,11 @@ def evaluate(
         is_same = isinstance(data, str) and data == folder.info()["recipe"]["data"]["source"]
         reset = dict.fromkeys(["data.split", "data.limit", *([] if is_same else ["data.config"])])
         changes = {"data.source": data, **reset, **changes}
-    rewards = load_recipe(recipe).rewards if recipe else (getattr(run, "recipe", None) or _own_recipe(folder)).rewards
-    settings = recorded_recipe(folder, trust_remote_code=True).replace({"rewards": rewards, **changes})
+    warnings: list[str] = []
+    code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
+    rewards = code.rewards
+    settings = recorded_recipe(folder, trust_remote_code=True)
+    settings = settings.replace({"rewards": rewards, "data.map": code.data.map, **changes})
     if any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
@@ -65,21 +72,36 @@ def evaluate(
                 stages[stage] = reply_to(model.collector(settings), settings, rows)
     record = compare_replies(stages) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
+    if any(REDACTED in files.to_json(row) for row in rows):
+        warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
+    record |= {"warnings": warnings} if warnings else {}
     files.write_json(folder.path / "evals" / f"{datetime.now():%Y%m%d-%H%M%S}.json", record)
     return Evaluation(record)
 
 
-def _own_recipe(folder: RunFolder) -> Recipe:
-    recorded = folder.info()["recipe"]
-    if folder.recipe_file.exists():
-        recipe = run_file(folder.recipe_file.resolve(), home=Path(recorded["file"] or folder.recipe_file).parent)
-        if recipe_record(recipe)["rewards"].keys() == recorded["rewards"].keys():
+def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
+    """From the run's copy of its file, or from the original where that is the same but for the blanked keys."""
+    recorded, file = folder.info()["recipe"], folder.recipe_file.resolve()
+    original = Path(recorded["file"] or file)
+    if file.exists():
+        if REDACTED in source_of(file):
+            if original.is_file() and original != file and is_redacted(source_of(file), of=source_of(original)):
+                file = original
+            else:
+                warnings.append(f"The rewards come from a file with {REDACTED} in it. If they need that, use --recipe.")
+        recipe = run_file(file, home=original.parent)
+        if {name for name, _, _ in recipe.rewards} == recorded["rewards"].keys():
             return recipe
     raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")
 
 
 def _other_rows(folder: RunFolder, settings: Recipe, chat: ChatFormat) -> tuple[list[Row], dict[str, int]]:
     trained_on = [line for line in files.read_lines(folder.rollouts_file) if "columns" in line]
-    data = settings.data.replace(held_out=0, held_out_split=None)
-    prompts = Prompts(settings, chat, data, avoid=trained_on, avoided_as="prompt was trained on")
-    return [row for row, _ in prompts.in_source_order()], dict(prompts.dropped)
+    data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
+    prompts = Prompts(settings, chat, data, avoid=trained_on, avoided_as=_TRAINED_ON)
+    rows = [row for row, _ in prompts.in_source_order()]
+    # The first release blanked whatever looked like a key in the prompts that it recorded.
+    blanked = {text for line in trained_on if REDACTED in (text := identity(line["prompt"]))}
+    kept = [row for row in rows if not any(is_redacted(text, of=identity(row["prompt"])) for text in blanked)]
+    prompts.dropped[_TRAINED_ON] += len(rows) - len(kept)
+    return kept, dict(+prompts.dropped)

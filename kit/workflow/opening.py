@@ -9,12 +9,12 @@ from typing import Any
 from kit.data.prompts import system_prompt
 from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
-from kit.rewards.calling import describe
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, snapshot
+from kit.runs.snapshot import differences, with_defaults
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
+from kit.support.text import redact
 from kit.workflow.preflight import Prepared
 
 _RUNS = Path("runs")
@@ -22,15 +22,29 @@ _RUNS = Path("runs")
 
 def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFolder:
     if out is None and resume:
-        earlier = [
-            path for path in _RUNS.glob("*") if re.fullmatch(rf"{re.escape(recipe.name)}-\d{{8}}-\d{{6}}", path.name)
-        ]
-        if not earlier:
+        out = _latest_run(recipe)
+        if out is None:
             raise UsageError(f"{_RUNS}/ holds no run of {recipe.name} to resume. Name its folder with --out.")
-        out = max(earlier)
     run = RunFolder(out or _RUNS / f"{recipe.name}-{datetime.now():%Y%m%d-%H%M%S}")
     refuse_overwriting(run, resume)
     return run
+
+
+def as_it_began(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetime]:
+    """For resuming: the recipe under the run's own `data.edition`, and the time that its chat template prints."""
+    out = out or _latest_run(recipe)
+    if out is None or not (run := RunFolder(out)).info_file.exists() or _never_trained(run):
+        return recipe, datetime.now()
+    edition = with_defaults(run.info()["recipe"])["data"]["edition"]
+    changes = {"data.edition": edition}
+    if recipe.warm_start and recipe.warm_start.data:
+        changes["warm_start.data.edition"] = edition
+    return recipe.replace(changes), run.template_time()
+
+
+def _latest_run(recipe: Recipe) -> Path | None:
+    pattern = rf"{re.escape(recipe.name)}-\d{{8}}-\d{{6}}"
+    return max((path for path in _RUNS.glob("*") if re.fullmatch(pattern, path.name)), default=None)
 
 
 def refuse_overwriting(run: RunFolder, resume: bool) -> None:
@@ -43,26 +57,19 @@ def refuse_overwriting(run: RunFolder, resume: bool) -> None:
             raise UsageError(f"{run.path} already holds a run. Add --resume to go on with it, or use another --out.")
 
 
-def recipe_record(recipe: Recipe) -> dict[str, Any]:
-    return snapshot(recipe, {name: describe(function) for name, function, _ in recipe.rewards})
-
-
-def begin(run: RunFolder, prepared: Prepared) -> bool:
-    """Write or renew run.json. False when the run is already complete."""
+def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
+    """Write or renew run.json, with `record` as its recipe. False when the run is already complete."""
     recipe, plan = prepared.recipe, prepared.plan
-    fingerprints = [prompts.fingerprint for prompts in (prepared.prompts, prepared.examples) if prompts]
-    identity = {
-        "recipe": recipe_record(recipe),
-        "data_fingerprint": hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16],
-    }
+    identity = {"recipe": record, "data_fingerprint": fingerprint_of(prepared)}
     if run.info_file.exists():
         old = run.info()
-        if old["status"] == "failed" and not (run.metrics() or run.warm_start.exists()):
-            files.remove(run.replies_file("before"))  # it never took a step, so any recipe may start it afresh
+        if _never_trained(run):  # so any recipe may start it afresh
+            files.remove(run.replies_file("before"))
             files.remove(run.events_file)
         else:
             _refuse_changes(run, old, identity)
-            if old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps:
+            is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
+            if is_finished and _has_all_results(run, prepared):
                 return False
     gpu = plan.backend.gpu
     run.update(
@@ -75,6 +82,7 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
         seed=recipe.grpo.seed,
         system_prompt=system_prompt(recipe),
         chat_template=prepared.chat.template,
+        template_time=prepared.chat.now.isoformat(),
         data={
             "train": prepared.prompts.training_size,
             "held_out": len(prepared.prompts.held_out),
@@ -89,9 +97,25 @@ def begin(run: RunFolder, prepared: Prepared) -> bool:
         versions={package: installed(package) for package in ["grpo-kit", *tested_versions()]},
     )
     if recipe.file and recipe.file.is_file() and recipe.file != run.recipe_file.resolve():
-        files.write_text(run.recipe_file, source_of(recipe.file))
+        files.write_text(run.recipe_file, redact(source_of(recipe.file)))
     files.write_lines(run.held_out_file, prepared.prompts.held_out)
     return True
+
+
+def fingerprint_of(prepared: Prepared) -> str:
+    fingerprints = [prompts.fingerprint for prompts in (prepared.prompts, prepared.examples) if prompts]
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
+
+
+def _never_trained(run: RunFolder) -> bool:
+    return run.info()["status"] == "failed" and not (run.metrics() or run.warm_start.exists())
+
+
+def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
+    held_out = prepared.prompts.held_out
+    stages = ["before", "warm_start", "after"] if run.warm_start.exists() else ["before", "after"]
+    has_replies = all(run.has_replies(stage, held_out) for stage in stages)
+    return run.has_final_weights and has_replies and (run.eval_file.exists() or not held_out)
 
 
 def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -106,7 +130,11 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise UsageError(f"{run.path} cannot be resumed, since this differs:{listed}\nUndo that, or start a new run.")
-    if old["status"] == "finished" and steps_are > steps_were and run.checkpoints.latest(lambda _: None) is None:
+    if old["status"] != "finished" or run.checkpoints.latest(lambda _: None) is not None:
+        return
+    if not run.has_final_weights:
+        raise UsageError(f"{run.path} has lost its weights, and has no whole checkpoint. Restore them from a copy.")
+    if steps_are > steps_were:
         raise UsageError(
             f"{run.path} has no whole checkpoint to go on from. Start a new run with model.adapter set to its adapter."
         )

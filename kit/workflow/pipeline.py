@@ -11,20 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
 from kit.core.episodes import Group
+from kit.evaluation.pairs import Reply, score_of
 from kit.evaluation.replies import reply_to
-from kit.evaluation.results import Reply, compare_replies, headline_of
+from kit.evaluation.results import compare_replies, headline_of
 from kit.recipe import GRPO
 from kit.report.live import View
 from kit.rewards.scoring import mean
 from kit.runs import files
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import RunFolder
-from kit.support.errors import KitError
+from kit.runs.snapshot import with_state_marked
+from kit.support.errors import KitError, UsageError
+from kit.support.text import redact
 from kit.training.loop import Step, grpo_steps, supervised_steps
 from kit.training.rounds import Progress
 from kit.training.saving import Saver
 from kit.training.update import Updater
 from kit.workflow.loaded import LoadedModel
+from kit.workflow.opening import fingerprint_of
 from kit.workflow.preflight import Prepared
 from kit.workflow.records import gauges, rollout_lines, step_metrics, update_metrics
 from kit.workflow.stopping import Stopper
@@ -45,14 +49,17 @@ class Pipeline:
         self._run, self._view, self._stopper = run, view, stopper
         self._held_out = prepared.prompts.held_out
         self._watch = Watch()
-        self._step = 0
+        self._step = self._first_step = 0
         self._warned: set[str] = set()
 
     def run(self, notes: list[str]) -> None:
-        start = self._latest(self._run.checkpoints)
-        if start is None and self._run.metrics_file.exists():
-            self._view.say("There is no whole checkpoint, so training starts again from the first step.")
-        self._run.rewind(start or 0)
+        if len(set(self._ranks.all_gather(fingerprint_of(self._prepared)))) > 1:
+            raise UsageError("The processes read different prompts. Give each the same data, and data.edition.")
+        start, is_trained = self._latest(self._run.checkpoints), self._ranks.broadcast(self._is_trained())
+        if not is_trained:
+            if start is None and self._run.metrics_file.exists():
+                self._view.say("There is no whole checkpoint, so training starts again from the first step.")
+            self._run.rewind(start or 0)
         self._warned = {event.get("topic") or event["message"] for event in self._run.events("warning")}
         for note in notes:
             self._warn(note)
@@ -63,12 +70,19 @@ class Pipeline:
             self._warm_start()
             reference = self._policy.copy_weights()
             stages["warm_start"] = self._replies("warm_start")
-        self._train(reference, start)
-        self._save_weights(self._run.final_weights)
+        if is_trained:
+            self._policy.load(self._run.final_weights)
+        else:
+            self._train(reference, start)
+            self._save_weights(self._run.final_weights)
         if self._held_out:
             stages["after"] = self._replies("after", reuse=False)
             decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
             files.write_json(self._run.eval_file, compare_replies(stages) | decoding)
+
+    def _is_trained(self) -> bool:
+        """Whether only the evaluation is left, which then needs no checkpoint."""
+        return self._run.has_final_weights and len(self._run.metrics()) == self._recipe.grpo.steps
 
     def _warm_start(self) -> None:
         """Leaves the policy at the warm-started weights."""
@@ -103,7 +117,7 @@ class Pipeline:
         for metrics in files.read_lines(run.metrics_file):
             self._watch(metrics)
             self._view.remember(metrics)
-        self._step = start or 0
+        self._step = self._first_step = start or 0
         if self._step < grpo.steps:  # with more steps, these would describe an earlier end
             for outdated in (run.eval_file, run.replies_file("after"), run.final_weights):
                 files.remove(outdated)
@@ -145,6 +159,8 @@ class Pipeline:
                         raise KeyboardInterrupt
 
     def _record(self, step: Step) -> Metrics:
+        if self._step == self._first_step:  # also at the end, but a kill leaves no time for that
+            self._run.update(recipe=with_state_marked(self._run.info()["recipe"], self._recipe))
         self._step = step.progress.step
         metrics, every = step_metrics(step), self._recipe.eval.every
         if every and self._step % every == 0 and self._held_out:
@@ -167,8 +183,8 @@ class Pipeline:
     def _replies(self, stage: str, reuse: bool = True) -> list[Reply]:
         if not self._held_out:
             return []
-        if reuse and (replies := self._ranks.broadcast(self._run.replies(stage))):
-            return replies
+        if reuse and self._ranks.broadcast(self._run.has_replies(stage, self._held_out)):
+            return self._ranks.broadcast(self._run.replies(stage))
         self._view.phase(f"Scoring {len(self._held_out)} held-out prompts ({stage.replace('_', ' ')})")
         replies = reply_to(self._model.collector(self._recipe), self._recipe, self._held_out)
         for reply in replies:
@@ -183,7 +199,8 @@ class Pipeline:
             self._warn(f"An evaluation during training was skipped. {error}")
             return {}
         by_reward = {name: mean(reply["rewards"][name] for reply in replies) for name in replies[0]["rewards"]}
-        return {"held_out": mean(reply[headline_of(reply)] for reply in replies), "held_out_rewards": by_reward}
+        headline = mean(score_of(reply, headline_of(reply)) for reply in replies)
+        return {"held_out": headline, "held_out_rewards": by_reward}
 
     def _latest(self, checkpoints: Checkpoints) -> int | None:
         latest = checkpoints.latest(lambda message: self._view.say(f"Warning: {message}", "yellow"))
@@ -203,6 +220,7 @@ class Pipeline:
             )
 
     def _warn(self, message: str, topic: str | None = None) -> None:
+        message = redact(message)
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             self._view.say(f"Warning: {message}", "yellow")

@@ -11,6 +11,7 @@ from kit.report import charts
 from kit.report.page import write_report
 from kit.rewards.reward import question_of
 from kit.runs.folder import RunFolder
+from kit.runs.snapshot import with_defaults
 from kit.support.display import Block, Page, Shown, Table
 from kit.support.errors import UsageError
 
@@ -80,14 +81,15 @@ def compare(*runs: RunLike) -> Comparison:
 
 def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
     """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
-    record = run.info()["recipe"]
+    record = with_defaults(run.info()["recipe"])
+    data = {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"], "map": None}
     if record["model"]["trust_remote_code"] and not trust_remote_code:
         raise UsageError(
             f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code."
         )
     return Recipe(
         model=Model(**record["model"]),
-        data=Data(**record["data"] | {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"]}),
+        data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
         grpo=GRPO(**record["grpo"]),
         eval=Eval(**record["eval"]),

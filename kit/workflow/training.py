@@ -9,20 +9,24 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 from kit.data.examples import HELD_OUT
 from kit.evaluation.results import Evaluation
 from kit.planning.doctor import build_tools
 from kit.planning.plan import plan_to_run, without_vllm
+from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.live import View
 from kit.report.page import write_report
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.log import noise_to
+from kit.runs.snapshot import snapshot, with_state_marked
 from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
 from kit.support.hub import is_disk_full
+from kit.support.text import redact
 from kit.workflow import opening
 from kit.workflow.loaded import load_model
 from kit.workflow.pipeline import Pipeline
@@ -57,11 +61,14 @@ def train_from_command(
             run = opening.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
+        recipe, now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
+        record = snapshot(recipe)  # before any reward is called, and changes its own state
         prepared = prepare(plan_to_run(recipe))
         notes = _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
-        held.enter_context(run.locked())
-        if opening.begin(run, prepared):
+        if not held.enter_context(run.locked()):
+            notes.append(f"The filesystem of {run.path} has no locks, so take care that no second run writes to it.")
+        if opening.begin(run, prepared, record):
             how = f"kit.train(recipe, {str(run.path)!r}, resume=True)"
             if command:
                 how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
@@ -101,6 +108,8 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
         notes += [f"Warm start: {n:,} dropped: {why}." for why, n in examples.dropped.items() if why != HELD_OUT]
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
+    if recipe.data.edition == 1:
+        notes.append("This run reads its rows by data.edition=1, as it began. A new run may get other prompts.")
     if plan.verdict == "tight":
         notes.append(f"Memory is tight. {plan.advice}")
     if recipe.grpo.optim not in (None, plan.budget.setup.optimizer):
@@ -124,12 +133,12 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
                 model = load_model(prepared.plan, prepared.chat)
                 run.update(loaded_repository=model.policy.repository)
                 Pipeline(prepared, model, run, view, stopper).run(notes)
-                _close(run, "finished")
+                _close(run, recipe, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)
             traceback.print_exc(file=sys.stderr)  # into the log
             with contextlib.suppress(Exception):  # the disk may be full
-                _close(run, "stopped" if isinstance(problem, Interrupted) else "failed", str(problem))
+                _close(run, recipe, "stopped" if isinstance(problem, Interrupted) else "failed", redact(str(problem)))
             saved = f"Step {steps[-1]} is saved. " if (steps := run.checkpoints.steps()) else ""
             raise type(problem)(f"{problem}\n{saved}To go on: {resume_with}") from error
         if record := run.evaluation():
@@ -147,10 +156,10 @@ def _introduction(prepared: Prepared, run: RunFolder) -> str:
     )
 
 
-def _close(run: RunFolder, status: str, error: str | None = None) -> None:
+def _close(run: RunFolder, recipe: Recipe, status: str, error: str | None = None) -> None:
     used = [line.get("memory_gib") or 0 for line in files.read_lines(run.metrics_file)]
     memory = {"estimated_peak_gib": run.info()["plan"]["peak_gib"], "measured_peak_gib": max(used, default=None)}
-    run.update(status=status, error=error, memory=memory)
+    run.update(status=status, error=error, memory=memory, recipe=with_state_marked(run.info()["recipe"], recipe))
     write_report(run)
 
 

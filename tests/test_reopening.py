@@ -1,0 +1,143 @@
+"""What a run folder holds and what resuming compares, on the scripted backend."""
+
+import errno
+import functools
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.runs.folder import RunFolder
+from kit.support.errors import Interrupted
+from tests import scripted, tiny
+
+pytestmark = pytest.mark.usefixtures("no_charts", "script")
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(scripted.Policy, "repository", None)  # so that `kit eval` finds the model by its name
+    return scripted.install(monkeypatch)
+
+
+def train(recipe, changes=None, out="run"):
+    return kit.train(recipe.replace(changes), out, resume=True, check=False)
+
+
+def scaled(table, completion_ids, completion, words=()):
+    return table["scale"] * len(completion_ids)
+
+
+def closed_over(limit, words):
+    return lambda completion: len(completion) > limit or completion in words
+
+
+class Configured:
+    def __init__(self, limit):
+        self.limit, self.client, self.calls = limit, object(), []
+
+    def __call__(self, completion):
+        self.calls.append(completion)
+        return len(completion) > self.limit
+
+
+@pytest.mark.parametrize("make", [
+    lambda n: functools.partial(scaled, {"scale": n}),
+    lambda n: functools.partial(scaled, {"scale": 1}, words=["a"] * n),
+    lambda n: closed_over(n, {"a", "b"}),
+    lambda n: closed_over(1, {"a", str(n)}),
+    lambda n: kit.rewards.gate(closed_over(n, ()), when=kit.rewards.aha()),
+    lambda n: Configured(n),
+    lambda n: Configured(n).__call__,
+])  # fmt: skip
+def test_a_changed_bound_value_is_a_changed_reward(recipe, make):
+    train(recipe, {"rewards": [make(1)]})
+    with pytest.raises(kit.KitError, match=r"rewards\.\w+\.values\."):
+        train(recipe, {"rewards": [make(2)], "grpo.steps": 4})
+    assert len(train(recipe, {"rewards": [make(1)], "grpo.steps": 4}).metrics) == 4
+
+
+def test_a_rewards_own_state_and_a_renewed_key_are_no_change(recipe):
+    stateful = Configured(3)
+    for steps, key in ((2, "a"), (3, "b"), (4, "c")):
+        run = train(recipe, {"rewards": [stateful, closed_over(1, "sk-" + key * 30)], "grpo.steps": steps})
+    assert len(run.metrics) == 4
+
+
+@pytest.mark.parametrize("has_checkpoints", [True, False])
+@pytest.mark.parametrize("damage", [
+    lambda file: file.write_bytes(file.read_bytes()[:-40]),
+    lambda file: file.write_text("{}\n" * 4),
+    lambda file: file.write_text("".join(reversed(file.read_text().splitlines(keepends=True)))),
+    Path.unlink,
+])  # fmt: skip
+def test_damaged_replies_are_made_again(recipe, damage, has_checkpoints):
+    run = train(recipe)
+    record, metrics = run.evaluation.record, run.metrics
+    damage(Path("run/replies/before.jsonl"))
+    if not has_checkpoints:
+        shutil.rmtree("run/checkpoints")
+    run = train(recipe)
+    assert (run.evaluation.record, run.metrics, len(tiny.lines(run, "replies/before"))) == (record, metrics, 4)
+
+
+def test_missing_weights_are_made_again_from_the_checkpoint(recipe):
+    weights = tiny.weights(train(recipe))
+    shutil.rmtree("run/adapter")
+    assert tiny.weights(train(recipe)) == weights
+    for folder in ("adapter", "checkpoints"):
+        shutil.rmtree(Path("run", folder))
+    with pytest.raises(kit.KitError, match="lost its weights"):
+        train(recipe)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_filesystem_without_locks_or_syncing_trains_and_resumes(recipe, monkeypatch, capsys, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    def stops(completion, trainer_state):
+        if trainer_state.global_step == 1 and not Path("run/checkpoints").exists() and not asked:
+            asked.append(signal.raise_signal(signal.SIGINT))
+        return len(completion)
+
+    asked = []
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr("os.fsync", refuse)
+    with pytest.raises(Interrupted):
+        train(recipe, {"rewards": [stops]})
+    assert train(recipe, {"rewards": [stops]}).status == "finished" and "has no locks" in capsys.readouterr().out
+
+
+def test_data_that_looks_like_a_key_is_never_altered(model, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    monkeypatch.setenv("EOS_TOKEN", "<|im_end|>")
+    monkeypatch.setenv("SORT_KEY", "advantage")
+    scripted.install(monkeypatch, lambda chat, request, copy: chat.encode_reply("postgres"))
+    rows = [{"prompt": f"Whose is db://me:pw{i}@host?", "answer": "postgres"} for i in range(8)]
+    changes = {"data.source": tiny.data_file(rows), "data.system": "Use postgres.", "grpo.max_new_tokens": 12}
+    code = "recipe = recipe.replace(rewards=[lambda completion, answer: completion == answer == 'postgres'])"
+    run = kit.train(tiny.recipe_file(".", model, changes | {"grpo.max_prompt_tokens": 200}, code), "run", check=False)
+    assert [path.name for path in Path("run").rglob("*.*") if b"[redacted]" in path.read_bytes()] == ["recipe.py"]
+    assert kit.evaluate("run").record["metrics"]["lambda"]["after"] == 1
+    assert kit.evaluate(run, data=rows).record["dropped"] == {"prompt was trained on": 4}
+    Path("tiny_task.py").unlink()
+    assert "[redacted]" in str(kit.evaluate("run"))
+
+
+def test_a_run_that_the_first_release_redacted_resumes_and_knows_what_it_trained_on(recipe):
+    rows = [{"prompt": f"{i}: db://me:pw@host?", "tied": False} for i in range(8)]
+    recipe = recipe.replace({"data.source": rows, "data.template": "db://me:pw@host {prompt}", "data.edition": 1})
+    run = train(recipe)
+    info = RunFolder("run").info()
+    del info["recipe"]["data"]["edition"], info["template_time"]
+    Path("run/run.json").write_text(json.dumps(info))
+    for file in (Path("run/run.json"), Path("run/rollouts.jsonl")):
+        file.write_text(file.read_text().replace("me:pw@", "[redacted]@"))
+    assert kit.evaluate(run, data=rows).record["dropped"] == {"prompt was trained on": 4}
+    assert len(train(recipe, {"grpo.steps": 4, "data.edition": 2}).metrics) == 4
+    assert RunFolder("run").info()["recipe"]["data"]["edition"] == 1
