@@ -70,7 +70,8 @@ def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     if not ours or [reply["prompt"][-1] for reply in ours] != [reply["prompt"][-1] for reply in theirs]:
         return None
     headline = headline_of(ours[0])
-    same_rewards = not differences(*({"rewards": run.info()["recipe"]["rewards"]} for run in (first, other)))
+    rewards = [{"rewards": run.info()["recipe"]["rewards"]} for run in (first, other)]
+    same_rewards = not differences(rewards[0], rewards[1])
     if headline != headline_of(theirs[0]) or (headline == "reward" and not same_rewards):
         return None
     paired = pair_overall({"before": ours, "after": theirs}, headline)

@@ -15,7 +15,7 @@ class Paired(NamedTuple):
     """Prompts that a failure or an abstention took out, and that might have changed the result."""
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(next(iter(self.scores.values())))
 
 

@@ -29,7 +29,7 @@ def compare_replies(stages: Stages) -> dict[str, Any]:
     decisive = pair_overall(stages, headline)
     return {
         "n": count,
-        "left_out": count - decisive.count,
+        "left_out": count - decisive.size,
         "verdict": _verdict(decisive),
         "headline": headline,
         "metrics": {name: _change(pair_reward(stages, name)) for name in first["rewards"]},
@@ -38,22 +38,22 @@ def compare_replies(stages: Stages) -> dict[str, Any]:
 
 
 def gain_of(paired: Paired, start: str = "before", end: str = "after") -> Change:
-    if not paired.count:
+    if not paired.size:
         return dict.fromkeys(["gain", "gain_low", "gain_high"])
     before, after = paired.scores[start], paired.scores[end]
     low, high = paired_interval(before, after)
-    return {"gain": (sum(after) - sum(before)) / paired.count, "gain_low": low, "gain_high": high}
+    return {"gain": (sum(after) - sum(before)) / paired.size, "gain_low": low, "gain_high": high}
 
 
 def is_fair(paired: Paired) -> bool:
-    return paired.count > 0 and paired.lost <= _MOST_LOST * (paired.count + paired.lost)
+    return paired.size > 0 and paired.lost <= _MOST_LOST * (paired.size + paired.lost)
 
 
 def _change(paired: Paired) -> Change:
     change: Change = {stage: mean(scores) for stage, scores in paired.scores.items()} | gain_of(paired)
     if "warm_start" in paired.scores:
         change["stages"] = {"warm_start": gain_of(paired, end="warm_start"), "grpo": gain_of(paired, "warm_start")}
-    return change | {"n": paired.count}
+    return change | {"n": paired.size}
 
 
 def _verdict(paired: Paired) -> str:

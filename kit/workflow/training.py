@@ -61,7 +61,7 @@ def train_from_command(
             run = opening.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
-        recipe, now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
+        recipe, _now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
         record = snapshot(recipe)  # before any reward is called, and changes its own state
         prepared = prepare(plan_to_run(recipe))
         notes = _preflight(prepared, check)
