@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kit.backends.plain import Transformers
 from kit.core.protocols import Gradient, Losses, Sample
 from kit.core.ranks import Ranks
+from kit.data.stop_strings import StopStrings
 from kit.environments.single_turn import SingleTurn
 from kit.planning.choice import Choice
 from kit.support.errors import OutOfMemory
@@ -33,10 +34,10 @@ class Script:
 class Policy:
     """Its one weight is a number, which every step's episodes move."""
 
-    repository, initial = "scripted", 0.0
+    initial = 0.0
 
-    def __init__(self, chat):
-        self.chat, self.ranks, self.weight = chat, Ranks(), self.initial
+    def __init__(self, chat, repository="scripted"):
+        self.chat, self.repository, self.ranks, self.weight = chat, repository, Ranks(), self.initial
 
     def copy_weights(self):
         return self.weight
@@ -63,7 +64,9 @@ class Sampler:
                 else:
                     ids = [*pick.choices(range(5, 100), k=pick.randint(1, 9)), 2]
                 ids = ids[: request.max_tokens]
-                samples.append(Sample(ids, [-1.0] * len(ids), ids[-1] == 2))
+                end = StopStrings(decoding.stop, self.policy.chat).end_of(ids) if decoding.stop else None
+                ids = ids[:end]
+                samples.append(Sample(ids, [-1.0] * len(ids), ids[-1] == 2 or end is not None))
         return samples
 
 
@@ -131,7 +134,7 @@ def install(monkeypatch, write=None):
 
     class Backend(Transformers):
         def load(self, model, grpo, setup, chat):
-            return Policy(chat)
+            return Policy(chat, model.name)
 
         def sampler(self, policy, setup):
             return Sampler(policy, script)

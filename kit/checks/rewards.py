@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kit.checks import replies
 from kit.checks.findings import Finding
+from kit.checks.template import template_findings
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
@@ -33,6 +34,7 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     require_columns(recipe.rewards, prompts.columns)
     findings = [Finding("warning", None, warning) for warning in prompts.warnings]
     findings += [*_lengths(recipe, prompts, chat, positions), *_golds(recipe, prompts)]
+    findings += template_findings(recipe, prompts.first(_ROWS), chat)
     judges = [name for name, function, _ in recipe.rewards if any(r.is_judge for r in built_ins([function]))]
     findings += [Finding("warning", name, "needs its model, so it was not tried.", True) for name in judges]
     rest = {name: (function, weight) for name, function, weight in recipe.rewards if name not in judges}

@@ -18,6 +18,8 @@ class Decoding:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()
+    """A sample ends with the token that completes one of these."""
 
     @classmethod
     def of(cls, grpo: GRPO, temperature: float | None = None) -> "Decoding":
@@ -28,6 +30,7 @@ class Decoding:
             grpo.top_k,
             grpo.passed_through.get("min_p") or 0.0,
             grpo.passed_through.get("repetition_penalty", 1.0),
+            grpo.stop,
         )
 
 
@@ -43,7 +46,7 @@ class Sample(NamedTuple):
     ids: list[int]
     log_probs: list[float]
     is_finished: bool
-    """True if it ends in a stop token, and False if it ran out of tokens."""
+    """True if it ends in a stop token or a stop string, and False if it ran out of tokens."""
 
 
 class Sampler(Protocol):

@@ -39,7 +39,7 @@ def load_model(plan: Plan, chat: ChatFormat) -> LoadedModel:
 
 
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
-    """The model that the run started from, with the chat template that it trained with."""
+    """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
     if gpu is None:
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
@@ -48,5 +48,7 @@ def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     if trained_on and trained_on.lower() != plan.backend.repository(recipe.model).lower():
         # A GPU trained on Unsloth's mirror, whose layers the adapter fits and the original's may not.
         plan = dataclasses.replace(plan, recipe=recipe.replace({"model.name": trained_on}))
-    chat = chat_format(plan.recipe, plan.backend.repository(plan.recipe.model))
-    return load_model(plan, dataclasses.replace(chat, template=info["chat_template"]))
+    settings = plan.recipe
+    if recipe.model.chat_template in (None, info["recipe"]["model"].get("chat_template")):
+        settings = settings.replace({"model.chat_template": info["chat_template"]})
+    return load_model(plan, chat_format(settings, plan.backend.repository(plan.recipe.model)))

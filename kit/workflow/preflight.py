@@ -10,7 +10,9 @@ from kit.checks.rewards import model_free
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.examples import worked_examples
+from kit.data.jinja import BadTemplate, template_text
 from kit.data.splits import Prompts
+from kit.data.stop_strings import require_few_and_short
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
@@ -37,6 +39,7 @@ class Prepared:
 
 def prepare(plan: Plan) -> Prepared:
     recipe = plan.recipe
+    require_few_and_short(recipe.grpo.stop)
     chat = chat_format(recipe, plan.backend.repository(recipe.model))
     prompts = Prompts(recipe, chat)
     require_columns(recipe.rewards, prompts.columns)
@@ -51,7 +54,11 @@ def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
 
 
 def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
-    return ChatFormat.load(repository, recipe.model.revision, recipe.grpo.passed_through.get("chat_template_kwargs"))
+    options, template = (
+        recipe.grpo.passed_through.get("chat_template_kwargs"),
+        template_text(recipe.model.chat_template),
+    )
+    return _usable(ChatFormat.load(repository, recipe.model.revision, options, template), recipe.model)
 
 
 def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
@@ -61,9 +68,22 @@ def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
     for repository in dict.fromkeys([model.name, mirror(model.name, model.bits) if model.lora else model.name]):
         try:
             return chat_format(recipe, repository), []
+        except BadTemplate:
+            raise
         except KitError as error:
             problems.append(error)
-    return ChatFormat(), [f"Token lengths are estimates, and the chat template is a plain one. {problems[0]}"]
+    template = template_text(model.chat_template)
+    chat = ChatFormat.without_tokenizer(recipe.grpo.passed_through.get("chat_template_kwargs"), template)
+    plain = ", and the chat template is a plain one" if template is None else ""
+    return _usable(chat, model), [f"Token lengths are estimates{plain}. {problems[0]}"]
+
+
+def _usable(chat: ChatFormat, model: Model) -> ChatFormat:
+    if model.chat_template is None:
+        chat.require_usable(f"The chat template of {model.name}", "Give another in model.chat_template.")
+    else:
+        chat.require_usable("model.chat_template", "Fix it, or unset it to use the model's own.")
+    return chat
 
 
 def start_judges(recipe: Recipe) -> None:

@@ -6,7 +6,7 @@ from kit.core.protocols import Decoding, Request
 from kit.planning.plan import plan_to_run
 from kit.workflow.loaded import load_model
 from kit.workflow.preflight import prepare
-from tests import formulas, tiny
+from tests import formulas, stop_cases, tiny
 
 
 @pytest.fixture
@@ -44,6 +44,12 @@ def test_greedy_output_of_an_encoder_decoder_is_that_of_generate(recipe, t5, loa
     for prompt, sample in zip(prompts, sampled(model, prompts, 1, Decoding(10, 0)), strict=True):
         expected = formulas.start(recipe)[0].generate(input_ids=torch.tensor([prompt]), max_new_tokens=10)
         assert sample.ids == expected[0, 1:].tolist()
+
+
+@pytest.mark.parametrize("kind", ["model", "t5"])
+def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(recipe, load, request, kind):
+    model, _ = load(recipe.replace({"model.name": request.getfixturevalue(kind)}))
+    stop_cases.agree_with_cutting_afterwards(model, prompts=40, tokens=12)
 
 
 def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(recipe, trained, load):

@@ -16,7 +16,7 @@ from kit.support.errors import Interrupted
 from kit.workflow import gpu_check
 from kit.workflow.loaded import load_model
 from kit.workflow.preflight import prepare
-from tests import tiny
+from tests import stop_cases, tiny
 
 t4 = pytest.mark.only_on("t4")
 not_t4 = pytest.mark.only_on("4090")
@@ -84,6 +84,26 @@ def test_the_seed_decides_the_samples_and_leaves_numpy_alone(sampling):
     assert len({tuple(sample.ids) for sample in first}) == 8
     assert np.random.random() == np.random.RandomState(1).random_sample()
     assert all(sample.is_finished == (sample.ids[-1] in {2, *range(230, 261)}) for sample in first + other)
+
+
+@not_t4
+def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(sampling, monkeypatch):
+    from vllm import LLMEngine
+
+    model, steps = loaded(sampling), []
+    step = LLMEngine.step
+    monkeypatch.setattr(LLMEngine, "step", lambda engine: steps.append(None) or step(engine))
+    stop_cases.agree_with_cutting_afterwards(model, prompts=12, tokens=10)
+
+    # The work stops too: here, any ASCII character is a stop string.
+    model.policy.network.get_input_embeddings().register_forward_pre_hook(lambda *_: steps.append(None))
+    work = []
+    for stop in ((), tuple(map(chr, range(128)))):
+        steps.clear()
+        requests = [Request([5, 6, token], 16) for token in range(40, 44)]
+        model.sampler.sample(requests, Decoding(16, 0, stop=stop), 0)
+        work.append(len(steps))
+    assert work[1] < work[0]
 
 
 @t4

@@ -39,7 +39,7 @@ class InProcessSampler:
             _merged(core, sum(request.copies for request in waves[0])),
         ):
             for wave in waves:
-                samples += _decode(core, wave, Sequences(wave, decoding, self._policy.stop_ids, generator))
+                samples += _decode(core, wave, Sequences(wave, decoding, self._policy, generator))
             self._policy.memory.note()
         return samples
 

@@ -1,21 +1,25 @@
 """Choosing the next token of each sequence, for the samplers that see the logits."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 import transformers
 
+from kit.backends.policy import Policy
 from kit.core.protocols import Decoding, Request, Sample
+from kit.data.stop_strings import StopStrings
 
 
 class Sequences:
     """The copies of some requests, as they grow."""
 
     def __init__(
-        self, requests: Sequence[Request], decoding: Decoding, stop_ids: Collection[int], generator: torch.Generator
+        self, requests: Sequence[Request], decoding: Decoding, policy: Policy, generator: torch.Generator
     ) -> None:
         self._requests = [request for request in requests for _ in range(request.copies)]
-        self._decoding, self._stop_ids, self._generator = decoding, stop_ids, generator
+        self._decoding, self._stop_ids, self._generator = decoding, policy.stop_ids, generator
+        self._strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
+        self._is_finished = [False] * len(self._requests)
         self._ids: list[list[int]] = [[] for _ in self._requests]
         self._log_probs: list[list[float]] = [[] for _ in self._requests]
         self.live = list(range(len(self._requests)))
@@ -29,16 +33,17 @@ class Sequences:
         for row, token, log_prob in zip(self.live, tokens.tolist(), log_probs.tolist(), strict=True):
             self._ids[row].append(token)
             self._log_probs[row].append(log_prob)
+            self._is_finished[row] = token in self._stop_ids or bool(
+                self._strings and self._strings.completed_by(self._ids[row])
+            )
         self.live = [row for row in self.live if not self._has_ended(row)]
         return tokens
 
     def samples(self) -> list[Sample]:
-        rows = zip(self._ids, self._log_probs, strict=True)
-        return [Sample(ids, log_probs, ids[-1] in self._stop_ids) for ids, log_probs in rows]
+        return list(map(Sample, self._ids, self._log_probs, self._is_finished))
 
     def _has_ended(self, row: int) -> bool:
-        ids = self._ids[row]
-        return ids[-1] in self._stop_ids or len(ids) == self._requests[row].max_tokens
+        return self._is_finished[row] or len(self._ids[row]) == self._requests[row].max_tokens
 
 
 def _choose(

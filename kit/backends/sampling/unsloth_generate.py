@@ -29,7 +29,7 @@ class GenerateSampler:
         with memory.guarded("sampling"), _generating(policy.network) as core:
             for start in range(0, len(singles), self._at_once):
                 wave = singles[start : start + self._at_once]
-                samples += self._generate(core, wave, Sequences(wave, decoding, policy.stop_ids, generator))
+                samples += self._generate(core, wave, Sequences(wave, decoding, policy, generator))
             policy.memory.note()
         return samples
 

@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from kit.backends import memory
 from kit.backends.policy import Policy
 from kit.core.protocols import Decoding, Request, Sample
+from kit.data.stop_strings import StopStrings
 from kit.support.errors import UsageError
 
 
@@ -38,7 +39,8 @@ class VllmSampler:
                 lora_request=network.load_lora(self._scratch.name, load_tensors=True),
             )
             policy.memory.note()
-        return [self._sample_of(output.outputs[0]) for output in outputs]
+        strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
+        return [self._sample_of(output.outputs[0], strings) for output in outputs]
 
     def _parameters(self, request: Request, decoding: Decoding) -> SamplingParams:
         return SamplingParams(
@@ -50,14 +52,20 @@ class VllmSampler:
             repetition_penalty=decoding.repetition_penalty,
             stop_token_ids=sorted(self._policy.stop_ids),
             logprobs=0,
-            detokenize=False,
+            stop=list(decoding.stop),
+            detokenize=bool(decoding.stop),
+            # A stop string may hold markers, such as [/THINK].
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
         )
 
-    def _sample_of(self, output: Any) -> Sample:
+    def _sample_of(self, output: Any, strings: StopStrings | None) -> Sample:
         ids = list(output.token_ids)
         log_probs = [entry[token].logprob for token, entry in zip(ids, output.logprobs, strict=True)]
         finite = [value if math.isfinite(value) else 0.0 for value in log_probs]
-        return Sample(ids, finite, ids[-1] in self._policy.stop_ids)
+        # vLLM stops late when the token that completes a string also begins a character.
+        end = strings.end_of(ids) if strings else None
+        return Sample(ids[:end], finite[:end], end is not None or ids[-1] in self._policy.stop_ids)
 
 
 @contextlib.contextmanager
