@@ -108,7 +108,7 @@ def _recipe(model: Model) -> Recipe:
         grpo=GRPO(
             steps=_STEPS,
             group_size=2,
-            prompts_per_step=8,
+            prompts_per_step=4,
             max_prompt_tokens=_PROMPT_TOKENS,
             max_new_tokens=_NEW_TOKENS,
             num_iterations=2,
