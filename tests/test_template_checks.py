@@ -80,6 +80,7 @@ def warm(working):
     ("qwen3", NO_THINKING | warm("<think>Add one.</think>2"), "a second block"),
     ("qwen2_5", R1 | {"grpo.stop": ["</think>"]}, "ends a reply before </answer>"),
     (OWN.replace("<|spare|>", "### End"), {}, "Add it to grpo.stop"),
+    (tiny.CHATML.replace("m['content']", "m['content'].replace('/think', '')"), R1, "'</think>' from the system"),
     ("qwen3", R1, None),
     ("qwen3", PLAIN | NO_THINKING, None),
     ("qwen2_5", R1 | EXAMPLE | {"grpo.stop": ["</answer>"]}, None),

@@ -41,6 +41,8 @@ def _lost_turns(prompt: Messages, chat: ChatFormat) -> Iterator[Finding]:
     elif _lost_piece(chat, prompt, asked):
         yield _warning(f"The chat template drops part of the question. {fix}")
     for i, turn in enumerate(prompt):
+        if turn["role"] == "system" and (lost := _lost_piece(chat, prompt, i)):
+            yield _warning(f"The chat template drops {_quoted(lost)} from the system prompt. {fix}")
         if turn.get("tool_calls") and _ignores(chat, prompt, i, tool_calls=[]):
             yield _warning(f"The chat template drops a tool call from the prompt. {fix}")
         if turn["role"] == "tool" and _ignores(chat, prompt, i, content="Some other result."):
@@ -57,15 +59,16 @@ def _lost_example(recipe: Recipe, prompt: Messages, chat: ChatFormat) -> Iterato
 
 
 def _lost_piece(chat: ChatFormat, prompt: Messages, index: int) -> str | None:
-    """A line of a turn, or the text between two of its tags, that makes no difference to what is rendered."""
-    content = prompt[index]["content"]
-    if content.strip() in chat.render(prompt):
+    """A line of a turn, the text between two of its tags, or a tag, that does not reach the model."""
+    content, rendered = prompt[index]["content"], chat.render(prompt)
+    if content.strip() in rendered:
         return None
     pieces = [piece for piece in re.finditer(r"<[^<>\n]*>|([^<\s][^<\n]*)", content) if piece[1]]
     for piece in pieces[:_MOST_PIECES]:
         if _ignores(chat, prompt, index, content=f"{content[: piece.start()]}§{content[piece.start() :]}"):
             return piece[1]
-    return None
+    tags = re.findall(f"</?{TAG_NAME}>", content)
+    return next((tag for tag in tags if tag.casefold() not in rendered.casefold()), None)
 
 
 def _ignores(chat: ChatFormat, prompt: Messages, index: int, **changes: Any) -> bool:
