@@ -14,6 +14,7 @@ from kit.core.protocols import Sample
 from kit.data.chat import ChatFormat
 from kit.data.stop_strings import StopStrings
 from kit.environments.single_turn import SingleTurn
+from kit.workflow.preflight import chat_format
 from tests import scripted, tiny
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]
@@ -119,6 +120,12 @@ def reply_to(chat, prompt, text):
 def test_rewards_see_every_marker_but_the_end_and_the_padding(tmp_path, markers, text):
     marked = with_markers(tmp_path, tiny.CHATML, markers, {"pad_token_id": 4, "eos_token_id": [2, 0]})
     assert marked.decode(marked.rough_ids(f"<|spare|>{text}<|endoftext|><|im_end|>")) == text
+
+
+@pytest.mark.parametrize(("edition", "text"), [(1, "67"), (2, "<s>6<|spare|>7")])
+def test_a_run_keeps_the_text_that_its_rewards_began_with(recipe, edition, text):
+    kept = chat_format(recipe.replace({"data.edition": edition}), recipe.model.name)
+    assert kept.decode(kept.rough_ids("<s>6<|spare|>7<|im_end|>")) == text
 
 
 def test_a_pad_id_that_is_an_ordinary_token_stays_in_the_reply(tmp_path):

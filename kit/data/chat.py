@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from kit.data.chat_template import PLAIN_TEMPLATE, ChatTemplate, Messages
+from kit.recipe.layout import TAG_NAME
 from kit.support.errors import UsageError
 from kit.support.hub import model_file, model_json
 
@@ -27,6 +29,8 @@ class ChatFormat(ChatTemplate):
     end_ids: Sequence[int] = ()
     filler_ids: Sequence[int] = ()
     """Padding, and the tokens that an encoder-decoder model's output starts with."""
+    hides_markers: bool = False
+    """Hide every special token that is not a tag, as the rewards of a run of `data.edition` 1 have seen its replies."""
 
     @classmethod
     def load(
@@ -156,7 +160,12 @@ class ChatFormat(ChatTemplate):
     def _hidden_ids(self) -> set[int | None]:
         """What ends or pads a turn. Any other marker, such as [THINK] or a channel, is part of the reply."""
         start = self._id_of("bos_token") if self.is_encoder_decoder else None
-        return {*self.stop_ids, *self.filler_ids, self._id_of("pad_token"), start}
+        hidden = {*self.stop_ids, *self.filler_ids, self._id_of("pad_token"), start}
+        if self.hides_markers:
+            special = {i: token.content for i, token in self.added_tokens.items() if token.special}
+            hidden |= {i for i, content in special.items() if not re.fullmatch(f"</?{TAG_NAME}>", content)}
+            hidden |= set(map(self._id_of, _NAMED_TOKENS))
+        return hidden
 
     @functools.cached_property
     def _some_text(self) -> tuple[list[int], str]:

@@ -1,7 +1,7 @@
 """All that can be known about a recipe before its weights are loaded."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kit.backends.unsloth_tables import mirror
@@ -58,7 +58,8 @@ def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
         recipe.grpo.passed_through.get("chat_template_kwargs"),
         template_text(recipe.model.chat_template),
     )
-    return _usable(ChatFormat.load(repository, recipe.model.revision, options, template), recipe.model)
+    chat = ChatFormat.load(repository, recipe.model.revision, options, template)
+    return _usable(replace(chat, hides_markers=recipe.data.edition == 1), recipe.model)
 
 
 def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
