@@ -118,7 +118,7 @@ def test_golds_keep_their_types_and_decimal_commas_are_said(look):
     ("a.csv", "question,answer\na,\n", "No row is left.*no gold"),
     ("a.csv", "question,answer\nСколько?,3\n".encode("cp1251"), "line 2.*data.encoding"),
     ("a.csv", b"PK\x03\x04", "spreadsheet"),
-    ("a.xlsx", b"PK", "Save it as"),
+    ("./a.docx", b"PK", "Save it as"),
     ("a.parquet", b"PAR1", "not a whole Parquet"),
 ], ids=lambda value: str(value)[:20])  # fmt: skip
 def test_what_cannot_be_read_names_the_cause(look, name, content, message):

@@ -11,11 +11,14 @@ from typing import Any
 
 from kit.recipe.fields import Recipe
 from kit.recipe.frozen import Typed
+from kit.recipe.locations import beside
 from kit.support.environment import ready_for_unsloth
 from kit.support.errors import UsageError, did_you_mean, one_line
 from kit.support.listing import recipe_files, source_of
 
-_PATH_FIELDS = ("model.name", "model.adapter", "data.source", "data.system", "warm_start.data.source")
+_NAME_FIELDS = ("model.name", "model.adapter")
+_TEXT_OR_PATH_FIELDS = ("data.system", "model.chat_template")
+_SOURCE_FIELDS = ("data.source", "data.held_out_source", "warm_start.data.source")
 _loading: list[Path] = []
 
 RecipeLike = Recipe | str | Path
@@ -78,18 +81,26 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
 
 def _paths_beside(recipe: Recipe, home: Path) -> dict[str, Any]:
     found = {}
-    for dotted in _PATH_FIELDS:
-        value: Any = recipe
-        for name in dotted.split("."):
-            value = getattr(value, name, None)
-        is_path = isinstance(value, Path) or (isinstance(value, str) and dotted != "data.system")
+    for dotted in (*_NAME_FIELDS, *_TEXT_OR_PATH_FIELDS):
+        value = _field(recipe, dotted)
+        is_path = isinstance(value, Path) or (isinstance(value, str) and dotted in _NAME_FIELDS)
         if is_path and not Path(value).exists() and (home / value).exists():
             found[dotted] = type(value)(home / value)
-            if dotted.endswith("source"):  # the same source, so it keeps its config and splits
-                owner = recipe.data if dotted == "data.source" else getattr(recipe.warm_start, "data", None)
-                for name in ("config", "split", "held_out_split"):
-                    found[dotted.replace("source", name)] = getattr(owner, name)
+    for dotted in _SOURCE_FIELDS:
+        source = _field(recipe, dotted)
+        if (moved := beside(source, home)) is not source:
+            found[dotted] = moved
+            owner = dotted.rpartition(".")[0]
+            for name in ("config", "split", "held_out_split"):  # the same source, so it keeps them
+                found[f"{owner}.{name}"] = _field(recipe, f"{owner}.{name}")
     return found
+
+
+def _field(recipe: Recipe, dotted: str) -> Any:
+    value: Any = recipe
+    for name in dotted.split("."):
+        value = getattr(value, name, None)
+    return value
 
 
 def new_recipe(name: str, parent: str, model: str | None) -> Path:
