@@ -17,7 +17,7 @@ def dataset_rows(name: str, config: str | None, split: str, limit: int | None) -
     import datasets
 
     try:
-        if Path(name, "state.json").exists() or Path(name, "dataset_dict.json").exists():
+        if is_saved(Path(name)):
             saved = datasets.load_from_disk(name)
             return iter(saved[split] if isinstance(saved, Mapping) else saved)
         leading = re.fullmatch(r"(\w+)(?:\[0?:(\d+)\])?", split)
@@ -27,6 +27,11 @@ def dataset_rows(name: str, config: str | None, split: str, limit: int | None) -
         return iter(datasets.load_dataset(name, config, split=split))
     except Exception as error:
         raise hub.explain(error, "dataset", name) from error
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
 def _first_rows(name: str, config: str | None, split: str, count: int) -> Any:

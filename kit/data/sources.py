@@ -1,130 +1,111 @@
 """The rows of any source, one at a time."""
 
+import copy
+import functools
 import itertools
-import json
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kit.core.episodes import Row
-from kit.data import textfile
-from kit.data.delimited import delimited_rows
+from kit.data.files import file_rows, files_named
+from kit.data.folders import folder_rows
 from kit.data.hub_datasets import dataset_rows
+from kit.data.in_memory import python_rows, with_lists
+from kit.data.jsonfile import NESTING_LIMIT, too_deep
+from kit.data.randomness import OwnRandomness
 from kit.data.textfile import ROW_LIMIT, Warn
 from kit.recipe import Data
-from kit.recipe.locations import DATA_SUFFIXES, is_local
-from kit.support.errors import KitError, UsageError, one_line
+from kit.recipe.locations import DATA_SUFFIXES, is_local, listed_files, suffix_of
+from kit.support.errors import UsageError, one_line
+from kit.support.text import shorten
 
-NESTING_LIMIT = 32
-_JSON_FILE_LIMIT = 1 << 30  # a JSON array is read whole
-_SPACE = re.compile(r"[\s,]*")
+_MAP_SEED = 2  # not a generator's, whose draws the map would repeat
+_MOST_DROPS_IN_A_ROW = 100_000  # after which a map is taken to keep nothing of a generator's
 
 
 def read(data: Data, expected: Collection[str], warn: Warn, split: str | None = None) -> Iterator[Row]:
     """`expected` holds the lower-case column names that mark a header."""
     limit = None if split else data.limit
-    rows = _rows(data, expected, warn, split or data.split, limit)
-    for number, row in enumerate(itertools.islice(rows, limit), 1):
-        if isinstance(row, str | list):
-            row = {"prompt": row}
-        if not isinstance(row, Mapping):
-            raise UsageError(f"Row {number} of the data is {row!r}. A row is an object of columns, or a prompt.")
+    found = itertools.islice(_rows(data, expected, warn, split or data.split, limit), limit)
+    rows: Iterator[tuple[int, Row]] = ((number, _as_row(row, number)) for number, row in enumerate(found, 1))
+    if data.map:
+        rows = _mapped(rows, data.map, warn, may_not_end=callable(data.source) and not limit)
+    for number, row in rows:
         _check_size(row, number)
-        yield {str(name).strip(): value for name, value in row.items()}
+        yield row
 
 
 def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterator[Any]:
     source = data.source
-    if not isinstance(source, str):
-        return _python_rows(source, split)
-    path = Path(source)
-    if path.is_dir() or not (is_local(source) or source.startswith(("/", ".")) or source.count("/") > 1):
-        return dataset_rows(source, data.config, split or "train", limit)
-    if not path.is_file():
-        raise UsageError(f"There is no data file {path.resolve()}. Check data.source.")
-    if data.config or split:
-        raise UsageError(f"{path} is a file, so it has no config or splits. Use data.limit and data.held_out.")
-    suffix = path.suffix.lower()
-    if suffix not in DATA_SUFFIXES:
-        raise UsageError(f"The kit cannot read {path.name}. Save it as one of: {', '.join(DATA_SUFFIXES)}.")
-    if suffix == ".parquet":
-        return _parquet_rows(path)
-    if suffix in (".csv", ".tsv", ".txt"):
-        return delimited_rows(path, textfile.lines(path, data.encoding, warn), expected, warn)
-    return _json_rows(path, data.encoding, warn)
+    read_files = functools.partial(file_rows, data=data, expected=expected, warn=warn)
+    if isinstance(source, str):
+        is_folder = Path(source).is_dir()
+        if is_folder and data.edition > 1:
+            return folder_rows(Path(source), data.config, split or "train", read_files, warn)
+        if is_folder or not (is_local(source) or source.startswith(("/", ".")) or source.count("/") > 1):
+            return dataset_rows(source, data.config, split or "train", limit)
+        names = [source]
+    elif data.edition > 1 and (listed := listed_files(source)):
+        names = listed
+    else:
+        if isinstance(source, list) and source and all(_could_name_a_file(item) for item in source):
+            warn(f"data.source was read as a list of prompts, since there is no file {shorten(source[0], 80)!r}.")
+        return python_rows(data, split)
+    files = files_named(names)
+    if split or (data.config and any(suffix_of(file) != ".xlsx" for file in files)):
+        raise UsageError(f"{files[0]} is a file, so it has no config or splits. Use data.limit and data.held_out.")
+    return read_files(files)
 
 
-def _python_rows(source: Any, split: str | None) -> Iterator[Any]:
-    try:
-        source = source() if callable(source) else source
-        if hasattr(source, "iterrows"):  # pandas
-            source = source.to_dict("records")
-        elif isinstance(source, Mapping):
-            if all(isinstance(column, list) for column in source.values()):
-                source = [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
-            else:  # a DatasetDict
-                source = source[split or "train"]
-        elif split:
-            raise UsageError("This data source has no splits. Use data.limit and data.held_out.")
-        yield from source
-    except KitError:
-        raise
-    except Exception as error:
-        raise UsageError(f"Reading data.source failed: {one_line(error)}") from error
+def _could_name_a_file(item: Any) -> bool:
+    return isinstance(item, str) and suffix_of(item) in DATA_SUFFIXES
 
 
-def _parquet_rows(path: Path) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is not a whole Parquet file ({one_line(error)}). Export it again.") from None
-
-
-def _json_rows(path: Path, encoding: str | None, warn: Warn) -> Iterator[Any]:
-    """JSON Lines, an array, or an object around an array, whichever the suffix."""
-    is_lines = path.suffix.lower() != ".json"
-    if not is_lines and path.stat().st_size > _JSON_FILE_LIMIT:
-        raise UsageError(f"{path} is over 1 GiB. Save it as JSON Lines (.jsonl), which is read row by row.")
-    lines = textfile.lines(path, encoding, warn, ROW_LIMIT if is_lines else _JSON_FILE_LIMIT)
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if not is_lines or line.strip() in ("[", "{") or re.match(r"\s*\[\s*\{(?!\s*\"(?:role|from)\")", line):
-            for value in _json_values(path, line + "".join(lines), number):
-                yield from _records_in(value)
-            return
-        yield from _json_values(path, line, number)
+def _as_row(row: Any, number: int) -> Row:
+    if isinstance(row, str | list):
+        row = {"prompt": row}
+    if not isinstance(row, Mapping):
+        raise UsageError(
+            f"Row {number} of the data is {shorten(repr(row), 80)}. A row is an object of columns, or a prompt."
+        )
+    return {str(name).strip(): value for name, value in row.items()}
 
 
-def _json_values(path: Path, text: str, first_line: int) -> Iterator[Any]:
-    decoder = json.JSONDecoder(strict=False)  # a raw tab in a string is harmless
-    position = 0
-    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+def _mapped(
+    rows: Iterator[tuple[int, Row]], function: Callable[[Row], Any], warn: Warn, may_not_end: bool
+) -> Iterator[tuple[int, Row]]:
+    own = OwnRandomness(_MAP_SEED)
+    number = last_kept = dropped = 0
+    for number, row in rows:
         try:
-            value, position = decoder.raw_decode(text, position)
-        except RecursionError:
-            raise _too_deep(f"{path}, line {first_line + text.count(chr(10), 0, position)}") from None
-        except ValueError as error:
-            line = first_line + min(getattr(error, "lineno", 1) - 1, text.rstrip().count("\n"))
-            reason = getattr(error, "msg", "a number is too long")
-            raise UsageError(f"{path}, line {line}: this is not valid JSON ({reason}). Fix or remove it.") from None
-        yield value
+            result = own.call(function, copy.deepcopy(row))
+        except Exception as error:
+            raise UsageError(
+                f"data.map failed on row {number} of the data ({one_line(error)}). "
+                f"The row's columns are: {shorten(', '.join(row), 300)}. Fix it, or return None to drop the row."
+            ) from error
+        if isinstance(result, Mapping):
+            last_kept = number
+            yield number, with_lists(_as_row(result, number))
+            continue
+        if result is not None:
+            raise UsageError(
+                f"data.map returned {shorten(repr(result), 80)} for row {number} of the data. "
+                "Return a dict of columns, or None to drop the row."
+            )
+        dropped += 1
+        if may_not_end and dropped == 1:  # there may never be a total
+            warn(f"data.map drops some of the generator's rows. The first was row {number}.")
+        if may_not_end and number - last_kept >= _MOST_DROPS_IN_A_ROW:
+            raise UsageError(f"data.map dropped {_MOST_DROPS_IN_A_ROW:,} rows in a row. Does it return the row?")
+    if dropped and not last_kept:
+        raise UsageError(f"data.map dropped all {dropped:,} rows, by returning None. Does it return the row?")
+    if dropped:
+        warn(f"data.map dropped {dropped:,} of {number:,} rows.")
 
 
-def _records_in(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        wrapped = [value[key] for key in ("data", "rows", "train", "items", "examples") if key in value]
-        if len(wrapped) == 1 and isinstance(wrapped[0], list):
-            return wrapped[0]
-    return value if isinstance(value, list) else [value]
-
-
-def _check_size(row: Mapping[Any, Any], number: int) -> None:
+def _check_size(row: Row, number: int) -> None:
     size = 0
     level = list(row.values())
     for _ in range(NESTING_LIMIT):
@@ -135,8 +116,4 @@ def _check_size(row: Mapping[Any, Any], number: int) -> None:
         if not nests:
             return
         level = [inner for nest in nests for inner in (nest.values() if isinstance(nest, dict) else nest)]
-    raise _too_deep(f"Row {number} of the data")
-
-
-def _too_deep(place: str) -> UsageError:
-    return UsageError(f"{place}: the row is nested deeper than the limit of {NESTING_LIMIT} levels. Flatten it.")
+    raise too_deep(f"Row {number} of the data")

@@ -1,43 +1,49 @@
-"""A text file's lines, whatever saved it."""
+"""A text file's lines, whatever saved it, and whether or not it is compressed."""
 
-import codecs
+import contextlib
+import gzip
+import io
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, cast
 
-from kit.support.errors import UsageError
+from kit.support.encoding import encoding_of
+from kit.support.errors import UsageError, one_line
 
 ROW_LIMIT = 1_000_000  # characters
 Warn = Callable[[str], None]
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_PACKING_LIMIT = 500  # times its own size that a .gz file may unpack to; gzip itself stops near 1,000
+_ALWAYS_UNPACKED = 64 << 20
 _BINARY = {
     b"PK\x03\x04": "a spreadsheet or a zip archive",
     b"\xd0\xcf\x11\xe0": "an old Excel workbook",
     b"\x1f\x8b": "a gzip archive",
     b"PAR1": "Parquet",
 }
-_CHUNK = 1 << 20
+_BLOCK = 1 << 16
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_WESTERN = re.compile("[\udc80-\udcff]|[¡-ÿ]{4}|Ã[¡-¿]|â€|ï»¿")  # other scripts and UTF-8, seen as Windows-1252
 
 
 def lines(path: Path, encoding: str | None, warn: Warn, limit: int = ROW_LIMIT) -> Iterator[str]:
     """Lines that end in "\\n". None is read past the limit, so a huge one is refused at once."""
-    encoding = encoding or _detect(path, warn)
+    misread, is_guessed = _UNDECODED, not encoding
+    encoding = encoding or encoding_of(_sample(path), "cp1252")
+    if is_guessed and encoding == "cp1252":
+        warn(f"{path.name} is not UTF-8, so it was read as Windows-1252. If letters look wrong, set data.encoding.")
+        misread = _NOT_WESTERN
     try:
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with _opened(path) as raw, io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line) > limit:
                     raise too_long(path, number, limit)
-                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                if not line.isascii() and misread.search(line):
                     raise UsageError(
-                        f"{path}, line {number}: this is not {encoding} text. "
-                        "Save the file as UTF-8, or set data.encoding."
+                        f"{path}, line {number}: this is not {encoding.replace('_', '-')} text. "
+                        "Save the whole file as UTF-8, or set data.encoding."
                     )
                 yield line.lstrip("\ufeff").removesuffix("\x1a")  # marks left by joined or DOS files
     except LookupError:
@@ -46,32 +52,56 @@ def lines(path: Path, encoding: str | None, warn: Warn, limit: int = ROW_LIMIT) 
         raise UsageError(f"{path} is not whole {encoding} text ({error}). Save it again as UTF-8.") from None
 
 
+def opening(path: Path) -> str:
+    """The ASCII characters at the start, which are the same in every encoding."""
+    with _opened(path) as file:
+        return file.read(4096).decode("ascii", "ignore").replace("\0", "")
+
+
+def size(path: Path) -> int:
+    """In bytes, once unpacked. A compressed file that is damaged or over its limit is refused."""
+    packed = path.stat().st_size
+    if not _is_compressed(path):
+        return packed
+    limit = max(_ALWAYS_UNPACKED, _PACKING_LIMIT * packed)
+    with _opened(path) as file:
+        unpacked = file.seek(limit + 1)  # it stops at the end
+    if unpacked > limit:
+        raise UsageError(f"{path} unpacks to over the limit of {_PACKING_LIMIT} times its size. Unpack it first.")
+    return unpacked
+
+
 def too_long(path: Path | str, line: int, limit: int = ROW_LIMIT) -> UsageError:
     return UsageError(f"{path}, line {line}: the row is over the limit of {limit:,} characters. Shorten or remove it.")
 
 
-def _detect(path: Path, warn: Warn) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with gzip.open(path) if _is_compressed(path) else path.open("rb") as file:
+            yield cast(IO[bytes], file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(
+            f"{path} is not a whole gzip file ({one_line(error)}). Fetch it again, or take .gz off its name."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _sample(path: Path) -> bytes:
+    """The first block that is not plain ASCII, which may come late, up to the end of a character."""
+    with _opened(path) as file:
+        block = file.read(_BLOCK)
         for start, kind in _BINARY.items():
-            if head.startswith(start):
-                raise UsageError(f"{path} is {kind}, not text. Save or unpack it as CSV or JSONL.")
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        if head.count(0) > len(head) / 20:
-            return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        file.seek(0)
-        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        valid = invalid = 0
-        looks_foreign = False
-        while chunk := file.read(_CHUNK):
-            text = decoder.decode(chunk, final=len(chunk) < _CHUNK)
-            if not text.isascii():
-                invalid += len(re.findall("[\udc80-\udcff]", text))
-                valid += len(re.findall("[^\x00-\x7f\udc80-\udcff]", text))
-                looks_foreign = looks_foreign or bool(re.search(rb"[\xa1-\xff]{4}", chunk))
-    if not invalid or valid >= invalid or looks_foreign:
-        return "utf-8"  # a stray byte, or a script that cannot be guessed, is then refused with its line
-    warn(f"{path.name} is not UTF-8, so it was read as Windows-1252. If letters look wrong, set data.encoding.")
-    return "cp1252"
+            if block.startswith(start):
+                raise UsageError(f"{path} is {kind}, not text. Give it its own suffix, or save it as CSV or JSONL.")
+        while block.isascii() and 0 not in block and (following := file.read(_BLOCK)):
+            block = following
+        sample = bytearray(block)
+        while not sample[-2:].isascii() and len(sample) < 16 * _BLOCK and (following := file.read(4)):
+            sample += following
+    return bytes(sample)

@@ -1,6 +1,7 @@
 """What a data source names: files, a folder, a hub id, or nothing, when its rows were made in Python."""
 
-# ruff: noqa: PTH - pathlib raises on a prompt that is too long to be a name, and cannot glob from the root
+# pathlib raises on a prompt that is too long to be a file's name, and cannot glob from the root.
+# ruff: noqa: PTH109, PTH110, PTH111, PTH113, PTH118, PTH122, PTH207
 
 import glob
 import os

@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+from kit.support.encoding import encoding_of
 from kit.support.errors import UsageError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -18,7 +19,7 @@ def recipe_files() -> dict[str, Path]:
 def source_of(path: Path) -> str:
     raw = path.read_bytes()
     try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return raw.decode(encoding_of(raw)).removeprefix("\ufeff")
     except UnicodeError:
         raise UsageError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
 
