@@ -9,9 +9,10 @@ import peft
 import torch
 from safetensors.torch import load_file
 
-from kit.backends import cpu_linear
+from kit.backends import cpu_linear, saved_files
 from kit.backends.distributed import TorchRanks
 from kit.backends.memory import PeakMeter
+from kit.backends.tensors import core_of
 from kit.data.chat import ChatFormat
 from kit.support.errors import UsageError
 
@@ -78,6 +79,9 @@ class Policy:
             self.network.save_pretrained(folder, save_embedding_layers=False)
         else:
             self.network.save_pretrained(folder)
+        base = core_of(self.network).generation_config.to_dict()
+        stop_ids = dict.fromkeys([*self.chat.stop_ids, *self.stop_ids])  # the chat template's own stays first
+        saved_files.finish(folder, saved_files.generation_config(base, stop_ids, self.chat.is_encoder_decoder))
 
     def load(self, folder: Path) -> None:
         """Take the weights in a folder. Only rank 0 needs to see it."""

@@ -1,16 +1,19 @@
 """`kit chat`."""
 
+import contextlib
+import json
 import secrets
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kit.core.protocols import Decoding, Request
 from kit.data.chat import Messages
-from kit.data.prompts import frame
+from kit.report.framing import PROMPT, Framing, redaction_warning
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.display import Block, Shown, Table
-from kit.support.errors import UsageError
 from kit.workflow.loaded import load_base_of
 from kit.workflow.run import RunLike, recorded_recipe
 
@@ -35,17 +38,17 @@ class Conversation:
         folder = RunFolder.open(run)
         weights = folder.weights(checkpoint)
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
+        self._framing = Framing.of(folder)
+        if warning := redaction_warning(folder.info()):
+            print(f"Warning: {warning}", file=sys.stderr)
         with quietly(f"Loading {self._recipe.model.name}..."):
             model = load_base_of(folder, self._recipe)
             self._policy, self._sampler = model.policy, model.sampler
             self._policy.load(weights)
         self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
-    def say(self, prompt: str) -> Answer:
-        if not prompt.strip():
-            raise UsageError("The prompt is empty. Give the model something to answer.")
-        template = self._recipe.data.template or "{prompt}"
-        turn = {"role": "user", "content": template.replace("{prompt}", prompt) if "{prompt}" in template else prompt}
+    def say(self, prompt: str | Mapping[str, Any]) -> Answer:
+        turn = {"role": "user", "content": self._framing.turn(self._row(prompt))}
         with quietly():
             answer = self._reply(self._histories["text"], turn)
             if "base" not in self._histories:
@@ -53,13 +56,23 @@ class Conversation:
             with self._policy.using(self._policy.initial):
                 return Answer(answer, self._reply(self._histories["base"], turn))
 
+    def _row(self, prompt: str | Mapping[str, Any]) -> Mapping[str, Any]:
+        """Text is read as JSON only where the template needs more than a prompt, which may itself be JSON."""
+        if isinstance(prompt, Mapping):
+            return prompt
+        if self._framing.columns:
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(row := json.loads(prompt), dict):
+                    return row
+        return {PROMPT: prompt}
+
     def _reply(self, history: Messages, turn: dict[str, str]) -> str:
         recipe, chat = self._recipe, self._policy.chat
         if chat.is_encoder_decoder:
             history.clear()
 
         def encoded() -> list[int]:
-            return chat.encode(frame([*history, turn], str(recipe.data.system), recipe.data.example))
+            return chat.encode(self._framing.messages([*history, turn]))
 
         while history and len(encoded()) > recipe.grpo.max_prompt_tokens:
             del history[:2]  # the oldest exchange makes room
@@ -71,12 +84,15 @@ class Conversation:
 
 def chat(
     run: RunLike,
-    prompt: str,
+    prompt: str | Mapping[str, Any],
     *,
     base: bool = False,
     checkpoint: int | str | None = None,
     temperature: float = 0.0,
     trust_remote_code: bool = False,
 ) -> Answer:
-    """One answer from the trained model, under its training system prompt; with `base`, the old one's too."""
+    """One answer from the trained model, prompted as in training; with `base`, the old one's too.
+
+    Where `data.template` names other columns, `prompt` is a row: a dict, or a JSON object.
+    """
     return Conversation(run, base, checkpoint, temperature, trust_remote_code).say(prompt)

@@ -2,17 +2,23 @@
 
 import contextlib
 import dataclasses
-import json
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
+from kit.backends import saved_files
 from kit.backends.unsloth_tables import mirror
 from kit.data.chat import ChatFormat
-from kit.report.handover import SYSTEM_PROMPT_FILE, model_card, modelfile
+from kit.recipe import Recipe
+from kit.report.framing import Framing, redaction_warning
+from kit.report.handover import SYSTEM_PROMPT_FILE, model_card
+from kit.report.modelfile import modelfile
+from kit.report.snippet import snippet
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
+from kit.support.hub import model_json
 from kit.support.worker import Worker
 from kit.workflow.run import RunLike, recorded_recipe
 
@@ -54,7 +60,8 @@ def export(
     GGUF needs llama.cpp: a folder of it in `llama_cpp`, or `install_llama_cpp` to let Unsloth install it.
     """
     folder, out = RunFolder.open(run), Path(out).expanduser().resolve()
-    model, weights, info = recorded_recipe(folder, trust_remote_code).model, folder.weights(checkpoint), folder.info()
+    recipe, weights, info = recorded_recipe(folder, trust_remote_code), folder.weights(checkpoint), folder.info()
+    model = recipe.model
     if format not in FORMATS:
         raise UsageError(f"There is no format {format!r}. {did_you_mean(format, FORMATS)}")
     if format != "gguf" and (quantization or llama_cpp or install_llama_cpp):
@@ -69,6 +76,9 @@ def export(
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     options = info["recipe"]["grpo"].get("chat_template_kwargs")
     chat = dataclasses.replace(ChatFormat.load(base, model.revision, options), template=info["chat_template"])
+    framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
+    if warning := redaction_warning(info):
+        print(f"Warning: {warning}", file=sys.stderr)
     out.parent.mkdir(parents=True, exist_ok=True)
 
     with contextlib.closing(Worker("kit.backends.export_worker")) as worker, files.replacing(out) as partial:
@@ -83,8 +93,7 @@ def export(
             worker.call("tokenizer", base=base, out=str(place), template=chat.template, source=source)
         check = None
         if format == "adapter":
-            for name in ("adapter_config.json", "adapter_model.safetensors"):
-                shutil.copyfile(weights / name, staged / name)
+            _copy_adapter(weights, staged, model.revision)
         else:
             check = worker.call(
                 "merged",
@@ -94,7 +103,7 @@ def export(
                 probe=_probe(folder, chat),
                 source=source,
             )
-            _stop_where_training_did(staged, chat)
+        saved_files.finish(staged, generation)
         if format == "gguf":
             name, quantizer = f"model.{quantization}.gguf", None if quantization in _CONVERTED else tools[1]
             worker.call(
@@ -107,10 +116,13 @@ def export(
                 quantizer=quantizer,
             )
             files.remove(staged)
-            files.write_text(partial / "Modelfile", modelfile(name, info, chat))
+            files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, framing))
         files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
         results = folder.evaluation() if checkpoint is None else None
-        files.write_text(partial / "README.md", model_card(info, base, format, chat, results, check))
+        is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
+        quantise = format == "adapter" and model.bits == 4 and not is_quantised
+        code = snippet(info, format, chat, framing, generation, quantise)
+        files.write_text(partial / "README.md", model_card(info, base, format, framing, code, results, check))
     if push:
         _upload(out, push, public)
     return out
@@ -124,12 +136,20 @@ def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     return [chat.encode(first["prompt"])[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
 
 
-def _stop_where_training_did(folder: Path, chat: ChatFormat) -> None:
-    file = folder / "generation_config.json"
-    if file.exists():
-        files.write_json(
-            file, json.loads(file.read_bytes()) | {"eos_token_id": chat.stop_ids, "_from_model_config": False}
-        )
+def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:
+    config, own = (model_json(base, name, recipe.model.revision) for name in ("config.json", "generation_config.json"))
+    settings = {"decoder_start_token_id": config.get("decoder_start_token_id")} | (own or config)
+    generation = saved_files.generation_config(settings, chat.stop_ids, chat.is_encoder_decoder)
+    if penalty := recipe.grpo.passed_through.get("repetition_penalty"):
+        generation["repetition_penalty"] = float(penalty)
+    return generation
+
+
+def _copy_adapter(weights: Path, out: Path, revision: str | None) -> None:
+    """PEFT loads the revision of the base that the adapter names, and otherwise the newest."""
+    shutil.copyfile(weights / "adapter_model.safetensors", out / "adapter_model.safetensors")
+    config = files.read_json(weights / "adapter_config.json")
+    files.write_json(out / "adapter_config.json", config | {"revision": revision})
 
 
 def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: bool) -> list[str | None] | None:

@@ -1,0 +1,115 @@
+"""The code in a model card: plain transformers, prompting and decoding as training did."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kit.data.chat import ChatFormat
+from kit.report.framing import PROMPT, Framing
+
+_MARK = "\0"
+_FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+
+
+def snippet(
+    info: dict[str, Any], format: str, chat: ChatFormat, framing: Framing, generation: dict[str, Any], quantise: bool
+) -> str:
+    """`generation` is the export's generation_config.json. With `quantise`, the base is loaded in 4 bits."""
+    parts = [
+        _loading(info, format == "adapter", chat, quantise),
+        _prompting(info, chat, framing),
+        _decoding(info, chat, generation),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _loading(info: dict[str, Any], is_adapter: bool, chat: ChatFormat, quantise: bool) -> Iterator[str]:
+    kind = "Seq2SeqLM" if chat.is_encoder_decoder else "CausalLM"
+    loader = f"AutoPeftModelFor{kind}" if is_adapter else f"AutoModelFor{kind}"
+    trust = ", trust_remote_code=True" if info["recipe"]["model"]["trust_remote_code"] else ""
+    precision = info["device"]["precision"]
+    # A merged model is float16 where bfloat16 would round its update away.
+    dtype = precision if is_adapter or precision == "float32" else "auto"
+    options = f', dtype="{dtype}"{trust}'
+    imports = ["AutoTokenizer", "GenerationConfig"] if is_adapter else [loader, "AutoTokenizer"]
+    if quantise:
+        imports.insert(1, "BitsAndBytesConfig")
+        options += ", quantization_config=four_bits"
+
+    if _prints_the_date(chat):
+        yield "from datetime import datetime\n"
+    if is_adapter:
+        yield f"from peft import {loader}"
+    yield f"from transformers import {', '.join(imports)}\n"
+    yield 'folder = "."  # where this export is'
+    yield f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"
+    if quantise:
+        yield f"four_bits = {_FOUR_BITS}"
+    yield f"model = {loader}.from_pretrained(folder{options})"
+    if is_adapter:
+        yield "# An adapter is loaded with its base model's stop tokens and sampling; these are training's."
+        yield "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)"
+
+
+def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iterator[str]:
+    if framing.prompt_names:
+        yield 'question = "..."'
+    if framing.columns:
+        yield "columns = {" + ", ".join(f'{_literal(name)}: "..."' for name in framing.columns) + "}"
+    codes = {name: f"str(columns[{_literal(name)}])" for name in framing.columns} | {PROMPT: "question"}
+    marks = {name: f"{_MARK}{name}{_MARK}" for name in codes}
+    messages = framing.messages([{"role": "user", "content": framing.turn(marks)}])
+    if framing.system and not chat.has_system_role:
+        system, first, *rest = messages
+        messages = [{"role": first["role"], "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+    yield "messages = ["
+    for message in messages:
+        pieces = message["content"].split(_MARK) if message is messages[-1] else [message["content"]]
+        terms = [codes[piece] if i % 2 else _literal(piece) for i, piece in enumerate(pieces) if piece]
+        yield f'    {{"role": "{message["role"]}", "content": {" + ".join(terms) or _literal("")}}},'
+    yield "]"
+
+    options = ""
+    if variables := info["recipe"]["grpo"].get("chat_template_kwargs"):
+        options += f", **{_literal(variables)}"
+    if _prints_the_date(chat):
+        options += f', strftime_now=datetime.fromisoformat("{chat.now.isoformat(timespec="seconds")}").strftime'
+    yield f"text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False{options})"
+    bos = chat.variables["bos_token"]
+    if bos and chat.render(messages).startswith(2 * bos):
+        yield "text = text.removeprefix(tokenizer.bos_token)  # the template writes it twice"
+    options = f"add_special_tokens={chat.is_encoder_decoder}, return_token_type_ids=False"
+    yield f'inputs = tokenizer(text, {options}, return_tensors="pt").to(model.device)'
+
+
+def _decoding(info: dict[str, Any], chat: ChatFormat, generation: dict[str, Any]) -> Iterator[str]:
+    grpo = info["recipe"]["grpo"]
+    # BART's decoder is given its second token too, which `generate` counts as a new one.
+    forced = int(generation.get("forced_bos_token_id") is not None)
+    yield f"start = {1 + forced}" if chat.is_encoder_decoder else 'start = inputs["input_ids"].shape[1]'
+    yield "hidden = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}"
+    yield "hidden |= set(model.generation_config.eos_token_id)"
+    if tags := [i for i, token in chat.added_tokens.items() if token.special and chat.decode([i]) != chat.decode([])]:
+        yield f"hidden -= {set(tags)}  # tags that belong to the reply"
+    yield "\n\ndef text_of(ids):"
+    yield "    shown = [i for i in ids[0, start:].tolist() if i not in hidden]"
+    yield "    return tokenizer.decode(shown, clean_up_tokenization_spaces=False)\n\n"
+    options = f"do_sample=False, max_new_tokens={grpo['max_new_tokens'] + forced}"
+    if stops := grpo.get("stop"):
+        # Not `stop_strings`, which also matches a string that begins in the prompt.
+        yield "def has_stopped(ids, scores, **_):"
+        yield f"    return any(stop in text_of(ids) for stop in {_literal(stops)})\n\n"
+        options += ", stopping_criteria=[has_stopped]"
+    opening = f"{_literal(chat.opening)} + " if chat.opening else ""
+    yield f"reply = {opening}text_of(model.generate(**inputs, {options}))"
+    yield "print(reply)"
+
+
+def _prints_the_date(chat: ChatFormat) -> bool:
+    return "strftime_now" in chat.template
+
+
+def _literal(value: Any) -> str:
+    """Python for the value, on one line and with nothing in it that looks like the end of a code block."""
+    code = repr(value).replace("```", r"\x60\x60\x60")
+    return f'"{code[1:-1]}"' if isinstance(value, str) and '"' not in value else code
