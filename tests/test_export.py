@@ -1,3 +1,7 @@
+import contextlib
+import dataclasses
+import functools
+import io
 import json
 import os
 import re
@@ -10,6 +14,8 @@ import pytest
 
 import kit
 from kit.backends import export_worker
+from kit.data.chat import ChatFormat
+from tests import tiny
 
 PLAIN = """
 import sys, peft, torch, transformers
@@ -42,8 +48,6 @@ def in_process(monkeypatch):
 
 
 def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, trained, model):
-    from kit.data.chat import ChatFormat
-
     for format in ("adapter", "merged"):
         assert cli("export", trained.path, "--format", format, "--out", format).code == 0
         card = Path(format, "README.md").read_text()
@@ -55,19 +59,130 @@ def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, t
     assert cli("export", trained.path, "--out", "merged").code == 2
 
 
-@pytest.mark.torch
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("t5", {}), ("bart", {"model.lora": None}), ("model", {"model.bits": 4})]
+AWKWARD = 'Say "it\'s" {x} {{y}} ```\\n``` \\boxed{N} """\n\\'
+# It shows its arguments, opens a tag for the model, and has no system role.
+STRICT = (
+    "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ mood }}{{ strftime_now('%Y') }}"
+    + tiny.CHATML
+    + "{% if add_generation_prompt %}<think>{% endif %}"
 )
-def test_other_runs_merge_and_their_cards_code_runs(recipe, request, in_process, monkeypatch, kind, changes):
+FRAMED = {
+    "data.source": [
+        {"question": row["prompt"], "context": f"page {i}", "choices": ["a", "b"], "tied": False}
+        for i, row in enumerate(tiny.ROWS)
+    ],
+    "data.template": AWKWARD + " {context}: {question} ({choices[1]})",
+    "data.system": AWKWARD + "!",
+    "data.example": (AWKWARD + "?", AWKWARD + "."),
+    "grpo.max_prompt_tokens": 400,
+}
+
+
+def run_the_card(folder, question="5 + 1", **columns):
+    """The card's code as a user would run it, with only its blanks filled in."""
+    code = re.search(r"(?s)```python\n(.*?)```", Path(folder, "README.md").read_text())[1]
+    code = code.replace('folder = "."', f"folder = {str(folder)!r}")
+    code = code.replace('question = "..."', f"question = {question!r}")
+    for name, value in columns.items():
+        code = code.replace(f'"{name}": "..."', f"{name!r}: {value!r}")
+    scope, printed = {}, io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        exec(code, scope)
+    return scope, printed.getvalue().removesuffix("\n")
+
+
+def with_habits(source):
+    """A copy of the model whose generation_config.json asks for much that training never did."""
+    folder = Path(shutil.copytree(source, "base")).resolve()
+    habits = {"do_sample": True, "temperature": 5.0, "num_beams": 3, "repetition_penalty": 9.0, "eos_token_id": 0}
+    habits |= {
+        "min_length": 500,
+        "no_repeat_ngram_size": 1,
+        "forced_eos_token_id": 2,
+        "suppress_tokens": [*range(5, 99)],
+    }
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | habits | {"_from_model_config": False}))
+    return str(folder)
+
+
+@pytest.mark.torch
+@pytest.mark.usefixtures("no_charts", "in_process")
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("model", {}),
+        ("model", {"model.chat_template": STRICT, "grpo.chat_template_kwargs": {"mood": AWKWARD}}),
+        ("model", {"grpo.repetition_penalty": 1.5, "grpo.stop": [*"abcdefghijklm", "\\", '"', "```"]}),
+        ("t5", {}),
+        ("bart", {"model.lora": None}),
+    ],
+)
+def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, recipe, request, kind, changes):
+    base = with_habits(request.getfixturevalue(kind))
+    run = kit.train(recipe.replace(FRAMED | {"model.name": base} | changes), "run", check=False)
+    held_out, recorded = tiny.lines(run, "held_out")[0], tiny.lines(run, "replies/after")[0]["text"]
+    awkward = {"question": AWKWARD + "{context}", "context": "{question}" + AWKWARD, "choices": ["", AWKWARD]}
+    answer = json.loads(cli("chat", "run", "--prompt", json.dumps(awkward), "--json").out)["text"]
+    assert kit.chat(run, held_out | {"prompt": None}).text == recorded
+    chat = dataclasses.replace(
+        ChatFormat.load(base, None, changes.get("grpo.chat_template_kwargs")),
+        template=json.loads(Path("run/run.json").read_text())["chat_template"],
+    )
+    for format in ["merged"] if "model.lora" in changes else ["adapter", "merged"]:
+        out = kit.export(run, format, format=format)
+        for row, expected in [(awkward, answer), (held_out, recorded)]:
+            columns = {"context": row["context"], "choices[1]": row["choices"][1]}
+            scope, printed = run_the_card(out, row["question"], **columns)
+            assert printed == expected
+        assert scope["inputs"]["input_ids"].tolist() == [chat.encode(held_out["prompt"])]
+    refused = cli("chat", "run", "--prompt", "5 + 1")
+    assert refused.code == 2 and "also needs context, choices[1]" in refused.err
+
+
+@pytest.mark.torch
+@pytest.mark.usefixtures("no_charts", "in_process")
+def test_a_4_bit_run_keeps_its_base_as_an_adapter_and_merges_into_16_bits(recipe):
     from safetensors.torch import load_file
 
-    run = kit.train(recipe.replace({"model.name": request.getfixturevalue(kind)} | changes), "run", check=False)
-    monkeypatch.chdir(kit.export(run, "out", format="merged"))
-    assert {value.element_size() for value in load_file("model.safetensors").values()} == {2}
-    scope = {}
-    exec(re.search(r"(?s)```python\n(.*?)```", Path("README.md").read_text())[1], scope)
+    run = kit.train(recipe.replace({"model.bits": 4}), "run", check=False)
+    scope, printed = run_the_card(kit.export(run, "adapter"))
+    assert scope["model"].is_loaded_in_4bit and printed == kit.chat(run, "5 + 1").text
+    scope, _ = run_the_card(kit.export(run, "merged", format="merged"))
+    assert {value.element_size() for value in load_file("merged/model.safetensors").values()} == {2}
     assert "quantization_config" not in scope["model"].config.to_dict()
+
+
+@pytest.mark.torch
+@pytest.mark.usefixtures("no_charts", "in_process")
+def test_saved_weights_hold_the_stop_tokens_and_the_template_and_follow_the_umask(recipe, model, request, monkeypatch):
+    monkeypatch.setenv("EOS_TOKEN", "<|im_end|>")  # it is named like a key
+    request.addfinalizer(functools.partial(os.umask, os.umask(0o027)))
+    changes = {"model.name": with_habits(model), "data.system": "End with <|im_end|>", "grpo.steps": 2}
+    run = kit.train(recipe.replace(changes), "run", check=False)
+    exports = [kit.export(run, format, format=format) for format in ("adapter", "merged")]
+    for folder in [Path("run/adapter"), *exports]:
+        generation = json.loads((folder / "generation_config.json").read_text())
+        assert generation == {"bos_token_id": 3, "pad_token_id": 2, "eos_token_id": [2, 0], "do_sample": False}
+        assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o640}
+    for folder in exports:
+        assert (folder / "chat_template.jinja").read_text() == tiny.CHATML
+        assert (folder / "system_prompt.txt").read_text() == "End with <|im_end|>"
+        assert "redacted" not in (folder / "README.md").read_text()
+
+
+@pytest.mark.torch
+def test_a_run_of_the_release_exports_and_what_it_redacted_is_said(cli, in_process):
+    fixture = Path(__file__).parent / "fixtures/run-format-1-stopped"
+    shutil.copytree(fixture / "run", "run")
+    shutil.copytree(fixture / "model", "fixtures/tiny-llama")
+    for format in ("adapter", "merged"):
+        result = cli("export", "run", "--checkpoint", "last", "--format", format, "--out", format)
+        assert result.code == 0 and "Warning" not in result.err
+        assert run_the_card(format)[1] == kit.chat("run", "5 + 1", checkpoint="last").text
+    Path("run/run.json").write_text(Path("run/run.json").read_text().replace("<|im_end|>", "[redacted]"))
+    assert "[redacted] in chat_template" in cli("export", "run", "--checkpoint", "last", "--out", "out").err
+    assert "**Warning.**" in Path("out/README.md").read_text()
 
 
 def test_a_merge_that_lost_the_adapter_is_caught(trained, in_process, monkeypatch):
@@ -111,7 +226,7 @@ def test_gguf_up_to_the_converter(trained, in_process, monkeypatch):
         path.name for path in out.iterdir()
     }
     modelfile = (out / "Modelfile").read_text()
-    assert modelfile.startswith('FROM ./model.q5_k_m.gguf\nTEMPLATE """<|im_start|>system\n{{ .System }}<|im_end|>')
+    assert modelfile.startswith('FROM ./model.q5_k_m.gguf\nTEMPLATE """<|im_start|>system\n{{ $.System }}<|im_end|>')
     assert 'SYSTEM """Be brief."""' in modelfile and 'PARAMETER stop """<|im_end|>"""' in modelfile
 
 
@@ -148,19 +263,6 @@ def test_reading_a_run_executes_none_of_it(cli, trained, in_process):
 
 
 def test_chat_keeps_a_conversation(cli, trained, monkeypatch):
-    import io
-
     monkeypatch.setattr(sys, "stdin", io.StringIO("1\n\n1\n"))
     first, second = map(json.loads, cli("chat", trained.path, "--json").out.splitlines())
     assert first["text"] == kit.chat(trained, "1").text != second["text"]
-
-
-@pytest.mark.parametrize(("wrap", "start"), [(None, "<s><|im_start|>"), ("<s> $A", "<|im_start|>")])
-def test_the_modelfile_leaves_out_only_a_bos_that_ollama_adds(tmp_path, wrap, start):
-    from kit.data.chat import ChatFormat
-    from kit.report.handover import modelfile
-    from tests import tiny
-
-    chat = ChatFormat.load(tiny.tokenizer(tmp_path / "model", "{{ bos_token }}" + tiny.CHATML, wrap=wrap))
-    text = modelfile("m.gguf", {"system_prompt": 'Say """hi"', "recipe": {"grpo": {"max_new_tokens": 8}}}, chat)
-    assert f'TEMPLATE """{start}system' in text and 'SYSTEM """Say " ""hi" """' in text

@@ -66,7 +66,9 @@ def _go(text: str) -> str:
             return fields[found]
         return found if found not in '{"' and _is_kept(found) else f'{{{{ "\\U{ord(found):08x}" }}}}'
 
-    return re.sub("|".join([*fields, r"\{(?=[{\0]|\Z)", r'"(?=""|\Z)', r"[^ -~]"]), spelt, text)
+    quote, unusual = r'"(?=""|\Z)', r"[^ -~\n\t]"
+    brace = rf"\{{(?=\{{|\Z|{quote}|{unusual})"  # one that would touch another
+    return re.sub("|".join([*fields, brace, quote, unusual]), spelt, text)
 
 
 def _can_quote(text: str) -> bool:
