@@ -8,6 +8,13 @@ from kit.report.framing import PROMPT, Framing
 
 _MARK = "\0"
 _FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+_SPELL = """
+
+def spell(ids):  # as they read after other text: at the start of one, some tokenizers drop a space
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    return tokenizer.decode(lead + ids, clean_up_tokenization_spaces=False)[len(tokenizer.decode(lead)) :]
+
+"""
 
 
 def snippet(
@@ -87,22 +94,21 @@ def _decoding(info: dict[str, Any], chat: ChatFormat, generation: dict[str, Any]
     # BART's decoder is given its second token too, which `generate` counts as a new one.
     forced = int(generation.get("forced_bos_token_id") is not None)
     yield f"start = {1 + forced}" if chat.is_encoder_decoder else 'start = inputs["input_ids"].shape[1]'
-    yield "hidden = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}"
-    yield "hidden |= set(model.generation_config.eos_token_id)"
-    if tags := [i for i, token in chat.added_tokens.items() if token.special and chat.decode([i]) != chat.decode([])]:
-        yield f"hidden -= {set(tags)}  # tags that belong to the reply"
-    yield "\n\ndef text_of(ids):"
-    yield "    shown = [i for i in ids[0, start:].tolist() if i not in hidden]"
-    yield "    return tokenizer.decode(shown, clean_up_tokenization_spaces=False)\n\n"
-    options = f"do_sample=False, max_new_tokens={grpo['max_new_tokens'] + forced}"
-    if stops := grpo.get("stop"):
+    stops, options = grpo.get("stop"), f"do_sample=False, max_new_tokens={grpo['max_new_tokens'] + forced}"
+    if stops or chat.opening:
+        yield _SPELL
+    if stops:
         # Not `stop_strings`, which also matches a string that begins in the prompt.
         yield "def has_stopped(ids, scores, **_):"
-        yield f"    return any(stop in text_of(ids) for stop in {_literal(stops)})\n\n"
+        yield f"    return any(stop in spell(ids[0, start:].tolist()) for stop in {_literal(stops)})\n\n"
         options += ", stopping_criteria=[has_stopped]"
-    opening = f"{_literal(chat.opening)} + " if chat.opening else ""
-    yield f"reply = {opening}text_of(model.generate(**inputs, {options}))"
-    yield "print(reply)"
+    yield f"output = model.generate(**inputs, {options})[0, start:].tolist()"
+    unwritten = [i for i in sorted({*chat.added_tokens, *chat.stop_ids}) if chat.decode([i, i]) == chat.opening]
+    yield f"reply = [i for i in output if i not in {unwritten}]  # without its end and padding"
+    if chat.opening:
+        yield f"print({_literal(chat.opening)} + spell(reply))  # the chat template opened this tag"
+    else:
+        yield "print(tokenizer.decode(reply, clean_up_tokenization_spaces=False))"
 
 
 def _prints_the_date(chat: ChatFormat) -> bool:
