@@ -15,6 +15,7 @@ import pytest
 import kit
 from kit.backends import export_worker
 from kit.data.chat import ChatFormat
+from kit.runs.folder import RunFolder
 from tests import tiny
 
 PLAIN = """
@@ -62,7 +63,7 @@ def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, t
 AWKWARD = 'Say "it\'s" {x} {{y}} ```\\n``` \\boxed{N} """\n\\'
 # It shows its arguments, opens a tag for the model, and has no system role.
 STRICT = (
-    "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ mood }}{{ strftime_now('%Y') }}"
+    "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ mood }}{{ strftime_now('%M%S') }}"
     + tiny.CHATML
     + "{% if add_generation_prompt %}<think>{% endif %}"
 )
@@ -125,10 +126,8 @@ def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, re
     awkward = {"question": AWKWARD + "{context}", "context": "{question}" + AWKWARD, "choices": ["", AWKWARD]}
     answer = json.loads(cli("chat", "run", "--prompt", json.dumps(awkward), "--json").out)["text"]
     assert kit.chat(run, held_out | {"prompt": None}).text == recorded
-    chat = dataclasses.replace(
-        ChatFormat.load(base, None, changes.get("grpo.chat_template_kwargs")),
-        template=json.loads(Path("run/run.json").read_text())["chat_template"],
-    )
+    chat = ChatFormat.load(base, None, changes.get("grpo.chat_template_kwargs"), changes.get("model.chat_template"))
+    chat = dataclasses.replace(chat, now=RunFolder("run").template_time())
     for format in ["merged"] if "model.lora" in changes else ["adapter", "merged"]:
         out = kit.export(run, format, format=format)
         for row, expected in [(awkward, answer), (held_out, recorded)]:
@@ -136,6 +135,8 @@ def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, re
             scope, printed = run_the_card(out, row["question"], **columns)
             assert printed == expected
         assert scope["inputs"]["input_ids"].tolist() == [chat.encode(held_out["prompt"])]
+    if stops := changes.get("grpo.stop"):
+        assert printed.endswith(tuple(stops)) and len(scope["output"]) < 8
     refused = cli("chat", "run", "--prompt", "5 + 1")
     assert refused.code == 2 and "also needs context, choices[1]" in refused.err
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kit.data.chat import ChatFormat
 from kit.report.framing import Framing, redaction_warning
+from kit.report.handover import model_card
 from kit.report.modelfile import modelfile
 from kit.runs import files
 from kit.runs.folder import RunFolder
@@ -63,6 +64,14 @@ def test_only_a_record_that_was_redacted_gets_a_warning():
     assert "in system_prompt and recipe.data.example" in redaction_warning(record("[redacted]", example=["[redacted]"]))
     assert not redaction_warning(record("Write [redacted] for names.", edition=2))
     assert not redaction_warning(record("Be brief."))
+
+
+def test_a_card_hides_passwords_and_folders_but_alters_no_prompt():
+    info = record("/no_think", template="/a/b {prompt}", source="https://me:hunter22@example.org/rows.csv")
+    info["recipe"]["data"] |= {"system": "/no_think", "held_out_source": ["/home/me/test.csv"]}
+    card = model_card(info | {"device": {"name": "cpu"}}, "a/b", "merged", Framing("/no_think"), "", None, None)
+    assert "hunter22" not in card and "data.held_out_source = ['test.csv']" in card
+    assert "data.system = '/no_think'" in card and "data.template = '/a/b {prompt}'" in card
 
 
 def as_ollama_renders(text, turns):

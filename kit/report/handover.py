@@ -8,10 +8,11 @@ from typing import Any
 from kit.evaluation.results import Evaluation
 from kit.report.framing import Framing, redaction_warning
 from kit.runs.snapshot import flatten
-from kit.support.text import printable
+from kit.support.text import printable, redact
 
 SYSTEM_PROMPT_FILE = "system_prompt.txt"
-_TEXTS = {"data.template", "data.example", "grpo.stop"}  # never paths, even when they start with a slash
+# The model's own text, which is shown as it is even where it looks like a path or a key.
+_TEXTS = ("data.template", "data.example", "grpo.stop", "grpo.chat_template_kwargs")
 
 
 def model_card(
@@ -60,19 +61,21 @@ def model_card(
         parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
     if info["system_prompt"]:
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
-    settings = [
-        f"{path} = {value if path in _TEXTS or value == framing.system else _shareable(value)!r}"
-        for path, value in flatten(recipe)
-        if value is not None and path != "file"
-    ]
+    settings = []
+    for path, value in flatten(recipe):
+        is_text = path.startswith(_TEXTS) or value in (framing.system, info["chat_template"])
+        if value is not None and path != "file":
+            settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
 
 
 def _shareable(value: Any) -> Any:
-    """A card may be published, so it names local files without their folders."""
+    """A card may be published, so it names local files without their folders, and URLs without their passwords."""
     if isinstance(value, list):
         return [_shareable(inner) for inner in value]
-    return Path(value).name if isinstance(value, str) and re.fullmatch(r"/[^\n]+", value) else value
+    if not isinstance(value, str):
+        return value
+    return Path(value).name if re.fullmatch(r"/[^\n]+", value) else redact(value)
 
 
 def _cell(text: str) -> str:

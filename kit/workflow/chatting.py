@@ -5,7 +5,7 @@ import json
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kit.core.protocols import Decoding, Request
@@ -45,6 +45,7 @@ class Conversation:
             model = load_base_of(folder, self._recipe)
             self._policy, self._sampler = model.policy, model.sampler
             self._policy.load(weights)
+        self._chat = replace(self._policy.chat, now=folder.template_time())
         self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
     def say(self, prompt: str | Mapping[str, Any]) -> Answer:
@@ -67,7 +68,7 @@ class Conversation:
         return {PROMPT: prompt}
 
     def _reply(self, history: Messages, turn: dict[str, str]) -> str:
-        recipe, chat = self._recipe, self._policy.chat
+        recipe, chat = self._recipe, self._chat
         if chat.is_encoder_decoder:
             history.clear()
 
@@ -78,8 +79,9 @@ class Conversation:
             del history[:2]  # the oldest exchange makes room
         ids, decoding = encoded(), Decoding.of(recipe.grpo, recipe.eval.temperature)
         (sample,) = self._sampler.sample([Request(ids, decoding.max_new_tokens)], decoding, secrets.randbits(32))
-        history += [turn, {"role": "assistant", "content": chat.decode(sample.ids)}]
-        return history[-1]["content"]
+        reply = chat.decode(sample.ids)
+        history += [turn, chat.as_message(reply)]
+        return reply
 
 
 def chat(

@@ -75,7 +75,8 @@ def export(
     base = mirror(trained_on, 16) if format != "adapter" and trained_on.lower().endswith("bnb-4bit") else trained_on
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     options = info["recipe"]["grpo"].get("chat_template_kwargs")
-    chat = dataclasses.replace(ChatFormat.load(base, model.revision, options), template=info["chat_template"])
+    chat = ChatFormat.load(base, model.revision, options, info["chat_template"])
+    chat = dataclasses.replace(chat, now=folder.template_time())
     framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
     if warning := redaction_warning(info):
         print(f"Warning: {warning}", file=sys.stderr)
