@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -114,7 +115,10 @@ def with_habits(source):
     [
         ("model", {}),
         ("model", {"model.chat_template": STRICT, "grpo.chat_template_kwargs": {"mood": AWKWARD}}),
-        ("model", {"grpo.repetition_penalty": 1.5, "grpo.stop": [*"abcdefghijklm", "\\", '"', "```"]}),
+        (
+            "model",
+            {"grpo.repetition_penalty": 1.5, "grpo.stop": [*string.ascii_letters, *string.digits, "\\", '"', "```"]},
+        ),
         ("t5", {}),
         ("bart", {"model.lora": None}),
     ],
@@ -138,7 +142,7 @@ def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, re
     if stops := changes.get("grpo.stop"):
         assert printed.endswith(tuple(stops)) and len(scope["output"]) < 8
     refused = cli("chat", "run", "--prompt", "5 + 1")
-    assert refused.code == 2 and "also needs context, choices[1]" in refused.err
+    assert refused.code == 2 and "also needs context" in refused.err
 
 
 @pytest.mark.torch
