@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,21 @@ def test_a_changed_bound_value_is_a_changed_reward(recipe, make):
     with pytest.raises(kit.KitError, match=r"rewards\.\w+\.values\."):
         train(recipe, {"rewards": [make(2)], "grpo.steps": 4})
     assert len(train(recipe, {"rewards": [make(1)], "grpo.steps": 4}).metrics) == 4
+
+
+def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script, monkeypatch):
+    class Tomorrow(datetime):
+        now = classmethod(lambda cls, zone=None: datetime.now(zone) + timedelta(days=1))
+
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b') }}" + tiny.CHATML)
+    recipe = recipe.replace({"model.chat_template": Path("dated.jinja")})
+    run = train(recipe)
+    for module in ("training", "opening"):
+        monkeypatch.setattr(f"kit.workflow.{module}.datetime", Tomorrow)
+    train(recipe, {"grpo.steps": 4})
+    Path("dated.jinja").unlink()
+    kit.evaluate(run, data=[{"prompt": "new", "tied": False}])
+    assert len({tuple(request.token_ids[:6]) for call in script.requests for request in call}) == 1
 
 
 def test_a_rewards_own_state_and_a_renewed_key_are_no_change(recipe):

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kit.data.jinja import template_text
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.frozen import Part
+from kit.recipe.locations import recorded
 from kit.rewards.definition import bound_values, describe
 from kit.runs.files import to_json
 from kit.support.text import is_redacted, redact, shorten
@@ -17,7 +19,7 @@ _MAY_CHANGE = {
     "file", "data.source", "data.system", "data.encoding", "warm_start.data.source", "model.device",
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
-    "eval.every", "data.held_out_source",
+    "eval.every", "data.held_out_source", "data.map", "warm_start.data.map",
 }  # fmt: skip
 _STATE = "(changes as the run goes)"
 _PARTS: dict[str, type[Part]] = {
@@ -32,6 +34,7 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
         record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
+    record["model"]["chat_template"] = template_text(recipe.model.chat_template)
     record["rewards"] = {name: _reward(function, weight) for name, function, weight in recipe.rewards}
     return json.loads(to_json(record))
 
@@ -88,9 +91,11 @@ def _reward(function: RewardFunction, weight: float) -> dict[str, Any]:
 
 
 def _data(data: Data) -> dict[str, Any]:
-    source = _absolute(data.source) if isinstance(data.source, str) else None  # None: rows made in Python
-    held_out = _absolute(data.held_out_source) if isinstance(data.held_out_source, str) else None
-    code = {"source": source, "held_out_source": held_out, "map": data.map and redact(describe(data.map))}
+    code = {
+        "source": recorded(data.source),
+        "held_out_source": recorded(data.held_out_source),
+        "map": data.map and redact(describe(data.map)),
+    }
     return data.model_dump(exclude=set(code)) | code
 
 

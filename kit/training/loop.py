@@ -62,7 +62,7 @@ def supervised_steps(
 
         groups = []
         for row in itertools.islice(rows, batch_size):
-            ids = chat.encode_reply(row[REPLY])
+            ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
             episode = Episode(chat.encode(row["prompt"]), advantage=1.0)
             groups.append(Group(row, [episode.with_model_turn(ids, [0.0] * len(ids), row[REPLY]).ended("finished")]))
 

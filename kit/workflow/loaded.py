@@ -51,4 +51,5 @@ def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     settings = plan.recipe
     if recipe.model.chat_template in (None, info["recipe"]["model"].get("chat_template")):
         settings = settings.replace({"model.chat_template": info["chat_template"]})
-    return load_model(plan, chat_format(settings, plan.backend.repository(plan.recipe.model)))
+    chat = chat_format(settings, plan.backend.repository(plan.recipe.model))
+    return load_model(plan, dataclasses.replace(chat, now=run.template_time()))

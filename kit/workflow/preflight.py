@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 from kit.backends.unsloth_tables import mirror
@@ -37,10 +38,12 @@ class Prepared:
         return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
 
 
-def prepare(plan: Plan) -> Prepared:
+def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
+    """`now` is the time that the chat template is told, where that is not the present."""
     recipe = plan.recipe
     require_few_and_short(recipe.grpo.stop)
     chat = chat_format(recipe, plan.backend.repository(recipe.model))
+    chat = replace(chat, now=now or chat.now)
     prompts = Prompts(recipe, chat)
     require_columns(recipe.rewards, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
@@ -54,10 +57,8 @@ def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
 
 
 def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
-    options, template = (
-        recipe.grpo.passed_through.get("chat_template_kwargs"),
-        template_text(recipe.model.chat_template),
-    )
+    options = recipe.grpo.passed_through.get("chat_template_kwargs")
+    template = template_text(recipe.model.chat_template)
     chat = ChatFormat.load(repository, recipe.model.revision, options, template)
     return _usable(replace(chat, hides_markers=recipe.data.edition == 1), recipe.model)
 

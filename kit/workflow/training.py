@@ -61,9 +61,9 @@ def train_from_command(
             run = opening.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
-        recipe, _now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
+        recipe, now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
         record = snapshot(recipe)  # before any reward is called, and changes its own state
-        prepared = prepare(plan_to_run(recipe))
+        prepared = prepare(plan_to_run(recipe), now)
         notes = _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         if not held.enter_context(run.locked()):
