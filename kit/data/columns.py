@@ -1,8 +1,11 @@
 """Which column holds the prompt, and which the gold."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+from kit.core.episodes import Row
+from kit.data import template
+from kit.data.choices import choice_columns
 from kit.recipe import Data
 from kit.support.errors import UsageError
 
@@ -16,11 +19,21 @@ _ANSWERS = [
     ("answer", "solution", "final_answer", "ground_truth", "gold", "target", "reference", "highlights", "summary"),
     ("output", "response", "completion", "label"),
 ]
+# Tried in order, when no line has a match.
+_RARER_PROMPTS = ("question_stem", "ctx", "goal", "sentence", "inputs")
+_RARER_ANSWERS = (
+    "reward_model.ground_truth", "answers.text", "answers", "golden_answers", "correct_answer", "expected_answer",
+    "answerkey", "answer_key", "targets",
+)  # fmt: skip
+_CHOICE_ANSWERS = ("answer_idx", "answer_index", "answer_letter", "correct_option", "correct", "cop")
 TOKEN_COLUMNS = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})  # they spell the answer
 
 
 class Columns(NamedTuple):
-    prompt: str
+    """Each is a column's name, or a dotted path into one."""
+
+    prompt: str | None
+    """None only in a file of completions."""
     answer: str | None
 
 
@@ -29,31 +42,69 @@ def expected_names(data: Data) -> set[str]:
     return chosen | {name for line in _PROMPTS + _ANSWERS for name in line}
 
 
-def find_columns(data: Data, present: Sequence[str]) -> Columns:
+def column_names(sample: Sequence[Row]) -> list[str]:
+    """Rows that spell one column in different letter cases still mean one column; one row's two are two."""
+    first = [name.lower() for name in sample[0]]
+    later = {name.lower(): name for row in sample for name in row if name.lower() not in first}
+    return [*sample[0], *later.values()]
+
+
+def find_columns(data: Data, sample: Sequence[Row]) -> Columns:
+    present = column_names(sample)
     if data.prompt:
-        prompt = named(data.prompt, present, "data.prompt")
+        prompt = path_named(data.prompt, sample, "data.prompt")
     else:
-        others = [name for name in present if name.lower() != str(data.answer).lower()]
-        found = _guess("prompt", _PROMPTS, others)
+        found = _guess_prompt(sample, [name for name in present if name.lower() != str(data.answer).lower()])
         if found is None:
             raise UsageError(f"No column looks like the prompt. Set data.prompt to one of: {_listed(present)}.")
         prompt = found
     if data.answer is None:
-        return Columns(prompt, _guess("answer", _ANSWERS, [name for name in present if name != prompt]))
-    answer = named(data.answer, present, "data.answer") if data.answer else None
+        return Columns(prompt, _guess_answer(data, sample, [name for name in present if name != prompt]))
+    answer = path_named(data.answer, sample, "data.answer") if data.answer else None
     if answer == prompt:
         raise UsageError(f"data.prompt and data.answer are both {prompt!r}, which would give the answer away.")
     return Columns(prompt, answer)
 
 
-def optional_columns(data: Data, present: Sequence[str]) -> tuple[str | None, str | None]:
+def optional_columns(data: Data, sample: Sequence[Row]) -> Columns:
     """The prompt's and the gold's columns in a file of completions, which need have neither."""
+    present = column_names(sample)
+    prompt = first_of(["prompt", data.prompt or "prompt"], sample) or _guess_prompt(sample, present)
+    chosen = data.answer or "answer"
+    answer = first_of([chosen, "answer"] if "." in chosen else ["answer", chosen], sample)
+    return Columns(prompt, answer or _guess_answer(data, sample, [name for name in present if name != prompt]))
 
-    def find(role: str, chosen: str | bool | None, usual: Sequence[Sequence[str]]) -> str | None:
-        by_name = {name.lower(): name for name in present}
-        return by_name.get(role) or by_name.get(str(chosen).lower()) or _guess(role, usual, present)
 
-    return find("prompt", data.prompt, _PROMPTS), find("answer", data.answer, _ANSWERS)
+def first_of(paths: Iterable[str], sample: Sequence[Row]) -> str | None:
+    """The first of these columns or dotted paths that the rows have, as they spell it."""
+    spelt = {name.lower(): name for name in column_names(sample)}
+    for path in paths:
+        if any(template.lookup(row, path) is not template.MISSING for row in sample):
+            return spelt.get(path.lower(), path)
+    return None
+
+
+def cell(row: Row, path: str | None) -> Any:
+    value = template.lookup(row, path) if path else None
+    return None if value is template.MISSING else value
+
+
+def overlap(path: str, other: str) -> bool:
+    """Whether one is the other, or lies inside it."""
+    ours, theirs = template.steps(path), template.steps(other)
+    if len(ours) == len(theirs) == 1:  # a row may have both `Answer` and `answer`
+        return path == other
+    return all(a.lower() == b.lower() for a, b in zip(ours, theirs, strict=False))
+
+
+def path_named(name: str, sample: Sequence[Row], field: str) -> str:
+    present = column_names(sample)
+    if len(template.steps(name)) > 1 and (path := first_of([name], sample)):
+        return path
+    inner = [
+        f"{column}.{key}" for column, value in sample[0].items() if isinstance(value, dict) for key in list(value)[:10]
+    ]
+    return named(name, [*present, *inner], field)
 
 
 def named(name: str, present: Sequence[str], field: str) -> str:
@@ -61,6 +112,24 @@ def named(name: str, present: Sequence[str], field: str) -> str:
     if len(matches) != 1:
         raise UsageError(f"{field} names the column {name!r}, but the data has: {_listed(present)}.")
     return matches[0]
+
+
+def _guess_prompt(sample: Sequence[Row], present: Sequence[str]) -> str | None:
+    if {"instruction", "input"} <= {name.lower() for name in present}:  # Alpaca: the two are one prompt
+        present = [name for name in present if name.lower() != "input"]
+    found = _guess("prompt", _PROMPTS, present)
+    if found is None:
+        return first_of(_RARER_PROMPTS, sample)
+    return first_of([f"{found}.stem"], sample) or found
+
+
+def _guess_answer(data: Data, sample: Sequence[Row], present: Sequence[str]) -> str | None:
+    found = _guess("answer", _ANSWERS, present)
+    if found or data.edition == 1:
+        return found
+    rarer = [*_RARER_ANSWERS, *(_CHOICE_ANSWERS if choice_columns(sample, present) else ())]
+    shown = [path.lower() for path in [*template.paths(data.template or ""), data.prompt or "prompt"]]
+    return first_of([name for name in rarer if not any(overlap(name, path) for path in shown)], sample)
 
 
 def _guess(role: str, usual: Sequence[Sequence[str]], present: Sequence[str]) -> str | None:

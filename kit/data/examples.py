@@ -4,9 +4,9 @@ import re
 
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
-from kit.data.columns import named
-from kit.data.prompts import Dropped
+from kit.data.columns import cell, path_named
 from kit.data.splits import Prompts
+from kit.data.turns import Dropped
 from kit.recipe import Recipe
 from kit.rewards.answers import final_gold
 from kit.support.errors import UsageError
@@ -22,8 +22,8 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
     assert stage
 
     def add_reply(row: Row) -> Row:
-        column = named(stage.working, [name for name in row if name != "prompt"], "warm_start.working")
-        reply = str(row[column] or "").strip()
+        column = path_named(stage.working, [{k: v for k, v in row.items() if k != "prompt"}], "warm_start.working")
+        reply = str(cell(row, column) or "").strip()
         if not reply:
             raise Dropped("no worked solution")
         if layout:
@@ -35,10 +35,19 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
                 raise Dropped("worked solution holds the layout's tags")
         if chat.count([reply])[0] >= recipe.grpo.max_new_tokens:
             raise Dropped("worked reply longer than grpo.max_new_tokens")
-        return row | {REPLY: reply}
+        return _unstarted(row) | {REPLY: reply}
 
-    data = (stage.data or recipe.data).replace(held_out=0, held_out_split=None)
+    data = stage.data or recipe.data
+    edition = min(data.edition, recipe.data.edition)
+    data = data.replace(held_out=0, held_out_split=None, held_out_source=None, edition=edition)
+    avoid = [_unstarted(row) for row in held_out]
     try:
-        return Prompts(recipe, chat, data, avoid=held_out, avoided_as=HELD_OUT, finish=add_reply)
+        return Prompts(recipe, chat, data, avoid=avoid, avoided_as=HELD_OUT, finish=add_reply)
     except UsageError as error:
         raise UsageError(f"Warm start: {error}") from error
+
+
+def _unstarted(row: Row) -> Row:
+    """A worked reply is whole, so it does not follow the start of another."""
+    is_started = row["prompt"][-1]["role"] == "assistant"
+    return row | {"prompt": row["prompt"][:-1]} if is_started else row

@@ -5,30 +5,17 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jinja2 import TemplateError
 
 from kit.core.episodes import Row
-from kit.data import textfile
+from kit.data import template, textfile
 from kit.data.chat import ChatFormat, Messages
-from kit.data.columns import TOKEN_COLUMNS, find_columns, named
+from kit.data.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
+from kit.data.questions import Question, Reader
+from kit.data.turns import MEDIA, Dropped, has_media
 from kit.recipe import Data, Recipe
-from kit.rewards.answers import final_gold
-from kit.rewards.calling import built_ins
-from kit.rewards.reward import content_of
 from kit.support.errors import UsageError
-
-_ROLES = {
-    "system": "system", "developer": "system", "user": "user", "human": "user",
-    "assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant",
-}  # fmt: skip
-_PLACEHOLDER = re.compile(r"\{(\w[\w ]*)\}")
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)")
-
-
-class Dropped(Exception):
-    """A row that cannot be used, and the reason under which it is counted."""
 
 
 def system_prompt(recipe: Recipe) -> str:
@@ -55,124 +42,86 @@ def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messag
 
 
 def identity(messages: Messages) -> str:
-    """What makes two prompts the same, whatever their case, spacing or system prompt."""
-    text = " ".join(turn["content"] for turn in messages if turn["role"] != "system")
+    """What makes two prompts' turns the same, whatever their case or spacing. The system prompt is left out."""
+    said = []
+    for turn in messages:
+        if turn["role"] != "system":
+            calls = [call["function"] for call in turn.get("tool_calls", [])]
+            said += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
+    return _normal(" ".join(said))
+
+
+def own_system(messages: Messages, system: str) -> str:
+    """The part of a prompt's system message that came with its row, given the recipe's part."""
+    whole = "".join(turn["content"] for turn in messages if turn["role"] == "system")
+    return _normal(whole.removesuffix(system))
+
+
+def _normal(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 class PromptMaker:
-    def __init__(self, recipe: Recipe, data: Data, chat: ChatFormat, present: Sequence[str]) -> None:
+    def __init__(self, recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader) -> None:
         self._data = data
         self._chat = chat
+        self._reader = reader
         self._limit = recipe.grpo.max_prompt_tokens
         self._system = system_prompt(recipe)
         self._example = recipe.data.example
-        self._columns = find_columns(data, present)
-        needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
-        self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
-        self._fillers = self._template_columns(present)
+        self.fillers = self._template_columns()
         self.shortened = 0
 
     def __call__(self, source: Row) -> Row:
         """The row to train on: `prompt`, `answer` if there is a gold, and the source's other columns."""
-        turns = turns_of(_cell(source, self._columns.prompt))
-        reply = None
-        while turns and turns[-1]["role"] == "assistant":  # the reply is never part of the prompt
-            reply = turns.pop()["content"]
-        if not turns or turns[-1]["role"] != "user" or not turns[-1]["content"]:
+        reader = self._reader
+        if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
+            raise Dropped(MEDIA)
+        question = reader.question(source)
+        if not question.is_asked:
             raise Dropped("empty prompt")
         row = {name: value for name, value in source.items() if name not in TOKEN_COLUMNS and name != "answer"}
-        gold = _cell(source, self._columns.answer) if self._columns.answer else reply
-        if self._data.answer is not False and (self._columns.answer or reply is not None):
-            row["answer"] = self._usable(gold)
-            if row["answer"] != gold and self._columns.answer == "answer":
-                row.setdefault("solution", gold)
-        elif self._needs_gold and not isinstance(_cell(source, self._columns.prompt), str):
-            raise Dropped("no gold")
-        return row | {"prompt": self._fitted(turns, source)}
+        return row | reader.for_rewards(source, question) | {"prompt": self._fitted(question, source)}
 
-    def _usable(self, gold: Any) -> Any:
-        if isinstance(gold, str):
-            gold = _clean(gold)
-        is_blank = gold is None or gold != gold or gold in ("", []) or _SPREADSHEET_ERROR.fullmatch(str(gold))
-        if is_blank and self._needs_gold:
-            raise Dropped("no gold")
-        if not self._needs_final:
-            return gold
-        final = final_gold(gold)
-        if final is None:
-            raise Dropped("gold has no final answer")
-        return final if isinstance(gold, str) else gold
-
-    def _fitted(self, turns: Messages, source: Row) -> Messages:
-        question = whole = turns[-1]["content"]
-        while question:
-            last = {"role": "user", "content": self._fill(question, source)}
-            messages = frame([*turns[:-1], last], self._system, self._example)
+    def _fitted(self, question: Question, source: Row) -> Messages:
+        text = question.text
+        while text:
+            messages = frame(question.worded(self._fill(text, source)), self._system, self._example)
             try:
                 excess = self._chat.count([self._chat.render(messages)])[0] - self._limit
             except TemplateError as error:
                 raise Dropped(f"chat template refuses it: {error}") from None
             if excess <= 0:
-                self.shortened += question != whole
+                self.shortened += text != question.text
                 return messages
-            question = self._chat.cut(question, excess).rstrip() if self._data.shorten else ""
+            text = self._chat.cut(text, excess).rstrip() if self._data.shorten else ""
         raise Dropped("prompt too long")
 
-    def _fill(self, question: str, source: Row) -> str:
-        def value(match: re.Match[str]) -> str:
-            column = self._fillers.get(match[1])
-            if column is None:
-                return match[0]  # braces that name no column, as in \boxed{N}, are text
-            cell = question if column == self._columns.prompt else source.get(column)
-            return "" if cell is None else str(cell)
+    def _fill(self, text: str, source: Row) -> str:
+        if not self._data.template:
+            return text
+        values: Row = {path: f"{{{path}}}" for path in template.paths(self._data.template)}
+        for path, column in self.fillers.items():
+            value = source.get(column) if self._data.edition == 1 else cell(source, column)
+            values[path] = text if column == self._reader.columns.prompt else value
+        return template.fill(self._data.template, values)
 
-        return _PLACEHOLDER.sub(value, self._data.template) if self._data.template else question
-
-    def _template_columns(self, present: Sequence[str]) -> dict[str, str]:
-        template = self._data.template
-        if not template:
+    def _template_columns(self) -> dict[str, str]:
+        """The column or path behind each of the template's placeholders. Other braces are text."""
+        if not self._data.template:
             return {}
-        known = {name.lower() for name in present}
-        fillers = {
-            name: self._columns.prompt if name == "prompt" else named(name, present, "data.template")
-            for name in _PLACEHOLDER.findall(template)
-            if name == "prompt" or name.lower() in known
-        }
-        if self._columns.answer in fillers.values():
-            raise UsageError(f"data.template puts the gold, {self._columns.answer!r}, in the prompt. Take it out.")
-        if self._columns.prompt not in fillers.values():
-            raise UsageError("data.template must hold {prompt}, where each row's prompt goes.")
+        (prompt, answer), sample = self._reader.columns, self._reader.sample
+        assert prompt
+        fillers = {}
+        for path in template.paths(self._data.template):
+            is_known = first_of([path], sample) and (self._data.edition > 1 or template.steps(path) == [path])
+            if path == "prompt" or is_known:
+                fillers[path] = prompt if path == "prompt" else path_named(path, sample, "data.template")
+        for column in set(fillers.values()) - {prompt}:
+            if answer and overlap(column, answer):
+                raise UsageError(f"data.template puts the gold, {answer!r}, in the prompt. Take it out.")
+        if prompt not in fillers.values():
+            unknown = [name for name in template.names(self._data.template) if not first_of([name], sample)]
+            hint = f" No column is called {' or '.join(map(repr, unknown))}." if unknown else ""
+            raise UsageError(f"data.template must hold {{prompt}}, where each row's prompt goes.{hint}")
         return fillers
-
-
-def _cell(row: Row, column: str) -> Any:
-    if column in row:
-        return row[column]
-    return next((value for name, value in row.items() if name.lower() == column.lower()), None)
-
-
-def _clean(text: str) -> str:
-    return text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
-
-
-def turns_of(cell: Any) -> Messages:
-    if isinstance(cell, str) and re.match(r"\s*\[\s*\{\s*[\"'](?:role|from|content|value)[\"']", cell):
-        try:
-            cell = json.loads(cell)  # a chat in a CSV cell; read as text, it would show the model its reply
-        except (ValueError, RecursionError):
-            raise Dropped("messages that are not valid JSON") from None
-    if cell is None or cell != cell:
-        return []
-    if isinstance(cell, str | int | float):
-        return [{"role": "user", "content": _clean(str(cell))}]
-    try:
-        return [
-            {
-                "role": _ROLES[(turn.get("role") or turn["from"]).lower()],
-                "content": _clean(content_of({"content": turn.get("content") or turn.get("value")})),
-            }
-            for turn in cell
-        ]
-    except (AttributeError, KeyError, TypeError):
-        raise Dropped("prompt is neither text nor a chat of system, user and assistant turns") from None

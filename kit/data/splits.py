@@ -10,15 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from kit.core.episodes import Row
 from kit.data import sources
 from kit.data.chat import ChatFormat
-from kit.data.columns import expected_names
-from kit.data.prompts import Dropped, PromptMaker, identity
+from kit.data.columns import expected_names, find_columns, first_of, optional_columns
+from kit.data.doubts import doubts
+from kit.data.keys import Key, KeySet, choose
+from kit.data.prompts import PromptMaker, system_prompt
+from kit.data.questions import NO_SUCH_CHOICE, Reader
 from kit.data.store import RowStore
+from kit.data.turns import MEDIA, Dropped
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
 
 _USUAL_HELD_OUT = 128
 _USUAL_SHARE = 5  # a fifth
 _ROWS_FOR_COLUMNS = 20
+_ROWS_FOR_CHOICES = 2000
 _MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothing left
 _ALSO_HELD_OUT = "same prompt as a held-out row"
 _REMEDIES = {
@@ -26,6 +31,7 @@ _REMEDIES = {
     "no gold": "Check data.answer.",
     "gold has no final answer": "A gold is short, boxed, or ends in a #### line; for free text, use rouge().",
     "empty prompt": "Check data.prompt.",
+    MEDIA: "The model would see only the text. Take those parts out with data.map.",
     _ALSO_HELD_OUT: "Lower data.held_out.",
 }
 
@@ -49,22 +55,28 @@ class Prompts:
         self.columns: set[str] = set()
         self._recipe, self._chat, self._finish = recipe, chat, finish
         self._data = data = data or recipe.data
+        self._system = system_prompt(recipe)
+        self._reading: str | None = None
         self._store = RowStore()
         self._digest = hashlib.sha256()
 
-        usable = self._usable_rows()
+        usable = self._usable_rows(data)
         is_generated = callable(data.source) and not data.limit
         wanted = _USUAL_HELD_OUT if data.held_out is None else data.held_out
         head = max(_USUAL_SHARE * wanted, _ROWS_FOR_COLUMNS) if is_generated else None
         keys = [self._keep(row) for row in itertools.islice(usable, head)]
         self._rest = usable if len(keys) == head else None
 
-        if data.held_out_split:
-            test_keys = [self._keep(row) for row in self._usable_rows(data.held_out_split)]
-            self._held = self._choose(test_keys, len(keys), wanted)
+        avoided = [self._key(row) for row in avoid]
+        if data.held_out_source is not None or data.held_out_split:
+            test_keys = [self._keep(row) for row in self._held_out_rows(wanted)]
+            self._held = choose(test_keys, len(keys), wanted)
+            if data.held_out_source is not None:
+                avoided += test_keys  # chosen or not, so that the whole source can be scored later
+                self._check_held_out(wanted)
         else:
-            self._held = self._choose(keys, 0, self._affordable(len(set(keys))))
-        self._avoided = {self._key(row) for row in [*self.held_out, *avoid]}
+            self._held = choose(keys, 0, self._affordable(len(set(keys))))
+        self._avoided = KeySet([*map(self._key, self.held_out), *avoided])
         self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
             self.dropped[avoided_as] += repeats
@@ -109,7 +121,7 @@ class Prompts:
         rows, misses = self._rest, 0
         while misses < _MOST_DROPS_IN_A_ROW:
             misses += 1
-            for row in rows or self._usable_rows():
+            for row in rows or self._usable_rows(self._data):
                 if self._key(row) not in self._avoided:
                     misses = 0
                     yield row
@@ -118,22 +130,43 @@ class Prompts:
             rows = None
         raise UsageError("The generator now makes only held-out prompts. Vary it more, or lower data.held_out.")
 
-    def _usable_rows(self, split: str | None = None) -> Iterator[Row]:
-        rows = sources.read(self._data, expected_names(self._data), self._warn, split)
+    def _held_out_rows(self, wanted: int) -> Iterator[Row]:
+        data, source = self._data, self._data.held_out_source
+        if source is None:
+            yield from self._usable_rows(data, data.held_out_split)
+            return
+        is_same = isinstance(source, str) and isinstance(data.source, str) and source == data.source
+        config = data.config if is_same else None
+        other = data.replace(source=source, config=config, split=None, limit=None, held_out_split=None)
+        rows = self._usable_rows(other, data.held_out_split)
+        try:
+            yield from itertools.islice(rows, _USUAL_SHARE * wanted if callable(source) else None)
+        except UsageError as error:
+            raise UsageError(f"data.held_out_source: {error}") from error
+
+    def _usable_rows(self, data: Data, split: str | None = None) -> Iterator[Row]:
+        rows = sources.read(data, expected_names(data), self._warn, split)
         head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
         if not head:
             raise UsageError("The data has no rows. Check data.source.")
-        # Rows that spell one column in different letter cases still mean one column; one row's two are two.
-        first = [name.lower() for name in head[0]]
-        later = {name.lower(): name for row in head for name in row if name.lower() not in first}
-        make = PromptMaker(self._recipe, self._data, self._chat, [*head[0], *later.values()])
+        if data is not self._data:
+            data = self._for_other_columns(data, head)
+        columns = find_columns(data, head)
+        reader = Reader(self._recipe, data, columns, head, self._reading)
+        if len(reader.readings) > 1:  # more rows may settle how the golds name their choices
+            head += itertools.islice(rows, _ROWS_FOR_CHOICES)
+            reader = Reader(self._recipe, data, columns, head, self._reading)
+        self._reading = self._reading or reader.reading
+        make = PromptMaker(self._recipe, data, self._chat, reader)
+        for doubt in doubts(self._recipe, data, self._chat, reader, make.fillers):
+            self._warn(doubt)
         misses = 0
         for source in itertools.chain(head, rows):
             try:
                 row = self._finish(make(source))
             except Dropped as reason:
                 self.dropped[str(reason)] += 1
-                if (misses := misses + 1) >= _MOST_DROPS_IN_A_ROW and callable(self._data.source):
+                if (misses := misses + 1) >= _MOST_DROPS_IN_A_ROW and callable(data.source):
                     raise UsageError(f"The generator makes no usable rows: {self._losses()}") from None
             else:
                 misses = 0
@@ -141,19 +174,23 @@ class Prompts:
         if make.shortened:
             self._warn(f"{make.shortened:,} prompts were shortened to fit grpo.max_prompt_tokens.")
 
-    def _keep(self, row: Row) -> bytes:
+    def _for_other_columns(self, data: Data, head: Sequence[Row]) -> Data:
+        """A held-out source need not call its columns what the training source does."""
+        for field, name in (("prompt", data.prompt), ("answer", data.answer)):
+            if name and not first_of([name], head):
+                data = data.replace({field: None})
+                found = getattr(optional_columns(data, head), field)
+                self._warn(f"data.held_out_source has no column {name!r}, so its {field} is taken from {found!r}.")
+        return data
+
+    def _keep(self, row: Row) -> Key:
         self._store.append(row)
         self.columns.update(row)
         self._digest.update(json.dumps(row, default=lambda value: type(value).__name__).encode())
         return self._key(row)
 
-    def _key(self, row: Row) -> bytes:
-        return hashlib.blake2b(identity(row["prompt"]).encode(), digest_size=12).digest()
-
-    def _choose(self, keys: list[bytes], offset: int, count: int) -> list[int]:
-        """By hash and not by seed, so that runs on the same data are scored on the same prompts."""
-        first_with = {key: offset + i for i, key in reversed(list(enumerate(keys)))}
-        return sorted(first_with[key] for key in sorted(first_with)[:count])
+    def _key(self, row: Row) -> Key:
+        return Key.of(row, self._system, self._data.edition)
 
     def _affordable(self, distinct: int) -> int:
         asked = self._data.held_out
@@ -164,9 +201,18 @@ class Prompts:
             return usual
         return asked
 
+    def _check_held_out(self, wanted: int) -> None:
+        if wanted and not self._held:
+            raise UsageError(f"data.held_out_source has no usable row. Dropped: {self._losses()}")
+        if self._held and "answer" in self.columns and not any("answer" in row for row in self.held_out):
+            self._warn("data.held_out_source has no gold, though the training rows do. Name its column `answer`.")
+
     def _report_losses(self) -> None:
         if not self._train:
             raise UsageError(f"No row is left to train on. Dropped: {self._losses()}")
+        for reason in (MEDIA, NO_SUCH_CHOICE):
+            if self.dropped[reason]:
+                self._warn(f"{self.dropped[reason]:,} rows were dropped: {reason}.")
         # A generator that repeats a held-out prompt has lost nothing: it has more.
         lost = self.dropped.total() - (self.dropped[_ALSO_HELD_OUT] if self._rest else 0)
         if lost > len(self._train) + len(self._held):

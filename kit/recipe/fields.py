@@ -135,9 +135,12 @@ class Data(Part):
         return None if source is None else cls._readable_twice(source)
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        if "source" in changes and is_local(changes["source"]):
-            return dict.fromkeys(["config", "split", "held_out_split"])
-        return {}
+        reset = ["config", "split"] if "source" in changes and is_local(changes["source"]) else []
+        has_other = changes.get("held_out_source", self.held_out_source) is not None
+        owner = "held_out_source" if has_other else "source"  # of held_out_split
+        if owner in changes and is_local(changes[owner]):
+            reset.append("held_out_split")
+        return dict.fromkeys(reset)
 
 
 class GRPO(Part):

@@ -1,5 +1,6 @@
 """`kit score`: a recipe's rewards on completions that exist already."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data import sources
-from kit.data.columns import expected_names, named, optional_columns
-from kit.data.prompts import Dropped, turns_of
+from kit.data.columns import cell, expected_names, named, optional_columns
+from kit.data.doubts import about_golds
+from kit.data.questions import Reader
+from kit.data.turns import Dropped
 from kit.recipe import Data, Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.rewards.calling import require_columns
@@ -88,14 +91,36 @@ def _rollouts(run: RunFolder) -> Iterator[tuple[Row, str]]:
 
 
 def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[tuple[Row, str]]:
-    for row in sources.read(data, expected_names(recipe.data) | set(_TEXT_COLUMNS), lambda w: warnings.setdefault(w)):
-        present = list(row)
-        wanted = next((name for name in _TEXT_COLUMNS if name in map(str.lower, present)), _TEXT_COLUMNS[0])
-        text = row.pop(named(wanted, present, "kit score"))
-        prompt, answer = optional_columns(recipe.data, list(row))
-        try:
-            messages = turns_of(row[prompt]) if prompt else []
-        except Dropped as reason:
-            raise UsageError(f"A row cannot be scored: {reason}.") from None
-        row |= {"prompt": messages} | ({"answer": row[answer]} if answer else {})
-        yield row, "".join(map(content_of, text)) if isinstance(text, list) else "" if text is None else str(text)
+    rows = list(sources.read(data, expected_names(recipe.data) | set(_TEXT_COLUMNS), warnings.setdefault))
+    texts = [_pop_completion(row) for row in rows]
+    alike: dict[frozenset[str], list[Row]] = {}
+    for row in rows:
+        alike.setdefault(frozenset(row), []).append(row)
+    readers = {
+        names: Reader(recipe, recipe.data, optional_columns(recipe.data, sample), sample)
+        for names, sample in alike.items()
+    }
+    warnings |= {doubt: None for reader in readers.values() for doubt in about_golds(reader)}
+    for row, text in zip(rows, texts, strict=True):
+        yield _as_in_training(readers[frozenset(row)], row, text), text
+
+
+def _pop_completion(row: Row) -> str:
+    present = list(row)
+    wanted = next((name for name in _TEXT_COLUMNS if name in map(str.lower, present)), _TEXT_COLUMNS[0])
+    text = row.pop(named(wanted, present, "kit score"))
+    return "".join(map(content_of, text)) if isinstance(text, list) else "" if text is None else str(text)
+
+
+def _as_in_training(reader: Reader, row: Row, completion: str) -> Row:
+    try:
+        question = reader.question(row)
+    except Dropped as reason:
+        raise UsageError(f"A row cannot be scored: {reason}.") from None
+    if question.reply == completion.strip():  # the chat ends in the completion, which is not its own gold
+        question = question._replace(reply=None)
+    column = reader.columns.answer
+    scored = row | ({"answer": cell(row, column)} if column else {})
+    with contextlib.suppress(Dropped):  # every row is scored, and a reward abstains where the gold is of no use
+        scored |= reader.for_rewards(row, question)
+    return scored | {"prompt": question.worded(question.text)}
