@@ -75,7 +75,8 @@ def test_edition_1_is_the_release_and_edition_2_changes_only_what_it_misread(nam
 
 
 @pytest.mark.parametrize(
-    ("name", "word"), [("choices", "'options'"), ("alpaca", "'input'"), ("system column", "'system'"), ("parts", "image")]
+    ("name", "word"),
+    [("choices", "'options'"), ("alpaca", "'input'"), ("system column", "'system'"), ("parts", "image")],
 )
 def test_edition_1_says_what_it_loses(name, word):
     assert any(word in warning for warning in as_released(name, 1)[1])
@@ -194,7 +195,7 @@ def test_a_template_reaches_into_columns_but_not_to_the_gold(read):
         read([row], answer="key.glod")
 
 
-def test_tool_turns_are_kept_in_one_form(read):
+def test_tool_turns_are_kept_in_one_form(read, recipe):
     as_text = {"id": None, "function": {"name": "tide", "arguments": '{"port": "Brest"}'}}
     openai = [user("q"), assistant(None, tool_calls=[as_text]), {"role": "tool", "content": {"m": 4}}, assistant("4")]
     values = {"human": "q", "function_call": json.dumps(CALL["function"]), "observation": '{"m": 4}', "gpt": "4"}
@@ -204,7 +205,10 @@ def test_tool_turns_are_kept_in_one_form(read):
         whole, called = rows_of(prompts)
         assert whole["prompt"] == [user("q"), assistant("", tool_calls=[CALL]), {"role": "tool", "content": '{"m": 4}'}]
         assert (whole["answer"], called["answer"]) == ("4", [CALL["function"]])
-        assert "leaves out the prompts' tool calls" in prompts.warnings[0]
+        assert not prompts.warnings
+    text_only = ChatFormat("{{ messages | map(attribute='content') | join }}")
+    (warning,) = Prompts(recipe.replace(data=Data([openai])), text_only).warnings
+    assert "leaves out the prompts' tool calls" in warning
 
 
 def test_a_started_reply_is_taken_off_unless_it_is_to_be_continued(read):

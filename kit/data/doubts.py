@@ -27,7 +27,7 @@ _OF_THE_QUESTION = {
 _NOT_OF_THE_QUESTION = re.compile(
     "answer|solution|reason|rational|expla|think|thought|response|reply|output|completion|generat|chosen|rejected|"
     "target|gold|summary|highlight|reference|correct|label|feedback|critique|rubric|test|comment|note|"
-    r"license|meta|working|\b(?:cot|exp|code|id|url|type|name|len|length|count|tokens)\b"
+    r"license|meta|concept|working|\b(?:cot|exp|code|id|url|type|name|len|length|count|tokens)\b"
 )
 _IMAGES = {"image", "images", "img", "audio", "video"}
 _CHAT_MARKUP = re.compile(r"<[|｜][^<>\s]{2,30}[|｜]>|\[/?INST\]|<start_of_turn>")
@@ -139,7 +139,7 @@ def _read_by_rewards(recipe: Recipe) -> Iterator[str]:
 def _replies(data: Data, reader: Reader, asked: Asked) -> Iterator[str]:
     prompt, answer = reader.columns
     replied = [(row, question.reply) for row, question in asked if question.reply]
-    if replied and str(prompt).lower() == "prompt" and not data.continue_reply:
+    if replied and prompt.lower() == "prompt" and not data.continue_reply:
         yield (
             f"The column {prompt!r} ends in an assistant turn, which is taken off, since it may be the solution. "
             "If it is the start of a reply, set data.continue_reply=true."

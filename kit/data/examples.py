@@ -5,6 +5,7 @@ import re
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.columns import cell, path_named
+from kit.data.questions import is_many
 from kit.data.splits import Prompts
 from kit.data.turns import Dropped
 from kit.recipe import Recipe
@@ -20,6 +21,8 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
     """Prompts that each carry a reply in the recipe's layout. None of them is a held-out prompt."""
     stage, layout = recipe.warm_start, recipe.rewards.layout
     assert stage
+    data = stage.data or recipe.data
+    edition = min(data.edition, recipe.data.edition)
 
     def add_reply(row: Row) -> Row:
         column = path_named(stage.working, [{k: v for k, v in row.items() if k != "prompt"}], "warm_start.working")
@@ -27,7 +30,8 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
         if not reply:
             raise Dropped("no worked solution")
         if layout:
-            answer = final_gold(row.get("answer")) or final_gold(reply)
+            gold = row.get("answer")
+            answer = final_gold(None if edition == 1 and is_many(gold) else gold) or final_gold(reply)
             if answer is None:
                 raise Dropped("gold has no final answer")
             reply = layout.reply(_GSM8K_MARKUP.sub("", reply).strip(), answer)
@@ -37,8 +41,6 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
             raise Dropped("worked reply longer than grpo.max_new_tokens")
         return _unstarted(row) | {REPLY: reply}
 
-    data = stage.data or recipe.data
-    edition = min(data.edition, recipe.data.edition)
     data = data.replace(held_out=0, held_out_split=None, held_out_source=None, edition=edition)
     avoid = [_unstarted(row) for row in held_out]
     try:

@@ -111,7 +111,6 @@ class PromptMaker:
         if not self._data.template:
             return {}
         (prompt, answer), sample = self._reader.columns, self._reader.sample
-        assert prompt
         fillers = {}
         for path in template.paths(self._data.template):
             is_known = first_of([path], sample) and (self._data.edition > 1 or template.steps(path) == [path])

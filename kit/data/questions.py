@@ -56,8 +56,8 @@ class Reader:
         self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
 
         # A template says what the prompt holds, so nothing is added to it.
-        adds = data.edition > 1 and not data.template and columns.prompt is not None
-        is_alpaca = adds and str(columns.prompt).lower() == "instruction"
+        adds = data.edition > 1 and not data.template and bool(columns.prompt)
+        is_alpaca = adds and columns.prompt.lower() == "instruction"
         self._input = self._spare(["input"]) if is_alpaca else None
         self._history = self._spare(["history"]) if is_alpaca else None
         self._system = self._spare(["system", "system_prompt", "system_message"]) if adds else None
@@ -167,7 +167,7 @@ class Reader:
         if not self._needs_final:
             return gold
         final = final_gold(gold)
-        if final is None or (self._data.edition == 1 and _is_many(gold)):
+        if final is None or (self._data.edition == 1 and is_many(gold)):
             raise Dropped("gold has no final answer")
         return final if isinstance(gold, str) else gold
 
@@ -187,7 +187,8 @@ def _all_have(items: Any, keys: set[str]) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(i, dict) and keys <= i.keys() for i in items)
 
 
-def _is_many(gold: Any) -> bool:
+def is_many(gold: Any) -> bool:
+    """Whether a gold is a list of several, in which edition 1 finds no final answer."""
     return isinstance(gold, list | tuple) and (len(gold) != 1 or isinstance(gold[0], list | tuple))
 
 

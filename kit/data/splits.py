@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from kit.core.episodes import Row
 from kit.data import sources
 from kit.data.chat import ChatFormat
-from kit.data.columns import expected_names, find_columns, first_of, optional_columns
+from kit.data.columns import column_names, expected_names, find_columns, first_of, optional_columns
 from kit.data.doubts import doubts
 from kit.data.keys import Key, KeySet, choose
 from kit.data.prompts import PromptMaker, system_prompt
@@ -151,7 +151,7 @@ class Prompts:
             raise UsageError("The data has no rows. Check data.source.")
         if data is not self._data:
             data = self._for_other_columns(data, head)
-        columns = find_columns(data, head)
+        columns = find_columns(data, column_names(head), head)
         reader = Reader(self._recipe, data, columns, head, self._reading)
         if len(reader.readings) > 1:  # more rows may settle how the golds name their choices
             head += itertools.islice(rows, _ROWS_FOR_CHOICES)
