@@ -207,7 +207,7 @@ def test_tool_turns_are_kept_in_one_form(read, recipe):
         assert (whole["answer"], called["answer"]) == ("4", [CALL["function"]])
         assert not prompts.warnings
     text_only = ChatFormat("{{ messages | map(attribute='content') | join }}")
-    (warning,) = Prompts(recipe.replace(data=Data([openai])), text_only).warnings
+    (warning,) = Prompts(recipe.replace(data=Data([{"messages": openai}])), text_only).warnings
     assert "leaves out the prompts' tool calls" in warning
 
 
