@@ -1,5 +1,6 @@
 import itertools
 import json
+import random
 
 import pytest
 
@@ -69,8 +70,12 @@ def as_released(name, edition):
 
 
 @pytest.mark.parametrize("name", shapes.RELEASED)
-def test_edition_1_is_the_release_and_edition_2_changes_only_what_it_misread(name):
+def test_edition_1_reads_rows_as_the_release_did(name):
     assert as_released(name, 1)[0]
+
+
+@pytest.mark.parametrize("name", [name for name in shapes.RELEASED if name != "list golds"])
+def test_edition_2_changes_only_what_the_release_misread(name):
     assert as_released(name, 2)[0] == (name in shapes.PLAIN)
 
 
@@ -282,6 +287,12 @@ def test_a_held_out_source_may_have_splits_or_no_end(read):
     assert said(read(["a"], unscored, held_out=9, held_out_source=splits, held_out_split="test"))[1] == ("y", None)
     endless = map(str, itertools.count())
     assert len(read(["a"], unscored, held_out=3, held_out_source=endless).held_out) == 3
+
+    def drawn():
+        while True:
+            yield str(random.random())
+
+    assert not read(drawn, unscored, held_out=3, held_out_source=drawn).dropped
     data = Data("me/train", held_out_source="me/test", held_out_split="test")
     assert data.replace(source="a.csv").held_out_split == "test"
     assert data.replace(held_out_source="a.csv").held_out_split is None

@@ -145,11 +145,14 @@ class Prompts:
             raise UsageError(f"data.held_out_source: {error}") from error
 
     def _usable_rows(self, data: Data, split: str | None = None) -> Iterator[Row]:
-        rows = sources.read(data, expected_names(data), self._warn, split)
+        is_other = data is not self._data
+        # One generator may be both sources, and it is seeded by whether it is read as the held-out one.
+        read_as = data if is_other else data.replace(held_out_source=None)
+        rows = sources.read(read_as, expected_names(data), self._warn, split)
         head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
         if not head:
             raise UsageError("The data has no rows. Check data.source.")
-        if data is not self._data:
+        if is_other:
             data = self._for_other_columns(data, head)
         columns = find_columns(data, column_names(head), head)
         reader = Reader(self._recipe, data, columns, head, self._reading)
