@@ -21,7 +21,6 @@ pytestmark = pytest.mark.usefixtures("no_charts", "script")
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setattr(scripted.Policy, "repository", None)  # so that `kit eval` finds the model by its name
     return scripted.install(monkeypatch)
 
 
