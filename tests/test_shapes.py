@@ -103,6 +103,7 @@ def test_edition_1_says_what_it_loses(name, word):
         ASKED | {"a": "Oslo", "b": "Lima", "c": "Rome", "answer": "B"},
         ASKED | {"opa": "Oslo", "opb": "Lima", "opc": "Rome", "cop": 1},
         ASKED | {"Option 1": "Oslo", "Option 2": "Lima", "Option 3": "Rome", "answer": 2.0},
+        ASKED | {"Option A": "Oslo", "Option B": "Lima", "Option C": "Rome", "Correct Answer": "Option B"},
         {"ctx": "Capital of Peru?", "endings": CITIES, "label": "1"},
         {"prompt": LISTED, "choices": CITIES, "answer": 1},
         {
@@ -231,6 +232,7 @@ PROSE = "The lamp was lit at six, and Mo rang soon after it."
     [
         ({"context": "Mo rang."}, "'context'"),
         ({"witness": PROSE}, "'witness'"),
+        ({"code": "ring(mo)"}, "'code'"),
         ({"tools": [CALL]}, "'tools'"),
         ({"options": ["fast", "slow"]}, "'options'"),
         ({"image": {"bytes": b"\x89PNG"}}, "images"),
@@ -241,6 +243,14 @@ PROSE = "The lamp was lit at six, and Mo rang soon after it."
 def test_what_the_model_would_miss_is_named(read, columns, word):
     warnings = read([{"question": "Who rang at six?", "answer": "Mo"} | columns]).warnings
     assert [word in warning for warning in warnings] == ([True] if word else [])
+
+
+def test_columns_that_begin_late_are_read_or_named(read):
+    rows = [{"instruction": f"q{i}", "context": "", "choices": None, "output": "1"} for i in range(30)]
+    rows += [rows[0] | late for late in ({"context": "Mo rang."}, {"choices": CITIES}, {"input": "9, 2"})]
+    prompts = read(rows)
+    assert [warning.split("'")[1] for warning in prompts.warnings] == ["context", "choices"]
+    assert said(prompts)[-1] == ("q0\n\n9, 2", "1")
 
 
 def test_a_column_that_the_template_or_a_reward_uses_is_not_missed(read):

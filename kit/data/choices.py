@@ -44,7 +44,7 @@ class Choices(NamedTuple):
         if isinstance(gold, list | tuple):
             letters = [self.letter(each, reading) for each in gold]
             return None if not letters or None in letters else letters[0] if len(letters) == 1 else letters
-        mark = (final_gold(gold) or "").strip("().: ").upper()
+        mark = re.sub(r"^(?:OPTION|CHOICE)[ _]?", "", (final_gold(gold) or "").upper()).strip("().: ")
         if reading == TEXT:
             given = _text(gold)
             names, mark = self.texts, given

@@ -130,8 +130,10 @@ def _guess_answer(data: Data, sample: Sequence[Row], present: Sequence[str]) -> 
     if found or data.edition == 1:
         return found
     rarer = [*_RARER_ANSWERS, *(_CHOICE_ANSWERS if choice_columns(sample, present) else ())]
+    spelt = {name.lower().replace(" ", "_"): name for name in present}
     shown = [path.lower() for path in [*template.paths(data.template or ""), data.prompt or "prompt"]]
-    return first_of([name for name in rarer if not any(overlap(name, path) for path in shown)], sample)
+    unshown = [name for name in rarer if not any(overlap(name, path.replace(" ", "_")) for path in shown)]
+    return first_of([spelt.get(name, name) for name in unshown], sample)
 
 
 def _guess(role: str, usual: Sequence[Sequence[str]], present: Sequence[str]) -> str | None:

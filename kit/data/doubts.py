@@ -1,8 +1,9 @@
 """Signs in a source's first rows that it is not read as it was meant. They are guesses, so they only warn."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,7 +14,8 @@ from kit.data.chat import ChatFormat
 from kit.data.choices import choice_columns
 from kit.data.columns import cell, column_names, first_of
 from kit.data.questions import Question, Reader
-from kit.data.turns import has_media, plain
+from kit.data.textfile import Warn
+from kit.data.turns import Dropped, has_media, plain
 from kit.recipe import Data, Recipe
 from kit.rewards.calling import columns_needed, parts_of
 from kit.rewards.reward import Reward
@@ -40,7 +42,7 @@ def doubts(recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers
     asked = [(row, question) for row, question in reader.questions() if question.is_asked]
     yield from about_golds(reader)
     yield from _unfilled(data, reader, fillers)
-    yield from _unshown(recipe, reader, fillers, asked)
+    yield from _unshown(recipe, reader, fillers, asked, column_names(reader.sample))
     yield from _replies(data, reader, asked)
     yield from _lost_calls(chat, asked)
     if data.edition == 1 and any(has_media(cell(row, reader.columns.prompt)) for row, _ in asked):
@@ -50,6 +52,20 @@ def doubts(recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers
             f"Prompts hold {marks[0]!r}, so a chat template seems to be on them already, and the model's goes on top. "
             "Give the plain text or the messages, with data.prompt or data.map."
         )
+
+
+def watched(
+    recipe: Recipe, reader: Reader, fillers: Mapping[str, str], rows: Iterable[Row], warn: Warn
+) -> Iterator[Row]:
+    """The rows after the sample. A column that was empty or absent there is judged by its first value."""
+    judged = {name for row in reader.sample for name, value in row.items() if any(_strings(value))}
+    for row in rows:
+        if new := [name for name, value in row.items() if name not in judged and any(_strings(value))]:
+            judged.update(new)
+            with contextlib.suppress(Dropped):
+                for doubt in _unshown(recipe, reader, fillers, [(row, reader.question(row))], new):
+                    warn(doubt)
+        yield row
 
 
 def about_golds(reader: Reader) -> Iterator[str]:
@@ -70,25 +86,27 @@ def _unfilled(data: Data, reader: Reader, fillers: Mapping[str, str]) -> Iterato
             )
 
 
-def _unshown(recipe: Recipe, reader: Reader, fillers: Mapping[str, str], asked: Asked) -> Iterator[str]:
-    present = column_names(reader.sample)
+def _unshown(
+    recipe: Recipe, reader: Reader, fillers: Mapping[str, str], asked: Asked, present: list[str]
+) -> Iterator[str]:
     paths = [*filter(None, reader.columns), *fillers.values()]
     used = {*paths, *(template.steps(path)[0] for path in paths), *_read_by_rewards(recipe)}
-    choices = choice_columns(reader.sample, present)
+    choices = choice_columns([row for row, _ in asked], present)
     if reader.reading:
-        used.update(choices)
+        used.update(reader.choice_columns)
+    of_the_question = _OF_THE_QUESTION | ({"code"} if reader.columns.answer else set())  # or it is the solution
     unused = [name for name in present if name.lower() not in {each.lower() for each in used}]
     lost = []
     for name in unused:
         texts = [text for row, question in asked if (text := _missing_text(cell(row, name), question))]
         words = re.sub(r"[\W\d_]+", " ", name.lower())
-        if not texts or _NOT_OF_THE_QUESTION.search(words):
+        if not texts or (name.lower() not in of_the_question and _NOT_OF_THE_QUESTION.search(words)):
             continue
         is_prose = 2 * sum(map(_is_prose, texts)) > len(asked)
         is_text = any(isinstance(cell(row, name), str) for row, _ in asked)
         if _IMAGES & set(words.split()):
             yield f"The column {name!r} seems to hold images or other media, and the model sees only text."
-        elif _OF_THE_QUESTION & set(words.split()) or (is_text and (is_prose or name in choices)):
+        elif of_the_question & set(words.split()) or (is_text and (is_prose or name in choices)):
             lost.append(name)
     if lost:
         suggestion = "".join(f"{{{name}}}\\n\\n" for name in lost) + "{prompt}"

@@ -104,7 +104,7 @@ class Reader:
                 yield source, self.question(source)
 
     def _spare(self, names: Sequence[str]) -> str | None:
-        found = first_of(names, self.sample)
+        found = first_of(names, self.sample) or names[0]  # it may come only in later rows
         return None if found in self.columns else found
 
     def _choices(self, source: Row) -> Choices | None:

@@ -11,7 +11,7 @@ from kit.core.episodes import Row
 from kit.data import sources
 from kit.data.chat import ChatFormat
 from kit.data.columns import column_names, expected_names, find_columns, first_of, optional_columns
-from kit.data.doubts import doubts
+from kit.data.doubts import doubts, watched
 from kit.data.keys import Key, KeySet, choose
 from kit.data.prompts import PromptMaker, system_prompt
 from kit.data.questions import NO_SUCH_CHOICE, Reader
@@ -164,7 +164,7 @@ class Prompts:
         for doubt in doubts(self._recipe, data, self._chat, reader, make.fillers):
             self._warn(doubt)
         misses = 0
-        for source in itertools.chain(head, rows):
+        for source in itertools.chain(head, watched(self._recipe, reader, make.fillers, rows, self._warn)):
             try:
                 row = self._finish(make(source))
             except Dropped as reason:
