@@ -78,6 +78,7 @@ def read(source, warnings=None, **fields):
     ("a.jsonl", "\n" + JSONL.replace("\n", "\r\n\r\n")),
     ("a.jsonl", json.dumps(RECORDS, indent=2)),
     ("a.json", JSONL),
+    ("a.jsonl", f"```jsonl\n// Three rows\n{JSONL}```\n"),
     ("a.jsonl.gz", JSONL),
     ("a.TSV.gz", SEMICOLONS.replace(";", "\t")),
     ("a.json", json.dumps(RECORDS)),
@@ -160,7 +161,8 @@ def test_what_cannot_be_read_names_the_cause(look, name, content, message):
 
 
 @pytest.mark.parametrize(("text", "encodings"), [
-    ("½ + ¼", ["cp1252"]), ("£5 “now” – ÀÉÎ", ["cp1252"]), ("Да", []), ("∑∫√≤≥→", []), ("x" + "😊" * 40_000, []),
+    ("½ + ¼", ["cp1252"]), ("£5 “now” – ÀÉÎ", ["cp1252"]), ("Да", []), ("ÀÉÎ" * 40, []), ("a stray \0 in a sentence", []),
+    ("∑∫√≤≥→", []), ("x" * 301 + "😊" * 40_000, []),
 ], ids=lambda value: str(value)[:9])  # fmt: skip
 def test_text_that_does_not_look_like_prose_is_decoded_wherever_it_comes(text, encodings):
     for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *encodings]:
@@ -221,14 +223,16 @@ def test_a_folder_of_tables_keeps_its_text_its_splits_and_its_configs():
 
     warnings = []
     assert answers(warnings) == golds and "extra.csv" in warnings[0]
+    saved("set [1]/A.CSV", table)
+    assert read("set [1]") == read("quiz")
     assert answers(split="train[50%:]+test") == ["3.10", "null", "01"]
     with pytest.raises(kit.KitError, match=r"no split 'tets'. Did you mean 'test'"):
         answers(split="tets")
     configs = "- config_name: a\n  data_files: train.csv\n- config_name: b\n  data_files: test.csv.gz\n"
-    configs += "- config_name: c\n  data_files: extra.csv\n  skiprows: 1\n  column_names: [answer, other]\n"
+    configs += "- config_name: c\n  data_files: extra.csv\n  skiprows: 1\n  column_names: [question, answer]\n"
     saved("quiz/README.md", f"---\nconfigs:\n{configs}---\n")
     assert answers(config="b") == ["01"]
-    assert answers(config="c") == ["q0", "q1", "q2", "q3"]
+    assert answers(config="c") == golds
     assert answers(config="a", edition=1) == [7, None, 3.1, None]
 
 
@@ -240,7 +244,9 @@ def test_a_workbook_gives_text_from_the_sheet_with_the_table():
     assert rows == [{"Question": "q", "Answer": a} for a in ["007", "18", "0.3", "0.0000001", "TRUE", "2026-01-02"]]
     assert "not 'notes'" in warnings[0] and "dates" in warnings[1]
     assert read("a.xlsx", config="notes") == [{"Read me": "first"}]
-    assert read(".") == rows
+    workbook("test.xlsx", quiz=[["prompt"], ["held out"]])
+    Path("train.xlsx").write_bytes(Path("a.xlsx").read_bytes())
+    assert (read("."), read(".", split="test")) == (rows, [{"prompt": "held out"}])
     with pytest.raises(kit.KitError, match="Did you mean 'quiz'"):
         read("a.xlsx", config="quizz")
 

@@ -13,7 +13,7 @@ from kit.data.textfile import ROW_LIMIT, Warn, too_long
 from kit.recipe.locations import suffix_of
 from kit.support.errors import UsageError
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=."?\s*')
 _COMMA_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+),\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -27,7 +27,7 @@ def delimited_rows(
     if not any(line.strip() for line in head):
         return
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))
-    delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + _DELIMITERS
+    delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + DELIMITERS
     if edition == 1:
         start, delimiter = _likeliest_line(head, delimiters, expected)
     else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from kit.data.delimited import DELIMITERS
 from kit.data.hub_datasets import dataset_rows, is_saved
 from kit.data.textfile import Warn
 from kit.recipe.locations import matches, suffix_of
@@ -16,36 +17,47 @@ from kit.support.text import shorten
 
 ReadFiles = Callable[[Sequence[str]], Iterator[Any]]
 _READ_AS_FILES = {".csv", ".tsv", ".jsonl", ".ndjson"}
-_NOT_ABOUT_PARSING = {"name", "version", "data_dir", "data_files", "description", "sep"}
+_NOT_ABOUT_PARSING = {"name", "version", "data_dir", "data_files", "description"}
 
 
 def folder_rows(folder: Path, config: str | None, split: str, read: ReadFiles, warn: Warn) -> Iterator[Any]:
     import datasets
+    from datasets.data_files import DataFilesDict, get_data_patterns
 
     if is_saved(folder):
         return dataset_rows(str(folder), config, split, None)
-    is_plain = not (folder / "README.md").exists()
-    present = matches(str(Path(glob.escape(str(folder.resolve())), "**", "*"))) if is_plain else []
-    if present and {suffix_of(file) for file in present} == {".xlsx"} and (config, split) == (None, "train"):
-        return read(present)
+    root = str(folder.resolve())
+    pattern = glob.escape(root)
+    present = matches(f"{pattern}/**/*")
+    suffixes = {suffix_of(file) for file in present}
+    is_plain = not config and not (folder / "README.md").exists()
     try:
-        builder = datasets.load_dataset_builder(str(folder), config)
+        if suffixes == {".xlsx"} or (is_plain and suffixes in ({".csv"}, {".tsv"})):  # no builder takes .xlsx or .CSV
+            builder, found = None, DataFilesDict.from_patterns(get_data_patterns(pattern), pattern)
+            found = {name: [file for file in files if file in present] for name, files in found.items()}
+        else:
+            builder = datasets.load_dataset_builder(root, config)
+            found = builder.config.data_files or {}
     except Exception as error:
         raise hub.explain(error, "dataset", str(folder)) from error
-    files = {str(name): [str(file) for file in part] for name, part in (builder.config.data_files or {}).items()}
-    used = list(itertools.chain(*files.values()))
-    if not used or not {suffix_of(file) for file in used} <= _READ_AS_FILES or _says_how_to_parse(builder):
-        return dataset_rows(str(folder), config, split, None)
-    if unused := {Path(file).resolve() for file in present} - {Path(file).resolve() for file in used}:
-        names = shorten(", ".join(sorted(file.name for file in unused)), 200)
-        warn(f"{folder.name} holds files that are in no split and were not read: {names}. A list or a glob reads any.")
-    return _split_rows(folder, files, split, read)
+    splits = {str(name): list(files) for name, files in found.items()}
+    used = {file for files in splits.values() for file in files}
+    if builder and (not {suffix_of(file) for file in used} <= _READ_AS_FILES or _says_how_to_parse(builder)):
+        is_silent_on_gaps = builder.name == "csv" and builder.config.na_values is None
+        options = {"keep_default_na": False, "na_values": [""]} if is_silent_on_gaps else {}
+        return dataset_rows(str(folder), config, split, None, **options)
+    if (unused := set(present) - used) and is_plain:
+        names = shorten(", ".join(sorted(Path(file).name for file in unused)), 200)
+        warn(f"{folder} holds files that are in no split and were not read: {names}. A list or a glob reads any.")
+    return _split_rows(folder, splits, split, read)
 
 
 def _says_how_to_parse(builder: Any) -> bool:
     """Whether the repository's README gives the columns' types, or options such as their names."""
     usual = type(builder.config)()
     options = {field.name for field in dataclasses.fields(usual)} - _NOT_ABOUT_PARSING
+    if getattr(builder.config, "sep", ",") in list(DELIMITERS):
+        options.discard("sep")
     return bool(builder.info.features) or any(getattr(builder.config, name) != getattr(usual, name) for name in options)
 
 

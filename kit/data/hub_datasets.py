@@ -12,8 +12,8 @@ from kit.support import hub
 from kit.support.environment import cache_folder
 
 
-def dataset_rows(name: str, config: str | None, split: str, limit: int | None) -> Iterator[Any]:
-    """Where only a split's first rows are wanted, only they are downloaded."""
+def dataset_rows(name: str, config: str | None, split: str, limit: int | None, **options: Any) -> Iterator[Any]:
+    """Where only a split's first rows are wanted, only they are downloaded. `options` are a folder's builder's."""
     import datasets
 
     try:
@@ -24,7 +24,7 @@ def dataset_rows(name: str, config: str | None, split: str, limit: int | None) -
         counts = [int(count) for count in (leading and leading[2], limit) if count]
         if leading and counts and not Path(name).exists():
             return iter(_first_rows(name, config, leading[1], min(counts)))
-        return iter(datasets.load_dataset(name, config, split=split))
+        return iter(datasets.load_dataset(name, config, split=split, **options))
     except Exception as error:
         raise hub.explain(error, "dataset", name) from error
 

@@ -13,7 +13,7 @@ from kit.support.errors import UsageError
 
 NESTING_LIMIT = 32
 _DOCUMENT_LIMIT = 1 << 30  # one JSON document is read whole
-_SPACE = re.compile(r"[\s,]*")
+_SPACE = re.compile(r"(?:[\s,]|```\w*|//.*)*+")  # between values: also a chat's code fence, or a comment
 _ARRAY = re.compile(r'\s*\[\s*\{(?!\s*"(?:role|from)")')  # a line's list of messages is one row
 
 

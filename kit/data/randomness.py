@@ -36,6 +36,14 @@ class OwnRandomness:
                 generators[name][1](state)
 
 
+def _numpy_state() -> Any:
+    state: Any = np.random.get_state()
+    if isinstance(state, dict):  # the user has set another bit generator
+        return state
+    name, key, *rest = state
+    return name, key.tolist(), *rest  # NumPy takes a list back several times faster than its own array
+
+
 def _states() -> dict[str, Any]:
     return {name: get_state() for name, (get_state, _, _) in _generators().items()}
 
@@ -44,7 +52,7 @@ def _generators() -> dict[str, tuple[Any, Any, Any]]:
     """How to get, set and seed each. torch may be imported at any time, and is not imported here."""
     found: dict[str, tuple[Any, Any, Any]] = {
         "random": (random.getstate, random.setstate, random.seed),
-        "numpy": (np.random.get_state, np.random.set_state, np.random.seed),
+        "numpy": (_numpy_state, np.random.set_state, np.random.seed),
     }
     if torch := getattr(sys.modules.get("torch"), "default_generator", None):
         found["torch"] = (torch.get_state, torch.set_state, torch.manual_seed)

@@ -2,8 +2,7 @@
 
 import math
 
-_UNICODE = ("utf_8", "utf_16", "utf_32")
-_UNMARKED = ("utf_16_le", "utf_16_be")
+_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 
 
 def encoding_of(sample: bytes, *code_pages: str) -> str:
@@ -12,9 +11,11 @@ def encoding_of(sample: bytes, *code_pages: str) -> str:
         return "utf_8"
     from charset_normalizer import from_bytes
 
-    # The library ranks by how much the result looks like prose, and formulas or a few words do not. So it may
-    # reject no encoding for its looks, sees UTF-16 only where there are zero bytes, and cannot outrank UTF-8.
-    allowed = ["utf_16", "utf_32", *_UNMARKED] if 0 in sample[:256] else [*_UNICODE, *code_pages]
-    found = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    fitting = [name for match in found for name in match.could_be_from_charset]
-    return "utf_8" if "utf_8" in fitting or not fitting else fitting[0]
+    # The library judges by how much the result looks like prose, which formulas and single words do not. So it
+    # only says which encodings fit: UTF-8 then comes first, and the right byte order is the one that gives ASCII.
+    start = sample[:4096]
+    allowed = _WIDE if start.count(0) > len(start) / 20 else ["utf_8", "utf_16", *code_pages]
+    fitting = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    if not fitting or any("utf_8" in match.could_be_from_charset for match in fitting):
+        return "utf_8"
+    return max(fitting, key=lambda match: len(str(match).encode("ascii", "ignore"))).encoding
