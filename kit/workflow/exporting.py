@@ -20,6 +20,7 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
 from kit.support.hub import model_json
 from kit.support.worker import Worker
+from kit.workflow.preflight import chat_format
 from kit.workflow.run import RunLike, recorded_recipe
 
 FORMATS = ("adapter", "merged", "gguf")
@@ -71,15 +72,14 @@ def export(
     if out.is_file() or any(out.glob("*")):
         raise UsageError(f"{out} is not empty. Give --out a new or empty folder.")
 
+    if warning := redaction_warning(info):
+        print(f"Warning: {warning}", file=sys.stderr)
     trained_on = info.get("loaded_repository") or model.name
     base = mirror(trained_on, 16) if format != "adapter" and trained_on.lower().endswith("bnb-4bit") else trained_on
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-    options = info["recipe"]["grpo"].get("chat_template_kwargs")
-    chat = ChatFormat.load(base, model.revision, options, info["chat_template"])
+    chat = chat_format(recipe.replace({"model.chat_template": info["chat_template"]}), base)
     chat = dataclasses.replace(chat, now=folder.template_time())
     framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
-    if warning := redaction_warning(info):
-        print(f"Warning: {warning}", file=sys.stderr)
     out.parent.mkdir(parents=True, exist_ok=True)
 
     with contextlib.closing(Worker("kit.backends.export_worker")) as worker, files.replacing(out) as partial:
