@@ -142,7 +142,7 @@ def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, re
     if stops := changes.get("grpo.stop"):
         assert printed.endswith(tuple(stops)) and len(scope["output"]) < 8
     refused = cli("chat", "run", "--prompt", "5 + 1")
-    assert refused.code == 2 and "also needs context" in refused.err
+    assert refused.code == 2 and "also needs context, choices[1]" in refused.err
 
 
 @pytest.mark.torch

@@ -5,7 +5,7 @@ import json
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from kit.core.protocols import Decoding, Request
@@ -45,7 +45,6 @@ class Conversation:
             model = load_base_of(folder, self._recipe)
             self._policy, self._sampler = model.policy, model.sampler
             self._policy.load(weights)
-        self._chat = replace(self._policy.chat, now=folder.template_time())
         self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
     def say(self, prompt: str | Mapping[str, Any]) -> Answer:
@@ -68,7 +67,7 @@ class Conversation:
         return {PROMPT: prompt}
 
     def _reply(self, history: Messages, turn: dict[str, str]) -> str:
-        recipe, chat = self._recipe, self._chat
+        recipe, chat = self._recipe, self._policy.chat
         if chat.is_encoder_decoder:
             history.clear()
 
