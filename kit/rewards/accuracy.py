@@ -2,13 +2,16 @@
 
 import math
 
-from kit.rewards.answers import grade, stated_answers, stated_quantity
+from kit.rewards.answers import grade, stated_answers
+from kit.rewards.comparing import stated_quantity
 from kit.rewards.reward import Batch, Reward, Score, each_text
 from kit.support.errors import UsageError
 
 
 def correctness(*, bare: bool = False, lenient: bool = False) -> Reward:
     """1 when the answer block, else the boxed answer, else the `#### N` line equals the gold.
+
+    Drafts in the thinking do not count. A gold that is a list means any of its items.
 
     `bare` also accepts a reply that is the answer and nothing else. `lenient` also accepts the last number
     anywhere; it is for evaluation, since a model that trains on it can stop answering.

@@ -1,4 +1,4 @@
-"""The worker behind symbolic answers: math-verify, in forks of this process that are killed at a deadline."""
+"""The worker behind symbolic answers: algebra, in forks of this process that are killed at a deadline."""
 
 import contextlib
 import functools
@@ -9,8 +9,9 @@ import resource
 import sys
 from collections.abc import Sequence
 
-from math_verify import LatexExtractionConfig, parse, verify
 from pebble import ProcessPool
+
+from kit.rewards.algebra import same
 
 DEADLINE_SECONDS = 2.0
 _MOST_MEMORY = 4 << 30
@@ -18,17 +19,9 @@ _MOST_MEMORY = 4 << 30
 
 def compare(pairs: Sequence[tuple[str, str]]) -> list[bool]:
     """For each gold and answer, whether they were shown to be the same in time."""
-    tasks = [_pool().schedule(_same, pair, timeout=DEADLINE_SECONDS) for pair in pairs]
+    # A process is killed, since a signal cannot stop one huge power. What does not parse raises, and is not the same.
+    tasks = [_pool().schedule(same, pair, timeout=DEADLINE_SECONDS) for pair in pairs]
     return [not task.exception() and task.result() for task in tasks]
-
-
-def _same(gold: str, answer: str) -> bool:
-    # math-verify's own time-outs are signals, which cannot stop one huge power.
-    expected, given = (
-        parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
-        for text in (gold, answer)
-    )
-    return bool(verify(expected, given, timeout_seconds=None))
 
 
 def _limit_memory() -> None:
@@ -38,7 +31,7 @@ def _limit_memory() -> None:
 
 @functools.cache
 def _pool() -> ProcessPool:
-    _same(r"\frac{1}{\sqrt{2}}+x", r"x+2^{-1/2}")  # a fork inherits the warm parser
+    same(r"\frac{1}{\sqrt{2}}+x", r"x+2^{-1/2}")  # a fork inherits the warm parser
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPool(max(2, min(os.cpu_count() or 2, 8)), initializer=_limit_memory, context=context)
     multiprocessing.util.Finalize(None, _end, [pool], exitpriority=1)  # or this process would wait for its forks
