@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from kit import rewards
     from kit.planning.doctor import doctor
     from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, load_recipe
+    from kit.sandbox import Sandbox
     from kit.support.errors import KitError
     from kit.workflow.chatting import chat
     from kit.workflow.evaluating import evaluate
@@ -17,14 +18,16 @@ if TYPE_CHECKING:
     from kit.workflow.training import train
 
 __all__ = [
-    "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "WarmStart", "chat", "check",
-    "compare", "doctor", "evaluate", "export", "load_recipe", "plan", "preview", "rewards", "score", "train",
+    "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
+    "check", "compare", "doctor", "evaluate", "export", "load_recipe", "plan", "preview", "rewards", "score",
+    "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
 _HOMES = {
     "KitError": "support.errors",
     "Run": "workflow.run",
+    "Sandbox": "sandbox",
     "chat": "workflow.chatting",
     "check": "workflow.inspecting",
     "compare": "workflow.run",

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from packaging.requirements import Requirement
 
+from kit.sandbox.server import chosen
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, one_line
 from kit.support.gpu import GPU, find_gpu
@@ -67,7 +68,7 @@ def doctor(*, imports: bool = True) -> Doctor:
     items += of_gpu
     if gpu:
         items += build_tools()
-    items += [*_packages(gpu), *_disks(), _hub()]
+    items += [*_packages(gpu), *_disks(), _hub(), _sandbox()]
     if imports and of_gpu[0].status != "error":
         items += _imports(gpu)
     return Doctor(items)
@@ -89,6 +90,13 @@ def build_tools() -> Iterator[Item]:
     else:
         fix = f"sudo apt install python{sysconfig.get_python_version()}-dev"
         yield Item("Python.h", "error", f"it is not in {header.parent}, and Triton needs it", fix)
+
+
+def _sandbox() -> Item:
+    try:
+        return Item("sandbox", "ok", f"{chosen('auto').capitalize()}, with seccomp and resource limits")
+    except KitError as error:
+        return Item("sandbox", "warning", "no isolation, so rewards that run code are refused", str(error))
 
 
 def tested_versions() -> dict[str, str]:

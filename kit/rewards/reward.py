@@ -52,6 +52,11 @@ class Batch:
         )
 
     @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Each sample's columns."""
+        return [{name: values[i] for name, values in self.columns.items()} for i in range(len(self))]
+
+    @property
     def golds(self) -> Sequence[Any]:
         return self.columns.get("answer") or [None] * len(self)
 
@@ -76,6 +81,8 @@ class Reward:
         is_judge: bool = False,
         local_model: str | None = None,
         parts: Sequence[Callable[..., Any]] = (),
+        is_task: bool = False,
+        good_reply: Callable[[Mapping[str, Any]], str | None] | None = None,
     ) -> None:
         self.__name__ = name
         self.score = score
@@ -85,6 +92,8 @@ class Reward:
         self.is_judge = is_judge  # it needs a model, so the model-free checks leave it out
         self.local_model = local_model  # a model that it loads on the GPU
         self.parts = parts  # the rewards that it calls
+        self.is_task = is_task  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
+        self.good_reply = good_reply  # from a row, an answer that earns full marks; None where it knows of none
 
     def __call__(
         self,

@@ -1,0 +1,85 @@
+"""One sandboxed process, as the host sees it: its streams, and its reports."""
+
+import contextlib
+import json
+import os
+import select
+import time
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+from kit.sandbox.server import Server
+
+MOST_THREADS = 64
+_LOOK_SECONDS = 0.05
+
+
+class OverLimit(Exception):
+    """Its argument is the limit's name, as an Outcome's status has it."""
+
+
+class Process(contextlib.ExitStack):
+    """The streams are files in memory, so the limit on a file's size is the limit on output, and nothing blocks."""
+
+    def __init__(
+        self, server: Server, order: dict[str, Any], request: dict[str, Any], stdin: str = "", more: Sequence[int] = ()
+    ) -> None:
+        super().__init__()
+        self._server, self._most_bytes = server, order["output"]
+        self._pending, self._received = bytearray(), 0
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        self._stdout, self._stderr = self._file(""), self._file("")
+        streams = [self._file(stdin), self._stdout, self._stderr, self._file(json.dumps(request))]
+        self._reports, theirs = os.pipe()
+        self.callback(os.close, self._reports)
+        try:
+            server.start(order, [*(stream.fileno() for stream in streams), theirs, *more])
+        finally:
+            os.close(theirs)
+
+    def next_report(self, deadline: float) -> dict[str, Any] | None:
+        """None once it has ended. The code can write here too, so a report is no more to be trusted than it is."""
+        while (end := self._pending.find(b"\n")) < 0:
+            if not self._read(deadline):
+                return None
+        line = bytes(self._pending[:end])
+        del self._pending[: end + 1]
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            return {}
+
+    def output(self) -> tuple[str, str]:
+        stdout, stderr = (os.pread(file.fileno(), self._most_bytes, 0) for file in (self._stdout, self._stderr))
+        return stdout.decode(errors="replace"), stderr.decode(errors="replace")
+
+    def _read(self, deadline: float) -> bool:
+        waiting = select.poll()
+        waiting.register(self._reports)
+        while True:
+            if time.monotonic() > deadline:
+                raise OverLimit("timeout")
+            if time.monotonic() > self._next_look:
+                self._look()
+            if waiting.poll(1000 * _LOOK_SECONDS):
+                break
+        chunk = os.read(self._reports, 1 << 20)
+        self._pending += chunk
+        self._received += len(chunk)
+        if self._received > self._most_bytes:
+            raise OverLimit("output")
+        return bool(chunk)
+
+    def _look(self) -> None:
+        """At the two limits that the kernel does not keep."""
+        if self._server.threads() > MOST_THREADS:
+            raise OverLimit("threads")
+        if self._server.holds_more_than(self._most_bytes):
+            raise OverLimit("output")
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+
+    def _file(self, text: str) -> BinaryIO:
+        file = self.enter_context(os.fdopen(os.memfd_create("sandbox"), "r+b"))
+        file.write(text.encode(errors="replace"))
+        file.seek(0)
+        return file

@@ -1,0 +1,138 @@
+"""The sandbox as rewards use it."""
+
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from kit.sandbox.inside import values
+from kit.sandbox.process import OverLimit, Process
+from kit.sandbox.server import ISOLATIONS, Server, borrowed
+from kit.support.errors import UsageError
+
+Status = Literal["ok", "error", "timeout", "memory", "output", "threads"]
+HANGS_IN_A_ROW = 2  # after which a program's other tests count as failed
+_MIB = 2**20
+_MOST = {"timeout": 3600, "memory_mb": 2**20, "output_mb": 1024}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    """"ok", "error" (it raised, crashed or exited with a failure), or the limit that it passed."""
+    stdout: str = ""
+    stderr: str = ""
+    value: Any = None
+    """What the function returned, after `call`."""
+    error: str = ""
+    """What went wrong, in a line."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """Runs Python away from the network, your files and your environment. Each call gets a fresh process."""
+
+    _: KW_ONLY
+    timeout: float = 5
+    """Seconds for a program, a call or one test."""
+    memory_mb: int = 1024
+    output_mb: int = 16
+    """For each output stream, for a result, and for the scratch folder."""
+    packages: Sequence[str] = ()
+    """Installed packages that the code may import, beside the standard library."""
+    isolation: Literal["auto", "landlock", "bubblewrap", "none"] = "auto"
+    """"none" keeps the limits, and lets the code do all that you can."""
+
+    def __post_init__(self) -> None:
+        packages = (self.packages,) if isinstance(self.packages, str) else tuple(self.packages)
+        object.__setattr__(self, "packages", packages)
+        for name, most in _MOST.items():
+            if not isinstance(value := getattr(self, name), int | float) or not 0 < value <= most:
+                raise UsageError(f"Sandbox's {name} is a number over 0 and up to {most:,}; got {value!r}.")
+        if self.isolation not in ("auto", *ISOLATIONS, "none"):
+            raise UsageError(f"Sandbox's isolation is auto, landlock, bubblewrap or none; got {self.isolation!r}.")
+
+    def run(self, code: str, stdin: str = "") -> Outcome:
+        """Run it as a script."""
+        return self._once("run", {"code": code}, stdin)
+
+    def call(self, code: str, function: str, /, *arguments: Any, **keywords: Any) -> Outcome:
+        """Load it as a module, and call one of its functions. The arguments and the result are plain data."""
+        try:
+            encoded = values.encode([arguments, keywords])
+        except TypeError as error:
+            raise UsageError(f"Sandbox.call: {error}. Pass numbers, text, lists, sets and dicts.") from None
+        return self._once("call", {"code": code, "function": function, "arguments": encoded})
+
+    def test(
+        self, code: str, tests: Sequence[str], *, setup: str = "", given: str = "", targets: Sequence[str] = ()
+    ) -> list[bool]:
+        """Whether each test, such as an `assert`, runs without raising. They run in a process of their own.
+
+        `setup` runs there first. `given` is the problem's own code, whose functions the tests take from it and not
+        from `code`, apart from those named in `targets`.
+        """
+        request = {"tests": list(tests), "setup": setup, "given": given, "targets": list(targets)}
+        passed: list[bool] = []
+        hangs = 0
+        while len(passed) < len(tests) and hangs < HANGS_IN_A_ROW:
+            results, has_hung = self._test_until_trouble(code, request | {"first": len(passed)})
+            passed += results
+            hangs = (hangs if len(results) == 1 else 0) + 1 if has_hung else 0
+        return (passed + [False] * len(tests))[: len(tests)]
+
+    def _test_until_trouble(self, code: str, request: dict[str, Any]) -> tuple[list[bool], bool]:
+        """The results, which end in a failure where the code crashed or passed a limit; and whether it hung."""
+        results, left, has_hung = [], len(request["tests"]) - request["first"], False
+        with self._server() as server, contextlib.ExitStack() as opened:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                order = self._order("solution", left)
+                opened.enter_context(Process(server, order, {"code": code}, more=[theirs.fileno()]))
+                tester = opened.enter_context(Process(server, order | {"job": "tests"}, request, more=[ours.fileno()]))
+            try:
+                while len(results) < left and (report := tester.next_report(time.monotonic() + self.timeout)):
+                    results += [report["passed"]] if "passed" in report else [False] * left  # it does not load
+            except OverLimit as limit:
+                has_hung = limit.args == ("timeout",)
+            server.end()
+        return [*results, False][:left], has_hung
+
+    def _once(self, job: str, request: dict[str, Any], stdin: str = "") -> Outcome:
+        reports: dict[str, Any] = {}
+        limit = None
+        with self._server() as server, Process(server, self._order(job), request, stdin) as process:
+            deadline = time.monotonic() + self.timeout
+            try:
+                while (report := process.next_report(deadline)) is not None:
+                    reports |= report
+            except OverLimit as over:
+                limit = over.args[0]
+            (exit_status,) = server.end()
+            output = process.output()
+        if exit_status == -signal.SIGXFSZ:
+            limit = "output"
+        elif reports.get("memory"):
+            limit = "memory"
+        if limit:
+            return Outcome(limit, *output, error=f"it passed the sandbox's limit: {limit}")
+        if exit_status or (job == "call" and "value" not in reports):
+            return Outcome("error", *output, error=str(reports.get("error", f"it ended with status {exit_status}")))
+        try:
+            return Outcome("ok", *output, value=values.decode(reports.get("value")))
+        except Exception:
+            return Outcome("error", *output, error="its result is not plain data")
+
+    def _order(self, job: str, parts: int = 1) -> dict[str, Any]:
+        memory, output = int(self.memory_mb * _MIB), int(self.output_mb * _MIB)
+        return {"job": job, "seconds": self.timeout * parts, "memory": memory, "output": output}
+
+    def _server(self) -> contextlib.AbstractContextManager[Server]:
+        return borrowed(self.isolation, tuple(self.packages))
