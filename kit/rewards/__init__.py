@@ -7,6 +7,10 @@ from kit.rewards.code import python_tests
 from kit.rewards.formats import aha, soft_format, strict_format, tag_count
 from kit.rewards.gating import gate
 from kit.rewards.judging import judge, reward_model
+from kit.rewards.matching import choice, exact_match
+from kit.rewards.puzzles import countdown
+from kit.rewards.queries import sql
+from kit.rewards.structured import json_fields, json_schema, tool_call
 from kit.rewards.wording import length_similarity, overlong, repetition, rouge
 
 __all__ = [
@@ -14,10 +18,15 @@ __all__ = [
     "Layout",
     "aha",
     "bundles",
+    "choice",
     "correctness",
     "cosine",
+    "countdown",
+    "exact_match",
     "gate",
     "integer",
+    "json_fields",
+    "json_schema",
     "judge",
     "length_similarity",
     "overlong",
@@ -26,6 +35,8 @@ __all__ = [
     "reward_model",
     "rouge",
     "soft_format",
+    "sql",
     "strict_format",
     "tag_count",
+    "tool_call",
 ]

@@ -96,7 +96,7 @@ def columns_needed(function: RewardFunction) -> set[str]:
     needed = set()
     for part in parts_of(function):
         if isinstance(part, Reward):
-            needed |= {"answer"} if part.gold else set()
+            needed |= {*part.columns, *(["answer"] if part.gold else [])}
         else:
             parameters = inspect.signature(part).parameters.values()
             needed |= {

@@ -1,5 +1,6 @@
 """What a reward is given, and the shape that all built-in rewards share."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -81,6 +82,7 @@ class Reward:
         is_judge: bool = False,
         local_model: str | None = None,
         parts: Sequence[Callable[..., Any]] = (),
+        columns: Sequence[str] = (),
         is_task: bool = False,
         good_reply: Callable[[Mapping[str, Any]], str | None] | None = None,
     ) -> None:
@@ -92,6 +94,7 @@ class Reward:
         self.is_judge = is_judge  # it needs a model, so the model-free checks leave it out
         self.local_model = local_model  # a model that it loads on the GPU
         self.parts = parts  # the rewards that it calls
+        self.columns = columns  # those that it needs, beside the gold
         self.is_task = is_task  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
         self.good_reply = good_reply  # from a row, an answer that earns full marks; None where it knows of none
 
@@ -108,6 +111,8 @@ class Reward:
         texts = [_whole_text(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
         lists = {name: value for name, value in columns.items() if isinstance(value, list | tuple)}
         context = {name: value for name, value in columns.items() if name not in lists}
+        if missing := [name for name in self.columns if name not in lists]:
+            raise UsageError(f"{self.__name__} needs the column {missing[0]!r}, as a list with a value for each reply.")
         scores = self.score(Batch(prompts, texts, completion_ids, lists, context))
         for failure in {score for score in scores if isinstance(score, Failure)}:
             logging.getLogger("kit").warning("%s abstained: %s", self.__name__, failure.reason)
@@ -119,6 +124,10 @@ class Reward:
 
 def each_text(score: Callable[[str], float]) -> Callable[[Batch], list[Score]]:
     return lambda batch: [float(score(text)) for text in batch.texts]
+
+
+def each_row(score: Callable[[str, Mapping[str, Any]], Score]) -> Callable[[Batch], list[Score]]:
+    return lambda batch: list(map(score, batch.texts, batch.rows))
 
 
 def open_tag(prompt: str) -> str:
@@ -145,8 +154,10 @@ def _whole_text(prompt: Any, completion: Any) -> str:
         text = str(completion)
     else:
         text = "".join(
-            # TRL moves the thinking of some models into a field of its own.
-            (f"<think>{turn['reasoning_content']}</think>" if turn.get("reasoning_content") else "") + content_of(turn)
+            # TRL moves some models' thinking and tool calls into fields of their own.
+            (f"<think>{turn['reasoning_content']}</think>" if turn.get("reasoning_content") else "")
+            + content_of(turn)
+            + "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in turn.get("tool_calls") or [])
             for turn in completion or []
         )
     if prompt and not isinstance(prompt, str):
