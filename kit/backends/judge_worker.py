@@ -18,12 +18,12 @@ def load(task: str, name: str, device: str, label: str | None = None) -> None:
 
 
 @torch.no_grad()
-def score(task: str, name: str, device: str, request: Any, label: str | None = None) -> float:
+def score(task: str, name: str, device: str, request: Any, label: str | None = None) -> Any:
     return _grader(task, name, device, label)(request)
 
 
 @functools.cache
-def _grader(task: str, name: str, device: str, label: str | None) -> Callable[[Any], float]:
+def _grader(task: str, name: str, device: str, label: str | None) -> Callable[[Any], Any]:
     return _judge(name, device) if task == "grade" else _classifier(name, device, label or "")
 
 
@@ -37,22 +37,30 @@ def _load(kind: Any, name: str, device: str) -> Any:
         raise hub.explain(error, "model", name) from error
 
 
-def _judge(name: str, device: str) -> Callable[[Any], float]:
+def _judge(name: str, device: str) -> Callable[[Any], Any]:
     """The expected grade over the five digits: one forward pass, never unreadable, and rarely tied."""
     chat = ChatFormat.load(name, template_options={"enable_thinking": False})
     model = _load(transformers.AutoModelForCausalLM, name, device)
     assert chat.backend
     digits = [chat.backend.encode(digit, add_special_tokens=False).ids[-1] for digit in "12345"]
+    opening, comma = chat.rough_ids("["), chat.rough_ids(",")
 
-    def expected_grade(messages: Any) -> float:
-        ids = torch.tensor([chat.encode(messages)], device=model.device)
-        chances = model(input_ids=ids, logits_to_keep=1).logits[0, -1, digits].float().softmax(0).cpu()
-        return float(chances @ torch.linspace(0, 1, len(digits)))
+    def expected_grades(request: Any) -> list[float]:
+        """Several grades are read as the judge writes its list, each after the likeliest before it."""
+        messages, count = request
+        unread, cache, grades = chat.encode(messages) + (opening if count > 1 else []), None, []
+        for _ in range(count):
+            ids = torch.tensor([unread], device=model.device)
+            output = model(input_ids=ids, past_key_values=cache, use_cache=count > 1, logits_to_keep=1)
+            chances = output.logits[0, -1, digits].float().softmax(0).cpu()
+            grades.append(float(chances @ torch.linspace(0, 1, len(digits))))
+            unread, cache = [digits[chances.argmax()], *comma], output.past_key_values
+        return grades
 
-    return expected_grade
+    return expected_grades
 
 
-def _classifier(name: str, device: str, label: str) -> Callable[[Any], float]:
+def _classifier(name: str, device: str, label: str) -> Callable[[Any], Any]:
     model = _load(transformers.AutoModelForSequenceClassification, name, device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     labels = {text.lower(): int(index) for index, text in model.config.id2label.items()}

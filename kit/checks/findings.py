@@ -5,6 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kit.support.display import Block, Note, Shown
+from kit.support.text import shorten
+
+PENALTIES = ("repetition", "overlong")  # 0 is their full mark
+
+
+def quoted(text: str) -> str:
+    return repr(shorten(text, 90))
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,8 @@ class Finding:
     message: str
     by_design: bool = False
     """True of a built-in reward's partial credit, which training does not repeat each time."""
+    disproved_above: float | None = None
+    """For a finding that rests on invented replies: a real sample that scores over this outranks it."""
 
     def __str__(self) -> str:
         return f"{self.level}: {f'{self.reward} ' if self.reward else ''}{self.message}"

@@ -1,16 +1,21 @@
 """Replies that ought to score well under a recipe's rewards, and replies that ought not to."""
 
+import copy
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kit.core.episodes import Row
+from kit.data.columns import named
 from kit.recipe import Layout, Recipe
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.answers import final_gold
 from kit.rewards.calling import built_ins
 from kit.rewards.reward import question_of
 from kit.rewards.tags import blocks
+from kit.support.errors import UsageError, one_line
 
 SHORT_WORKING = "First, note what is given.\nThen work towards what is asked."
 LONG_WORKING = (
@@ -36,21 +41,27 @@ class Form:
     template: str = ""
     is_shown: bool = True
     """False when nothing in the prompt says what a reply looks like."""
+    is_declared: bool = False
+    """True of a bundle's or a built-in reward's layout; False of a form that was read off the prompt."""
 
 
-def form_of(recipe: Recipe, row: Row) -> Form:
-    texts = [turn["content"] for turn in row["prompt"]]
+def form_of(recipe: Recipe, rows: Sequence[Row]) -> Form:
+    texts = [turn["content"] for turn in rows[0]["prompt"]]
     said = "\n".join(texts)
     layout = recipe.rewards.layout
     if layout and layout.template in said:
-        return Form([layout.reply], layout, layout.template)
-    for text in [*(texts[:1] if row["prompt"][0]["role"] == "system" else []), recipe.data.template or "", texts[-1]]:
-        if form := _form_shown_in(text):
+        return Form([layout.reply], layout, layout.template, is_declared=True)
+    system = texts[0] if rows[0]["prompt"][0]["role"] == "system" else ""
+    for text in [system, recipe.data.template or "", question_of(rows[0]["prompt"])]:
+        form = _form_shown_in(text)
+        # Tags that differ from row to row belong to the questions.
+        if form and all(any(form.template in turn["content"] for turn in row["prompt"]) for row in rows):
             return form
     tagged = [reward.options["tags"] for reward in built_ins(recipe.rewards.functions) if "tags" in reward.options]
     layout = layout or (Layout(max(tagged, key=len)) if tagged else None)
     if layout:
-        return Form([layout.reply], layout, layout.template, all(f"<{tag}>" in said for tag in layout.tags))
+        is_shown = all(f"<{tag}>" in said for tag in layout.tags)
+        return Form([layout.reply], layout, layout.template, is_shown, is_declared=True)
     boxed: Writer = lambda working, answer: f"{working}\nThe answer is \\boxed{{{answer}}}."  # noqa: E731
     hashed: Writer = lambda working, answer: f"{working}\n#### {answer}"  # noqa: E731
     if "\\boxed" in said or "####" in said:
@@ -58,6 +69,34 @@ def form_of(recipe: Recipe, row: Row) -> Form:
     plain: list[Writer] = [lambda _, answer: answer, boxed, hashed]
     plain += [lambda working, answer: f"{working}\nAnswer: {answer}", lambda _, answer: f"<answer>{answer}</answer>"]
     return Form(plain, is_shown=False)
+
+
+def declared_good(recipe: Recipe, row: Row) -> str | None:
+    """What `data.good_reply` gives for a row."""
+    source = recipe.data.good_reply
+    if source is None:
+        return None
+    if isinstance(source, str):
+        column = "answer" if source == recipe.data.answer and source not in row else source
+        reply = row[named(column, [name for name in row if name != "prompt"], "data.good_reply")]
+    else:
+        try:
+            reply = source(copy.deepcopy(row) | {"prompt": question_of(row["prompt"])})
+        except Exception as error:
+            raise UsageError(
+                f"data.good_reply failed with {one_line(error)}. It gets a row with: {', '.join(row)}."
+            ) from None
+    return None if reply is None else _as_text(reply) or None
+
+
+def known_answer(recipe: Recipe, row: Row) -> str | None:
+    """An answer that a built-in reward for the task gives full marks."""
+    answers = (reward.good_reply(row) for reward in built_ins(recipe.rewards.functions) if reward.good_reply)
+    return next(filter(None, answers), None)
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
 
 
 def _form_shown_in(text: str) -> Form | None:
@@ -87,7 +126,7 @@ def gold_of(row: Row, wants_final: bool) -> str:
     gold = row.get("answer")
     if gold is None or gold == "":
         return _NO_GOLD
-    whole = str(gold[0] if isinstance(gold, list) and gold else gold)
+    whole = _as_text(gold[0] if isinstance(gold, list) and gold else gold)
     return (final_gold(gold) or whole) if wants_final or "####" in whole or "\\boxed" in whole else whole
 
 

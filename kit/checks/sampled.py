@@ -1,12 +1,13 @@
 """The check with the model: do its own samples differ in reward? Without that, GRPO has no gradient."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kit.checks.findings import Check, Finding
-from kit.checks.rewards import PENALTIES
+from kit.checks.findings import PENALTIES, Check, Finding
 from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
-from kit.core.episodes import Group, episodes_of
+from kit.core.episodes import ROUNDING, Episode, Group, episodes_of
 from kit.evaluation.groups import summarise
+from kit.rewards.reward import PART
 from kit.support.display import Table, number
 from kit.support.text import shorten
 
@@ -14,12 +15,12 @@ from kit.support.text import shorten
 def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_start: bool) -> Check:
     summary = summarise(groups)
     episodes = sorted(episodes_of(groups), key=lambda episode: episode.reward)
-    findings = list(earlier)
+    findings = [kept for finding in earlier if (kept := _beside(finding, episodes))]
     for name, share in summary["varied"].items():
         if reasons := [episode.failures[name] for episode in episodes if name in episode.failures]:
-            level = "error" if len(reasons) == len(episodes) else "warning"
+            level = "warning" if summary["rewards"][name] is not None else "error"
             findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))  # type: ignore[arg-type]
-        elif not share and not name.startswith(PENALTIES):
+        elif not share and not name.startswith(PENALTIES) and PART not in name:
             findings.append(Finding("warning", name, "did not vary within any group, so it teaches nothing yet."))
     if summary["tied"] == 1:
         message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
@@ -47,3 +48,14 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
     ]
     samples = {end: {"reward": episode.reward, "text": episode.text} for end, episode in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]
+
+
+def _beside(finding: Finding, episodes: Sequence[Episode]) -> Finding | None:
+    """Real samples outrank invented ones: where they earn more, a warning goes, and an error becomes a warning."""
+    scores = [episode.scores.get(finding.reward) if finding.reward else episode.reward for episode in episodes]
+    best = max((score for score in scores if score is not None), default=None)
+    if finding.disproved_above is None or best is None or best <= finding.disproved_above + ROUNDING:
+        return finding
+    if finding.level == "warning":
+        return None
+    return replace(finding, level="warning", message=f"{finding.message} A real sample did earn {best:.2f}.")

@@ -3,12 +3,14 @@
 The loss is not among them: advantages sum to zero, so it sits near 0 in a healthy run.
 """
 
+import re
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from kit.checks.rewards import PENALTIES
+from kit.checks.findings import PENALTIES
+from kit.rewards.reward import PART
 from kit.rewards.scoring import mean
 
 WINDOW = 10  # steps
@@ -22,7 +24,9 @@ Metrics = dict[str, Any]
 
 
 class Watch:
-    def __init__(self) -> None:
+    def __init__(self, metric: str | None = None) -> None:
+        """`metric` is the reward that matters. Without one, names such as "accuracy" are a guess at it."""
+        self._metric = metric
         self._said: set[str] = set()
         self._first: list[Metrics] = []
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
@@ -43,7 +47,7 @@ class Watch:
             return
         latest = self._recent[-1]
         for name in latest["varied"]:
-            if name not in self._has_varied and not name.startswith(PENALTIES):
+            if name not in self._has_varied and not name.startswith(PENALTIES) and PART not in name:
                 yield (
                     f"flat:{name}",
                     f"The reward {name} has not varied within any group in {latest['step']} steps, so it has "
@@ -72,19 +76,14 @@ class Watch:
                 "grpo.epsilon_high, grpo.temperature or grpo.beta.",
             )
         changes = {name: _change(self._first, self._recent, name) for name in latest["rewards"]}
-        rising = [
-            name
-            for name, change in changes.items()
-            if change > 0 and any(w in name for w in ("format", "tag", "aha", "xml"))
-        ]
-        falling = [
-            name for name, change in changes.items() if change < 0 and any(w in name for w in ("correct", "accura"))
-        ]
+        measures = [self._metric] if self._metric else [name for name in changes if re.search("correct|accura", name)]
+        rising = [name for name, change in changes.items() if change > 0 and name not in measures]
+        falling = [name for name in measures if changes.get(name, 0) < 0]
         if rising and falling:
             yield (
                 "hacking",
-                f"{rising[0]} is rising while {falling[0]} falls: the model is trading answers for form. "
-                "Lower the format's weight, or give it only to right answers with rewards.gate.",
+                f"{rising[0]} is rising while {falling[0]} falls: the model is trading one for the other. "
+                f"Lower the weight of {rising[0]}, or make it depend on {falling[0]} with rewards.gate.",
             )
 
     def _now(self, key: str) -> float:

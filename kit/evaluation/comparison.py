@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.evaluation.pairs import pair_overall
-from kit.evaluation.results import gain_of, gain_text, headline_of, is_fair
+from kit.evaluation.pairs import headline_of, pair_headline
+from kit.evaluation.results import gain_of, gain_text, is_fair
+from kit.rewards.reward import PART
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number
@@ -69,10 +70,22 @@ def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     ours, theirs = first.replies("after"), other.replies("after")
     if not ours or [reply["prompt"][-1] for reply in ours] != [reply["prompt"][-1] for reply in theirs]:
         return None
-    headline = headline_of(ours[0])
-    rewards = [{"rewards": run.info()["recipe"]["rewards"]} for run in (first, other)]
-    same_rewards = not differences(rewards[0], rewards[1])
-    if headline != headline_of(theirs[0]) or (headline == "reward" and not same_rewards):
+    metric, other_metric = ((run.evaluation() or {}).get("metric") for run in (first, other))
+    headline = metric or headline_of(ours[0])
+    if headline != (other_metric or headline_of(theirs[0])):
         return None
-    paired = pair_overall({"before": ours, "after": theirs}, headline)
+    if metric or headline == "reward":
+        rewards = [_behind(metric, run.info()["recipe"]["rewards"]) for run in (first, other)]
+        # A judge that compares has scored each run against its own start.
+        if differences(rewards[0], rewards[1]) or "compare=True" in str(rewards):
+            return None
+    paired = pair_headline({"before": ours, "after": theirs}, metric)
     return {"measure": headline} | gain_of(paired) if is_fair(paired) else None
+
+
+def _behind(metric: str | None, rewards: dict[str, Any]) -> dict[str, Any]:
+    """The part of a recipe's record that a metric depends on, or that the total does."""
+    if metric:
+        name = metric.partition(PART)[0]
+        rewards = {name: rewards[name] | {"weight": 1}}
+    return {"rewards": rewards}

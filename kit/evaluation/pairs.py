@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kit.rewards.reward import PART
+
 Reply = dict[str, Any]
 Stages = Mapping[str, Sequence[Reply]]
 """Replies to the same prompts, by stage."""
@@ -19,22 +21,26 @@ class Paired(NamedTuple):
         return len(next(iter(self.scores.values())))
 
 
-def score_of(reply: Reply, measure: str) -> float | None:
-    """One of a reply's overall measures. A total with a failure in it, or with nothing in it, is no score."""
-    if measure == "reward" and (reply.get("failures") or not _scored_by(reply)):
-        return None
-    return reply[measure]
+def headline_of(reply: Reply) -> str:
+    """With no metric. Total reward can rise while the answers get worse, so a task with answers is judged by them."""
+    return "strict_accuracy" if "strict_accuracy" in reply else "reward"
+
+
+def pair_headline(stages: Stages, metric: str | None) -> Paired:
+    if metric:
+        return pair_reward(stages, metric)
+    return pair_overall(stages, headline_of(next(iter(stages.values()))[0]))
 
 
 def pair_overall(stages: Stages, measure: str) -> Paired:
     rows, lost = [], 0
     for replies in zip(*stages.values(), strict=True):
-        row = [score_of(reply, measure) for reply in replies]
+        row = [_score_of(reply, measure) for reply in replies]
         has_same_terms = measure != "reward" or len({_scored_by(reply) for reply in replies}) == 1
         if None not in row and has_same_terms:
             rows.append(row)
         else:
-            lost += _is_a_loss(row, any(reply.get("failures") for reply in replies))
+            lost += _is_a_loss(row, any(map(_unscored, replies)))
     return _paired(stages, rows, lost)
 
 
@@ -45,8 +51,20 @@ def pair_reward(stages: Stages, name: str) -> Paired:
         if None not in row:
             rows.append(row)
         else:
-            lost += _is_a_loss(row, any(name in reply.get("failures", ()) for reply in replies))
+            lost += _is_a_loss(row, any(name.partition(PART)[0] in reply.get("failures", ()) for reply in replies))
     return _paired(stages, rows, lost)
+
+
+def _score_of(reply: Reply, measure: str) -> float | None:
+    """A total with a failure in it, or with nothing in it, is no score."""
+    if measure == "reward" and (_unscored(reply) or not _scored_by(reply)):
+        return None
+    return reply[measure]
+
+
+def _unscored(reply: Reply) -> bool:
+    """Whether a reward failed on it, and has no `on_failure` score."""
+    return any(reply["rewards"].get(name) is None for name in reply.get("failures", ()))
 
 
 def _is_a_loss(row: Sequence[float | None], has_failed: bool) -> bool:
@@ -55,7 +73,7 @@ def _is_a_loss(row: Sequence[float | None], has_failed: bool) -> bool:
 
 
 def _scored_by(reply: Reply) -> frozenset[str]:
-    return frozenset(name for name, score in reply["rewards"].items() if score is not None)
+    return frozenset(name for name, score in reply["rewards"].items() if score is not None and PART not in name)
 
 
 def _paired(stages: Stages, rows: Sequence[Sequence[Any]], lost: int) -> Paired:

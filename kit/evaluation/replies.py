@@ -1,15 +1,19 @@
 """A policy's scored replies to held-out prompts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from kit.core.episodes import Group, Row
+from kit.core.episodes import ROUNDING, Group, Row
 from kit.core.protocols import Decoding
-from kit.evaluation.pairs import Reply
-from kit.recipe import Recipe
+from kit.evaluation.pairs import Reply, Stages
+from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import final_gold, grade
 from kit.rewards.calling import built_ins, columns_needed
-from kit.rewards.reward import Score
+from kit.rewards.measure import metric_of
+from kit.rewards.reward import PART, Batch, Score
+from kit.rewards.scoring import Scorer, total
+from kit.support.errors import UsageError, did_you_mean
 from kit.training.collect import Collector
 
 
@@ -31,18 +35,36 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
         for group in groups
         for episode in group.episodes
     ]
+    columns, metric = {}, metric_of(recipe)
     if has_answers(recipe, rows):
-        columns = {
-            "strict_accuracy": _solved(recipe, groups, lenient=False),
-            "lenient_accuracy": _solved(recipe, groups, lenient=True),
-        }
-        if k := recipe.eval.pass_at:
-            sampled = collector.collect(rows, k, Decoding.of(recipe.grpo), seed).groups
-            columns["pass_at_k"] = _solved(recipe, sampled, lenient=False)
-        for name, values in columns.items():
-            for reply, value in zip(replies, values, strict=True):
-                reply[name] = value
+        columns["strict_accuracy"] = _solved(recipe, groups, lenient=False)
+        columns["lenient_accuracy"] = _solved(recipe, groups, lenient=True)
+    if k := recipe.eval.pass_at:
+        sampled = collector.collect(rows, k, Decoding.of(recipe.grpo), seed).groups
+        columns["pass_at_k"] = _passed(sampled, metric) if metric else _solved(recipe, sampled, lenient=False)
+    for name, values in columns.items():
+        for reply, value in zip(replies, values, strict=True):
+            reply[name] = value
+    _require_part(metric, replies)
     return replies
+
+
+def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
+    """With the scores of judges that compare. To them, a prompt's replies from all the stages are a group."""
+    comparing = [m for m in recipe.rewards if any(r.options.get("compare") for r in built_ins([m.function]))]
+    if not comparing:
+        return stages
+    by_prompt = [[dict(reply) for reply in replies] for replies in zip(*stages.values(), strict=True)]
+    flat = [reply for replies in by_prompt for reply in replies]
+    texts, ids = [reply["text"] for reply in flat], [[0] * reply["length"] for reply in flat]
+    batch = Batch.of([row for row in rows for _ in stages], texts, ids)
+    scorer = Scorer(Bundle(comparing), recipe.grpo.reward_timeout)
+    names = dict(zip((member.name for member in scorer.bundle), (member.name for member in comparing), strict=True))
+    for reply, scored in zip(flat, scorer(replace(batch, group_size=len(stages), in_both_orders=True)), strict=True):
+        reply["rewards"] = reply["rewards"] | {name: scored.scores[key] for key, name in names.items()}
+        reply["failures"] = reply["failures"] | {names[key]: reason for key, reason in scored.failures.items()}
+        reply["reward"] = total(recipe.rewards, reply["rewards"])
+    return {stage: [replies[i] for replies in by_prompt] for i, stage in enumerate(stages)}
 
 
 def has_answers(recipe: Recipe, rows: Sequence[Row]) -> bool:
@@ -52,6 +74,22 @@ def has_answers(recipe: Recipe, rows: Sequence[Row]) -> bool:
         return "final" in golds
     is_read = any("answer" in columns_needed(function) for function in recipe.rewards.functions)
     return is_read and bool(recipe.rewards.layout) and all(final_gold(row.get("answer")) for row in rows)
+
+
+def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
+    """A part's name is known only once its reward has returned it."""
+    if metric and PART in metric:
+        name = metric.partition(PART)[0]
+        known = {key for reply in replies for key in reply["rewards"] if key.partition(PART)[0] == name}
+        has_answered = any(reply["rewards"][name] is not None and name not in reply["failures"] for reply in replies)
+        if has_answered and metric not in known:
+            raise UsageError(f"eval.metric names {metric!r}, which {name} does not return. {did_you_mean(metric, known)}")
+
+
+def _passed(groups: Sequence[Group], metric: str) -> list[Any]:
+    """For each group, whether any of its replies has full marks."""
+    scores = [[episode.scores.get(metric) for episode in group.episodes] for group in groups]
+    return [_any_right([None if each is None else float(each >= 1 - ROUNDING) for each in group]) for group in scores]
 
 
 def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.evaluation.intervals import paired_interval, span_of
-from kit.evaluation.pairs import Paired, Reply, Stages, pair_overall, pair_reward
+from kit.evaluation.pairs import Paired, Stages, headline_of, pair_headline, pair_overall, pair_reward
 from kit.rewards.scoring import mean
 from kit.support.display import Block, Note, Shown, Table, number
 
@@ -17,23 +17,22 @@ _MOST_LOST = 0.2  # of the prompts; those that fail are seldom a fair sample
 _SMALL = 0.05  # of a score's span
 
 
-def headline_of(reply: Reply) -> str:
-    """Total reward can rise while the answers get worse, so a task with answers is judged by them."""
-    return "strict_accuracy" if "strict_accuracy" in reply else "reward"
-
-
-def compare_replies(stages: Stages) -> dict[str, Any]:
-    """`stages` has "before" and "after", and perhaps "warm_start"."""
+def compare_replies(stages: Stages, metric: str | None = None) -> dict[str, Any]:
+    """`stages` has "before" and "after", and perhaps "warm_start". `metric` names the reward behind the verdict."""
     first, count = stages["before"][0], len(stages["before"])
-    headline = headline_of(first)
-    decisive = pair_overall(stages, headline)
+    names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
+    decisive = pair_headline(stages, metric)
+    overall = {name: _change(pair_overall(stages, name)) for name in _MEASURES if name in first}
+    if metric:
+        overall.setdefault(metric, _change(decisive))  # where programs look the headline up
     return {
         "n": count,
         "left_out": count - decisive.size,
         "verdict": _verdict(decisive),
-        "headline": headline,
-        "metrics": {name: _change(pair_reward(stages, name)) for name in first["rewards"]},
-        "overall": {name: _change(pair_overall(stages, name)) for name in _MEASURES if name in first},
+        "headline": metric or headline_of(first),
+        "metric": metric,
+        "metrics": {name: _change(pair_reward(stages, name)) for name in [*names, *filter(None, [metric])]},
+        "overall": overall,
     }
 
 
@@ -120,9 +119,10 @@ class Evaluation(Shown):
 
     def _findings(self) -> list[str]:
         overall, headline = self.record["overall"], self.record["headline"]
-        change, is_better = overall[headline], self.verdict == "better"
+        metric, is_better = self.record.get("metric"), self.verdict == "better"
+        change = self.record["metrics"][metric] if metric else overall[headline]
         sentences = [
-            f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {self._label(headline)} went "
+            f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {metric or self._label(headline)} went "
             f"from {number(change['before'])} to {number(change['after'])}, a gain of {gain_text(change)}"
             f"{_whose_gain(change) if is_better else ''}."
         ]
@@ -131,16 +131,17 @@ class Evaluation(Shown):
             sentences.append(f"Any gain is under {gain}, and any loss under {loss}.")
         if left_out := self.record.get("left_out"):
             sentences.append(f"Left out: a reward failed or abstained ({left_out:,} of {self.record['n']:,} prompts).")
-        if headline == "strict_accuracy":
+        if headline == "strict_accuracy" and not metric:
             lenient = overall["lenient_accuracy"]
             if is_better and lenient["gain"] is not None and lenient["gain"] < change["gain"] / 2:
                 sentences.append(f"Most of that is form: with the format ignored, the gain is {gain_text(lenient)}.")
-            if not is_better and _rose(overall["reward"]):
-                sentences.append("Total reward did rise, but the answers do not show it.")
+        if not is_better and _rose(overall["reward"]):
+            sentences.append(f"Total reward did rise, but {f'{metric} does' if metric else 'the answers do'} not show it.")
         return sentences
 
     def _table(self) -> Table:
-        changes = [*self.record["metrics"].items(), *((self._label(n), c) for n, c in self.record["overall"].items())]
+        overall = [(self._label(name), change) for name, change in self.record["overall"].items() if name in _MEASURES]
+        changes = [*self.record["metrics"].items(), *overall]
         is_staged = "stages" in changes[0][1]
         stages = ["before", "warm_start", "after"] if is_staged else ["before", "after"]
         header = ["", *(stage.replace("_", " ") for stage in stages), "gain (95% interval)"]

@@ -3,11 +3,11 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kit.recipe.layout import Layout
-from kit.support.errors import UsageError
+from kit.support.errors import UsageError, did_you_mean
 
 RewardFunction = Callable[..., Any]
 Entry = RewardFunction | tuple[RewardFunction, float]
@@ -67,6 +67,19 @@ class Bundle:
     def weights(self) -> list[float]:
         """For a plain GRPOConfig's `reward_weights`."""
         return [member.weight for member in self]
+
+    def _reweighted(self, changes: Mapping[str, Any]) -> "Bundle":
+        """Each key is a reward's name, alone or with `.weight`."""
+        weights = {member.name: member.weight for member in self}
+        for path, weight in changes.items():
+            name = path.removesuffix(".weight")
+            if name not in weights:
+                raise UsageError(f"rewards.{path} names no reward's weight. {did_you_mean(name, weights)}")
+            try:
+                weights[name] = float(weight)
+            except (TypeError, ValueError):
+                raise UsageError(f"The weight of {name} must be a finite number; got {weight!r}.") from None
+        return Bundle([(member.function, weights[member.name]) for member in self], self.layout)
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self._members)

@@ -13,7 +13,7 @@ from kit.recipe import passthrough
 from kit.recipe.bundle import Bundle
 from kit.recipe.frozen import Part
 from kit.recipe.locations import is_local
-from kit.support.errors import UsageError
+from kit.support.errors import UsageError, did_you_mean
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -111,6 +111,8 @@ class Data(Part):
     """Take the held-out prompts from this other source, such as a file or a hub id."""
     continue_reply: bool = False
     """Have the model continue a prompt's final assistant turn. False: that turn is taken off."""
+    good_reply: str | Callable[[dict[str, Any]], Any] | None = None
+    """A column, or a function of a row, with a reply that deserves full marks. The check tries the rewards on it."""
     edition: Literal[1, 2] = 2
     """The rules by which rows are read. A run that began under edition 1 resumes under it."""
 
@@ -271,6 +273,9 @@ class Eval(Part):
     """0 decodes greedily."""
     pass_at: Annotated[int, Field(ge=2)] | None = None
     """Also report pass@k, from k samples at the training temperature."""
+    metric: str | None = None
+    """The reward, or its part as "name/part", behind the verdict, pass@k (a score of 1 passes) and the best
+    checkpoint. None: accuracy, or the built-in reward for the task, or else the total."""
 
 
 class WarmStart(Part):
@@ -316,6 +321,18 @@ class Recipe(Part):
         if isinstance(rewards, Bundle):
             return rewards
         return Bundle(rewards if isinstance(rewards, list | tuple) else [rewards])
+
+    @model_validator(mode="after")
+    def _metric_is_a_reward(self) -> Self:
+        names = [name for name, _, _ in self.rewards]
+        if (metric := self.eval.metric) is not None and metric.partition("/")[0] not in names:
+            raise UsageError(f"eval.metric names {metric!r}, which is no reward. {did_you_mean(metric, names)}")
+        return self
+
+    def _changed_part(self, name: str, part: Any, changes: Mapping[str, Any]) -> Any:
+        if name == "rewards":
+            return self._as_bundle(part)._reweighted(changes)
+        return super()._changed_part(name, part, changes)
 
     @property
     def name(self) -> str:

@@ -19,6 +19,7 @@ from kit.support.listing import recipe_files, source_of
 _NAME_FIELDS = ("model.name", "model.adapter")
 _TEXT_OR_PATH_FIELDS = ("data.system", "model.chat_template")
 _SOURCE_FIELDS = ("data.source", "data.held_out_source", "warm_start.data.source")
+MODULE_PREFIX = "kit_recipe_"
 _loading: list[Path] = []
 
 RecipeLike = Recipe | str | Path
@@ -58,7 +59,7 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     if path in _loading:
         raise UsageError(f"{path} loads itself. Give the new recipe a name of its own.")
     home = home or path.parent
-    module = types.ModuleType(f"kit_recipe_{path.stem}")
+    module = types.ModuleType(f"{MODULE_PREFIX}{path.stem}")
     module.__file__ = str(home / path.name)
     sys.modules[module.__name__] = module  # dataclasses and pickle look a class's module up
     if str(home) not in sys.path:

@@ -62,11 +62,13 @@ class Part(BaseModel):
                 direct[name] = value.read(annotation) if isinstance(value, Typed) else value
         values = dict(self) | self._implied_by(direct) | direct
         for name, inner in nested.items():
-            part = values.get(name) or self._new_part(name)
-            if not isinstance(part, Part):
-                raise UsageError(f"{name} has no fields to set. Set {name} itself, or edit the recipe.")
-            values[name] = part.replace(inner)
+            values[name] = self._changed_part(name, values.get(name) or self._new_part(name), inner)
         return type(self)(**values)
+
+    def _changed_part(self, name: str, part: Any, changes: Mapping[str, Any]) -> Any:
+        if not isinstance(part, Part):
+            raise UsageError(f"{name} has no fields to set. Set {name} itself, or edit the recipe.")
+        return part.replace(changes)
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Other fields that these changes reset."""

@@ -4,6 +4,7 @@ from kit.recipe import Bundle, Layout
 from kit.rewards import bundles
 from kit.rewards.accuracy import correctness, cosine, integer
 from kit.rewards.code import python_tests
+from kit.rewards.declared import reward
 from kit.rewards.formats import aha, soft_format, strict_format, tag_count
 from kit.rewards.gating import gate
 from kit.rewards.judging import judge, reward_model
@@ -32,6 +33,7 @@ __all__ = [
     "overlong",
     "python_tests",
     "repetition",
+    "reward",
     "reward_model",
     "rouge",
     "soft_format",

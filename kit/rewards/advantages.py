@@ -13,7 +13,7 @@ _STABILISER = 1e-4  # added to the standard deviation, as in TRL
 def group_totals(bundle: Bundle, group: Sequence[Scores]) -> list[float]:
     """Weighted totals. An abstention takes the group's mean for that reward, so it gives no advantage."""
     means = {name: mean(scores[name] for scores in group) for name, _, _ in bundle}
-    return [total(bundle, {n: means[n] if s is None else s for n, s in scores.items()}) for scores in group]
+    return [total(bundle, {n: means[n] if scores[n] is None else scores[n] for n in means}) for scores in group]
 
 
 def advantages(groups: Sequence[Sequence[float]], scale: str) -> list[list[float]]:

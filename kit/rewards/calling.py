@@ -4,13 +4,13 @@ import copy
 import functools
 import inspect
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.event_loop import resolve
 from kit.rewards.guard import Place
-from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
+from kit.rewards.reward import Batch, Failure, Itemised, Reward, Score, question_of
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 
@@ -58,7 +58,9 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
         result = function(**_arguments(function, batch, _whole(batch)))
     if any(map(inspect.isawaitable, result if isinstance(result, list) else [result])):
         result = resolve(result, timeout)
-    if isinstance(result, str | dict) or not isinstance(result, Iterable):
+    if isinstance(result, Mapping) and all(_is_list(scores, len(batch)) for scores in result.values()):
+        result = [{part: scores[i] for part, scores in result.items()} for i in range(len(batch))]
+    if isinstance(result, str | Mapping) or not isinstance(result, Iterable):
         raise UsageError(
             f"The reward {name} returned {shorten(repr(result), 60)}. With a `completions` parameter, return "
             "a list of numbers; to score one at a time, name the parameter `completion`."
@@ -70,6 +72,8 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
 
 
 def is_per_sample(function: RewardFunction) -> bool:
+    if isinstance(function, Reward):
+        return function.is_per_sample
     names = inspect.signature(function).parameters
     return "completion" in names and "completions" not in names
 
@@ -77,7 +81,7 @@ def is_per_sample(function: RewardFunction) -> bool:
 def waits(function: RewardFunction) -> bool:
     """Whether it can run beside the others."""
     if isinstance(function, Reward):
-        return function.waits or (bool(function.parts) and all(isinstance(p, Reward) for p in parts_of(function)))
+        return function.waits or (bool(function.parts) and is_trusted(function))
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -86,6 +90,11 @@ def parts_of(function: RewardFunction) -> Iterator[RewardFunction]:
     yield function
     for part in function.parts if isinstance(function, Reward) else ():
         yield from parts_of(part)
+
+
+def is_trusted(function: RewardFunction) -> bool:
+    """Whether it keeps its own time, and runs none of the user's code in this process."""
+    return isinstance(function, Reward) and (function.is_isolated or all(map(is_trusted, function.parts)))
 
 
 def built_ins(functions: Iterable[RewardFunction]) -> list[Reward]:
@@ -160,7 +169,27 @@ def _copied(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else copy.deepcopy(value)
 
 
+def _is_list(value: Any, size: int) -> bool:
+    return not isinstance(value, str) and hasattr(value, "__len__") and len(value) == size
+
+
+def _itemised(name: str, named: Mapping[Any, Any]) -> Score:
+    """Its value is the part called "score", as in verl, or else the sum. Beside a "score", text is left out."""
+    has_total = "score" in named
+    notes = {part for part, value in named.items() if has_total and part != "score" and isinstance(value, str)}
+    scores = {str(part): _checked(name, value) for part, value in named.items() if part not in notes}
+    parts = {part: float(score) if isinstance(score, float) else None for part, score in scores.items()}
+    counted = [score for score in ([parts.pop("score")] if has_total else parts.values()) if score is not None]
+    if not counted:
+        return None
+    total = Itemised(sum(counted))
+    total.parts = parts
+    return total
+
+
 def _checked(name: str, value: Any) -> Score:
+    if isinstance(value, Mapping):
+        return _itemised(name, value)
     if getattr(value, "shape", None) in ((), (1,)):  # NumPy's and torch's scalars
         value = value.item()
     if value is None or isinstance(value, Failure):

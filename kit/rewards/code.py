@@ -43,7 +43,7 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
             return list(pool.map(one, batch.texts, map(question_of, batch.prompts), batch.rows))
 
     options = {"tests": tests, "sandbox": sandbox}
-    return Reward("python_tests", score, options, waits=True, is_task=True, good_reply=_known_solution)
+    return Reward("python_tests", score, options, waits=True, is_task=True, needs_an_example=True, good_reply=_known_solution)
 
 
 def _known_solution(row: Mapping[str, Any]) -> str | None:

@@ -22,4 +22,7 @@ def gate(reward: RewardFunction, *, when: RewardFunction, above: float = 0.0) ->
         return list(map(one, call(inner.name, reward, batch), call(condition.name, when, batch)))
 
     options = {"reward": describe(reward), "when": describe(when), "above": above}
-    return Reward(f"gated_{inner.name}", score, options, parts=(reward, when))
+    gated = Reward(f"gated_{inner.name}", score, options, parts=(reward, when))
+    if isinstance(reward, Reward):
+        gated.on_failure, gated.timeout, gated.is_task = reward.on_failure, reward.timeout, reward.is_task
+    return gated

@@ -29,7 +29,7 @@ def countdown() -> Reward:
         answers = stated_answers(text) or [without_thinking(text)]
         return float(len(answers) <= 4 and all(_solves(answer, numbers, target) for answer in answers))
 
-    return Reward("countdown", each_row(score), is_task=True)
+    return Reward("countdown", each_row(score), is_task=True, needs_an_example=True)
 
 
 def _puzzle(row: Mapping[str, Any]) -> tuple[list[Fraction], Fraction]:

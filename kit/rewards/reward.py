@@ -1,5 +1,6 @@
 """What a reward is given, and the shape that all built-in rewards share."""
 
+import itertools
 import json
 import logging
 import re
@@ -18,7 +19,15 @@ class Failure:
     reason: str
 
 
+class Itemised(float):
+    """A score that came as a dict, with its named parts."""
+
+    parts: Mapping[str, float | None]
+
+
 Score = float | Failure | None
+PART = "/"
+"""What joins a reward's name and a part's."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,11 @@ class Batch:
     columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     context: Mapping[str, Any] = field(default_factory=dict)
     """What TRL passes whole, such as `trainer_state`."""
+    timeout: float = 60
+    group_size: int | None = None
+    """None: neighbours with the same prompt are a group."""
+    in_both_orders: bool = False
+    """Whether a judge that compares sees each group forwards and backwards, and not in one seeded order."""
 
     @classmethod
     def of(
@@ -43,14 +57,20 @@ class Batch:
     def __len__(self) -> int:
         return len(self.texts)
 
-    def only(self, index: int) -> "Batch":
+    def only(self, *places: int) -> "Batch":
         return replace(
             self,
-            prompts=[self.prompts[index]],
-            texts=[self.texts[index]],
-            completion_ids=self.completion_ids and [self.completion_ids[index]],
-            columns={name: [values[index]] for name, values in self.columns.items()},
+            prompts=[self.prompts[i] for i in places],
+            texts=[self.texts[i] for i in places],
+            completion_ids=self.completion_ids and [self.completion_ids[i] for i in places],
+            columns={name: [values[i] for i in places] for name, values in self.columns.items()},
         )
+
+    @property
+    def groups(self) -> list[range]:
+        size = self.group_size
+        alike = itertools.groupby(range(len(self)), lambda i: i // size if size else self.prompts[i])
+        return [range(places[0], places[-1] + 1) for _, group in alike if (places := list(group))]
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -71,6 +91,12 @@ class Batch:
 class Reward:
     """A built-in reward, callable as TRL calls one."""
 
+    # What `rewards.reward` declares of a user's function.
+    on_failure: float | None = None
+    timeout: float | None = None
+    is_isolated = False
+    is_per_sample = False
+
     def __init__(
         self,
         name: str,
@@ -84,6 +110,7 @@ class Reward:
         parts: Sequence[Callable[..., Any]] = (),
         columns: Sequence[str] = (),
         is_task: bool = False,
+        needs_an_example: bool = False,
         good_reply: Callable[[Mapping[str, Any]], str | None] | None = None,
     ) -> None:
         self.__name__ = name
@@ -96,6 +123,7 @@ class Reward:
         self.parts = parts  # the rewards that it calls
         self.columns = columns  # those that it needs, beside the gold
         self.is_task = is_task  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
+        self.needs_an_example = needs_an_example  # no gold or layout says what a good reply is
         self.good_reply = good_reply  # from a row, an answer that earns full marks; None where it knows of none
 
     def __call__(
@@ -113,10 +141,13 @@ class Reward:
         context = {name: value for name, value in columns.items() if name not in lists}
         if missing := [name for name in self.columns if name not in lists]:
             raise UsageError(f"{self.__name__} needs the column {missing[0]!r}, as a list with a value for each reply.")
-        scores = self.score(Batch(prompts, texts, completion_ids, lists, context))
+        scores = self._for_trl(Batch(prompts, texts, completion_ids, lists, context))
         for failure in {score for score in scores if isinstance(score, Failure)}:
             logging.getLogger("kit").warning("%s abstained: %s", self.__name__, failure.reason)
         return [None if isinstance(score, Failure) else score for score in scores]
+
+    def _for_trl(self, batch: Batch) -> Sequence[Score]:
+        return self.score(batch)
 
     def __repr__(self) -> str:
         return f"{self.__name__}({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"

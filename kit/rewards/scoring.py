@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kit.core.episodes import Scores
-from kit.recipe.bundle import Bundle, Member
-from kit.rewards.calling import call, is_per_sample, parts_of, place_of, waits
+from kit.recipe.bundle import Bundle, Member, RewardFunction
+from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place_of, waits
 from kit.rewards.event_loop import abandon_if_blocked
 from kit.rewards.guard import in_background, watching, within
-from kit.rewards.reward import Batch, Failure, Reward, Score
+from kit.rewards.reward import PART, Batch, Failure, Itemised, Reward, Score
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.text import redact
 
@@ -26,7 +26,7 @@ _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
 class Scored(NamedTuple):
     scores: Scores
     failures: dict[str, str]
-    """Why a reward abstained, where it did so by raising or hanging."""
+    """Why a reward raised or hung. It then has its `on_failure` score, or abstains."""
     logged: dict[str, Any]
     """What rewards passed to TRL's `log_metric` and `log_extra`."""
 
@@ -48,27 +48,24 @@ class Scorer:
         self._failing: Counter[str] = Counter()
 
     def __call__(self, batch: Batch) -> list[Scored]:
-        with contextlib.nullcontext() if all(map(_is_built_in, self.bundle)) else watching():
+        with contextlib.nullcontext() if all(map(is_trusted, self.bundle.functions)) else watching():
             calls = self._call_all(batch)
         results = [Scored({}, {}, {}) for _ in range(len(batch))]
+        for member in self.bundle:
+            _enter_scores(member, [score for each in calls[member.name] for score in each.scores], results)
+            _enter_logs(calls[member.name], results)
         metrics = defaultdict(list)
-        for name, made in calls.items():
-            samples = ((each, i) for each in made for i in range(len(each.scores)))
-            for result, (each, i) in zip(results, samples, strict=True):
-                score = each.scores[i]
-                result.scores[name] = score if isinstance(score, float) else None
-                if isinstance(score, Failure):
-                    result.failures[name] = redact(score.reason)
-                result.logged.update({k: v[i] for k, v in each.extras.items() if len(v) == len(each.scores)})
-            for metric, value in (pair for each in made for pair in each.metrics):
-                metrics[metric].append(value)
+        for metric, value in (pair for made in calls.values() for each in made for pair in each.metrics):
+            metrics[metric].append(value)
         for result in results:
             result.logged.update({metric: statistics.fmean(values) for metric, values in metrics.items()})
         return results
 
     def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
         """Called with each batch's failures; raises once a reward keeps failing."""
-        for name, _, _ in self.bundle:
+        for name, function, _ in self.bundle:
+            if _on_failure(function) is not None:  # there, failing is an answer like any other
+                continue
             reasons = [failed[name] for failed in failures if name in failed]
             self._failing[name] = self._failing[name] + 1 if 2 * len(reasons) > len(failures) else 0
             if self._failing[name] >= _FAILING_BATCHES:
@@ -99,15 +96,17 @@ class Scorer:
             return [whole]
         if whole and len(batch) == 1:
             return [_Call([whole])]
-        calls, hung, hangs = [], self._hung(), 0
+        calls, hung, hangs = [], self._hung(member), 0
         for i in range(len(batch)):
-            one = hung if hangs >= _HANGS_PER_BATCH else self._attempt(member, batch.only(i))
+            # Where a hang has a score of its own, an untried sample must not get it.
+            gave_up = hangs >= _HANGS_PER_BATCH and _on_failure(member.function) is None
+            one = hung if gave_up else self._attempt(member, batch.only(i))
             hangs = hangs + 1 if one == hung else 0
             calls.append(_Call([one]) if isinstance(one, Failure) else one)
         return calls
 
     def _attempt(self, member: Member, batch: Batch) -> _Call | Failure:
-        made = _Call()
+        made, seconds = _Call(), self._seconds(member)
         context = {
             "trainer_state": copy.copy(self.state),
             "log_metric": lambda name, value: made.metrics.append((name, float(value))),
@@ -115,28 +114,50 @@ class Scorer:
         }
 
         def work() -> _Call:
-            made.scores = call(member.name, member.function, replace(batch, context=context), self._timeout)
+            given = replace(batch, context={**context, **batch.context}, timeout=seconds)
+            made.scores = call(member.name, member.function, given, seconds)
             return made
 
         judges = any(isinstance(part, Reward) and part.is_judge for part in parts_of(member.function))
         try:
-            if _is_built_in(member):  # it keeps its own time
+            if is_trusted(member.function):
                 return work()
-            return within(self._timeout * (len(batch) if judges else 1), work, place_of(member.name, member.function))
+            return within(seconds * (len(batch) if judges else 1), work, place_of(member.name, member.function))
         except UsageError:
             raise
         except TimeoutError:
             abandon_if_blocked()
-            return self._hung()
+            return self._hung(member)
         except (Exception, SystemExit) as error:
             return Failure(one_line(error))
 
-    def _hung(self) -> Failure:
-        return Failure(f"no answer within {self._timeout:g} s (grpo.reward_timeout)")
+    def _seconds(self, member: Member) -> float:
+        return (member.function.timeout if isinstance(member.function, Reward) else None) or self._timeout
+
+    def _hung(self, member: Member) -> Failure:
+        seconds = self._seconds(member)
+        return Failure(f"no answer within {seconds:g} s{' (grpo.reward_timeout)' if seconds == self._timeout else ''}")
 
 
-def _is_built_in(member: Member) -> bool:
-    return all(isinstance(part, Reward) for part in parts_of(member.function))
+def _on_failure(function: RewardFunction) -> float | None:
+    return function.on_failure if isinstance(function, Reward) else None
+
+
+def _enter_scores(member: Member, scores: Sequence[Score], results: Sequence[Scored]) -> None:
+    parts = {part: None for score in scores if isinstance(score, Itemised) for part in score.parts}
+    for result, score in zip(results, scores, strict=True):
+        if isinstance(score, Failure):
+            result.failures[member.name] = redact(score.reason)
+            score = _on_failure(member.function)
+        result.scores[member.name] = None if score is None else float(score)
+        for part in parts:
+            result.scores[f"{member.name}{PART}{part}"] = score.parts.get(part) if isinstance(score, Itemised) else None
+
+
+def _enter_logs(calls: Sequence[_Call], results: Sequence[Scored]) -> None:
+    samples = ((each, i) for each in calls for i in range(len(each.scores)))
+    for result, (each, i) in zip(results, samples, strict=True):
+        result.logged.update({name: values[i] for name, values in each.extras.items() if len(values) == len(each.scores)})
 
 
 def mean(values: Iterable[float | None]) -> float | None:

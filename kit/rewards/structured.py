@@ -34,7 +34,8 @@ def json_schema(schema: Any) -> Reward:
         except RecursionError:
             return 0.0
 
-    return Reward("json_schema", each_row(score), {"schema": schema}, columns=[schema] if is_column else ())
+    columns = [schema] if is_column else []
+    return Reward("json_schema", each_row(score), {"schema": schema}, columns=columns, needs_an_example=True)
 
 
 def json_fields() -> Reward:

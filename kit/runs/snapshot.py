@@ -19,7 +19,7 @@ _MAY_CHANGE = {
     "file", "data.source", "data.system", "data.encoding", "warm_start.data.source", "model.device",
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
-    "eval.every", "data.held_out_source", "data.map", "warm_start.data.map",
+    "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
 }  # fmt: skip
 _STATE = "(changes as the run goes)"
 _PARTS: dict[str, type[Part]] = {
@@ -95,6 +95,7 @@ def _data(data: Data) -> dict[str, Any]:
         "source": recorded(data.source),
         "held_out_source": recorded(data.held_out_source),
         "map": data.map and redact(describe(data.map)),
+        "good_reply": data.good_reply if isinstance(data.good_reply, str) else None,
     }
     return data.model_dump(exclude=set(code)) | code
 

@@ -68,7 +68,7 @@ def score(groups: Sequence[Group], scorer: Scorer) -> list[Group]:
     episodes = episodes_of(groups)
     rows = [group.row for group in groups for _ in group.episodes]
     texts, ids = [episode.text for episode in episodes], [episode.completion_ids for episode in episodes]
-    results = iter(scorer(Batch.of(rows, texts, ids)))
+    results = iter(scorer(replace(Batch.of(rows, texts, ids), group_size=len(groups[0].episodes))))
     scored_groups = []
     for group in groups:
         own = list(itertools.islice(results, len(group.episodes)))

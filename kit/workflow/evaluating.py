@@ -9,11 +9,12 @@ from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.prompts import identity
 from kit.data.splits import Prompts
-from kit.evaluation.replies import reply_to
+from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import Evaluation, compare_replies
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe, run_file
 from kit.rewards.calling import require_columns
+from kit.rewards.measure import metric_of
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
@@ -50,16 +51,20 @@ def evaluate(
         changes = {"data.source": data, **reset, **changes}
     warnings: list[str] = []
     code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
-    rewards = code.rewards
     settings = recorded_recipe(folder, trust_remote_code=True)
-    settings = settings.replace({"rewards": rewards, "data.map": code.data.map, **changes})
+    own = {"rewards": code.rewards, "data.map": code.data.map, "eval.metric": code.eval.metric}
+    if not recipe:  # as it trained, with whatever --set changed then
+        recorded = folder.info()["recipe"]
+        own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
+        own["eval.metric"] = recorded["eval"].get("metric")
+    settings = settings.replace(own | changes)
     if any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
         rows, dropped = list(files.read_lines(folder.held_out_file)), {}
     if not rows:
         raise UsageError(f"{folder.path} held no prompts out. Give some with --data.")
-    require_columns(rewards, {name for row in rows for name in row})
+    require_columns(settings.rewards, {name for row in rows for name in row})
     require_answers_for_pass_at(settings, rows)
 
     with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
@@ -70,7 +75,8 @@ def evaluate(
             if place.exists():
                 model.policy.load(place)
                 stages[stage] = reply_to(model.collector(settings), settings, rows)
-    record = compare_replies(stages) | settings.eval.model_dump(include={"temperature", "pass_at"})
+        stages = side_by_side(stages, settings, rows)
+    record = compare_replies(stages, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
 from kit.core.episodes import Group
-from kit.evaluation.pairs import Reply, score_of
-from kit.evaluation.replies import reply_to
-from kit.evaluation.results import compare_replies, headline_of
+from kit.evaluation.pairs import Reply, Stages, pair_headline
+from kit.evaluation.replies import reply_to, side_by_side
+from kit.evaluation.results import compare_replies
 from kit.recipe import GRPO
 from kit.report.live import View
+from kit.rewards.measure import metric_of, watched_metric
 from kit.rewards.scoring import mean
 from kit.runs import files
 from kit.runs.checkpoints import Checkpoints
@@ -48,7 +49,7 @@ class Pipeline:
         self._policy, self._ranks = model.policy, model.policy.ranks
         self._run, self._view, self._stopper = run, view, stopper
         self._held_out = prepared.prompts.held_out
-        self._watch = Watch()
+        self._watch = Watch(watched_metric(self._recipe))
         self._step = self._first_step = 0
         self._warned: set[str] = set()
 
@@ -77,8 +78,18 @@ class Pipeline:
             self._save_weights(self._run.final_weights)
         if self._held_out:
             stages["after"] = self._replies("after", reuse=False)
-            decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
-            files.write_json(self._run.eval_file, compare_replies(stages) | decoding)
+            self._write_evaluation(self._side_by_side(stages))
+
+    def _side_by_side(self, stages: Stages) -> Stages:
+        """On rank 0 alone, since a judge may cost money."""
+        judged = side_by_side(stages, self._recipe, self._held_out) if self._ranks.rank == 0 else None
+        return self._ranks.broadcast(judged) or stages
+
+    def _write_evaluation(self, stages: Stages) -> None:
+        for stage, replies in stages.items():
+            files.write_lines(self._run.replies_file(stage), replies)
+        decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
+        files.write_json(self._run.eval_file, compare_replies(stages, metric_of(self._recipe)) | decoding)
 
     def _is_trained(self) -> bool:
         """Whether only the evaluation is left, which then needs no checkpoint."""
@@ -198,9 +209,11 @@ class Pipeline:
         except KitError as error:  # the step is done, and must not be lost to a look at its result
             self._warn(f"An evaluation during training was skipped. {error}")
             return {}
-        by_reward = {name: mean(reply["rewards"][name] for reply in replies) for name in replies[0]["rewards"]}
-        headline = mean(score_of(reply, headline_of(reply)) for reply in replies)
-        return {"held_out": headline, "held_out_rewards": by_reward}
+        latest = self._side_by_side({"before": self._run.replies("before"), "now": replies})["now"]
+        names = {name: None for reply in latest for name in reply["rewards"]}
+        by_reward = {name: mean(reply["rewards"].get(name) for reply in latest) for name in names}
+        headline = pair_headline({"now": latest}, metric_of(self._recipe))
+        return {"held_out": mean(headline.scores["now"]), "held_out_rewards": by_reward}
 
     def _latest(self, checkpoints: Checkpoints) -> int | None:
         latest = checkpoints.latest(lambda message: self._view.say(f"Warning: {message}", "yellow"))
@@ -215,7 +228,7 @@ class Pipeline:
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self._step, reward=name, reason=reason, prompt=prompt, text=text)
             self._warn(
-                f"The reward {name} failed on a sample and abstained ({reason}). events.jsonl has each one.",
+                f"The reward {name} failed on a sample ({reason}). events.jsonl has each one.",
                 f"failed:{name}",
             )
 

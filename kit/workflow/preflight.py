@@ -19,6 +19,7 @@ from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.judging import NO_GRADE
+from kit.rewards.measure import metric_of
 from kit.rewards.reward import Batch, Failure
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file
@@ -52,8 +53,8 @@ def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
 
 
 def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
-    if recipe.eval.pass_at and not has_answers(recipe, rows):
-        raise UsageError("eval.pass_at needs answers that are right or wrong. Add rewards.correctness(), or unset it.")
+    if recipe.eval.pass_at and not (metric_of(recipe) or has_answers(recipe, rows)):
+        raise UsageError("eval.pass_at needs answers that are right or wrong. Name a reward in eval.metric.")
 
 
 def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
@@ -92,7 +93,8 @@ def start_judges(recipe: Recipe) -> None:
     """Ask each judge once: a wrong name or key then shows at once, and vLLM sizes itself around a local one."""
     for reward in built_ins(recipe.rewards.functions):
         if reward.is_judge:
-            (score,) = reward.score(Batch(["What is 2 + 2?"], ["4"]))
+            replies = ["4", "5"] if reward.options.get("compare") else ["4"]
+            score = reward.score(Batch(["What is 2 + 2?"] * len(replies), replies))[0]
             if isinstance(score, Failure) and not score.reason.startswith(NO_GRADE):
                 raise KitError(f"The reward {reward.__name__} does not work: {score.reason}")
 

@@ -92,5 +92,5 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
         grpo=GRPO(**record["grpo"]),
-        eval=Eval(**record["eval"]),
+        eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
     )

@@ -1,0 +1,114 @@
+"""A user's reward in worker processes, which run side by side and can be killed."""
+
+import functools
+import os
+import queue
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+
+from kit.recipe.bundle import RewardFunction
+from kit.recipe.files import MODULE_PREFIX
+from kit.rewards.calling import call, is_per_sample
+from kit.rewards.reward import Batch, Failure, Score
+from kit.support.errors import KitError, UsageError, one_line
+from kit.support.worker import Worker
+
+_WORKERS = min(max(os.cpu_count() or 2, 2), 8)
+_LOGGERS = ("log_metric", "log_extra")
+_LOAD_SECONDS = 600
+Logs = list[tuple[str, str, Any]]
+
+_loaded: list[RewardFunction] = []
+"""In a worker, its one function."""
+
+
+class Isolated:
+    """A function of one sample gets each alone. A function of a batch gets each group."""
+
+    def __init__(self, name: str, function: RewardFunction) -> None:
+        self._name, self._function = name, function
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for _ in range(_WORKERS):
+            self._idle.put(Worker(__name__))
+
+    def __call__(self, batch: Batch) -> list[Score]:
+        pieces = [range(i, i + 1) for i in range(len(batch))] if is_per_sample(self._function) else batch.groups
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            results = [each for piece in pool.map(functools.partial(self._piece, batch), pieces) for each in piece]
+        _replay(results, batch)
+        return [score for scores, _ in results for score in scores]
+
+    def _piece(self, batch: Batch, places: range) -> list[tuple[list[Score], Logs]]:
+        context = {name: value for name, value in batch.context.items() if name == "trainer_state"}
+        worker = self._idle.get()
+        try:
+            self._load(worker)
+            return [worker.call("_score", self._name, replace(batch.only(*places), context=context), timeout=batch.timeout)]
+        except UsageError:
+            raise
+        except KitError as error:
+            failure = Failure(str(error).replace(f"The worker for {__name__}", "its worker"))
+        finally:
+            self._idle.put(worker)
+        if len(places) == 1:
+            return [([failure], [])]
+        return [each for i in places for each in self._piece(batch, range(i, i + 1))]
+
+    def _load(self, worker: Worker) -> None:
+        """Apart from the call, so that its imports are not held to the time-out."""
+        try:
+            if not worker.call("_is_loaded"):
+                worker.call("_load", self._pickled, timeout=_LOAD_SECONDS)
+        except Exception as error:
+            raise UsageError(
+                f"The reward {self._name} cannot be sent to a worker ({one_line(error)}). Open connections and "
+                "locks inside the function, or leave isolated=True out."
+            ) from None
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        for name, module in list(sys.modules.items()):
+            if name.startswith(MODULE_PREFIX):  # a worker cannot import a recipe file
+                cloudpickle.register_pickle_by_value(module)
+        return cloudpickle.dumps(self._function)
+
+
+def _replay(results: Sequence[tuple[list[Score], Logs]], batch: Batch) -> None:
+    """Log here what the function logged there. A sample that failed has None for its extras."""
+    columns = {name: None for _, logs in results for logger, name, _ in logs if logger == "log_extra"}
+    for scores, logs in results:
+        extras = {name: [None] * len(scores) for name in columns}
+        for logger, name, value in logs:
+            if logger == "log_extra":
+                extras[name] = value
+            elif logger in batch.context:
+                batch.context[logger](name, value)
+        if "log_extra" in batch.context:
+            for name, values in extras.items():
+                batch.context["log_extra"](name, values)
+
+
+def _is_loaded() -> bool:
+    return bool(_loaded)
+
+
+def _load(pickled: bytes) -> None:
+    _loaded.append(cloudpickle.loads(pickled))
+
+
+def _score(name: str, batch: Batch) -> tuple[list[Score], Logs]:
+    logs: Logs = []
+
+    def logger(kind: str) -> Callable[[str, Any], None]:
+        return lambda column, value: logs.append((kind, column, value))
+
+    context = {**batch.context, **{kind: logger(kind) for kind in _LOGGERS}}
+    try:
+        return call(name, _loaded[0], replace(batch, context=context)), logs
+    except SystemExit as stop:
+        raise KitError(f"it called exit({stop.code!r})") from None

@@ -1,0 +1,25 @@
+"""Which reward says whether the model got better."""
+
+from kit.recipe import Recipe
+from kit.rewards.calling import built_ins
+from kit.rewards.reward import Reward
+
+
+def metric_of(recipe: Recipe) -> str | None:
+    """`eval.metric`, or else the one built-in reward for the task. None leaves it to accuracy, or to the total."""
+    if recipe.eval.metric:
+        return recipe.eval.metric
+    if any(reward.gold == "final" for reward in built_ins(recipe.rewards.functions)):
+        return None
+    tasks = [name for name, function, _ in recipe.rewards if isinstance(function, Reward) and function.is_task]
+    return tasks[0] if len(tasks) == 1 else None
+
+
+def watched_metric(recipe: Recipe) -> str | None:
+    """The reward that the others must not rise against."""
+    accuracies = (name for name, function, _ in recipe.rewards if _is_accuracy(function))
+    return metric_of(recipe) or next(accuracies, None)
+
+
+def _is_accuracy(function: object) -> bool:
+    return callable(function) and any(reward.__name__ == "correctness" for reward in built_ins([function]))
