@@ -14,8 +14,8 @@ import kit
 from kit.backends.grpo_config import config_arguments
 from kit.planning.plan import plan_to_run
 from kit.recipe import Recipe
+from kit.rewards.base import Batch
 from kit.rewards.calling import call
-from kit.rewards.reward import Batch
 from kit.workflow.preflight import prepare
 
 ROOT = Path(__file__).parents[1]

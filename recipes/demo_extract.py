@@ -2,7 +2,7 @@
 
 import random
 
-from kit import GRPO, Data, Eval, Lora, Model, Recipe, rewards
+from kit import GRPO, Data, Lora, Model, Recipe, rewards
 
 NAMES = "Ana Ben Chloe Dev Elena Femi Grace Hugo Iris Jon Kira Luis Mei Noor Omar Priya Rosa Sam Tara Yuki".split()
 CITIES = "Lima Oslo Cairo Paris Tokyo Dublin Nairobi Boston Madrid Sydney Delhi Berlin".split()
@@ -30,25 +30,15 @@ def notes(count: int) -> list[dict]:
 
 recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
-    data=Data(
-        notes(400),
-        system="Reply with JSON only.",
-        template="Give the name, age and city as JSON: {prompt}",
-        example=(
-            "Give the name, age and city as JSON: Zoe is 8, in Rome.",
-            '{"name": "Zoe", "age": 8, "city": "Rome"}',
-        ),
-        held_out=64,
-    ),
+    data=Data(notes(400), system="Reply with a JSON object that has the keys name, age and city.", held_out=64),
     rewards=[(rewards.json_schema(SCHEMA), 0.5), rewards.json_fields()],
     grpo=GRPO(
         steps=30,
         group_size=8,
         prompts_per_step=4,
-        max_prompt_tokens=128,
-        max_new_tokens=32,
+        max_prompt_tokens=96,
+        max_new_tokens=40,
         learning_rate=3e-4,
         warmup_steps=2,
     ),
-    eval=Eval(),
 )

@@ -16,8 +16,8 @@ import pytest
 import kit
 from kit.rewards import Bundle
 from kit.rewards.advantages import advantages, group_totals
+from kit.rewards.base import Batch
 from kit.rewards.calling import require_columns
-from kit.rewards.reward import Batch
 from kit.rewards.scoring import Scorer
 from kit.workflow.stopping import Stopper
 

@@ -158,7 +158,7 @@ def test_format_checks_scan_a_reply_a_bounded_number_of_times(unit):
             self.scanned += end - start
             return super().rfind(word, start, end)
 
-    from kit.rewards.reward import Batch
+    from kit.rewards.base import Batch
 
     for reward in (rewards.strict_format(), rewards.soft_format(), rewards.aha(), rewards.integer()):
         text = Metered(unit * 300)

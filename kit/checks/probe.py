@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.recipe import Bundle
-from kit.rewards.reward import Batch
+from kit.rewards.base import Batch
 from kit.rewards.scoring import Scored, Scorer, total
 from kit.support.errors import UsageError
 
@@ -51,7 +51,9 @@ class Probe:
                 for name, reason in scored.failures.items():
                     self.failures.setdefault(name, []).append((text, reason))
             if time.monotonic() - self._said_at > _QUIET_SECONDS:
-                print(f"Checking the rewards, which are slow: {self.count} replies scored...", file=sys.stderr, flush=True)
+                print(
+                    f"Checking the rewards, which are slow: {self.count} replies scored...", file=sys.stderr, flush=True
+                )
                 self._said_at = time.monotonic()
         return [self._known[key, text] for text in texts]
 

@@ -12,8 +12,8 @@ from kit.data.columns import named
 from kit.recipe import Layout, Recipe
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.answers import final_gold
+from kit.rewards.base import question_of
 from kit.rewards.calling import built_ins
-from kit.rewards.reward import question_of
 from kit.rewards.tags import blocks
 from kit.support.errors import UsageError, one_line
 

@@ -66,5 +66,3 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
             None,
             f"The shortest well-formed reply takes {shortest} tokens. Raise grpo.max_new_tokens.",
         )
-
-

@@ -7,7 +7,7 @@ from kit.checks.findings import PENALTIES, Check, Finding
 from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
 from kit.core.episodes import ROUNDING, Episode, Group, episodes_of
 from kit.evaluation.groups import summarise
-from kit.rewards.reward import PART
+from kit.rewards.base import PART
 from kit.support.display import Table, number
 from kit.support.text import shorten
 

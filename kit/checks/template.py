@@ -14,8 +14,8 @@ from kit.data.chat import ChatFormat, Messages
 from kit.data.examples import REPLY, worked_examples
 from kit.recipe import Bundle, Recipe
 from kit.recipe.layout import TAG_NAME
+from kit.rewards.base import Batch, open_tag
 from kit.rewards.calling import built_ins
-from kit.rewards.reward import Batch, open_tag
 from kit.rewards.scoring import Scorer
 from kit.support.text import shorten
 

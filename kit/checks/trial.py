@@ -10,8 +10,8 @@ from kit.core.episodes import ROUNDING, Row
 from kit.data.chat import ChatFormat
 from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
+from kit.rewards.base import Reward
 from kit.rewards.calling import built_ins, parts_of
-from kit.rewards.reward import Reward
 
 ByRow = list[list[Tried]]
 _SAY_WHAT_IS_GOOD = "The check could not build a good reply: give one in data.good_reply."

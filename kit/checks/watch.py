@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kit.checks.findings import PENALTIES
-from kit.rewards.reward import PART
+from kit.rewards.base import PART
 from kit.rewards.scoring import mean
 
 WINDOW = 10  # steps

@@ -17,8 +17,8 @@ from kit.data.questions import Question, Reader
 from kit.data.textfile import Warn
 from kit.data.turns import Dropped, has_media, plain
 from kit.recipe import Data, Recipe
+from kit.rewards.base import Reward
 from kit.rewards.calling import columns_needed, parts_of
-from kit.rewards.reward import Reward
 
 _OF_THE_QUESTION = {
     "context", "contexts", "passage", "passages", "paragraph", "paragraphs", "story", "article", "document",

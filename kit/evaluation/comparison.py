@@ -6,7 +6,7 @@ from typing import Any
 
 from kit.evaluation.pairs import headline_of, pair_headline
 from kit.evaluation.results import gain_of, gain_text, is_fair
-from kit.rewards.reward import PART
+from kit.rewards.base import PART
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number

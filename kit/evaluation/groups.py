@@ -20,7 +20,9 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     return {
         "reward": mean(episode.reward for episode in episodes),
         "rewards": {name: mean(episode.scores.get(name) for episode in episodes) for name in names},
-        "varied": {name: mean(varies(e.scores.get(name) for e in group.episodes) for group in groups) for name in names},
+        "varied": {
+            name: mean(varies(e.scores.get(name) for e in group.episodes) for group in groups) for name in names
+        },
         "tied": mean(group.is_tied for group in groups),
         "cut_off": mean(episode.is_truncated for episode in episodes),
         "length": mean(episode.length for episode in episodes),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kit.rewards.reward import PART
+from kit.rewards.base import PART
 
 Reply = dict[str, Any]
 Stages = Mapping[str, Sequence[Reply]]

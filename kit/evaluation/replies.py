@@ -9,9 +9,9 @@ from kit.core.protocols import Decoding
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import final_gold, grade
+from kit.rewards.base import PART, Batch, Score
 from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
-from kit.rewards.reward import PART, Batch, Score
 from kit.rewards.scoring import Scorer, total
 from kit.support.errors import UsageError, did_you_mean
 from kit.training.collect import Collector
@@ -83,7 +83,9 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
         known = {key for reply in replies for key in reply["rewards"] if key.partition(PART)[0] == name}
         has_answered = any(reply["rewards"][name] is not None and name not in reply["failures"] for reply in replies)
         if has_answered and metric not in known:
-            raise UsageError(f"eval.metric names {metric!r}, which {name} does not return. {did_you_mean(metric, known)}")
+            raise UsageError(
+                f"eval.metric names {metric!r}, which {name} does not return. {did_you_mean(metric, known)}"
+            )
 
 
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:

@@ -13,7 +13,7 @@ import jinja2
 
 from kit.evaluation.results import Evaluation
 from kit.report import charts
-from kit.rewards.reward import question_of
+from kit.rewards.base import question_of
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import flatten

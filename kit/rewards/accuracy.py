@@ -3,8 +3,8 @@
 import math
 
 from kit.rewards.answers import grade, stated_answers
+from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.rewards.comparing import stated_quantity
-from kit.rewards.reward import Batch, Reward, Score, each_text
 from kit.support.errors import UsageError
 
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from kit.rewards.base import Failure, Score
 from kit.rewards.comparing import LONGEST_ANSWER, Algebra, compare, gold_quantity, has_parts
 from kit.rewards.notation import words_of
 from kit.rewards.quantities import last_number
-from kit.rewards.reward import Failure, Score
 from kit.rewards.tags import blocks, boxed, without_thinking
 from kit.support.errors import KitError
 from kit.support.worker import Worker

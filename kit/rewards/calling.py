@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from kit.recipe.bundle import Bundle, RewardFunction
+from kit.rewards.base import Batch, Failure, Itemised, Reward, Score, question_of
 from kit.rewards.event_loop import resolve
 from kit.rewards.guard import Place
-from kit.rewards.reward import Batch, Failure, Itemised, Reward, Score, question_of
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 

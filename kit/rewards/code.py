@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.fences import fenced, final_part
-from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
 from kit.sandbox.running import HANGS_IN_A_ROW, Sandbox
 from kit.sandbox.server import CORES
 from kit.support.errors import UsageError
@@ -43,7 +43,9 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
             return list(pool.map(one, batch.texts, map(question_of, batch.prompts), batch.rows))
 
     options = {"tests": tests, "sandbox": sandbox}
-    return Reward("python_tests", score, options, waits=True, is_task=True, needs_an_example=True, good_reply=_known_solution)
+    return Reward(
+        "python_tests", score, options, waits=True, is_task=True, needs_an_example=True, good_reply=_known_solution
+    )
 
 
 def _known_solution(row: Mapping[str, Any]) -> str | None:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 from kit.recipe.bundle import Bundle, RewardFunction
+from kit.rewards.base import Batch, Reward, Score
 from kit.rewards.calling import call, is_per_sample, waits
 from kit.rewards.definition import describe
 from kit.rewards.isolation import Isolated
-from kit.rewards.reward import Batch, Reward, Score
 from kit.rewards.scoring import Scorer
 from kit.support.errors import UsageError
 

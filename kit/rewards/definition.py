@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kit.recipe.bundle import RewardFunction
-from kit.rewards.reward import Reward
+from kit.rewards.base import Reward
 from kit.support.text import redact
 
 _DEEPEST = 8  # values may refer to themselves

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kit.core.episodes import Message
+from kit.rewards.base import Failure
 from kit.rewards.guard import in_background
-from kit.rewards.reward import Failure
 from kit.rewards.tags import without_thinking
 from kit.support.errors import UsageError, one_line
 from kit.support.text import redact, secret_variables

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kit.recipe import Layout
-from kit.rewards.reward import Reward, each_text
+from kit.rewards.base import Reward, each_text
 from kit.rewards.tags import Block, blocks
 
 _DEFAULT_TAGS = Layout().tags

@@ -1,9 +1,9 @@
 """Making one reward depend on another."""
 
 from kit.recipe.bundle import Bundle, RewardFunction
+from kit.rewards.base import Batch, Reward, Score
 from kit.rewards.calling import call
 from kit.rewards.definition import describe
-from kit.rewards.reward import Batch, Reward, Score
 
 
 def gate(reward: RewardFunction, *, when: RewardFunction, above: float = 0.0) -> Reward:

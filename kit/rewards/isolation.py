@@ -13,8 +13,8 @@ import cloudpickle
 
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.files import MODULE_PREFIX
+from kit.rewards.base import Batch, Failure, Score
 from kit.rewards.calling import call, is_per_sample
-from kit.rewards.reward import Batch, Failure, Score
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.worker import Worker
 
@@ -48,7 +48,9 @@ class Isolated:
         worker = self._idle.get()
         try:
             self._load(worker)
-            return [worker.call("_score", self._name, replace(batch.only(*places), context=context), timeout=batch.timeout)]
+            return [
+                worker.call("_score", self._name, replace(batch.only(*places), context=context), timeout=batch.timeout)
+            ]
         except UsageError:
             raise
         except KitError as error:

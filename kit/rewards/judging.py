@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kit.core.episodes import Message
+from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.endpoint import Endpoint
-from kit.rewards.reward import Batch, Failure, Reward, Score, question_of
 from kit.support.errors import KitError
 from kit.support.text import shorten
 from kit.support.worker import Worker

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kit.rewards.answers import stated_answers
-from kit.rewards.reward import Failure, Reward, Score, each_row
+from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.rewards.tags import without_thinking
 from kit.support.text import shorten
 

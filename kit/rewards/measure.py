@@ -1,8 +1,8 @@
 """Which reward says whether the model got better."""
 
 from kit.recipe import Recipe
+from kit.rewards.base import Reward
 from kit.rewards.calling import built_ins
-from kit.rewards.reward import Reward
 
 
 def metric_of(recipe: Recipe) -> str | None:

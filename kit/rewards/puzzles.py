@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from kit.rewards.answers import stated_answers
-from kit.rewards.reward import Reward, Score, each_row
+from kit.rewards.base import Reward, Score, each_row
 from kit.rewards.tags import without_thinking
 from kit.support.errors import UsageError
 

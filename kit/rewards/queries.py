@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.rewards.fences import fenced, final_part
-from kit.rewards.reward import Failure, Reward, Score, each_row
 from kit.support.errors import UsageError, one_line
 
 MOST_ROWS = 1_000_000

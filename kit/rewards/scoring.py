@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from kit.core.episodes import Scores
 from kit.recipe.bundle import Bundle, Member, RewardFunction
+from kit.rewards.base import PART, Batch, Failure, Itemised, Reward, Score
 from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place_of, waits
 from kit.rewards.event_loop import abandon_if_blocked
 from kit.rewards.guard import in_background, watching, within
-from kit.rewards.reward import PART, Batch, Failure, Itemised, Reward, Score
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.text import redact
 
@@ -157,7 +157,9 @@ def _enter_scores(member: Member, scores: Sequence[Score], results: Sequence[Sco
 def _enter_logs(calls: Sequence[_Call], results: Sequence[Scored]) -> None:
     samples = ((each, i) for each in calls for i in range(len(each.scores)))
     for result, (each, i) in zip(results, samples, strict=True):
-        result.logged.update({name: values[i] for name, values in each.extras.items() if len(values) == len(each.scores)})
+        result.logged.update(
+            {name: values[i] for name, values in each.extras.items() if len(values) == len(each.scores)}
+        )
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.rewards.fences import fenced, final_part
-from kit.rewards.reward import Failure, Reward, Score, each_row
 from kit.rewards.tags import blocks
 from kit.support.errors import UsageError, one_line
 from kit.support.text import shorten

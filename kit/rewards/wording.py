@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from kit.rewards.reward import Batch, Reward, Score, each_text
+from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.rewards.tags import blocks, without_thinking
 from kit.support.errors import UsageError
 

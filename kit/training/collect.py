@@ -9,7 +9,7 @@ from kit.core.episodes import Episode, Group, Row, episodes_of
 from kit.core.protocols import Decoding, Environment, Request, Sampler
 from kit.core.ranks import Ranks
 from kit.rewards.advantages import group_totals
-from kit.rewards.reward import Batch
+from kit.rewards.base import Batch
 from kit.rewards.scoring import Scorer
 
 

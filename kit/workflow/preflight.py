@@ -17,10 +17,10 @@ from kit.data.stop_strings import require_few_and_short
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
+from kit.rewards.base import Batch, Failure
 from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.judging import NO_GRADE
 from kit.rewards.measure import metric_of
-from kit.rewards.reward import Batch, Failure
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file
 

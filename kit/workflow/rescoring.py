@@ -14,8 +14,8 @@ from kit.data.questions import Reader
 from kit.data.turns import Dropped
 from kit.recipe import Data, Recipe
 from kit.recipe.files import RecipeLike, load_recipe
+from kit.rewards.base import Batch, content_of
 from kit.rewards.calling import require_columns
-from kit.rewards.reward import Batch, content_of
 from kit.rewards.scoring import Scorer, mean, total
 from kit.runs import files
 from kit.runs.folder import RunFolder

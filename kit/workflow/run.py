@@ -9,7 +9,7 @@ from kit.evaluation.results import Evaluation
 from kit.recipe import GRPO, Data, Eval, Model, Recipe
 from kit.report import charts
 from kit.report.page import write_report
-from kit.rewards.reward import question_of
+from kit.rewards.base import question_of
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_defaults
 from kit.support.display import Block, Page, Shown, Table
