@@ -6,12 +6,16 @@ from kit import GRPO, Data, Lora, Model, Recipe, rewards
 
 NAMES = "Ana Ben Chloe Dev Elena Femi Grace Hugo Iris Jon Kira Luis Mei Noor Omar Priya Rosa Sam Tara Yuki".split()
 CITIES = "Lima Oslo Cairo Paris Tokyo Dublin Nairobi Boston Madrid Sydney Delhi Berlin".split()
+# The later notes name a second person, place or number, which the model must learn to pass over.
 NOTES = [
-    "{name}, {age}, has just moved to {city}.",
-    "I met {name} in {city} last week, who is {age} now.",
-    "At {age}, {name} still lives in {city}.",
-    "Our new colleague in {city} is {name}, aged {age}.",
+    "{name}, {age}, lives in {city}.",
+    "I met {name} last week, who is {age} now and works in {city}.",
+    "{name}, {age}, has moved from {elsewhere} to {city}.",
+    "Born in {elsewhere}, {name} is {age} and lives in {city}.",
+    "After {years} years in {city}, {name} has just turned {age}.",
+    "{other} introduced our new colleague in {city}: {name}, aged {age}.",
 ]
+EXAMPLE = ("Zoe is 8, and lives in Rome.", '{"name": "Zoe", "age": 8, "city": "Rome"}')
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}},
@@ -23,21 +27,23 @@ SCHEMA = {
 def notes(count: int) -> list[dict]:
     pick, rows = random.Random(0), []
     for _ in range(count):
-        person = {"name": pick.choice(NAMES), "age": pick.randint(19, 79), "city": pick.choice(CITIES)}
-        rows.append({"prompt": pick.choice(NOTES).format(**person), "answer": person})
+        (name, other), (city, elsewhere) = pick.sample(NAMES, 2), pick.sample(CITIES, 2)
+        person = {"name": name, "age": pick.randint(19, 79), "city": city}
+        note = pick.choice(NOTES).format(**person, other=other, elsewhere=elsewhere, years=pick.randint(2, 15))
+        rows.append({"prompt": note, "answer": person})
     return rows
 
 
 recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
-    data=Data(notes(400), system="Reply with a JSON object that has the keys name, age and city.", held_out=64),
+    data=Data(notes(400), system="Reply with the person's name, age and city as JSON.", example=EXAMPLE, held_out=64),
     rewards=[(rewards.json_schema(SCHEMA), 0.5), rewards.json_fields()],
     grpo=GRPO(
         steps=30,
         group_size=8,
         prompts_per_step=4,
         max_prompt_tokens=96,
-        max_new_tokens=40,
+        max_new_tokens=32,
         learning_rate=3e-4,
         warmup_steps=2,
     ),

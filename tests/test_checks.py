@@ -1,13 +1,14 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 
 import kit
 from kit import Data, rewards
 from kit.checks.watch import Watch
-from tests import tiny
+from tests import scripted, tiny
 
 SYSTEM = "Respond like this:\n<reasoning>\n...\n</reasoning>\n<answer>\n...\n</answer>"
 
@@ -100,6 +101,67 @@ def test_sound_rewards_under_a_plain_prompt_raise_nothing(findings, system):
         findings([sound, rewards.correctness(), rewards.repetition(), lambda completion: -(not completion)], system)
         == []
     )
+
+
+def fenced_query(completion, answer):
+    return float(f"```sql\n{answer}\n```" in completion)
+
+
+QUERIES = [{"prompt": f"Pick <b>{n}</b>.", "answer": f"SELECT {n}", "facts": {"n": n}} for n in range(9)]
+
+
+@pytest.mark.parametrize("system", ["", "Put it in <code></code>.", "Use <notes> and <end>, then <FINAL></FINAL>."])
+@pytest.mark.parametrize("function", [
+    fenced_query,
+    lambda completion, answer: 0.1 + fenced_query(completion, answer),
+    lambda completion, answer: 2 * fenced_query(completion, answer) - bool(completion),
+    lambda completion, facts: json.loads(completion) == facts,
+    rewards.json_schema({"required": ["n"]}),
+])  # fmt: skip
+def test_a_right_reward_whose_good_reply_is_unknown_is_no_error(findings, function, system):
+    found = findings([function], system, QUERIES)
+    assert not any(each.startswith("error") for each in found) and "data.good_reply" in " ".join(found)
+
+
+def test_a_declared_good_reply_is_evidence(findings):
+    def check(reply):
+        return findings([fenced_query], "", QUERIES, **{"data.good_reply": reply})
+
+    assert check(lambda row: f"```sql\n{row['answer']}\n```") == []
+    assert check("answer")[-1].startswith("error: Junk earns 0.00")
+    for wrong, words in (("reply", "names the column 'reply'"), (lambda row: row["sql"], "failed with KeyError")):
+        with pytest.raises(kit.KitError, match=words):
+            check(wrong)
+
+
+@pytest.mark.parametrize("in_a_layout", [False, True])
+@pytest.mark.parametrize(("reward", "row"), [
+    (rewards.json_fields(), {"answer": {"a": [1]}}),
+    (rewards.sql("db"), {"answer": "SELECT a FROM t", "db": "CREATE TABLE t AS SELECT 1 AS a"}),
+    (rewards.choice(), {"answer": "B", "choices": ["x", "y"]}),
+    (rewards.exact_match(), {"answer": ["Rome", "Roma"]}),
+    (rewards.tool_call(), {"answer": [{"name": "f", "arguments": {}}]}),
+    (rewards.python_tests(), {"test_list": ["assert f() == 1"], "code": "def f():\n    return 1"}),
+])  # fmt: skip
+def test_a_built_in_reward_knows_its_good_reply(findings, reward, row, in_a_layout):
+    functions = [reward, *[rewards.strict_format()] * in_a_layout]
+    assert findings(functions, SYSTEM * in_a_layout, [row | {"prompt": f"q{i}"} for i in range(5)]) == []
+
+
+def test_real_samples_outrank_invented_ones(recipe, monkeypatch):
+    scripted.install(monkeypatch, lambda chat, request, copy: chat.encode_reply("ok" if copy else "no"))
+    changes = {"data.system": SYSTEM, "grpo.max_prompt_tokens": 400}
+    recipe = recipe.replace(changes | {"rewards": [lambda completion: 1 + (completion == "ok")]})
+    assert kit.check(recipe, model=False).errors and not kit.check(recipe).errors
+    recipe = recipe.replace(rewards=[lambda completion: completion == "ok"])
+    assert kit.check(recipe, model=False).findings and not kit.check(recipe).findings
+
+
+def test_a_slow_reward_gets_progress_and_few_calls(findings, monkeypatch, capsys):
+    calls = []
+    monkeypatch.setattr("kit.checks.probe.time", SimpleNamespace(monotonic=lambda: len(calls)))  # a second each
+    findings([lambda completion, answer: calls.append(1) or inside(completion) == answer])
+    assert len(calls) < 25 and "replies scored" in capsys.readouterr().err
 
 
 def test_a_prompt_that_never_shows_the_form_and_a_context_that_is_too_short(findings):

@@ -51,9 +51,7 @@ class Probe:
                 for name, reason in scored.failures.items():
                     self.failures.setdefault(name, []).append((text, reason))
             if time.monotonic() - self._said_at > _QUIET_SECONDS:
-                print(
-                    f"Checking the rewards, which are slow: {self.count} replies scored...", file=sys.stderr, flush=True
-                )
+                print(f"Checking slow rewards: {self.count} replies scored...", file=sys.stderr, flush=True)
                 self._said_at = time.monotonic()
         return [self._known[key, text] for text in texts]
 
@@ -79,5 +77,6 @@ class Probe:
             if missing and missing[1] not in row:
                 columns = ", ".join(sorted(set(row) - {"prompt"})) or "none"
                 raise UsageError(
-                    f"The reward {name} looks up {missing[1]!r} and fails. If that is a column, the data has: {columns}."
+                    f"The reward {name} looks up {missing[1]!r} and fails. "
+                    f"If that is a column, the data has: {columns}."
                 )

@@ -103,7 +103,7 @@ def _reply_start(recipe: Recipe, row: Row, chat: ChatFormat) -> Iterator[Finding
         return
     tag = re.match(rf"\s*<({TAG_NAME})>", start)
     wants_final = any(reward.gold == "final" for reward in built_ins(recipe.rewards.functions))
-    ideal = replies.ideal(replies.form_of(recipe, row), replies.gold_of(row, wants_final))
+    ideal = replies.ideal(replies.form_of(recipe, [row]), replies.gold_of(row, wants_final))
     if tag and any(text.startswith(tag[0].strip()) for text in ideal):
         return
     seen = [start + text for text in ideal]

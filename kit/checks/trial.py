@@ -164,7 +164,7 @@ class Trial:
     def _as_good(self, name: str | None) -> dict[str, ByRow]:
         """The kinds of junk that score as high as the ideal reply."""
         probe, junk = self._probe, dict(self._junk)
-        if self._reads_the_answer(name) and not self._is_declared:  # to a format reward, a hedge is well formed
+        if self._reads_the_answer(name) and self._can_hedge():  # to a format reward, a hedge is well formed
             junk[_HEDGE] = self._each_row(lambda _, answer: self._fewer(replies.many_answers(self._form, answer)))
         best = probe.best(self._ideal, name)
         found = {kind: tried for kind, tried in junk.items() if probe.best(tried, name) >= best - ROUNDING}
@@ -206,6 +206,11 @@ class Trial:
     def _reads_the_answer(self, name: str | None) -> bool:
         best = self._probe.best(self._ideal, name)
         return "answer" in self._rows[0] and best - self._probe.best(self._wrong, name) > 0.05 * abs(best)
+
+    def _can_hedge(self) -> bool:
+        """Listing guesses is a way to cheat at short answers, and not at code or JSON."""
+        has_own_reply = self._is_declared or replies.known_answer(self._recipe, self._rows[0])
+        return not has_own_reply and bool(re.fullmatch(r"[^\n{\[]{1,40}", self._answer(self._rows[0])))
 
     def _is_numeric(self) -> bool:
         return all("answer" in row and re.fullmatch(r"-?[\d,.]+", self._answer(row)) for row in self._rows)

@@ -83,9 +83,7 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
         known = {key for reply in replies for key in reply["rewards"] if key.partition(PART)[0] == name}
         has_answered = any(reply["rewards"][name] is not None and name not in reply["failures"] for reply in replies)
         if has_answered and metric not in known:
-            raise UsageError(
-                f"eval.metric names {metric!r}, which {name} does not return. {did_you_mean(metric, known)}"
-            )
+            raise UsageError(f"{name} returns no {metric!r} for eval.metric. {did_you_mean(metric, known)}")
 
 
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:

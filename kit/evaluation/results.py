@@ -136,9 +136,8 @@ class Evaluation(Shown):
             if is_better and lenient["gain"] is not None and lenient["gain"] < change["gain"] / 2:
                 sentences.append(f"Most of that is form: with the format ignored, the gain is {gain_text(lenient)}.")
         if not is_better and _rose(overall["reward"]):
-            sentences.append(
-                f"Total reward did rise, but {f'{metric} does' if metric else 'the answers do'} not show it."
-            )
+            measure = f"{metric} does" if metric else "the answers do"
+            sentences.append(f"Total reward did rise, but {measure} not show it.")
         return sentences
 
     def _table(self) -> Table:

@@ -21,6 +21,8 @@ _LANGUAGES = ("python", "python3", "py")
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 _SOLUTION_COLUMNS = ("canonical_solution", "code", "solution")
+_UNITTEST = """import unittest
+assert unittest.TestLoader().loadTestsFromTestCase({}).run(unittest.TestResult()).wasSuccessful()"""
 _USUAL = Sandbox()
 
 
@@ -131,7 +133,7 @@ def _asserted(sandbox: Sandbox, code: str, cases: Sequence[str], question: str, 
 
 
 def _with_calls(case: str, entry_point: str | None) -> str | None:
-    """Test code that only defines `check` or `test_...` functions would pass whatever the solution."""
+    """Test code that only defines `check`, `test_...` functions or unittest classes would pass whatever the solution."""
     tree = _parsed(case)
     if tree is None:
         return None
@@ -141,10 +143,11 @@ def _with_calls(case: str, entry_point: str | None) -> str | None:
     calls = [f"{name}()" for name in defined if name.startswith("test") and name not in used]
     if entry_point and "check" in set(defined) - used:
         calls.append(f"check({entry_point})")
+    suites = [node for node in tree.body if isinstance(node, ast.ClassDef) and "TestCase" in ast.unparse(node)]
+    calls += [_UNITTEST.format(suite.name) for suite in suites]
     checks = (node for statement in rest for node in ast.walk(statement))
     does_something = any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in checks)
-    is_unittest = "TestCase" in case
-    return "\n".join([case, *calls]) if (calls or does_something) and not is_unittest else None
+    return "\n".join([case, *calls]) if calls or does_something else None
 
 
 def _stub_in(question: str, entry_point: str) -> str:

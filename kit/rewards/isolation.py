@@ -48,9 +48,8 @@ class Isolated:
         worker = self._idle.get()
         try:
             self._load(worker)
-            return [
-                worker.call("_score", self._name, replace(batch.only(*places), context=context), timeout=batch.timeout)
-            ]
+            piece = replace(batch.only(*places), context=context)
+            return [worker.call("_score", self._name, piece, timeout=batch.timeout)]
         except UsageError:
             raise
         except KitError as error:

@@ -16,8 +16,8 @@ _ANNOUNCED = re.compile(r"\banswer(?: is\b[*:]{0,3}|\*{0,2}:)\**\s{0,4}([^\n]*)"
 _LETTER = re.compile(
     r"(?:(?i:option|choice) )?[(\[]?([A-Za-z])(?:[)\].:]+\s*|\s+-\s+|,\s*|\s+(?=\(|because)|$)(.*)", re.DOTALL
 )
-_OTHER_LETTER = re.compile(
-    r"^\W*(?:or |and )?\W*[A-Za-z]\W*(?:$|,|or\b|and\b)|\b(?:or|and|maybe) \(?[A-Z]\b|\([A-Z]\)|\n\W*[A-Z][.)]"
+_HEDGE = re.compile(
+    r"^\W*(?:or|and)\b|^\W*[A-Za-z]\W*(?:$|,|or\b|and\b)|\b(?:or|and|maybe) \(?[A-Z]\b|\([A-Z]\)|\n\W*[A-Z][.)]"
 )
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _EDGES = " .,;:!?\"'`*_“”‘’«»。()"
@@ -118,7 +118,7 @@ def _picked(answer: str, choices: Sequence[str]) -> int | None:
     named = _by_text(match[2], choices)
     if named is not None:
         return place if named == place else None
-    return None if _OTHER_LETTER.search(match[2]) else place
+    return None if _HEDGE.search(match[2]) else place
 
 
 def _by_text(answer: str, choices: Sequence[str]) -> int | None:

@@ -157,9 +157,9 @@ def _enter_scores(member: Member, scores: Sequence[Score], results: Sequence[Sco
 def _enter_logs(calls: Sequence[_Call], results: Sequence[Scored]) -> None:
     samples = ((each, i) for each in calls for i in range(len(each.scores)))
     for result, (each, i) in zip(results, samples, strict=True):
-        result.logged.update(
-            {name: values[i] for name, values in each.extras.items() if len(values) == len(each.scores)}
-        )
+        for name, values in each.extras.items():
+            if len(values) == len(each.scores):
+                result.logged[name] = values[i]
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -90,7 +90,8 @@ class Sandbox:
 
     def _test_until_trouble(self, code: str, request: dict[str, Any]) -> tuple[list[bool], bool]:
         """The results, which end in a failure where the code crashed or passed a limit; and whether it hung."""
-        results, left, has_hung = [], len(request["tests"]) - request["first"], False
+        results: list[bool] = []
+        left, has_hung = len(request["tests"]) - request["first"], False
         with self._server() as server, contextlib.ExitStack() as opened:
             ours, theirs = socket.socketpair()
             with ours, theirs:

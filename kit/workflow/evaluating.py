@@ -75,8 +75,8 @@ def evaluate(
             if place.exists():
                 model.policy.load(place)
                 stages[stage] = reply_to(model.collector(settings), settings, rows)
-        stages = side_by_side(stages, settings, rows)
-    record = compare_replies(stages, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
+        judged = side_by_side(stages, settings, rows)
+    record = compare_replies(judged, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")

@@ -41,7 +41,7 @@ def solution(request: dict[str, Any], report: Report) -> None:
 def tests(request: dict[str, Any], report: Report) -> None:
     """Reports whether each passed, from the `first` on, until the solution is gone."""
     link = Link(PEER, {})
-    names: dict[str, Any] = {"__name__": "tests"}
+    names: dict[str, Any] = {"__name__": "__tests__"}
     with contextlib.suppress(Exception):  # the problem's own imports and functions, which a solution could redefine
         exec(request["given"], names)
     for name in request["targets"]:
