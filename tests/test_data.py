@@ -47,6 +47,7 @@ def test_each_datasets_shape_gives_prompts_without_the_gold(cli, name, model):
     assert not any("SECRET" in row["rendered"] or row["tokens"] > 400 for row in result["rows"])
     expected = {
         "phi4-aha": None,
+        "qwen-code": None,
         "t5-summary": "SECRET item 2 made the news.",
         "qwen-qa-judge": "SECRET: she did, in year 2.",
     }

@@ -152,6 +152,14 @@ def rows_for(name, count=30):
             "solution": "SECRET " + sums(i)[1],
             "messages": chat(("user", sums(i)[0]), ("assistant", "SECRET " + sums(i)[1])),
         },
+        "qwen-code": lambda i: {
+            "task_id": i,
+            "text": f"Write a function to multiply by {i}.",
+            "code": f"def times(x):\r\n\treturn {i} * x  # SECRET",
+            "test_list": [f"assert times(1) == {i}", f"assert times(2) == {2 * i}, 'SECRET'"],
+            "test_setup_code": "",
+            "challenge_test_list": [],
+        },
         "qwen3-math": lambda i: {
             "prompt": sums(i)[0],
             "solution": f"{i}000",
@@ -178,4 +186,13 @@ def data_file(rows, name="rows.jsonl"):
     return str(Path(name).resolve())
 
 
-HUB_RECIPES = ["phi4-aha", "qwen-gsm8k", "llama-gsm8k", "qwen-numina", "qwen-qa-judge", "t5-summary", "qwen3-math"]
+HUB_RECIPES = [
+    "phi4-aha",
+    "qwen-gsm8k",
+    "llama-gsm8k",
+    "qwen-numina",
+    "qwen-qa-judge",
+    "t5-summary",
+    "qwen3-math",
+    "qwen-code",
+]

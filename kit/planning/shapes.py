@@ -20,6 +20,8 @@ KNOWN = {
     "microsoft/phi-4": Shape(5120, 17920, 40, 40, 10, 128, 100352, False),
     "qwen/qwen2.5-0.5b-instruct": Shape(896, 4864, 24, 14, 2, 64, 151936, True),
     "qwen/qwen2.5-1.5b-instruct": Shape(1536, 8960, 28, 12, 2, 128, 151936, True),
+    "qwen/qwen2.5-coder-1.5b-instruct": Shape(1536, 8960, 28, 12, 2, 128, 151936, True),
+    "qwen/qwen2.5-3b-instruct": Shape(2048, 11008, 36, 16, 2, 128, 151936, True),
     "qwen/qwen2.5-7b-instruct": Shape(3584, 18944, 28, 28, 4, 128, 152064, False),
     "qwen/qwen3-4b-base": Shape(2560, 9728, 36, 32, 8, 128, 151936, True),
     "meta-llama/llama-3.2-1b-instruct": Shape(2048, 8192, 16, 32, 8, 64, 128256, True),

@@ -101,9 +101,8 @@ def _read(cell: Any) -> Sequence[Any]:
     if "test_cases" in cell:
         return _read(cell["test_cases"])
     inputs, outputs = (cell["inputs"], cell["outputs"]) if "inputs" in cell else (cell["input"], cell["output"])
-    is_several = (
-        isinstance(inputs, list) and isinstance(outputs, list) and not ("input" in cell and cell.get("fn_name"))
-    )
+    is_one_call = "input" in cell and cell.get("fn_name")  # whose input lists its arguments
+    is_several = isinstance(inputs, list) and isinstance(outputs, list) and not is_one_call
     pairs = list(zip(inputs, outputs, strict=True)) if is_several else [(inputs, outputs)]
     if function := cell.get("fn_name"):  # APPS wraps some results in a list
         return [f"r = {function}(*{given!r}); assert r == {want!r} or [r] == {want!r}" for given, want in pairs]
@@ -133,7 +132,7 @@ def _asserted(sandbox: Sandbox, code: str, cases: Sequence[str], question: str, 
 
 
 def _with_calls(case: str, entry_point: str | None) -> str | None:
-    """Test code that only defines `check`, `test_...` functions or unittest classes would pass whatever the solution."""
+    """Code that only defines `check`, `test_...` functions or unittest classes would pass any solution."""
     tree = _parsed(case)
     if tree is None:
         return None
