@@ -4,6 +4,9 @@ import json
 import random
 from dataclasses import dataclass, field
 
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
 from kit.backends.plain import Transformers
 from kit.core.protocols import Gradient, Losses, Sample
 from kit.core.ranks import Ranks
@@ -44,10 +47,10 @@ class Policy:
 
     def save(self, folder):
         folder.mkdir(exist_ok=True)
-        (folder / "weight.safetensors").write_text(json.dumps(self.weight))
+        save_file({"weight": np.array([self.weight])}, folder / "weight.safetensors")
 
     def load(self, folder):
-        self.weight = json.loads((folder / "weight.safetensors").read_text())
+        self.weight = load_file(folder / "weight.safetensors")["weight"].item()
 
 
 class Sampler:

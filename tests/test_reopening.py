@@ -52,6 +52,7 @@ class Configured:
     lambda n: closed_over(1, {"a", str(n)}),
     lambda n: kit.rewards.gate(closed_over(n, ()), when=kit.rewards.aha()),
     lambda n: Configured(n),
+    lambda n: functools.partial(scaled, {"scale": 1}, words=Configured(n)),
     lambda n: Configured(n).__call__,
 ])  # fmt: skip
 def test_a_changed_bound_value_is_a_changed_reward(recipe, make):
@@ -100,8 +101,22 @@ def test_damaged_replies_are_made_again(recipe, damage, has_checkpoints):
     assert (run.evaluation.record, run.metrics, len(tiny.lines(run, "replies/before"))) == (record, metrics, 4)
 
 
+@pytest.mark.parametrize("name", ["held_out.jsonl", "eval.json"])
+def test_other_damaged_results_are_named_and_made_again(recipe, name):
+    run = train(recipe)
+    whole = Path("run", name).read_bytes()
+    Path("run", name).write_bytes(whole[:200])
+    with pytest.raises(kit.KitError, match=rf"{name} is damaged.*--resume"):
+        kit.evaluate(run) and run.evaluation
+    assert train(recipe).status == "finished" and Path("run", name).read_bytes() == whole
+
+
 def test_missing_weights_are_made_again_from_the_checkpoint(recipe):
     weights = tiny.weights(train(recipe))
+    Path("run/adapter/weight.safetensors").write_bytes(weights[:-1])
+    with pytest.raises(kit.KitError, match="damaged"):
+        kit.export("run", "out")
+    assert tiny.weights(train(recipe)) == weights
     shutil.rmtree("run/adapter")
     assert tiny.weights(train(recipe)) == weights
     for folder in ("adapter", "checkpoints"):

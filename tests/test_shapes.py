@@ -74,7 +74,7 @@ def test_edition_1_reads_rows_as_the_release_did(name):
     assert as_released(name, 1)[0]
 
 
-@pytest.mark.parametrize("name", [name for name in shapes.RELEASED if name != "list golds"])
+@pytest.mark.parametrize("name", shapes.RELEASED)
 def test_edition_2_changes_only_what_the_release_misread(name):
     assert as_released(name, 2)[0] == (name in shapes.PLAIN)
 
@@ -319,3 +319,12 @@ def test_a_warm_start_reads_no_held_out_source_and_starts_its_replies_afresh(rec
     data = Data(rows, held_out_source="./missing.jsonl", continue_reply=True)
     examples = worked_examples(recipe.replace(data=data, warm_start=WarmStart()), ChatFormat(), rows[:1])
     assert [row["prompt"] for row in rows_of(examples)] == [[user("b")]]
+
+
+@pytest.mark.parametrize(("rows", "template", "words"), [
+    ([{"question": "Who?", "answerA": "Bo", "answerB": "Mei", "label": 1}], "Say: {prompt}", "'answerA' or 'answerB'"),
+    ([{"question": f"q{i}"} | ({"answer": "3"} if i > 25 else {}) for i in range(30)], None, "gold column begins"),
+])  # fmt: skip
+def test_lost_choices_and_a_late_gold_are_named(recipe, rows, template, words):
+    recipe = recipe.replace(data=kit.Data(rows, template=template, held_out=0), rewards=[lambda completion: 0])
+    assert words in " ".join(kit.preview(recipe).warnings)

@@ -16,7 +16,7 @@ from kit.rewards.answers import final_gold
 
 INSTRUCTION = "Give the letter of the correct choice as your answer."
 LABEL, TEXT, FROM_0, FROM_1 = "a choice's label", "a choice's text", "a 0-based index", "a 1-based index"
-_LISTS = ("choices", "options", "endings", "answer_choices", "question.choices")
+_LISTS = ("choices", "options", "endings", "answer_choices", "multiple_choice_targets", "question.choices")
 _ONE_CHOICE = re.compile(r"(|op|option|choice|answer|ending|sol)[ _]?([a-z]|\d)", re.IGNORECASE)
 
 

@@ -62,6 +62,8 @@ def watched(
     for row in rows:
         if new := [name for name, value in row.items() if name not in judged and any(_strings(value))]:
             judged.update(new)
+            if recipe.data.answer is None and not reader.columns.answer and "answer" in map(str.lower, new):
+                warn(f"A gold column begins after the first {len(reader.sample)} rows, and is not read. Move such a row up.")
             with contextlib.suppress(Dropped):
                 for doubt in _unshown(recipe, reader, fillers, [(row, reader.question(row))], new):
                     warn(doubt)
@@ -100,13 +102,14 @@ def _unshown(
     for name in unused:
         texts = [text for row, question in asked if (text := _missing_text(cell(row, name), question))]
         words = re.sub(r"[\W\d_]+", " ", name.lower())
-        if not texts or (name.lower() not in of_the_question and _NOT_OF_THE_QUESTION.search(words)):
+        is_named_so = name.lower() in of_the_question or name in choices
+        if not texts or (not is_named_so and _NOT_OF_THE_QUESTION.search(words)):
             continue
         is_prose = 2 * sum(map(_is_prose, texts)) > len(asked)
         is_text = any(isinstance(cell(row, name), str) for row, _ in asked)
         if _IMAGES & set(words.split()):
             yield f"The column {name!r} seems to hold images or other media, and the model sees only text."
-        elif of_the_question & set(words.split()) or (is_text and (is_prose or name in choices)):
+        elif is_named_so or of_the_question & set(words.split()) or (is_text and is_prose):
             lost.append(name)
     if lost:
         suggestion = "".join(f"{{{name}}}\\n\\n" for name in lost) + "{prompt}"

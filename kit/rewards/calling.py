@@ -5,6 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from kit.recipe.bundle import Bundle, RewardFunction
@@ -194,7 +195,7 @@ def _checked(name: str, value: Any) -> Score:
         value = value.item()
     if value is None or isinstance(value, Failure):
         return value
-    if not isinstance(value, numbers.Real) or not -1e30 < float(value) < 1e30:  # NaN fails this too
+    if not isinstance(value, numbers.Real | Decimal) or not -1e30 < float(value) < 1e30:  # NaN fails this too
         raise UsageError(
             f"The reward {name} returned {shorten(repr(value), 60)}. Return a finite number, or None to abstain."
         )

@@ -1,5 +1,6 @@
 """What a reward is, in a form that changes when the reward does, so that resuming can tell."""
 
+import argparse
 import contextlib
 import dataclasses
 import enum
@@ -7,6 +8,7 @@ import functools
 import hashlib
 import inspect
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -83,13 +85,22 @@ def _spelt(value: Any, depth: int) -> str:
         return f"[{', '.join(each(value))}]"
     if isinstance(value, set | frozenset | Mapping):
         return f"{{{', '.join(sorted(each(value.items() if isinstance(value, Mapping) else value)))}}}"
-    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
-        return str(each(_attributes(value)))
     if hasattr(type(value), "tolist"):  # NumPy's and torch's arrays
         return str(each([value.tolist()]))
     if inspect.isroutine(value) or isinstance(value, Reward | functools.partial):
         return f"{describe(value)} {each(_bound(value))}"
+    if _holds_settings(value):
+        return str(each(_attributes(value)))
     return type(value).__name__
+
+
+def _holds_settings(value: Any) -> bool:
+    """A namespace, a dataclass, or an instance of the user's own class. A library's object may hold anything."""
+    if isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(type(value)):
+        return True
+    module = type(value).__module__
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file
 
 
 def _digest(text: str) -> str:

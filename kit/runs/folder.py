@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import safetensors
 from filelock import FileLock, Timeout
 
 from kit.runs import files
@@ -102,7 +103,14 @@ class RunFolder:
 
     @property
     def has_final_weights(self) -> bool:
-        return any(self.final_weights.glob("*.safetensors"))
+        shards = list(self.final_weights.glob("*.safetensors"))
+        return bool(shards) and all(map(_is_whole, shards))
+
+    def held_out(self) -> list[Record]:
+        rows = list(files.read_lines(self.held_out_file))
+        if len(rows) != self.info()["data"]["held_out"]:
+            raise UsageError(f"{self.held_out_file} is damaged or missing. Train with --resume to write it again.")
+        return rows
 
     def weights(self, checkpoint: int | str | None = None) -> Path:
         """The final weights, or those of a step, of "best" or of "last"."""
@@ -111,7 +119,7 @@ class RunFolder:
             if self.has_final_weights:
                 return self.final_weights
             advice = "Add --checkpoint last, or finish it with --resume." if steps else "Train it first."
-            raise UsageError(f"{self.path} has no final weights. {advice}")
+            raise UsageError(f"{self.path} has no final weights, or they are damaged. {advice}")
         name = Path(str(checkpoint)).name.removeprefix("step-")
         step = {"best": self.checkpoints.best(), "last": max(steps, default=None)}.get(name)
         step = int(name) if name.isdecimal() else step
@@ -162,4 +170,13 @@ class RunFolder:
                     pass
         except OSError as error:  # a read-only folder cannot be locked either
             return isinstance(error, Timeout)
+        return False
+
+
+def _is_whole(weights: Path) -> bool:
+    """Opening it checks that the file is as long as its header says."""
+    try:
+        with safetensors.safe_open(weights, "numpy"):
+            return True
+    except (safetensors.SafetensorError, OSError):
         return False

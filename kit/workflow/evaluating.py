@@ -61,7 +61,7 @@ def evaluate(
     if any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
-        rows, dropped = list(files.read_lines(folder.held_out_file)), {}
+        rows, dropped = folder.held_out(), {}
     if not rows:
         raise UsageError(f"{folder.path} held no prompts out. Give some with --data.")
     require_columns(settings.rewards, {name for row in rows for name in row})

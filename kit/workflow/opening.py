@@ -115,7 +115,10 @@ def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
     held_out = prepared.prompts.held_out
     stages = ["before", "warm_start", "after"] if run.warm_start.exists() else ["before", "after"]
     has_replies = all(run.has_replies(stage, held_out) for stage in stages)
-    return run.has_final_weights and has_replies and (run.eval_file.exists() or not held_out)
+    try:
+        return run.has_final_weights and has_replies and bool(run.held_out()) == bool(run.evaluation())
+    except UsageError:  # one of those files is damaged
+        return False
 
 
 def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:

@@ -57,6 +57,7 @@ class Pipeline:
         if len(set(self._ranks.all_gather(fingerprint_of(self._prepared)))) > 1:
             raise UsageError("The processes read different prompts. Give each the same data, and data.edition.")
         start, is_trained = self._latest(self._run.checkpoints), self._ranks.broadcast(self._is_trained())
+        files.remove(self._run.eval_file)  # it is written again at the end
         if not is_trained:
             if start is None and self._run.metrics_file.exists():
                 self._view.say("There is no whole checkpoint, so training starts again from the first step.")
@@ -130,7 +131,7 @@ class Pipeline:
             self._view.remember(metrics)
         self._step = self._first_step = start or 0
         if self._step < grpo.steps:  # with more steps, these would describe an earlier end
-            for outdated in (run.eval_file, run.replies_file("after"), run.final_weights):
+            for outdated in (run.replies_file("after"), run.final_weights):
                 files.remove(outdated)
 
         def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
