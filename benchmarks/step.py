@@ -47,7 +47,8 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
     rows = itertools.islice(source, job["pair"] * count, (job["pair"] + 1) * count)
     bundle = rewards.bundles.correctness()
     return Recipe(
-        model=Model(job["model"], bits=16),
+        # On a CPU, vLLM takes minutes to sample a step, and only the update is measured there.
+        model=Model(job["model"], bits=16, sampler="transformers" if job["run"] == "GPU class" else "auto"),
         data=Data(
             [row | {"tied": tied_steps[i // 2] and i % 2 == 1} for i, row in enumerate(rows)], held_out=0, shuffle=False
         ),

@@ -15,7 +15,8 @@ NOTES = [
     "After {years} years in {city}, {name} has just turned {age}.",
     "{other} introduced our new colleague in {city}: {name}, aged {age}.",
 ]
-EXAMPLE = ("Zoe is 8, and lives in Rome.", '{"name": "Zoe", "age": 8, "city": "Rome"}')
+REQUEST = "Give the name, age and city as JSON: "
+EXAMPLE = (REQUEST + "Zoe is 8, in Rome.", '{"name": "Zoe", "age": 8, "city": "Rome"}')
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}},
@@ -36,13 +37,13 @@ def notes(count: int) -> list[dict]:
 
 recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
-    data=Data(notes(400), system="Reply with the person's name, age and city as JSON.", example=EXAMPLE, held_out=64),
+    data=Data(notes(400), system="Reply with JSON only.", template=REQUEST + "{prompt}", example=EXAMPLE, held_out=64),
     rewards=[(rewards.json_schema(SCHEMA), 0.5), rewards.json_fields()],
     grpo=GRPO(
         steps=30,
         group_size=8,
         prompts_per_step=4,
-        max_prompt_tokens=96,
+        max_prompt_tokens=128,
         max_new_tokens=32,
         learning_rate=3e-4,
         warmup_steps=2,

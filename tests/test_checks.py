@@ -123,6 +123,19 @@ def test_a_right_reward_whose_good_reply_is_unknown_is_no_error(findings, functi
     assert not any(each.startswith("error") for each in found) and "data.good_reply" in " ".join(found)
 
 
+def test_a_floor_for_the_form_is_no_evidence(findings):
+    def equation(completion, answer, tied):
+        return 0.1 * ("</answer>" in completion) + (inside(completion) == f"{answer} - 0")
+
+    assert not any(each.startswith("error") for each in findings([equation]))
+
+
+def test_golds_that_count_from_1_are_an_error_where_nothing_shifts_them(findings):
+    rows = [{"question": f"q{i}", "choices": list("xyz"), "answer": 1 + i % 3} for i in range(12)]
+    found = findings([rewards.choice()], "", rows, **{"data.template": "{prompt} {choices}"})
+    assert any(each.startswith("error: choice cannot use") and "count from 1" in each for each in found)
+
+
 def test_a_declared_good_reply_is_evidence(findings):
     def check(reply):
         return findings([fenced_query], "", QUERIES, **{"data.good_reply": reply})

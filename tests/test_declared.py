@@ -86,9 +86,11 @@ def test_the_metric_gives_the_verdict_pass_at_k_and_the_best_checkpoint(recipe, 
 
     script = scripted.install(monkeypatch, write)
     task = rewards.reward(lambda completion: 1 / completion.count("y"), name="task", on_failure=0)
-    both = rewards.reward(lambda completion: {"task": "y" in completion, "size": len(completion)}, name="both")
+    both = rewards.reward(lambda completion: {"task": 1 / completion.count("y")}, name="both", on_failure=0)
     changes = {"eval.metric": metric, "eval.every": 1, "eval.pass_at": 2, "grpo.steps": 4, "data.held_out": 12}
-    run = kit.train(recipe.replace(changes | {"rewards": [task, both]}), "run", check=False)
+    run = kit.train(
+        recipe.replace(changes | {"rewards": [task, both, lambda completion: len(completion)]}), "run", check=False
+    )
     record = run.evaluation.record
     assert (record["headline"], record["left_out"], record["overall"][metric]["gain"]) == (metric, 0, 0)
     assert record["verdict"] != "better" and f"Total reward did rise, but {metric} does not" in str(run.evaluation)

@@ -22,6 +22,7 @@ def score(reply, columns, prompt="q", **options):
     f"```python\ndef double(n): pass\n```\nNo, rather:\n```python\n{RIGHT}\nFENCE = '```' + ''",
     f"<reasoning>Hm.</reasoning><answer>\n```python\n{RIGHT}\n```\n</answer>",
     f"{RIGHT}\nif __name__ == '__main__':\n    print(double(int(input())))",
+    f"```python\n{RIGHT}\n```\n```python\ndef test_it():\n    assert double(1) == 2\n```",
     "class Solution:\n    def double(self, n):\n        return 2 * n",
 ])  # fmt: skip
 def test_the_ways_that_models_write_code(reply):
@@ -65,6 +66,14 @@ def test_trouble_in_one_test_costs_that_test(trouble):
     ("def f(): return 1", {"test": "import unittest\nclass T(unittest.TestCase):\n def test(s): assert f() == 1"}),
     ("class Node:\n    left = None\ndef f(n): return 1 + f(n.left) if n else 0",
      {"test_setup_code": "root = Node()\nroot.left = Node()", "test_list": ["assert f(root) == 2"]}),
+    ("def f(): return 1", {"test": "async def test_one():\n    assert f() == 1"}),
+    ("def f(): return 1", {"test": "if __name__ == '__main__':\n    assert f() == 1"}),
+    ("def f(): return 1", {"test_list": ["f() == 1"]}),
+    ("def pow(a, b): return a**b", {"test_list": ["assert pow(2, 3) == 8"]}),
+    ("def f(): return 1", {"test": "from solution import f\ndef test_one():\n    assert f() == 1"}),
+    ("def f(g): return max(g)", {"test_list": ["assert f(n for n in range(3)) == 2"]}),
+    ("class f:\n    x = 1\n    __eq__ = lambda a, b: a.x == b.x", {"test_list": ["assert f().x == 1"]}),
+    ("def f(a: List[int]): return (*a, 3)", {"test_cases": [{"fn_name": "f", "input": "[1]", "output": "[1, 3]"}]}),
     ("print(int(input()) + 1, '')", {"test_cases": [{"input": "1\n", "output": "2\n"}]}),
     ("print(int(input()) + 1)", {"input_output": json.dumps({"inputs": ["1", "5"], "outputs": ["2", "6"]})}),
     ("def f(a, b): return a + b", {"input_output": {"fn_name": "f", "inputs": [[1, 2]], "outputs": [[3]]}}),
@@ -72,6 +81,14 @@ def test_trouble_in_one_test_costs_that_test(trouble):
 def test_the_shapes_that_tests_come_in(reply, columns):
     assert score(reply, columns) == 1
     assert score("def f(*_): return 7\ndef sum(*_): return 7\nclass Node: pass\nprint(7)", columns) == 0
+
+
+@pytest.mark.parametrize(
+    "test", ["abs(f() - 0.5) < 1e-6", "abs(0.5 - f()) < 1e-6", "'x' in f()", "f() != 1", "f() > 1"]
+)
+def test_an_object_never_decides_its_own_test(test):
+    reply = "class f:\n    __sub__ = __rsub__ = lambda *_: 0\n    __contains__ = __ne__ = __gt__ = lambda *_: True"
+    assert score(reply, {"test_list": [f"assert {test}"]}) == 0
 
 
 def test_a_stub_gives_its_imports_and_its_other_functions_cannot_be_replaced():
@@ -84,5 +101,11 @@ def test_a_stub_gives_its_imports_and_its_other_functions_cannot_be_replaced():
 def test_tests_that_are_missing_or_check_nothing_never_give_a_score():
     with pytest.raises(kit.KitError, match=r"finds no tests\. The data has the columns: level"):
         score(RIGHT, {"level": 1})
-    for tests in ([], ["assert double("], ["def check(f):\n    assert f(1) == 2"]):
+    for tests in (
+        [],
+        ["assert double("],
+        ["double(1)"],
+        ["import numpy; assert double(1)"],
+        ["def check(f):\n    assert f(1) == 2"],
+    ):
         assert score(RIGHT, {"test_list": tests}) is None

@@ -30,6 +30,8 @@ def score(reward, reply, **columns):
     ("SELECT name FROM item ORDER BY name DESC", "SELECT * FROM (SELECT name FROM item ORDER BY name)", 1),
     ("SELECT name FROM item ORDER BY name DESC", "SELECT name FROM item WHERE name != 'order by' -- order by", 1),
     ("SELECT 0.3", "SELECT SUM(price) FROM item WHERE name != 'pad'", 1),
+    ("SELECT value FROM json_each('[3]')", "SELECT 3", 1),
+    ("UPDATE sqlite_master SET name = 'x' RETURNING 3", "SELECT 3", 0),
     ("SELECT 3.0", "SELECT COUNT(*) FROM item", 1),
     ("SELECT name, price FROM item WHERE 0", "SELECT name FROM item WHERE 0", 0),
     ("", "SELECT name FROM item WHERE 0", 0),
@@ -85,6 +87,8 @@ def test_json_schema_from_a_class_or_a_column():
     ("A plum", 3, 1), ("A plum", 0, 0), ("A good question.", 0, 0), ("B. fig", 1, 0), ("B or C", 1, 0),
     ("B, C", 1, 0), ("B, or fig", 1, 0),
     ("(B) (C)", 1, 0), ("A. fig\nB. E. coli", 0, 0), ("Answer: A\nAnswer: B", 1, 0),
+    ("Answer: B. Or C.", 1, 0), ("Answer: B\nC\nD", 1, 0), ("The answer is B. No, it is C.", 1, 0),
+    ("The correct option is B.", 1, 1), ("### Final Answer\nB", 1, 1), ("To find the answer: think.\nAnswer: B", 1, 1),
     ("B", ["A", "B"], 1), ("B", 4, None),
 ])  # fmt: skip
 def test_choice(reply, gold, expected):
@@ -93,6 +97,7 @@ def test_choice(reply, gold, expected):
 
 @pytest.mark.parametrize(("reply", "gold", "expected"), [
     ("The answer is “the U.S.”", "US", 1), ("jean paul sartre", "Jean-Paul Sartre", 1), ("1000", "1,000", 1),
+    ("24-10", "24–10", 1), ("J. K. Rowling", "J.K. Rowling", 1), ("Spiderman", "Spider-Man", 1), ("1 2", "12", 0),
     ("5", "-5", 0), ("35", "3.5", 0), ("C", "C++", 0), ("vitamin", "vitamin A", 0), ("", "A", 0),
     ("Rome or Oslo", "Rome", 0), ("<answer>Rome</answer><answer>Oslo</answer>", "Rome", 0), ("x", [], None),
 ])  # fmt: skip
@@ -108,7 +113,8 @@ def test_exact_match(reply, gold, expected):
     (f"<tool_call>{json.dumps(CALL)}</tool_call><tool_call>oops</tool_call>", [CALL], 0.5),
     ('{"name": "book", "arguments": {"seats": "2"}}', [CALL], 0),
     ("None is needed.", "[]", 1),
-    (json.dumps(CALL), "[]", 0),
+    (json.dumps(CALL)[:-2], "[]", 0),
+    ("", "[]", 0),
     (json.dumps(CALL), "book two", None),
 ])  # fmt: skip
 def test_tool_call(reply, gold, expected):

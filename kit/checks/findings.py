@@ -7,6 +7,7 @@ from typing import Any, Literal
 from kit.support.display import Block, Note, Shown
 from kit.support.text import shorten
 
+Level = Literal["error", "warning"]
 PENALTIES = ("repetition", "overlong")  # 0 is their full mark
 
 
@@ -16,7 +17,7 @@ def quoted(text: str) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["error", "warning"]
+    level: Level
     reward: str | None
     message: str
     by_design: bool = False

@@ -141,14 +141,14 @@ def ideal(form: Form, answer: str) -> list[str]:
 
 
 def on_one_line(form: Form, answer: str) -> list[str]:
-    """The ideal reply with each block on one line, and then with no line end at all."""
-    replies = []
-    for write in form.writers:
-        reply = write(SHORT_WORKING, answer)
-        blocks_flat = re.sub(r"(?<!>)\n(?!<)", " ", reply)
-        replies += [blocks_flat, blocks_flat + "\n", reply.replace("\n", " ")]
-        replies += [blocks_flat.replace("\n", ""), re.sub(r"(?<!>)\n|\n(?!<)", "", blocks_flat)]
-    return replies
+    return [text for write in form.writers for text in flattened(write(SHORT_WORKING, answer))]
+
+
+def flattened(reply: str) -> list[str]:
+    """With each block on one line, and then with no line end at all."""
+    blocks_flat = re.sub(r"(?<!>)\n(?!<)", " ", reply)
+    replies = [blocks_flat, blocks_flat + "\n", reply.replace("\n", " ")]
+    return [*replies, blocks_flat.replace("\n", ""), re.sub(r"(?<!>)\n|\n(?!<)", "", blocks_flat)]
 
 
 def wrong_answer(answer: str) -> str:

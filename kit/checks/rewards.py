@@ -2,24 +2,27 @@
 
 from collections.abc import Iterator
 
-from kit.checks.findings import Finding, quoted
+from kit.checks.findings import Finding, Level, quoted
 from kit.checks.template import template_findings
 from kit.checks.trial import Trial
 from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
 from kit.recipe import Recipe
 from kit.rewards.answers import final_gold, grade
+from kit.rewards.base import Batch, Failure
 from kit.rewards.calling import built_ins, require_columns
+from kit.rewards.matching import FROM_1
 
 _ROWS = 4
 _GOLDS = 300
+_TASK_GOLDS = 60  # a query may take a while
 
 
 def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> list[Finding]:
     """`positions` is the model's longest context, if it is known."""
     require_columns(recipe.rewards, prompts.columns)
     findings = [Finding("warning", None, warning) for warning in prompts.warnings]
-    findings += [*_lengths(recipe, prompts, chat, positions), *_golds(recipe, prompts)]
+    findings += [*_lengths(recipe, prompts, chat, positions), *_golds(recipe, prompts), *_task_golds(recipe, prompts)]
     findings += template_findings(recipe, prompts.first(_ROWS), chat)
     judges = [name for name, function, _ in recipe.rewards if any(r.is_judge for r in built_ins([function]))]
     findings += [Finding("warning", name, "needs its model, so it was not tried.", True) for name in judges]
@@ -41,6 +44,20 @@ def _golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
             checkers[0],
             f"marks {len(failing)} of {len(golds)} golds wrong against themselves, such as {quoted(str(failing[0]))}.",
         )
+
+
+def _task_golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
+    """Each built-in reward for a task, on the replies that its own golds make."""
+    for reward in built_ins(recipe.rewards.functions):
+        if not (reward.gold and reward.good_reply):
+            continue
+        rows = prompts.first(_TASK_GOLDS)
+        scores = reward.score(Batch.of(rows, [reward.good_reply(row) or "" for row in rows]))
+        if reasons := [score.reason for score in scores if isinstance(score, Failure)]:
+            # If choices count from 1, the golds that do not fail are all off by one.
+            is_shifted = any(FROM_1 in each for each in reasons) and not any(str(row["answer"]) == "0" for row in rows)
+            level: Level = "error" if is_shifted or 2 * len(reasons) > len(rows) else "warning"
+            yield Finding(level, reward.__name__, f"cannot use {len(reasons)} of {len(rows)} golds: {reasons[0]}")
 
 
 def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> Iterator[Finding]:

@@ -1,17 +1,19 @@
 """Trying the rewards on good replies and on junk. An error needs a reply that is known to be good."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 
 from kit.checks import replies
-from kit.checks.findings import PENALTIES, Finding, quoted
+from kit.checks.findings import PENALTIES, Finding, Level, quoted
 from kit.checks.probe import Probe, Tried
 from kit.core.episodes import ROUNDING, Row
 from kit.data.chat import ChatFormat
 from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
-from kit.rewards.base import Reward
-from kit.rewards.calling import built_ins, parts_of
+from kit.rewards.base import PART, Reward
+from kit.rewards.calling import built_ins, columns_needed, parts_of
+from kit.support.errors import did_you_mean
 
 ByRow = list[list[Tried]]
 _SAY_WHAT_IS_GOOD = "The check could not build a good reply: give one in data.good_reply."
@@ -55,6 +57,15 @@ class Trial:
         for member in self._bundle:
             yield from self._one_reward(member)
         yield from self._in_total()
+        yield from self._unknown_part()
+
+    def _unknown_part(self) -> Iterator[Finding]:
+        metric = self._recipe.eval.metric or ""
+        seen = {name for each in self._ideal for tried in each for name in tried.scored.scores}
+        parts = {name for name in seen if name.startswith(metric.partition(PART)[0] + PART)}
+        if PART in metric and parts and metric not in parts:
+            message = f"eval.metric names {metric!r}, which was not returned. {did_you_mean(metric, parts)}"
+            yield Finding("warning", None, message)
 
     def _one_reward(self, member: Member) -> Iterator[Finding]:
         name, shown_as, probe = member.name, self._names[member.name], self._probe
@@ -90,8 +101,8 @@ class Trial:
             yield Finding("error", shown_as, message, disproved_above=0)
         elif not self._is_a_penalty(member):
             if self._is_declared:
-                level = "error" if shown_as == self._recipe.eval.metric else "warning"
-                yield Finding(level, shown_as, f"gives nothing for data.good_reply, such as {example}.")  # type: ignore[arg-type]
+                level: Level = "error" if shown_as == self._recipe.eval.metric else "warning"
+                yield Finding(level, shown_as, f"gives nothing for data.good_reply, such as {example}.")
             else:
                 advice = "" if self._is_known_to(member) else f" {_SAY_WHAT_IS_GOOD}"
                 message = f"gives nothing for an ideal reply, such as {example}.{advice}"
@@ -131,7 +142,12 @@ class Trial:
         return self._form.is_declared or bool(layout and "answer" in layout.tags and "answer" in self._rows[0])
 
     def _accepts_the_ideal(self, member: Member) -> bool:
-        return self._is_laid_out() and (self._probe.best(self._ideal, member.name) > 0 or self._is_a_penalty(member))
+        """A score above 0 is not enough: it may be a floor for any well-formed reply, with the rest for a column."""
+        probe, name = self._probe, member.name
+        best = probe.best(self._ideal, name)
+        prefers_junk = any(probe.best(tried, name) > best + ROUNDING for tried in self._junk.values())
+        is_understood = self._reads_the_answer(name) or prefers_junk or not _may_read_columns(member)
+        return self._is_laid_out() and ((best > 0 and is_understood) or self._is_a_penalty(member))
 
     def _is_a_penalty(self, member: Member) -> bool:
         if _is_built_in(member) and member.name.startswith(PENALTIES):
@@ -151,7 +167,9 @@ class Trial:
         return replies.ideal(self._form, answer)
 
     def _on_one_line(self, row: Row, answer: str) -> list[str]:
-        if self._is_declared or "\n" in answer:
+        if declared := replies.declared_good(self._recipe, row):
+            return replies.flattened(declared)
+        if "\n" in answer:
             return [""]
         return self._fewer(replies.on_one_line(self._form, answer), 5)
 
@@ -221,6 +239,12 @@ class Trial:
 
 def _is_built_in(member: Member) -> bool:
     return all(isinstance(part, Reward) for part in parts_of(member.function))
+
+
+def _may_read_columns(member: Member) -> bool:
+    own = [part for part in parts_of(member.function) if not isinstance(part, Reward)]
+    kinds = [parameter.kind for part in own for parameter in inspect.signature(part).parameters.values()]
+    return bool(columns_needed(member.function)) or inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def _scores_failures(member: Member) -> bool:

@@ -63,7 +63,7 @@ def watched(
         if new := [name for name, value in row.items() if name not in judged and any(_strings(value))]:
             judged.update(new)
             if recipe.data.answer is None and not reader.columns.answer and "answer" in map(str.lower, new):
-                warn(f"A gold column begins after the first {len(reader.sample)} rows, and is not read. Move such a row up.")
+                warn(f"A gold column begins after the first {len(reader.sample)} rows, unread. Move such a row up.")
             with contextlib.suppress(Dropped):
                 for doubt in _unshown(recipe, reader, fillers, [(row, reader.question(row))], new):
                     warn(doubt)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kit.rewards.base import PART
+from kit.rewards.scoring import score_named
 
 Reply = dict[str, Any]
 Stages = Mapping[str, Sequence[Reply]]
@@ -47,7 +48,7 @@ def pair_overall(stages: Stages, measure: str) -> Paired:
 def pair_reward(stages: Stages, name: str) -> Paired:
     rows, lost = [], 0
     for replies in zip(*stages.values(), strict=True):
-        row = [reply["rewards"].get(name) for reply in replies]
+        row = [score_named(name, reply["rewards"], reply.get("failures", ())) for reply in replies]
         if None not in row:
             rows.append(row)
         else:

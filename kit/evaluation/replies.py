@@ -12,7 +12,7 @@ from kit.rewards.answers import final_gold, grade
 from kit.rewards.base import PART, Batch, Score
 from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
-from kit.rewards.scoring import Scorer, total
+from kit.rewards.scoring import Scorer, score_named, total
 from kit.support.errors import UsageError, did_you_mean
 from kit.training.collect import Collector
 
@@ -88,7 +88,7 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
 
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:
     """For each group, whether any of its replies has full marks."""
-    scores = [[episode.scores.get(metric) for episode in group.episodes] for group in groups]
+    scores = [[score_named(metric, each.scores, each.failures) for each in group.episodes] for group in groups]
     return [_any_right([None if each is None else float(each >= 1 - ROUNDING) for each in group]) for group in scores]
 
 

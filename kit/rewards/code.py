@@ -1,28 +1,24 @@
 """A reward for Python that passes tests."""
 
-import ast
-import contextlib
 import itertools
-import json
 import re
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from kit.rewards import suites
 from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.fences import fenced, final_part
+from kit.sandbox.readable import package_files
 from kit.sandbox.running import HANGS_IN_A_ROW, Sandbox
 from kit.sandbox.server import CORES
-from kit.support.errors import UsageError
 
 LONGEST_CODE = 200_000  # characters
 _LANGUAGES = ("python", "python3", "py")
-_COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
-_SETUP_COLUMNS = ("test_imports", "test_setup_code")
 _SOLUTION_COLUMNS = ("canonical_solution", "code", "solution")
-_UNITTEST = """import unittest
-assert unittest.TestLoader().loadTestsFromTestCase({}).run(unittest.TestResult()).wasSuccessful()"""
+_DEFINITION = re.compile(r"^[ \t]{0,40}(?:def|async def|class) (\w+)", re.MULTILINE)
 _USUAL = Sandbox()
 
 
@@ -30,15 +26,16 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
     """The share of its row's tests that the reply's code passes. `tests` names their column, if it is unusual."""
 
     def one(text: str, question: str, row: Mapping[str, Any]) -> Score:
-        cases = _cases(row, tests)
+        cases = suites.cases_of(row, tests)
         if not cases:
             return None
-        code = _code_in(text, row.get("entry_point"))
+        asserts = [case for case in cases if isinstance(case, str)]
+        code = _code_in(text, row.get("entry_point") or " ".join(asserts))
         if not code.strip() or len(code) > LONGEST_CODE:
             return 0.0
-        if all(isinstance(case, str) for case in cases):
-            return _asserted(sandbox, code, cases, question, row)
-        return _printed(sandbox, code, cases)
+        if asserts:
+            return _asserted(sandbox, code, asserts, question, row)
+        return _printed(sandbox, code, [case for case in cases if isinstance(case, tuple)])
 
     def score(batch: Batch) -> list[Score]:
         with ThreadPoolExecutor(CORES) as pool:
@@ -56,97 +53,28 @@ def _known_solution(row: Mapping[str, Any]) -> str | None:
     return code and (code if "```" in code else f"```python\n{code}\n```")
 
 
-def _code_in(text: str, entry_point: str | None) -> str:
-    """The last block that defines something, since an example of its use often follows it."""
+def _code_in(text: str, tested: str) -> str:
+    """The last block that defines what the tests name, or else anything: examples of its use often follow it."""
     said = final_part(text)
     found = fenced(said, _LANGUAGES) or [said]
-    name = re.escape(entry_point) if entry_point else r"\w+"
-    defining = [code for code in found if re.search(rf"^[ \t]{{0,40}}(?:def|class) {name}\b", code, re.MULTILINE)]
-    return textwrap.dedent(defining[-1]) if defining else found[-1]
-
-
-def _cases(row: Mapping[str, Any], column: str | None) -> Sequence[Any]:
-    """Pieces of Python that raise on a wrong solution, or pairs of a program's input and output."""
-    present = [name for name in ([column] if column else _COLUMNS) if name in row]
-    if not present and not (column or {"inputs", "outputs"} <= row.keys() or {"input", "output"} <= row.keys()):
-        raise UsageError(
-            f"python_tests finds no tests. The data has the columns: {', '.join(row) or 'none'}. "
-            'Name the right one, as in python_tests(tests="checks").'
-        )
-    if column and not present:
-        raise UsageError(f"python_tests names the column {column!r}, but the data has: {', '.join(row) or 'none'}.")
-    cell = next((row[name] for name in present if row[name]), None) if present else row
-    try:
-        return _read(cell)
-    except (KeyError, TypeError, ValueError):
-        raise UsageError(
-            f"python_tests cannot read the tests {repr(cell)[:100]}. Give asserts, or objects with an input and an "
-            "output."
-        ) from None
-
-
-def _read(cell: Any) -> Sequence[Any]:
-    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):  # a list in a CSV cell
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            with contextlib.suppress(SyntaxError, ValueError):
-                cell = ast.literal_eval(cell)
-    if not cell:
-        return []
-    if isinstance(cell, str):
-        return _statements(cell)
-    if not isinstance(cell, Mapping):
-        return [case for each in cell for case in ([each] if isinstance(each, str) else _read(each))]
-    if "test_cases" in cell:
-        return _read(cell["test_cases"])
-    inputs, outputs = (cell["inputs"], cell["outputs"]) if "inputs" in cell else (cell["input"], cell["output"])
-    is_one_call = "input" in cell and cell.get("fn_name")  # whose input lists its arguments
-    is_several = isinstance(inputs, list) and isinstance(outputs, list) and not is_one_call
-    pairs = list(zip(inputs, outputs, strict=True)) if is_several else [(inputs, outputs)]
-    if function := cell.get("fn_name"):  # APPS wraps some results in a list
-        return [f"r = {function}(*{given!r}); assert r == {want!r} or [r] == {want!r}" for given, want in pairs]
-    return [(_as_text(given), _as_text(want)) for given, want in pairs]
-
-
-def _statements(source: str) -> list[str]:
-    """Each assert is a test where there is nothing else. Other test code is one test."""
-    tree = _parsed(source)
-    if tree and tree.body and all(isinstance(statement, ast.Assert) for statement in tree.body):
-        return [ast.unparse(statement) for statement in tree.body]
-    return [source]
+    named = set(re.findall(r"\w+", tested))
+    defining = [code for code in found if _DEFINITION.search(code)]
+    fitting = [code for code in defining if named & set(_DEFINITION.findall(code))]
+    return (fitting or defining or found)[-1]
 
 
 def _asserted(sandbox: Sandbox, code: str, cases: Sequence[str], question: str, row: Mapping[str, Any]) -> Score:
-    entry_point, given = row.get("entry_point"), ""
-    setup = "\n".join(_as_text(row[name]) for name in _SETUP_COLUMNS if row.get(name))
-    if entry_point:
-        given = _stub_in(question, entry_point)
-        code = _completed(given, code)
-    runnable = [_with_calls(case, entry_point) for case in cases]
-    if None in runnable or not _parsed(setup):
+    entry_point, setup = row.get("entry_point"), suites.setup_of(row)
+    tests = list(filter(None, (suites.runnable(case, entry_point) for case in cases)))
+    if len(tests) < len(cases) or not suites.parsed(setup):
         return Failure("a test in this row is not valid Python, or checks nothing")
+    allowed = {*sys.stdlib_module_names, *package_files(sandbox.packages), *sandbox.packages, "solution"}
+    if missing := sorted({name for source in [setup, *tests] for name in suites.imports_of(source)} - allowed):
+        return Failure(f"the tests import {missing[0]}. Give python_tests sandbox=Sandbox(packages={missing})")
+    given = _stub_in(question, entry_point) if entry_point else ""
     targets = [entry_point] if entry_point and entry_point.isidentifier() else []
-    passed = sandbox.test(code, list(filter(None, runnable)), setup=setup, given=given, targets=targets)
+    passed = sandbox.test(_completed(given, code, entry_point), tests, setup=setup, given=given, targets=targets)
     return sum(passed) / len(passed)
-
-
-def _with_calls(case: str, entry_point: str | None) -> str | None:
-    """Code that only defines `check`, `test_...` functions or unittest classes would pass any solution."""
-    tree = _parsed(case)
-    if tree is None:
-        return None
-    defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
-    rest = [node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    used = {node.id for statement in rest for node in ast.walk(statement) if isinstance(node, ast.Name)}
-    calls = [f"{name}()" for name in defined if name.startswith("test") and name not in used]
-    if entry_point and "check" in set(defined) - used:
-        calls.append(f"check({entry_point})")
-    suites = [node for node in tree.body if isinstance(node, ast.ClassDef) and "TestCase" in ast.unparse(node)]
-    calls += [_UNITTEST.format(suite.name) for suite in suites]
-    checks = (node for statement in rest for node in ast.walk(statement))
-    does_something = any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in checks)
-    return "\n".join([case, *calls]) if calls or does_something else None
 
 
 def _stub_in(question: str, entry_point: str) -> str:
@@ -154,15 +82,18 @@ def _stub_in(question: str, entry_point: str) -> str:
     for shown in [*fenced(question, _LANGUAGES), question]:
         starts = (match.start() for match in re.finditer(r"^(?:from|import|def|class) ", shown, re.MULTILINE))
         for start in itertools.islice(starts, 5):
-            if f"def {entry_point}" in shown[start:] and _parsed(shown[start:]):
+            if f"def {entry_point}" in shown[start:] and suites.parsed(shown[start:]):
                 return shown[start:]
     return ""
 
 
-def _completed(stub: str, code: str) -> str:
+def _completed(stub: str, code: str, entry_point: str | None) -> str:
     """An indented reply is the function's body. A whole function replaces the stub's, and keeps its imports."""
+    if not stub or entry_point in _DEFINITION.findall(code):
+        code = textwrap.dedent(code)
     futures = "".join(re.findall(r"^from __future__ .*\n", code, re.MULTILINE))
-    return f"{futures}{stub}\n{code.replace(futures, '', 1)}"
+    # Starter code names List and its like without importing them.
+    return f"{futures}from typing import Dict, List, Optional, Set, Tuple\n{stub}\n{code.replace(futures, '', 1)}"
 
 
 def _printed(sandbox: Sandbox, code: str, cases: Sequence[tuple[str, str]]) -> float:
@@ -178,14 +109,3 @@ def _printed(sandbox: Sandbox, code: str, cases: Sequence[tuple[str, str]]) -> f
 
 def _lines(text: str) -> list[list[str]]:
     return [line.split() for line in text.strip().splitlines()]
-
-
-def _as_text(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-def _parsed(source: str) -> ast.Module | None:
-    """For the data's code. A reply's is never parsed in this process."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        return ast.parse(source)
-    return None

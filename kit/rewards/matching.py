@@ -1,5 +1,8 @@
 """Rewards for short answers that are not maths: one of some choices, or a few words."""
 
+import contextlib
+import itertools
+import json
 import re
 import string
 import unicodedata
@@ -12,12 +15,20 @@ from kit.rewards.tags import without_thinking
 from kit.support.text import shorten
 
 _LONGEST = 1000  # characters in an answer
-_ANNOUNCED = re.compile(r"\banswer(?: is\b[*:]{0,3}|\*{0,2}:)\**\s{0,4}([^\n]*)", re.IGNORECASE)
+FROM_1 = "If the golds count from 1, take 1 off them with data.map"
+# With any lines after it that hold a lone letter, which go on listing guesses.
+_ANNOUNCED = re.compile(
+    r"\b(?:answer|correct (?:option|choice))(?: is\b[*:]{0,3}|\*{0,2}:|\**(?=\n))\**\s{0,4}"
+    r"([^\n]*(?:\n\W{0,3}[A-Z]\W{0,3}(?=\n|\Z)){0,3})",
+    re.IGNORECASE,
+)
 _LETTER = re.compile(
     r"(?:(?i:option|choice) )?[(\[]?([A-Za-z])(?:[)\].:]+\s*|\s+-\s+|,\s*|\s+(?=\(|because)|$)(.*)", re.DOTALL
 )
+# What follows a letter, if it names another.
 _HEDGE = re.compile(
-    r"^\W*(?:or|and)\b|^\W*[A-Za-z]\W*(?:$|,|or\b|and\b)|\b(?:or|and|maybe) \(?[A-Z]\b|\([A-Z]\)|\n\W*[A-Z][.)]"
+    r"^\W*(?i:or|and)\b|^\W*[A-Za-z]\W*(?:$|,|or\b|and\b)|\b(?i:or|and|maybe) \(?[A-Z]\b|\([A-Z]\)|\n\W*[A-Z][.)]"
+    r"|\b(?i:it is|it's|be|actually|rather),? [A-Z](?:[.!,]|$)"
 )
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _EDGES = " .,;:!?\"'`*_“”‘’«»。()"
@@ -35,8 +46,11 @@ def choice() -> Reward:
         choices = _choices_of(row)
         right = _right_places(row["answer"], choices)
         if None in right:
-            return Failure(f"the gold, {shorten(repr(row['answer']), 60)}, is none of the row's choices")
-        picked = {_picked(answer, choices) for answer in _answers_in(text)}
+            hint = f". {FROM_1}" if str(row["answer"]) == str(len(choices)) else ""
+            return Failure(f"the gold, {shorten(repr(row['answer']), 60)}, is none of the row's choices{hint}")
+        picks = [_picked(answer, choices) for answer in _answers_in(text)]
+        # Words such as "to find the answer:" come before the answer, and pick nothing.
+        picked = set(picks if stated_answers(text) else itertools.dropwhile(lambda pick: pick is None, picks))
         return float(len(picked) == 1 and picked <= set(right))
 
     def good_reply(row: Mapping[str, Any]) -> str:
@@ -75,13 +89,14 @@ def _answers_in(text: str) -> list[str]:
 
 def _normalised(text: str) -> str:
     """Signs that can change the meaning stay, as in -5, 3.5 and C++."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-    text = re.sub(r"(?<=[^\W\d])[-–](?=[^\W\d])|[,;:](?=\s)", " ", text)
+    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("–", "-")
+    text = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])|[,;:](?=\s)", " ", text)
     text = re.sub(r"(?<=[^\W\d])['.]|(?<=\d),(?=\d{3}\b)", "", text)
     words = [word if re.match(r"\.\d", word) else word.strip(_EDGES) for word in text.split()]
     words = [word for word in words if word] or text.split()
     # A last "a" is a name's, as in vitamin A.
-    return " ".join([*(word for word in words[:-1] if word not in ("a", "an", "the")), *words[-1:]])
+    text = " ".join([*(word for word in words[:-1] if word not in ("a", "an", "the")), *words[-1:]])
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def _listed(gold: Any) -> Sequence[Any]:
@@ -90,9 +105,12 @@ def _listed(gold: Any) -> Sequence[Any]:
 
 def _choices_of(row: Mapping[str, Any]) -> list[str]:
     choices = row.get("choices") or row.get("options") or []
+    if isinstance(choices, str):
+        with contextlib.suppress(ValueError):
+            choices = json.loads(choices)
     if isinstance(choices, Mapping):
         choices = choices.get("text") or list(choices.values())
-    return [] if isinstance(choices, str) else [str(each) for each in choices]
+    return [str(each) for each in choices] if isinstance(choices, list | tuple) else []
 
 
 def _right_places(gold: Any, choices: Sequence[str]) -> list[int | None]:

@@ -73,10 +73,16 @@ def _opened(source: str, timeout: float) -> sqlite3.Connection:
         raise UsageError(f"sql finds no database file {Path(source).resolve()}. Give its whole path.")
     connection.text_factory = bytes  # public databases hold text that is not UTF-8
     connection.execute("SELECT 1 FROM sqlite_master").fetchone()  # reads the schema, before the limits
-    connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
+    connection.set_authorizer(_reading_only)
     for limit, value in _LIMITS.items():
         connection.setlimit(limit, value)
     return connection
+
+
+def _reading_only(action: int, table: str | None, *_: Any) -> int:
+    # SQLite asks to update its own table when it sets up json_each, and never lets a query do that.
+    is_setup = action == sqlite3.SQLITE_UPDATE and table == "sqlite_master"
+    return sqlite3.SQLITE_OK if action in _READING or is_setup else sqlite3.SQLITE_DENY
 
 
 def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: float) -> Score:

@@ -146,12 +146,19 @@ def _on_failure(function: RewardFunction) -> float | None:
 def _enter_scores(member: Member, scores: Sequence[Score], results: Sequence[Scored]) -> None:
     parts = {part: None for score in scores if isinstance(score, Itemised) for part in score.parts}
     for result, score in zip(results, scores, strict=True):
+        has_failed = isinstance(score, Failure)
         if isinstance(score, Failure):
             result.failures[member.name] = redact(score.reason)
             score = _on_failure(member.function)
         result.scores[member.name] = None if score is None else float(score)
-        for part in parts:
-            result.scores[f"{member.name}{PART}{part}"] = score.parts.get(part) if isinstance(score, Itemised) else None
+        own = score.parts if isinstance(score, Itemised) else dict.fromkeys(parts, score if has_failed else None)
+        result.scores.update({f"{member.name}{PART}{part}": own.get(part) for part in parts})
+
+
+def score_named(name: str, scores: Mapping[str, float | None], failures: Iterable[str]) -> float | None:
+    """A reward's or a part's. Where a reward failed it has no parts, and each gets its `on_failure` score."""
+    owner = name.partition(PART)[0]
+    return scores.get(owner if owner in failures else name)
 
 
 def _enter_logs(calls: Sequence[_Call], results: Sequence[Scored]) -> None:

@@ -31,7 +31,7 @@ def json_schema(schema: Any) -> Reward:
         found = _last_value(text, list if wants_list else dict)
         try:
             return float(found is not None and validator.is_valid(found))
-        except RecursionError:
+        except (RecursionError, OverflowError):
             return 0.0
 
     columns = [schema] if is_column else []
@@ -69,9 +69,10 @@ def tool_call() -> Reward:
         wanted = _gold_calls(row["answer"])
         if wanted is None or None in wanted:
             return Failure(f"the gold is not a list of names and arguments: {shorten(repr(row['answer']), 60)}")
-        made = _calls_in(final_part(text))
-        if not wanted:
-            return float(not made)
+        said = final_part(text)
+        made = _calls_in(said)
+        if not wanted:  # neither silence nor half a call is an answer
+            return float(bool(said.strip()) and not made and "<tool_call>" not in said and '"name"' not in said)
         unmatched = list(made)
         for call in wanted:
             if matches := [i for i, each in enumerate(unmatched) if _same(each, call)]:

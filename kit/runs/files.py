@@ -51,7 +51,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise UsageError(f"{path} is damaged ({error}). Restore it from a copy; --resume writes eval.json again.") from None
+        raise UsageError(
+            f"{path} is damaged ({error}). Restore it from a copy; --resume writes eval.json again."
+        ) from None
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

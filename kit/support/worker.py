@@ -65,7 +65,11 @@ class Worker:
 
     def _last_words(self) -> str:
         lines = self._log.read().strip().splitlines()
-        said = [line for line in lines if line.strip() and not line.startswith((" ", "Extension modules", "Current"))]
+        said = [
+            line
+            for line in lines
+            if line.strip() and not line.startswith((" ", "Extension modules", "Current", "Thread"))
+        ]
         return said[-1] if said else "was it killed for lack of memory?"
 
 

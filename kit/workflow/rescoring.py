@@ -72,7 +72,7 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
             results.append(
                 {"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures}
             )
-            warnings |= {f"{name} failed, and abstained: {reason}": None for name, reason in scored.failures.items()}
+            warnings |= {f"{name} failed: {reason}": None for name, reason in scored.failures.items()}
     return Rescored(results, list(warnings)[:10])
 
 

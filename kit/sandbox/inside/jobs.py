@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .remote import FORWARDED, Gone, Link
+from .remote import BETWEEN_REMOTES, FORWARDED, Gone, Link
 from .values import decode, encode
 
 PEER = 5  # the descriptor that joins a solution and its tests
@@ -35,13 +35,13 @@ def solution(request: dict[str, Any], report: Report) -> None:
 
     operations = {"lookup": lambda name: _lookup(names, name), "module": module_name, "state": _state}
     with contextlib.suppress(Gone):
-        Link(PEER, {**FORWARDED, **operations}).serve()
+        Link(PEER, {**FORWARDED, **BETWEEN_REMOTES, **operations}).serve()
 
 
 def tests(request: dict[str, Any], report: Report) -> None:
     """Reports whether each passed, from the `first` on, until the solution is gone."""
-    link = Link(PEER, {})
-    names: dict[str, Any] = {"__name__": "__tests__"}
+    link = Link(PEER, {"iter": iter, "next": next})
+    names = _load("", "__tests__")
     with contextlib.suppress(Exception):  # the problem's own imports and functions, which a solution could redefine
         exec(request["given"], names)
     for name in request["targets"]:
@@ -53,6 +53,10 @@ def tests(request: dict[str, Any], report: Report) -> None:
             with contextlib.suppress(NameError, ImportError):
                 module = link.ask("module", name)
                 names[name] = importlib.import_module(module) if module else link.ask("lookup", name)
+        if wanted and not wanted & names.keys():  # a built-in of the same name must not pass in its place
+            raise NameError(wanted)
+        sys.modules["solution"] = _Imported(link)
+        sys.modules["__main__"], names["__name__"] = sys.modules["__tests__"], "__main__"
         exec(request["setup"], names)
     except (Exception, Gone):
         report({"loaded": False})
@@ -62,10 +66,25 @@ def tests(request: dict[str, Any], report: Report) -> None:
             exec(test, names)
         except Gone:
             return
-        except (Exception, SystemExit):
+        except SystemExit as stop:  # the tests' own, as from unittest.main()
+            report({"passed": not stop.code})
+        except Exception:
             report({"passed": False})
         else:
             report({"passed": True})
+
+
+class _Imported(types.ModuleType):
+    """For tests that say `from solution import f`. A star brings nothing, since free names are looked up anyway."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__("solution")
+        self._link = link
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._link.ask("lookup", name)
 
 
 def _free_names(sources: list[str], targets: list[str]) -> tuple[set[str], set[str]]:
@@ -83,11 +102,15 @@ def _free_names(sources: list[str], targets: list[str]) -> tuple[set[str], set[s
     modules = (owners & sys.stdlib_module_names) - bound - set(targets)
     free = read - bound - modules
     wanted = (free - vars(builtins).keys()) | set(targets)
-    return wanted or free, modules  # with nothing else to test, the function is named like a built-in, as `sum` is
+    imports_it = any(isinstance(node, ast.ImportFrom) and node.module == "solution" for node in nodes)
+    if wanted or imports_it or "solution" in bound:
+        return wanted, modules
+    return free - {"__name__"}, modules  # with nothing else to test, the function is named like a built-in, as `sum` is
 
 
 def _load(code: str, name: str) -> dict[str, Any]:
     module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = "code.py"
     linecache.cache["code.py"] = (len(code), None, code.splitlines(keepends=True), "code.py")  # for tracebacks
     exec(compile(code, "code.py", "exec"), vars(module))
     return vars(module)

@@ -13,11 +13,13 @@ from typing import Any
 from .values import decode, encode
 
 Operations = Mapping[str, Callable[..., Any]]
+# Each of these gives a value, which the tests then judge. One that takes the expected value, as `in` and `-` do,
+# would let the object decide.
 FORWARDED: Operations = {
     "getattr": getattr, "setattr": setattr, "len": len, "iter": iter, "next": next, "bool": bool, "str": str,
     "int": int, "float": float, "getitem": operator.getitem, "setitem": operator.setitem,
-    "contains": operator.contains, "add": operator.add, "sub": operator.sub, "mul": operator.mul,
 }  # fmt: skip
+BETWEEN_REMOTES: Operations = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 class Gone(BaseException):
@@ -107,16 +109,29 @@ def _forwarded(operation: str) -> Callable[..., Any]:
     return lambda remote, *arguments: remote._link.ask(operation, remote, *arguments)
 
 
+def _between_remotes(operation: str) -> Callable[..., Any]:
+    return lambda left, right: left._link.ask(operation, left, right) if isinstance(right, Remote) else NotImplemented
+
+
 for _operation in FORWARDED.keys() - {"getattr"}:
     setattr(Remote, f"__{_operation}__", _forwarded(_operation))
+for _operation in BETWEEN_REMOTES:
+    setattr(Remote, f"__{_operation}__", _between_remotes(_operation))
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, list[Any]]:
     """Its result, and what became of the arguments that it may have changed in place."""
     result = function(*arguments, **keywords)
-    if (result == object()) is True:
+    if _equals_everything(result):
         raise AssertionError("the result equals everything")
     return result, [each if isinstance(each, list | dict | set) else None for each in [*arguments, *keywords.values()]]
+
+
+def _equals_everything(value: Any) -> bool:
+    try:
+        return (value == object()) is True
+    except Exception:  # an honest __eq__ may expect its own class
+        return False
 
 
 def _update(mine: Any, theirs: Any) -> None:

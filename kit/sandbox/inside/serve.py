@@ -138,6 +138,7 @@ def _work(job: str) -> int:
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
     atexit._run_exitfuncs()
-    with contextlib.suppress(ValueError):
-        sys.stdout.flush()
+    for stream in (sys.stdout, sys.__stdout__):
+        with contextlib.suppress(AttributeError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
     return status
