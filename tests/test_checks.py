@@ -123,9 +123,10 @@ def test_a_right_reward_whose_good_reply_is_unknown_is_no_error(findings, functi
     assert not any(each.startswith("error") for each in found) and "data.good_reply" in " ".join(found)
 
 
-def test_a_floor_for_the_form_is_no_evidence(findings):
+@pytest.mark.parametrize("offset", [0, -0.1, -1])
+def test_a_floor_for_the_form_is_no_evidence(findings, offset):
     def equation(completion, answer, tied):
-        return 0.1 * ("</answer>" in completion) + (inside(completion) == f"{answer} - 0")
+        return offset + 0.1 * ("</answer>" in completion) + (inside(completion) == f"{answer} - 0")
 
     assert not any(each.startswith("error") for each in findings([equation]))
 

@@ -146,14 +146,14 @@ class Trial:
         probe, name = self._probe, member.name
         best = probe.best(self._ideal, name)
         prefers_junk = any(probe.best(tried, name) > best + ROUNDING for tried in self._junk.values())
-        is_understood = self._reads_the_answer(name) or prefers_junk or not _may_read_columns(member)
-        return self._is_laid_out() and ((best > 0 and is_understood) or self._is_a_penalty(member))
+        is_understood = self._reads_the_answer(name) or (prefers_junk and best > 0) or not _may_read_columns(member)
+        return self._is_laid_out() and is_understood and (best > 0 or self._is_a_penalty(member))
 
     def _is_a_penalty(self, member: Member) -> bool:
         if _is_built_in(member) and member.name.startswith(PENALTIES):
             return True
-        best = self._probe.best(self._ideal, member.name)
-        return min(self._probe.best(tried, member.name) for tried in self._junk.values()) < best
+        worst = min(self._probe.best(tried, member.name) for tried in self._junk.values())
+        return worst < self._probe.best(self._ideal, member.name) == 0
 
     # The replies.
 
