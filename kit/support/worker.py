@@ -4,12 +4,14 @@ The process is loky's. multiprocessing would not do: `spawn` runs the user's scr
 a process that holds CUDA, threads and Unsloth's patches.
 """
 
+import atexit
 import importlib
 import os
 import signal
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +63,7 @@ class Worker:
         self._log = tempfile.NamedTemporaryFile("w+", errors="replace")  # noqa: SIM115 - `close` closes it
         settings = (os.getpid(), self._log.name, self._prepare)
         self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=settings)
+        atexit.register(_close_if_alive, weakref.ref(self))  # later, loky's own clean-up finds its modules gone
         return self._pool
 
     def _last_words(self) -> str:
@@ -71,6 +74,11 @@ class Worker:
             if line.strip() and not line.startswith((" ", "Extension modules", "Current", "Thread"))
         ]
         return said[-1] if said else "was it killed for lack of memory?"
+
+
+def _close_if_alive(reference: "weakref.ref[Worker]") -> None:
+    if worker := reference():
+        worker.close()
 
 
 def _settle_in(parent: int, log: str, prepare: Callable[[], None] | None) -> None:
