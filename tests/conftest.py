@@ -102,6 +102,19 @@ def recipe(model):
     return tiny.recipe(model)
 
 
+@pytest.fixture
+def look(recipe):
+    """Every row of a source, as `kit data` shows it."""
+    import kit
+
+    def preview(source, reward=None, changes=None, **fields):
+        data = kit.Data(source, **{"held_out": 0} | fields)
+        changed = recipe.replace(data=data, rewards=reward or [kit.rewards.correctness()])
+        return kit.preview(changed.replace(changes), rows=None)
+
+    return preview
+
+
 @pytest.fixture(scope="session")
 def trained(model, tmp_path_factory):
     """A finished run, which tests must not change."""

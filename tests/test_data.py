@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit import Data, rewards
+from kit import Data
 from kit.data.chat import ChatFormat
 from kit.data.prompts import identity
 from kit.data.splits import Prompts
@@ -13,17 +13,6 @@ from tests import tiny
 
 CLEAN = [("Café, noir?", "007"), ('Say "hi"\ntwice', "1,200"), ("2 + 2", "four")]
 RECORDS = [{"question": question, "answer": answer} for question, answer in CLEAN]
-
-
-@pytest.fixture
-def look(recipe):
-    def preview(source, reward=None, changes=None, **fields):
-        changed = recipe.replace(
-            data=Data(source, **{"held_out": 0} | fields), rewards=reward or [rewards.correctness()]
-        )
-        return kit.preview(changed.replace(changes), rows=None)
-
-    return preview
 
 
 def pairs(preview):

@@ -84,6 +84,17 @@ def test_a_rewards_own_state_and_a_renewed_key_are_no_change(recipe):
     assert len(run.metrics) == 4
 
 
+def test_state_that_changed_only_once_is_still_no_setting(recipe):
+    def lazy():
+        cache = {}
+        return lambda completion: cache.setdefault("size", 1) * len(completion)
+
+    warm = lazy()
+    for steps, function in ((2, warm), (3, warm), (4, lazy())):
+        run = train(recipe, {"rewards": [function], "grpo.steps": steps})
+    assert len(run.metrics) == 4
+
+
 @pytest.mark.parametrize("has_checkpoints", [True, False])
 @pytest.mark.parametrize("damage", [
     lambda file: file.write_bytes(file.read_bytes()[:-40]),

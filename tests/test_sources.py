@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit import Data, rewards
+from kit import Data
 from kit.data import sources
 from kit.data.chat import ChatFormat
 from kit.data.columns import expected_names
@@ -22,17 +22,6 @@ CSV = 'question,answer\n"Café, noir?",007\n"Say ""hi""\ntwice","1,200"\n2 + 2,f
 RECORDS = [{"question": question, "answer": answer} for question, answer in CLEAN]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 SEMICOLONS = 'question;answer\nCafé, noir?;007\n"Say ""hi""\ntwice";1,200\n2 + 2;four\n'
-
-
-@pytest.fixture
-def look(recipe):
-    def preview(source, reward=None, changes=None, **fields):
-        changed = recipe.replace(
-            data=Data(source, **{"held_out": 0} | fields), rewards=reward or [rewards.correctness()]
-        )
-        return kit.preview(changed.replace(changes), rows=None)
-
-    return preview
 
 
 def pairs(preview):

@@ -50,6 +50,15 @@ def with_state_marked(record: Mapping[str, Any], recipe: Recipe) -> dict[str, An
     return {**record, "rewards": rewards}
 
 
+def with_state_of(old: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """What was once seen to be state stays so, though it may not change again."""
+    rewards = dict(record["rewards"])
+    for name, entry in old["rewards"].items():
+        if state := {key: value for key, value in entry.get("values", {}).items() if value == _STATE}:
+            rewards[name] = rewards[name] | {"values": rewards[name].get("values", {}) | state}
+    return {**record, "rewards": rewards}
+
+
 def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     """A record with the fields that were added after it was written, at the values that keep what its run did."""
     filled = dict(record)

@@ -11,7 +11,7 @@ from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, with_defaults
+from kit.runs.snapshot import differences, with_defaults, with_state_of
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
@@ -68,6 +68,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
             files.remove(run.events_file)
         else:
             _refuse_changes(run, old, identity)
+            identity["recipe"] = with_state_of(old["recipe"], record)
             is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
             if is_finished and _has_all_results(run, prepared):
                 return False
