@@ -126,7 +126,8 @@ def test_limits(sandbox, code, status):
     assert sandbox.run("import os; assert not os.listdir()").ok
 
 
-def test_it_does_not_outlive_its_parent(sandbox):
+def test_it_does_not_outlive_its_parent(sandbox, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # a killed host leaves its scratch folder
     script = f"from kit import Sandbox; s = Sandbox(timeout=60, isolation={sandbox.isolation!r}); s.run('')\n"
     script += "print(flush=True); s.run('import os, time; time.sleep(60)')"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as host:
