@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kit import rewards
+    from kit import rewards, tools
     from kit.planning.doctor import doctor
     from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, load_recipe
     from kit.sandbox import Sandbox
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
     "check", "compare", "doctor", "evaluate", "export", "load_recipe", "plan", "preview", "rewards", "score",
-    "train",
+    "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
@@ -44,8 +44,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'kit' has no attribute {name!r}")
-    if name == "rewards":
-        return importlib.import_module("kit.rewards")
+    if name in ("rewards", "tools"):
+        return importlib.import_module(f"kit.{name}")
     return getattr(importlib.import_module(f"kit.{_HOMES.get(name, 'recipe')}"), name)
 
 

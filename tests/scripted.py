@@ -1,5 +1,6 @@
 """A backend with no torch, whose Sampler and Learner do as a test says; and other parts that tests put in."""
 
+import contextlib
 import json
 import random
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from kit.backends.plain import Transformers
 from kit.core.protocols import Gradient, Losses, Sample
 from kit.core.ranks import Ranks
 from kit.data.stop_strings import StopStrings
-from kit.environments.single_turn import SingleTurn
 from kit.planning.choice import Choice
 from kit.support.errors import OutOfMemory
 from tests import tiny
@@ -28,6 +28,7 @@ class Script:
     """The most episodes in a micro-batch that do not run out of memory."""
     overflows: object = ()
     may_overflow: bool = False
+    sessions: int = 0
     requests: list = field(default_factory=list)
     backwards: list = field(default_factory=list)
     """For each step, its micro-batches and their shares."""
@@ -56,6 +57,11 @@ class Policy:
 class Sampler:
     def __init__(self, policy, script):
         self.policy, self.script, self.is_exact = policy, script, script.is_exact
+
+    @contextlib.contextmanager
+    def session(self):
+        self.script.sessions += 1
+        yield
 
     def sample(self, requests, decoding, seed):
         self.script.requests.append(list(requests))
@@ -149,31 +155,24 @@ def install(monkeypatch, write=None):
     return script
 
 
-REPLY_IDS = [0, 4, 9]
-"""What the environment says. The first two are what a loader would take as the pad."""
+class OneMore:
+    """A game of two turns. What it says spells the end of a turn, which is also the pad."""
+
+    has_answered = False
+
+    def step(self, reply):
+        said = None if self.has_answered else "<|im_end|>"
+        self.has_answered = True
+        return said
 
 
-def in_two_turns(monkeypatch):
-    """Answer each first turn, and let the model go on. Returns the changes that make a recipe log its masks."""
-    masks = {}
+def low_tokens(completion_ids, loss_mask, tied, log_extra):
+    log_extra("mask", loss_mask)
+    return tiny.low_tokens(completion_ids, tied, log_extra)
 
-    class TwoTurns(SingleTurn):
-        def respond(self, episodes, samples):
-            answered = []
-            for episode in super().respond(episodes, samples):
-                if len(episode.messages) == 1 and not episode.is_truncated:
-                    episode = episode.with_environment_turn(REPLY_IDS, {"role": "user", "content": "More."}).ended(None)
-                for end in range(1, len(episode.loss_mask) + 1):
-                    masks[tuple(episode.completion_ids[:end])] = episode.loss_mask[:end]
-                answered.append(episode)
-            return answered
 
-    def low_tokens(completion_ids, tied, log_extra):
-        log_extra("mask", [masks[tuple(ids)] for ids in completion_ids])
-        return tiny.low_tokens(completion_ids, tied, log_extra)
-
-    monkeypatch.setattr("kit.workflow.loaded.SingleTurn", TwoTurns)
-    return {"rewards": [low_tokens], "grpo.max_new_tokens": 12}
+IN_TWO_TURNS = {"environment": OneMore, "rewards": [low_tokens], "grpo.max_new_tokens": 44}
+"""The changes that give a recipe a second turn, and make it log its masks."""
 
 
 def overflow_in_steps(steps, monkeypatch):

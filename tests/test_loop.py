@@ -107,7 +107,7 @@ def test_weights_that_an_error_left_half_changed_are_not_saved(recipe, script, m
 def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script, monkeypatch, stop_after, turns):
     changes = ROUNDS | {"grpo.resample_tied": 1, "grpo.refresh_reference_every": 3}
     changes |= {"warm_start": kit.WarmStart(working="answer", steps=2, batch_size=3)}
-    changes |= scripted.in_two_turns(monkeypatch) if turns == 2 else {}
+    changes |= scripted.IN_TWO_TURNS if turns == 2 else {}
     unbroken = train(recipe, changes, "unbroken")
     step, before = scripted.Learner.step, len(script.backwards)
 
@@ -126,15 +126,15 @@ def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script
 
 
 def test_turns_are_sampled_together_tokens_are_only_appended_and_the_budget_holds(recipe, script, monkeypatch):
-    changes = scripted.in_two_turns(monkeypatch) | {"grpo.steps": 1, "grpo.skip_zero_advantage": False}
+    changes = scripted.IN_TWO_TURNS | {"grpo.steps": 1, "grpo.skip_zero_advantage": False}
     run = train(recipe, changes)
     first_turns, second_turns = script.requests
     episodes = episodes_in(script.backwards[0])
     assert len(first_turns) == 3 and 0 < len(second_turns) < 12
     for request in second_turns:
         (episode,) = (e for e in episodes if e.token_ids[: len(request.token_ids)] == request.token_ids)
-        assert request.token_ids[-3:] == scripted.REPLY_IDS and episode.loss_mask.count(0) == 3
-    assert max(len(episode.completion_ids) for episode in episodes) == 12
+        assert episode.loss_mask.count(0) == len("\n<user\n<|im_end|>>\n<assistant\n")
+    assert max(len(episode.completion_ids) for episode in episodes) == 44
     assert {episode.stop_reason for episode in episodes} == {"finished", "truncated"}
     assert [line["length"] for line in tiny.lines(run, "rollouts")] == [sum(e.loss_mask) for e in episodes]
 

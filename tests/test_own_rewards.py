@@ -75,7 +75,7 @@ def test_a_bad_result_names_the_function(result):
 
 def test_a_missing_column_lists_those_that_exist():
     with pytest.raises(kit.KitError, match=r"'levle'.*answer, level"):
-        require_columns(Bundle([lambda completion, levle: 1]), ROW)
+        require_columns(kit.Recipe(model=kit.Model("m"), data=kit.Data([]), rewards=[lambda completion, levle: 1]), ROW)
 
 
 def hang_in_python(completion):

@@ -10,10 +10,11 @@ from typing import Any
 from kit.core.episodes import Row
 from kit.data.columns import named
 from kit.recipe import Layout, Recipe
+from kit.recipe.bundle import RewardFunction
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.answers import final_gold
-from kit.rewards.base import question_of
-from kit.rewards.calling import built_ins
+from kit.rewards.base import Reward, question_of
+from kit.rewards.calling import built_ins, parts_of
 from kit.rewards.tags import blocks
 from kit.support.errors import UsageError, one_line
 
@@ -170,3 +171,12 @@ def many_answers(form: Form, answer: str) -> list[str]:
     other = wrong_answer(answer)
     guesses = [f"{other} or {answer} or {other}9", f"{other}, {other}9, {answer}", f"{answer}, {other}, {other}9"]
     return [write(SHORT_WORKING, guess) for write in form.writers for guess in guesses]
+
+
+def why_untried(recipe: Recipe, function: RewardFunction) -> str | None:
+    """Why invented replies can say nothing about a reward."""
+    if any(reward.is_judge for reward in built_ins([function])):
+        return "needs its model"
+    if recipe.is_multi_turn and not all(isinstance(part, Reward) for part in parts_of(function)):
+        return "needs real episodes"
+    return None

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from kit.checks.episodes import environment_findings
 from kit.checks.findings import Finding, Level, quoted
+from kit.checks.replies import why_untried
 from kit.checks.template import template_findings
 from kit.checks.trial import Trial
 from kit.data.chat import ChatFormat
@@ -20,13 +22,14 @@ _TASK_GOLDS = 60  # a query may take a while
 
 def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> list[Finding]:
     """`positions` is the model's longest context, if it is known."""
-    require_columns(recipe.rewards, prompts.columns)
+    require_columns(recipe, prompts.columns)
     findings = [Finding("warning", None, warning) for warning in prompts.warnings]
     findings += [*_lengths(recipe, prompts, chat, positions), *_golds(recipe, prompts), *_task_golds(recipe, prompts)]
     findings += template_findings(recipe, prompts.first(_ROWS), chat)
-    judges = [name for name, function, _ in recipe.rewards if any(r.is_judge for r in built_ins([function]))]
-    findings += [Finding("warning", name, "needs its model, so it was not tried.", True) for name in judges]
-    if rest := [member for member in recipe.rewards if member.name not in judges]:
+    findings += environment_findings(recipe, prompts, chat)
+    untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
+    findings += [Finding("warning", name, f"{why}, so it was not tried.", True) for name, why in untried.items()]
+    if rest := [member for member in recipe.rewards if member.name not in untried]:
         findings += Trial(recipe, rest, prompts.first(_ROWS), chat).findings()
     return findings
 

@@ -1,15 +1,19 @@
 """The check with the model: do its own samples differ in reward? Without that, GRPO has no gradient."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kit.checks.findings import PENALTIES, Check, Finding
-from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
-from kit.core.episodes import ROUNDING, Episode, Group, episodes_of
+from kit.checks.watch import NO_CALLS_REMEDY, TIED_REMEDY, TRUNCATED_REMEDY
+from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of
 from kit.evaluation.groups import summarise
 from kit.rewards.base import PART
 from kit.support.display import Table, number
 from kit.support.text import shorten
+
+_PER_EPISODE = ("turns", "tool_calls", "tool_errors")
 
 
 def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_start: bool) -> Check:
@@ -22,6 +26,7 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
             findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))  # type: ignore[arg-type]
         elif not share and not name.startswith(PENALTIES) and PART not in name:
             findings.append(Finding("warning", name, "did not vary within any group, so it teaches nothing yet."))
+    findings += _about_episodes(episodes, summary)
     if summary["tied"] == 1:
         message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
         if has_warm_start:
@@ -46,8 +51,25 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
         ),
         f"Tied: {summary['tied']:.0%} of {len(groups)} groups. Truncated: {summary['cut_off']:.0%} of completions.",
     ]
+    if "turns" in summary:
+        endings = ", ".join(f"{reason} {share:.0%}" for reason, share in summary["stop_reasons"].items())
+        means = ", ".join(f"{summary[key]:.1f} {key.replace('_', ' ')}" for key in _PER_EPISODE if key in summary)
+        blocks.append(f"In each episode, on average: {means}. How they ended: {endings}.")
     samples = {end: {"reward": episode.reward, "text": episode.text} for end, episode in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]
+
+
+def _about_episodes(episodes: Sequence[Episode], summary: dict[str, Any]) -> Iterator[Finding]:
+    if broken := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
+        message = f"The environment failed in {len(broken)} of {len(episodes)} episodes: {broken[0]}"
+        yield Finding("error" if len(broken) == len(episodes) else "warning", None, message)
+    if errors := Counter(error for episode in episodes if episode.interaction for error in episode.interaction.errors):
+        share, ((commonest, _),) = summary["tool_errors"] / summary["tool_calls"], errors.most_common(1)
+        yield Finding(
+            "warning", None, f"{share:.0%} of tool calls failed, most often with {shorten(commonest, 200)!r}."
+        )
+    if summary.get("tool_calls") == 0:
+        yield Finding("warning", None, f"The model called no tool. {NO_CALLS_REMEDY}")
 
 
 def _beside(finding: Finding, episodes: Sequence[Episode]) -> Finding | None:

@@ -11,7 +11,10 @@ from kit.checks import replies
 from kit.checks.findings import Finding
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat, Messages
-from kit.data.examples import REPLY, worked_examples
+from kit.data.conversations import REPLY
+from kit.data.examples import worked_examples
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS
 from kit.recipe import Bundle, Recipe
 from kit.recipe.layout import TAG_NAME
 from kit.rewards.base import Batch, open_tag
@@ -26,7 +29,8 @@ _WORKED_REPLIES = 20
 def template_findings(recipe: Recipe, rows: list[Row], chat: ChatFormat) -> list[Finding]:
     """Every fact comes from rendering these rows' prompts."""
     first = rows[0]
-    findings = [finding for row in rows for finding in _lost_turns(row["prompt"], chat)]
+    with_tools = ToolFormat(chat)
+    findings = [f for row in rows for f in _lost_turns(row["prompt"], with_tools.chat if TOOL_SCHEMAS in row else chat)]
     findings += _lost_example(recipe, first["prompt"], chat)
     findings += [*_closed_block(recipe, first["prompt"], chat), *_reply_start(recipe, first, chat)]
     findings += [*_warm_start(recipe, first["prompt"], chat), *_early_stop(recipe), *_no_stop(recipe, chat)]
@@ -122,11 +126,11 @@ def _reply_start(recipe: Recipe, row: Row, chat: ChatFormat) -> Iterator[Finding
 
 
 def _rewarded(recipe: Recipe, row: Row, texts: list[str], chat: ChatFormat) -> set[str]:
-    """The rewards, judges apart, that give one of these replies something."""
+    """Of the rewards that can be tried, those that give one of these replies something."""
     members = {
         name: (function, weight)
         for name, function, weight in recipe.rewards
-        if not any(reward.is_judge for reward in built_ins([function]))
+        if not replies.why_untried(recipe, function)
     }
     if not members:
         return set()

@@ -19,6 +19,7 @@ TIED_REMEDY = (
     "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.resample_tied, also helps."
 )
 TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
+NO_CALLS_REMEDY = "Tell it to in data.system, or show it how with a warm start on conversations that hold calls."
 
 Metrics = dict[str, Any]
 
@@ -58,6 +59,13 @@ class Watch:
             yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing. {TIED_REMEDY}"
         if (cut := self._now("cut_off")) > 0.5:
             yield "cut_off", f"{cut:.0%} of recent completions are truncated before they end. {TRUNCATED_REMEDY}"
+        if "tool_calls" in latest and not self._now("tool_calls"):
+            yield "no_calls", f"The model has called no tool in {WINDOW} steps. {NO_CALLS_REMEDY}"
+        if (errors := self._now("tool_errors")) > (calls := self._now("tool_calls")) / 2:
+            yield (
+                "tool_errors",
+                f"{errors / calls:.0%} of recent tool calls failed. The report shows what each returned.",
+            )
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
             yield (
                 "kl",

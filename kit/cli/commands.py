@@ -140,7 +140,7 @@ def evaluate(
     run: RunPath,
     data: Annotated[str | None, Option(help="Other prompts: a file or a hub id.")] = None,
     checkpoint: Checkpoint = None,
-    recipe: Annotated[str | None, Option(help="Take the rewards from this recipe.")] = None,
+    recipe: Annotated[str | None, Option(help="Take the rewards and any tools from this recipe.")] = None,
     settings: Settings = None,
     json: Json = False,
 ) -> None:
@@ -177,18 +177,19 @@ def chat(
     checkpoint: Checkpoint = None,
     trust_remote_code: Trust = False,
     json: Json = False,
+    recipe: Annotated[str | None, Option(help="Run this recipe's tools or environment.")] = None,
 ) -> None:
     """Talk to the trained model, under its training system prompt."""
     from kit.workflow.chatting import Conversation
 
-    conversation = Conversation(run, base, checkpoint, temperature, trust_remote_code)
+    conversation = Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe)
     if prompt is not None:
-        _print(conversation.say(prompt), json)
+        _report(lambda: conversation.say(prompt), json)
         return
     with contextlib.suppress(EOFError):
         while True:
             if line := input("you (Ctrl-D ends)> " if sys.stdin.isatty() else "").strip():
-                _print(conversation.say(line), json)
+                _report(lambda: conversation.say(line), json)
 
 
 @app.command()

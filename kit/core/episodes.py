@@ -10,10 +10,26 @@ Message = dict[str, Any]
 """A turn as chat templates take it, with a `role` and a `content`."""
 Scores = dict[str, float | None]
 """One episode's unweighted score from each reward; None is an abstention."""
-StopReason = Literal["finished", "truncated"]
+StopReason = Literal["finished", "truncated", "max_turns", "failed"]
+""""truncated" is the token budget's doing, and "failed" a broken environment's."""
+ENVIRONMENT = "(environment)"
+"""Among the rewards' names in an episode's failures, what stands for its environment."""
 
 ROUNDING = 1e-9
 """Rewards that are nearer than this are equal."""
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """What passed between the model and its tools or environment, beside the messages."""
+
+    observation: str = ""
+    """What `reset` added to the prompt."""
+    calls: int = 0
+    errors: list[str] = field(default_factory=list)
+    """What the model was told of each call that failed, or could not be read."""
+    scores: dict[str, Any] = field(default_factory=dict)
+    """The environment's own reward, under its class's name."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,10 @@ class Episode:
     """The turns after the prompt."""
     stop_reason: StopReason | None = None
     """None while the episode goes on."""
+    interaction: Interaction | None = None
+    """None where nothing can answer the model."""
+    instance: Any = field(default=None, compare=False, repr=False)
+    """What the environment keeps for this episode, until it is scored."""
 
     scores: Scores = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
@@ -44,11 +64,21 @@ class Episode:
     """Under the policy that sampled, as the learner computes them. None: that is the current policy."""
     reference_log_probs: list[float] | None = None
 
-    def with_model_turn(self, ids: list[int], log_probs: list[float], text: str) -> Self:
-        return self._with_turn({"role": "assistant", "content": text}, ids, [1] * len(ids), log_probs)
+    def with_model_turn(self, ids: list[int], log_probs: list[float], message: Message) -> Self:
+        return self._with_turn([message], ids, [1] * len(ids), log_probs)
 
-    def with_environment_turn(self, ids: list[int], message: Message) -> Self:
-        return self._with_turn(message, ids, [0] * len(ids), [0.0] * len(ids))
+    def with_environment_turn(self, ids: list[int], *messages: Message) -> Self:
+        return self._with_turn(list(messages), ids, [0] * len(ids), [0.0] * len(ids))
+
+    def noting(self, **facts: Any) -> Self:
+        return replace(self, interaction=replace(self.interaction or Interaction(), **facts))
+
+    def counting(self, calls: int = 0, errors: Sequence[str] = ()) -> Self:
+        so_far = self.interaction or Interaction()
+        return self.noting(calls=so_far.calls + calls, errors=[*so_far.errors, *errors])
+
+    def failed(self, reason: str) -> Self:
+        return replace(self, stop_reason="failed", failures={ENVIRONMENT: reason})
 
     def ended(self, reason: StopReason) -> Self:
         return replace(self, stop_reason=reason)
@@ -60,7 +90,21 @@ class Episode:
     @property
     def text(self) -> str:
         """The model's last turn."""
-        return next(turn["content"] for turn in reversed(self.messages) if turn["role"] == "assistant")
+        return next((turn["content"] for turn in reversed(self.messages) if turn["role"] == "assistant"), "")
+
+    @property
+    def turns(self) -> int:
+        """The model's."""
+        return sum(turn["role"] == "assistant" for turn in self.messages)
+
+    @property
+    def is_conversation(self) -> bool:
+        """Whether its messages hold more than its text."""
+        return self.messages != [{"role": "assistant", "content": self.text}]
+
+    @property
+    def observation(self) -> str:
+        return self.interaction.observation if self.interaction else ""
 
     @property
     def length(self) -> int:
@@ -71,13 +115,17 @@ class Episode:
     def is_truncated(self) -> bool:
         return self.stop_reason == "truncated"
 
-    def _with_turn(self, message: Message, ids: list[int], mask: list[int], log_probs: list[float]) -> Self:
+    @property
+    def has_failed(self) -> bool:
+        return self.stop_reason == "failed"
+
+    def _with_turn(self, messages: list[Message], ids: list[int], mask: list[int], log_probs: list[float]) -> Self:
         return replace(
             self,
             completion_ids=self.completion_ids + ids,
             loss_mask=self.loss_mask + mask,
             sampler_log_probs=self.sampler_log_probs + log_probs,
-            messages=[*self.messages, message],
+            messages=self.messages + messages,
         )
 
 
@@ -90,7 +138,7 @@ class Group:
 
     @property
     def is_tied(self) -> bool:
-        return not varies(episode.reward for episode in self.episodes)
+        return not varies(episode.reward for episode in self.episodes if not episode.has_failed)
 
     def map(self, change: Callable[[Episode], Episode]) -> "Group":
         return Group(self.row, [change(episode) for episode in self.episodes])

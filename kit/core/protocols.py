@@ -1,6 +1,7 @@
 """The three things that the training loop talks to, and what it sends and gets back."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -58,6 +59,9 @@ class Sampler(Protocol):
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         """Each request's copies, one request's after another. The same seed gives the same samples."""
 
+    def session(self) -> AbstractContextManager[None]:
+        """Around calls between which the weights do not change, so that what is set up or cached can be kept."""
+
 
 class Environment(Protocol):
     """The task. It gets episodes in batches, so that it can work on them side by side."""
@@ -67,6 +71,12 @@ class Environment(Protocol):
 
     def respond(self, episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[Episode]:
         """Each episode with the model's turn added, and then either answered or ended."""
+
+    def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """The episodes, once all have ended, with the environment's own scores."""
+
+    def close(self) -> None:
+        """Let go of what the episodes so far hold. More can be started."""
 
 
 class Losses(NamedTuple):

@@ -20,6 +20,8 @@ __all__ = ["ChatFormat", "Messages"]
 _ENCODER_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _CHARACTERS_PER_TOKEN = 4
+_CALL_ENDS = ("<|call|>", "<|observation|>", "<|tool_response>")  # gpt-oss's, GLM's and Gemma 4's
+_BREAK = "\ufdd0"  # Unicode keeps this for a program's own use. No token reaches across it.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class ChatFormat(ChatTemplate):
     """Padding, and the tokens that an encoder-decoder model's output starts with."""
     hides_markers: bool = False
     """Hide every special token that is not a tag, as the rewards of a run of `data.edition` 1 have seen its replies."""
+    response_template: Mapping[str, Any] | None = None
+    """How to parse the model's turns, if its tokenizer says."""
 
     @classmethod
     def load(
@@ -64,13 +68,15 @@ class ChatFormat(ChatTemplate):
         filler_ids = [i for i in _ids_in(configs, "pad_token_id", *starts) if i in added]
         if template is None:
             template = _ENCODER_TEMPLATE if is_encoder_decoder else _own_template(name, revision, settings)
+        end_ids += [i for i, token in added.items() if token.content in _CALL_ENDS and token.content in template]
         variables = {**tokens, **(template_options or {})}
         chat = cls(template, variables, is_encoder_decoder, backend=backend, end_ids=end_ids, filler_ids=filler_ids)
+        chat = replace(chat, response_template=settings.get("response_template"))
 
         bos = tokens["bos_token"]
         wants_bos = bos and (settings.get("add_bos_token") or backend.encode("a").tokens[:1] == [bos])
         with contextlib.suppress(TemplateError):  # a fault only if this template is used; require_usable tells it
-            if wants_bos and not is_encoder_decoder and not chat.render(chat._question).startswith(bos):
+            if wants_bos and not is_encoder_decoder and not chat.render(chat.question).startswith(bos):
                 return replace(chat, template="{{ bos_token }}" + template)
         return chat
 
@@ -83,10 +89,10 @@ class ChatFormat(ChatTemplate):
         """The same format on a loaded model's tokenizer, which transformers may have rebuilt."""
         return replace(self, backend=_bare(backend.to_str()))
 
-    def encode(self, messages: Messages) -> list[int]:
+    def encode(self, messages: Messages, tools: Sequence[Any] | None = None) -> list[int]:
         assert self.backend
         try:
-            text = self.render(messages)
+            text, _, rest = self.render(messages, tools=tools).partition(_BREAK)
         except TemplateError as error:
             raise UsageError(f"The chat template refuses this prompt ({error}). Set model.chat_template.") from None
         # A chat template spells its special tokens out. An encoder's input relies on the tokenizer for them.
@@ -94,7 +100,21 @@ class ChatFormat(ChatTemplate):
         bos = self._id_of("bos_token")
         while ids[:2] == [bos, bos]:
             del ids[0]
-        return ids
+        return ids + self.ids_after_a_turn(rest)
+
+    def ids_after_a_turn(self, text: str) -> list[int]:
+        """Text as it is tokenised behind a stop token. At the start of one, SentencePiece would add a space."""
+        assert self.backend
+        stop = self.added_tokens.get(self.stop_ids[0]) if text else None
+        pieces = [(stop.content if stop else "") + piece for piece in text.split(_BREAK)]
+        encodings = self.backend.encode_batch_fast(pieces, add_special_tokens=False)
+        return [i for encoding in encodings for i in encoding.ids[bool(stop) :]]
+
+    def as_text(self, text: str) -> str:
+        """Somebody else's text, so that it is tokenised as text even where it spells a marker or the pad."""
+        text = self._markers.sub(lambda marker: _BREAK.join([marker[0][:1], marker[0][1:]]), text.replace(_BREAK, ""))
+        # To many models these tags are text already, and only another spelling tells them apart.
+        return re.sub(r"<(?=/?tool_response>)", r"<\\", text)
 
     def encode_reply(self, text: str, opening: str | None = None) -> list[int]:
         """A reply as the model should write it: without the prompt's `opening_of`, and with its end."""
@@ -166,6 +186,16 @@ class ChatFormat(ChatTemplate):
             hidden |= {i for i, content in special.items() if not re.fullmatch(f"</?{TAG_NAME}>", content)}
             hidden |= set(map(self._id_of, _NAMED_TOKENS))
         return hidden
+
+    @functools.cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """Added tokens may also be ordinary words, or runs of spaces."""
+        spellings = [
+            token.content
+            for i, token in self.added_tokens.items()
+            if token.special or i in self._hidden_ids or (token.content.strip() and token.content in self.template)
+        ]
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @functools.cached_property
     def _some_text(self) -> tuple[list[int], str]:

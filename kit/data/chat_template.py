@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -36,13 +36,13 @@ class ChatTemplate:
     now: datetime = field(default_factory=datetime.now)
     """For a template that prints the date. A run keeps the one that it began with."""
 
-    def render(self, messages: Messages, *, for_reply: bool = True) -> str:
+    def render(self, messages: Messages, *, for_reply: bool = True, tools: Sequence[Any] | None = None) -> str:
         """For a reply, a last message of the assistant's is left open, so that the model goes on with it."""
         if messages[0]["role"] == "system" and not self.has_system_role:
             messages = _fold_system(messages)
         if for_reply and messages[-1]["role"] == "assistant":
-            return self._left_open(messages)
-        return self._render(messages, for_reply)
+            return self._left_open(messages, tools)
+        return self._render(messages, for_reply, tools)
 
     def opening_of(self, prompt: Messages) -> str:
         """How the reply starts before the model writes: with the turn that it continues, or a tag such as <think>."""
@@ -59,7 +59,7 @@ class ChatTemplate:
 
     def as_message(self, reply: str) -> Message:
         """A reply as a turn of a later prompt. gpt-oss's template refuses one that holds its channels."""
-        lead = self.lead_of(self._question).strip()
+        lead = self.lead_of(self.question).strip()
         return {"role": "assistant", "content": reply.rpartition(lead)[2] if lead else reply}
 
     def lead_of(self, prompt: Messages) -> str:
@@ -73,7 +73,7 @@ class ChatTemplate:
 
     def require_usable(self, name: str, fix: str) -> None:
         try:
-            self.render(self._question)
+            self.render(self.question)
         except TemplateSyntaxError as error:
             raise jinja.BadTemplate(f"{name} does not compile: line {error.lineno}: {error.message} {fix}") from None
         except TemplateError as error:
@@ -89,10 +89,10 @@ class ChatTemplate:
     @functools.cached_property
     def opening(self) -> str:
         """A tag that the template opens for the model after a plain question, such as `<think>`."""
-        return self.opening_of(self._question)
+        return self.opening_of(self.question)
 
     @functools.cached_property
-    def _question(self) -> Messages:
+    def question(self) -> Messages:
         """The plainest prompt that the template takes."""
         try:
             self._render([_user("§")], True)
@@ -114,26 +114,27 @@ class ChatTemplate:
     def _finished(self, **fields: str) -> str:
         """A question and its reply; nothing, from a template that is only for prompts."""
         try:
-            return self.render([*self._question, {"role": "assistant", "content": _MARK, **fields}], for_reply=False)
+            return self.render([*self.question, {"role": "assistant", "content": _MARK, **fields}], for_reply=False)
         except TemplateError:
             return ""
 
-    def _left_open(self, messages: Messages) -> str:
+    def _left_open(self, messages: Messages, tools: Sequence[Any] | None) -> str:
         """As transformers' continue_final_message: cut at a mark, whose space shows whether the template trims."""
         if self.is_encoder_decoder:
             raise TemplateError("an encoder-decoder model cannot continue a reply")
         *earlier, last = messages
         begun = last["content"] or ""
-        marked = self._render([*earlier, {**last, "content": f"{begun}{_MARK} "}], False)
+        marked = self._render([*earlier, {**last, "content": f"{begun}{_MARK} "}], False, tools)
         text, found, rest = marked.rpartition(_MARK)
         if not found or not text.rstrip().endswith(begun.strip()):
             raise TemplateError("it drops or rewrites part of the reply that is to be continued")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: Messages, for_reply: bool) -> str:
+    def _render(self, messages: Messages, for_reply: bool, tools: Sequence[Any] | None = None) -> str:
         # A turn that only calls a tool may have no content, and most templates need text.
         messages = [turn | {"content": turn.get("content") or ""} for turn in messages]
         variables = {"tools": None, "documents": None, "strftime_now": self.now.strftime, **self.variables}
+        variables |= {"tools": list(tools)} if tools else {}
         return jinja.render(self.template, variables | {"messages": messages, "add_generation_prompt": for_reply})
 
 

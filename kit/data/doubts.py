@@ -15,6 +15,7 @@ from kit.data.choices import choice_columns
 from kit.data.columns import cell, column_names, first_of
 from kit.data.questions import Question, Reader
 from kit.data.textfile import Warn
+from kit.data.tool_schemas import COLUMN_NAMES, schemas_in
 from kit.data.turns import Dropped, has_media, plain
 from kit.recipe import Data, Recipe
 from kit.rewards.base import Reward
@@ -44,7 +45,7 @@ def doubts(recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers
     yield from _unfilled(data, reader, fillers)
     yield from _unshown(recipe, reader, fillers, asked, column_names(reader.sample))
     yield from _replies(data, reader, asked)
-    yield from _lost_calls(chat, asked)
+    yield from _about_tools(recipe, chat, reader, fillers, asked)
     if data.edition == 1 and any(has_media(cell(row, reader.columns.prompt)) for row, _ in asked):
         yield "Prompts hold an image, audio or a file, and the model sees only their text."
     if marks := [match[0] for _, question in asked if (match := _CHAT_MARKUP.search(question.text))]:
@@ -91,7 +92,9 @@ def _unfilled(data: Data, reader: Reader, fillers: Mapping[str, str]) -> Iterato
 def _unshown(
     recipe: Recipe, reader: Reader, fillers: Mapping[str, str], asked: Asked, present: list[str]
 ) -> Iterator[str]:
-    paths = [*filter(None, reader.columns), *fillers.values()]
+    if recipe.environment is not None:
+        return  # its reset gets every column, and may show any
+    paths = [*filter(None, reader.columns), *fillers.values(), *(COLUMN_NAMES if recipe.tools else ())]
     used = {*paths, *(template.steps(path)[0] for path in paths), *_read_by_rewards(recipe)}
     choices = choice_columns([row for row, _ in asked], present)
     if reader.reading:
@@ -171,6 +174,22 @@ def _replies(data: Data, reader: Reader, asked: Asked) -> Iterator[str]:
             f"The gold is taken from the column {answer!r}, though each chat ends in a reply. If that is right, "
             f'set data.answer="{answer}". To make the reply the gold, take the column out with data.map.'
         )
+
+
+def _about_tools(
+    recipe: Recipe, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str], asked: Asked
+) -> Iterator[str]:
+    column = first_of(COLUMN_NAMES, reader.sample)
+    if recipe.is_multi_turn and column and "tools" not in fillers:
+        yield f"The model is shown the recipe's own tools, and not those in the column {column!r}."
+    elif "tools" in fillers and asked:
+        row, question = asked[0]
+        names = [schema["function"]["name"] for schema in schemas_in(cell(row, column)) or []]
+        system = "".join(turn["content"] for turn in question.turns if turn["role"] == "system")
+        if names and all(name in system for name in names):
+            yield f"The system prompt seems to list the tools already. If so, take {column!r} out with data.map."
+    elif not recipe.is_multi_turn:
+        yield from _lost_calls(chat, asked)
 
 
 def _lost_calls(chat: ChatFormat, asked: Asked) -> Iterator[str]:

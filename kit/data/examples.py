@@ -1,18 +1,21 @@
 """Worked examples for the supervised warm start."""
 
 import re
+from dataclasses import replace
 
-from kit.core.episodes import Row
+from kit.core.episodes import Episode, Row
 from kit.data.chat import ChatFormat
 from kit.data.columns import cell, path_named
+from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
 from kit.data.questions import is_many
 from kit.data.splits import Prompts
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS
 from kit.data.turns import Dropped
-from kit.recipe import Recipe
+from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import final_gold
 from kit.support.errors import UsageError
 
-REPLY = "worked_reply"
 HELD_OUT = "held out for evaluation"
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
@@ -23,6 +26,16 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
     assert stage
     data = stage.data or recipe.data
     edition = min(data.edition, recipe.data.edition)
+    data = data.replace(held_out=0, held_out_split=None, held_out_source=None, edition=edition)
+    tool_format = ToolFormat(chat)
+
+    def check_turns(row: Row) -> Row:
+        if not row[TURNS]:
+            raise Dropped("no worked solution")
+        episode = episode_of(row, tool_format)
+        if len(episode.completion_ids) > recipe.grpo.max_new_tokens:
+            raise Dropped("worked reply longer than grpo.max_new_tokens")
+        return row | {REPLY: episode.text}
 
     def add_reply(row: Row) -> Row:
         column = path_named(stage.working, [{k: v for k, v in row.items() if k != "prompt"}], "warm_start.working")
@@ -41,12 +54,31 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
             raise Dropped("worked reply longer than grpo.max_new_tokens")
         return _unstarted(row) | {REPLY: reply}
 
-    data = data.replace(held_out=0, held_out_split=None, held_out_source=None, edition=edition)
-    avoid = [_unstarted(row) for row in held_out]
     try:
-        return Prompts(recipe, chat, data, avoid=avoid, avoided_as=HELD_OUT, finish=add_reply)
+        if conversations := as_conversations(data, stage.working):
+            skipped = 2 * bool(recipe.data.example) + 1  # the system prompt and the example are not the row's
+            avoid = [_to_the_first_reply(row, skipped) for row in held_out]
+            # A conversation is whole without a gold, whatever the rewards need.
+            goldless = recipe.replace({"rewards": Bundle([lambda completion: None], layout), "eval.metric": None})
+            return Prompts(goldless, chat, conversations, avoid=avoid, avoided_as=HELD_OUT, finish=check_turns)
+        return Prompts(recipe, chat, data, avoid=list(map(_unstarted, held_out)), avoided_as=HELD_OUT, finish=add_reply)
     except UsageError as error:
         raise UsageError(f"Warm start: {error}") from error
+
+
+def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episode:
+    """An example as the episode that a model would have played, with an advantage of 1."""
+    if TURNS in row:
+        return replace(episode_of(row, tool_format), advantage=1.0)
+    ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
+    episode = Episode(tool_format.encode(row["prompt"], row.get(TOOL_SCHEMAS)), advantage=1.0)
+    return episode.with_model_turn(ids, [0.0] * len(ids), {"role": "assistant", "content": row[REPLY]}).ended(
+        "finished"
+    )
+
+
+def _to_the_first_reply(row: Row, skipped: int) -> Row:
+    return row | {"prompt": row["prompt"][:skipped] + before_the_first_reply(row["prompt"][skipped:])}
 
 
 def _unstarted(row: Row) -> Row:

@@ -2,12 +2,17 @@
 
 import hashlib
 import heapq
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kit.core.episodes import Row
+from kit.data.conversations import REPLY, TURNS
 from kit.data.prompts import identity, own_system
+from kit.data.tool_schemas import TOOL_SCHEMAS
+
+_NOT_OF_THE_TASK = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
 
 
 class Key(NamedTuple):
@@ -18,10 +23,16 @@ class Key(NamedTuple):
     """Empty if the row has no system prompt of its own."""
 
     @classmethod
-    def of(cls, row: Row, system: str, edition: int) -> "Key":
-        """`system` is the recipe's system prompt, which may change without changing the held-out set."""
-        own = own_system(row["prompt"], system) if edition > 1 else ""
-        return cls(_hash(identity(row["prompt"])), _hash(own) if own else b"")
+    def of(cls, row: Row, system: str, edition: int, with_columns: bool = False) -> "Key":
+        """`system` is the recipe's system prompt, which may change without changing the held-out set.
+
+        An environment may make its task from any column, so there the rows that share a prompt can differ.
+        """
+        own, said = own_system(row["prompt"], system) if edition > 1 else "", identity(row["prompt"])
+        if with_columns:
+            columns = {k: v for k, v in row.items() if v is not None and k not in _NOT_OF_THE_TASK}
+            said += json.dumps(columns, sort_keys=True, default=str)
+        return cls(_hash(said), _hash(own) if own else b"")
 
 
 class KeySet:

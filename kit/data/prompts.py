@@ -12,7 +12,10 @@ from kit.core.episodes import Row
 from kit.data import template, textfile
 from kit.data.chat import ChatFormat, Messages
 from kit.data.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
+from kit.data.conversations import TURNS
 from kit.data.questions import Question, Reader
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import COLUMN_NAMES, TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in
 from kit.data.turns import MEDIA, Dropped, has_media
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
@@ -41,6 +44,15 @@ def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messag
     ]
 
 
+def observed(prompt: Messages, observation: str) -> Messages:
+    """With the text of an environment's `reset`. As in TRL, it ends the last turn."""
+    if not observation:
+        return prompt
+    asked = prompt[-1]["content"]
+    gap = "\n\n" if asked and not observation[0].isspace() else ""
+    return [*prompt[:-1], prompt[-1] | {"content": asked + gap + observation}]
+
+
 def identity(messages: Messages) -> str:
     """What makes two prompts' turns the same, whatever their case or spacing. The system prompt is left out."""
     said = []
@@ -63,13 +75,15 @@ def _normal(text: str) -> str:
 
 class PromptMaker:
     def __init__(self, recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader) -> None:
-        self._data = data
+        self._recipe, self._data = recipe, data
+        self._format = ToolFormat(chat)
         self._chat = chat
         self._reader = reader
         self._limit = recipe.grpo.max_prompt_tokens
         self._system = system_prompt(recipe)
         self._example = recipe.data.example
         self.fillers = self._template_columns()
+        self.tools_column = self._tools_column()
         self.shortened = 0
 
     def __call__(self, source: Row) -> Row:
@@ -78,24 +92,48 @@ class PromptMaker:
         if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
             raise Dropped(MEDIA)
         question = reader.question(source)
-        if not question.is_asked:
+        if self._recipe.environment is not None and not question.is_asked:  # its reset gives the task
+            turns = [turn for turn in question.turns if turn["content"]]
+            question = question._replace(turns=[*turns, {"role": "user", "content": ""}])
+        elif not question.is_asked:
             raise Dropped("empty prompt")
         row = {name: value for name, value in source.items() if name not in TOKEN_COLUMNS and name != "answer"}
-        return row | reader.for_rewards(source, question) | {"prompt": self._fitted(question, source)}
+        if tools := self._tools(source):
+            row[TOOL_SCHEMAS] = tools
+        return row | reader.for_rewards(source, question) | {"prompt": self._fitted(question, source, tools)}
 
-    def _fitted(self, question: Question, source: Row) -> Messages:
+    def _tools(self, source: Row) -> list[Schema]:
+        if not self.tools_column:
+            return schemas_for(self._recipe, factory_for(self._recipe, source))
+        if (tools := schemas_in(cell(source, self.tools_column))) is None:
+            raise Dropped("tools that are not JSON schemas")
+        return tools
+
+    def _tools_column(self) -> str | None:
+        """A recipe's own tools, which can run, come before a column's; and a template may show the column itself."""
+        sample = self._reader.sample
+        column = first_of(COLUMN_NAMES, sample)
+        is_warm_start = TURNS in sample[0]  # whose calls are not run, and may be to other tools
+        if self._data.edition == 1 or column in self.fillers.values():
+            return None
+        if self._recipe.is_multi_turn and not is_warm_start:
+            return None
+        return column if any(schemas_in(cell(row, column)) for row in sample) else None
+
+    def _fitted(self, question: Question, source: Row, tools: list[Schema]) -> Messages:
         text = question.text
-        while text:
+        while True:
             messages = frame(question.worded(self._fill(text, source)), self._system, self._example)
             try:
-                excess = self._chat.count([self._chat.render(messages)])[0] - self._limit
+                excess = self._chat.count([self._format.render(messages, tools)])[0] - self._limit
             except TemplateError as error:
                 raise Dropped(f"chat template refuses it: {error}") from None
             if excess <= 0:
                 self.shortened += text != question.text
                 return messages
             text = self._chat.cut(text, excess).rstrip() if self._data.shorten else ""
-        raise Dropped("prompt too long")
+            if not text:
+                raise Dropped("prompt too long")
 
     def _fill(self, text: str, source: Row) -> str:
         if not self._data.template:

@@ -16,6 +16,7 @@ from kit.data.keys import Key, KeySet, choose
 from kit.data.prompts import PromptMaker, system_prompt
 from kit.data.questions import NO_SUCH_CHOICE, Reader
 from kit.data.store import RowStore
+from kit.data.tool_schemas import NO_SUCH_ENVIRONMENT
 from kit.data.turns import MEDIA, Dropped
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
@@ -25,9 +26,10 @@ _USUAL_SHARE = 5  # a fifth
 _ROWS_FOR_COLUMNS = 20
 _ROWS_FOR_CHOICES = 2000
 _MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothing left
+_FIRST_TRAINING_SEED = 2**24  # held-out episodes count theirs from 0
 _ALSO_HELD_OUT = "same prompt as a held-out row"
 _REMEDIES = {
-    "prompt too long": "Raise grpo.max_prompt_tokens, or set data.shorten=true.",
+    "prompt too long": "Raise grpo.max_prompt_tokens, which covers any tools' schemas, or set data.shorten=true.",
     "no gold": "Check data.answer.",
     "gold has no final answer": "A gold is short, boxed, or ends in a #### line; for free text, use rouge().",
     "empty prompt": "Check data.prompt.",
@@ -59,6 +61,7 @@ class Prompts:
         self._reading: str | None = None
         self._store = RowStore()
         self._digest = hashlib.sha256()
+        self._adds_seeds = False
 
         usable = self._usable_rows(data)
         is_generated = callable(data.source) and not data.limit
@@ -67,6 +70,9 @@ class Prompts:
         keys = [self._keep(row) for row in itertools.islice(usable, head)]
         self._rest = usable if len(keys) == head else None
 
+        self._adds_seeds = recipe.environment is not None and "seed" not in self.columns
+        self._replays = 0
+        """How many held-out episodes there are, where they are the training rows under other seeds."""
         avoided = [self._key(row) for row in avoid]
         if data.held_out_source is not None or data.held_out_split:
             test_keys = [self._keep(row) for row in self._held_out_rows(wanted)]
@@ -74,17 +80,26 @@ class Prompts:
             if data.held_out_source is not None:
                 avoided += test_keys  # chosen or not, so that the whole source can be scored later
                 self._check_held_out(wanted)
+        elif self._adds_seeds and len(set(keys)) < _USUAL_SHARE:
+            self._held, self._replays = [], wanted
         else:
             self._held = choose(keys, 0, self._affordable(len(set(keys))))
-        self._avoided = KeySet([*map(self._key, self.held_out), *avoided])
+        self._avoided = KeySet([*(self._key(self._store[i]) for i in self._held), *avoided])
         self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
             self.dropped[avoided_as] += repeats
+        self.columns |= {"seed"} if self._adds_seeds else set()
         self._report_losses()
 
     @property
     def held_out(self) -> list[Row]:
-        return [self._store[i] for i in self._held]
+        places = itertools.islice(itertools.cycle(self._train), self._replays) if self._replays else self._held
+        return [self._seeded(self._store[i], number) for number, i in enumerate(places)]
+
+    @property
+    def differs_only_by_seed(self) -> bool:
+        """Whether the held-out episodes start from the rows that are trained on."""
+        return bool(self._replays)
 
     @property
     def training_size(self) -> int | None:
@@ -98,14 +113,27 @@ class Prompts:
     def in_source_order(self) -> Iterator[tuple[Row, bool]]:
         """Every row read so far, and whether it is held out."""
         held = set(self._held)
-        return ((self._store[i], i in held) for i in sorted([*self._train, *held]))
+        return ((self._seeded(self._store[i], i), i in held) for i in sorted([*self._train, *held]))
 
     def first(self, count: int) -> list[Row]:
         """Some training rows, evenly spread, without advancing a generator."""
-        return [self._store[i] for i in self._train[:: max(len(self._train) // count, 1)][:count]]
+        places = self._train[:: max(len(self._train) // count, 1)][:count]
+        if self._adds_seeds:
+            places = list(itertools.islice(itertools.cycle(places), count))
+        return [self._seeded(self._store[i], self._training_seed(number)) for number, i in enumerate(places)]
 
     def stream(self, start: int = 0) -> Iterator[Row]:
         """Training rows without end, from the `start`-th on. The order depends on the seed alone."""
+        for number, row in enumerate(self._stream(start), start):
+            yield self._seeded(row, self._training_seed(number))
+
+    def _seeded(self, row: Row, seed: int) -> Row:
+        return row | {"seed": seed} if self._adds_seeds else row
+
+    def _training_seed(self, number: int) -> int:
+        return random.Random(f"{self._recipe.grpo.seed} episode {number}").randrange(_FIRST_TRAINING_SEED, 2**31)
+
+    def _stream(self, start: int) -> Iterator[Row]:
         if self._rest:
             yield from itertools.islice(self._generated(), start, None)
         epochs_done, skip = divmod(start, len(self._train))
@@ -154,6 +182,8 @@ class Prompts:
             raise UsageError("The data has no rows. Check data.source.")
         if is_other:
             data = self._for_other_columns(data, head)
+        if self._recipe.environment is not None and not data.prompt and not optional_columns(data, head).prompt:
+            head = [row | {"prompt": ""} for row in head]  # the environment's reset gives the task
         columns = find_columns(data, column_names(head), head)
         reader = Reader(self._recipe, data, columns, head, self._reading)
         if len(reader.readings) > 1:  # more rows may settle how the golds name their choices
@@ -161,10 +191,11 @@ class Prompts:
             reader = Reader(self._recipe, data, columns, head, self._reading)
         self._reading = self._reading or reader.reading
         make = PromptMaker(self._recipe, data, self._chat, reader)
-        for doubt in doubts(self._recipe, data, self._chat, reader, make.fillers):
+        shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
+        for doubt in doubts(self._recipe, data, self._chat, reader, shown):
             self._warn(doubt)
         misses = 0
-        for source in itertools.chain(head, watched(self._recipe, reader, make.fillers, rows, self._warn)):
+        for source in itertools.chain(head, watched(self._recipe, reader, shown, rows, self._warn)):
             try:
                 row = self._finish(make(source))
             except Dropped as reason:
@@ -193,7 +224,10 @@ class Prompts:
         return self._key(row)
 
     def _key(self, row: Row) -> Key:
-        return Key.of(row, self._system, self._data.edition)
+        if self._adds_seeds:
+            row = {name: value for name, value in row.items() if name != "seed"}
+        with_columns = self._recipe.environment is not None
+        return Key.of(row, self._system, self._data.edition, with_columns)
 
     def _affordable(self, distinct: int) -> int:
         asked = self._data.held_out
@@ -213,7 +247,7 @@ class Prompts:
     def _report_losses(self) -> None:
         if not self._train:
             raise UsageError(f"No row is left to train on. Dropped: {self._losses()}")
-        for reason in (MEDIA, NO_SUCH_CHOICE):
+        for reason in (MEDIA, NO_SUCH_CHOICE, NO_SUCH_ENVIRONMENT):
             if self.dropped[reason]:
                 self._warn(f"{self.dropped[reason]:,} rows were dropped: {reason}.")
         # A generator that repeats a held-out prompt has lost nothing: it has more.

@@ -1,28 +1,43 @@
 """A prompt, one reply, and the end."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from kit.core.episodes import Episode, Row
 from kit.core.protocols import Sample
 from kit.data.chat import ChatFormat
+from kit.data.tool_format import Schemas, ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS
+
+
+class _Asked(NamedTuple):
+    opening: str
+    schemas: Schemas
+    """A row's tools are shown and the reply's calls are read, but nothing runs."""
+    environment: None = None
 
 
 class SingleTurn:
     def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
+        self._chat, self._format = chat, ToolFormat(chat)
 
     def start(self, row: Row, count: int) -> list[Episode]:
-        """Where the prompt opens the reply, an episode starts with that much of the model's turn."""
-        ids, opening = self._chat.encode(row["prompt"]), self._chat.opening_of(row["prompt"])
-        return [Episode(ids, messages=[{"role": "assistant", "content": opening}] if opening else [])] * count
+        asked = _Asked(self._chat.opening_of(row["prompt"]), row.get(TOOL_SCHEMAS))
+        return [Episode(self._format.encode(row["prompt"], asked.schemas), instance=asked)] * count
 
     def respond(self, episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[Episode]:
+        written = [(s.ids, e.instance.opening, e.instance.schemas) for e, s in zip(episodes, samples, strict=True)]
         ended = []
-        for episode, sample in zip(episodes, samples, strict=True):
-            opening = ""
-            if episode.messages and not episode.completion_ids:
-                opening, episode = episode.text, replace(episode, messages=[])
-            episode = episode.with_model_turn(sample.ids, sample.log_probs, self._chat.decode(sample.ids, opening))
+        for episode, sample, turn in zip(episodes, samples, self._format.read(written), strict=True):
+            message = {"role": "assistant", "content": self._chat.decode(sample.ids, episode.instance.opening)}
+            if "tool_calls" in turn.message:
+                message["tool_calls"] = turn.message["tool_calls"]
+            episode = episode.with_model_turn(sample.ids, sample.log_probs, message)
             ended.append(episode.ended("finished" if sample.is_finished else "truncated"))
         return ended
+
+    def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
+        return list(episodes)
+
+    def close(self) -> None:
+        pass

@@ -1,9 +1,11 @@
 """What a set of sampled groups shows."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kit.core.episodes import Group, episodes_of, varies
+from kit.core.episodes import Episode, Group, episodes_of, varies
+from kit.data.tool_schemas import TOOL_SCHEMAS
 from kit.rewards.scoring import mean
 
 
@@ -18,7 +20,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         if is_own
     ]
     return {
-        "reward": mean(episode.reward for episode in episodes),
+        "reward": mean(episode.reward for episode in episodes if not episode.has_failed),
         "rewards": {name: mean(episode.scores.get(name) for episode in episodes) for name in names},
         "varied": {
             name: mean(varies(e.scores.get(name) for e in group.episodes) for group in groups) for name in names
@@ -27,4 +29,31 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         "cut_off": mean(episode.is_truncated for episode in episodes),
         "length": mean(episode.length for episode in episodes),
         "entropy": mean(surprises),
+        **_interactions(groups),
     }
+
+
+def record_of(episode: Episode) -> dict[str, Any]:
+    """What a rollout or a reply holds beside its text, where there is more to it than that."""
+    record: dict[str, Any] = {"messages": episode.messages} if episode.is_conversation else {}
+    if interaction := episode.interaction:
+        record |= {"stop_reason": episode.stop_reason, "turns": episode.turns}
+        record |= {"tool_calls": interaction.calls, "tool_errors": len(interaction.errors)}
+        record |= {"observation": interaction.observation} if interaction.observation else {}
+    return record
+
+
+def _interactions(groups: Sequence[Group]) -> dict[str, Any]:
+    episodes = episodes_of(groups)
+    interactions = [episode.interaction for episode in episodes if episode.interaction]
+    if not interactions:
+        return {}
+    reasons = Counter(episode.stop_reason for episode in episodes)
+    summary: dict[str, Any] = {
+        "turns": mean(episode.turns for episode in episodes),
+        "stop_reasons": {reason: count / len(episodes) for reason, count in reasons.most_common()},
+    }
+    if any(TOOL_SCHEMAS in group.row for group in groups):
+        summary["tool_calls"] = mean(interaction.calls for interaction in interactions)
+        summary["tool_errors"] = mean(len(interaction.errors) for interaction in interactions)
+    return summary

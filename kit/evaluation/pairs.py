@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kit.core.episodes import ENVIRONMENT
 from kit.rewards.base import PART
 from kit.rewards.scoring import score_named
 
@@ -52,12 +53,15 @@ def pair_reward(stages: Stages, name: str) -> Paired:
         if None not in row:
             rows.append(row)
         else:
-            lost += _is_a_loss(row, any(name.partition(PART)[0] in reply.get("failures", ()) for reply in replies))
+            causes = {name.partition(PART)[0], ENVIRONMENT}
+            lost += _is_a_loss(row, any(causes.intersection(reply.get("failures", ())) for reply in replies))
     return _paired(stages, rows, lost)
 
 
 def _score_of(reply: Reply, measure: str) -> float | None:
     """A total with a failure in it, or with nothing in it, is no score."""
+    if ENVIRONMENT in reply.get("failures", ()):
+        return None
     if measure == "reward" and (_unscored(reply) or not _scored_by(reply)):
         return None
     return reply[measure]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kit.core.episodes import ROUNDING, Group, Row
+from kit.core.episodes import ROUNDING, Group, Row, episodes_of
 from kit.core.protocols import Decoding
+from kit.evaluation.groups import record_of
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import final_gold, grade
@@ -31,6 +32,7 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
             "failures": episode.failures,
             "length": episode.length,
             "cut_off": episode.is_truncated,
+            **record_of(episode),
         }
         for group in groups
         for episode in group.episodes
@@ -60,7 +62,11 @@ def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
     batch = Batch.of([row for row in rows for _ in stages], texts, ids)
     scorer = Scorer(Bundle(comparing), recipe.grpo.reward_timeout)
     names = dict(zip((member.name for member in scorer.bundle), (member.name for member in comparing), strict=True))
-    for reply, scored in zip(flat, scorer(replace(batch, group_size=len(stages), in_both_orders=True)), strict=True):
+    for reply, scored in zip(
+        flat,
+        scorer(replace(batch, group_ids=[i for i in range(len(rows)) for _ in stages], in_both_orders=True)),
+        strict=True,
+    ):
         reply["rewards"] = reply["rewards"] | {name: scored.scores[key] for key, name in names.items()}
         reply["failures"] = reply["failures"] | {names[key]: reason for key, reason in scored.failures.items()}
         reply["reward"] = total(recipe.rewards, reply["rewards"])
@@ -98,7 +104,8 @@ def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]
     size = len(groups[0].episodes)
     texts = [episode.text for group in groups for episode in group.episodes]
     golds = [group.row.get("answer") for group in groups for _ in range(size)]
-    grades = grade(texts, golds, bare=bare, lenient=lenient)
+    graded = zip(episodes_of(groups), grade(texts, golds, bare=bare, lenient=lenient), strict=True)
+    grades = [None if episode.has_failed else score for episode, score in graded]
     return [_any_right(grades[i : i + size]) for i in range(0, len(grades), size)]
 
 

@@ -12,7 +12,7 @@ from kit.support.display import Block, Note, Shown, Table, number
 
 Change = dict[str, Any]
 UNSURE, UNCHANGED, NO_VERDICT = "too few prompts to tell", "no clear change", "no verdict"
-_MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off")
+_MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off", "turns", "tool_calls")
 _MOST_LOST = 0.2  # of the prompts; those that fail are seldom a fair sample
 _SMALL = 0.05  # of a score's span
 
@@ -113,8 +113,8 @@ class Evaluation(Shown):
         record = self.record
         return [
             f"No verdict: {record['left_out']:,} of {record['n']:,} held-out prompts were left out, because a reward "
-            f"failed or abstained on them, and the rest may not be a fair sample.",
-            "Fix the reward, and run `kit eval`. A run's events.jsonl has each failure.",
+            "failed or abstained on them or the environment broke, and the rest may not be a fair sample.",
+            "Fix that, and run `kit eval`. A run's events.jsonl has each failure.",
         ]
 
     def _findings(self) -> list[str]:

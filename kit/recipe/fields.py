@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from kit.recipe import environment as environments
 from kit.recipe import passthrough
 from kit.recipe.bundle import Bundle
 from kit.recipe.frozen import Part
@@ -159,7 +160,7 @@ class GRPO(Part):
     max_prompt_tokens: Count = 512
     """The longest prompt, chat template included."""
     max_new_tokens: Count = 512
-    """The longest completion."""
+    """The longest completion. In an episode of several turns, it covers them all, and what answered them."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 3407
     """Seeds the adapter, the order of the data and the sampling."""
 
@@ -175,6 +176,15 @@ class GRPO(Part):
     """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
     stop: tuple[str, ...] = ()
     """Strings that end a completion, beside the model's stop tokens. The string stays in the reply."""
+
+    max_turns: Count | None = None
+    """With tools or an environment, the most turns that the model takes. None: until its tokens run out."""
+    max_tool_tokens: Count | None = None
+    """A tool's result or a game's turn is truncated here, and says so. None: half of max_new_tokens."""
+    tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
+    """Seconds after which a call to a tool or an environment counts as hung."""
+    tool_workers: Annotated[int, Field(ge=1, le=1024)] = 32
+    """How many such calls run at once, in threads. 1 runs them in turn, on the main thread."""
 
     loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo"] = "dapo"
     """Average over each completion (grpo), over all tokens (dapo) or over a constant (dr_grpo). gspo is
@@ -299,9 +309,14 @@ class Recipe(Part):
     model: Model
     """What is trained."""
     data: Data
-    """The prompts."""
+    """The prompts. An environment whose `reset` gives the task needs none."""
     rewards: Bundle
-    """A bundle, or a list of functions and `(function, weight)` pairs."""
+    """A bundle, or a list of functions and `(function, weight)` pairs. An environment's `get_reward` is added."""
+    tools: tuple[Callable[..., Any], ...] = ()
+    """Functions that the model may call, with type hints and Google-style docstrings."""
+    environment: Any = None
+    """A class with `reset`, and either `step` or methods that are tools. A dict of them is chosen from by each
+    row's `environment` column."""
     grpo: GRPO = GRPO()
     """The training settings."""
     eval: Eval = Eval()
@@ -312,7 +327,12 @@ class Recipe(Part):
     """The file that the recipe was loaded from. `load_recipe` sets it."""
 
     def __init__(self, **fields: Any) -> None:
-        """Spelt out, so that type checkers accept a list for `rewards`."""
+        if fields.get("environment") is not None:
+            fields.setdefault("data", Data([{"prompt": ""}]))
+        if own := environments.own_rewards(fields.get("environment")):
+            fields.setdefault("rewards", [])
+        if isinstance(given := fields.get("rewards"), Bundle | list | tuple) or (own and callable(given)):
+            fields["rewards"] = _with_own(given, own)
         super().__init__(**fields)
 
     @field_validator("rewards", mode="before")
@@ -329,11 +349,43 @@ class Recipe(Part):
             raise UsageError(f"eval.metric names {metric!r}, which is no reward. {did_you_mean(metric, names)}")
         return self
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _as_tools(cls, tools: Any) -> Any:
+        return (tools,) if callable(tools) else tools or ()
+
+    @model_validator(mode="after")
+    def _episodes_are_possible(self) -> Self:
+        environments.require_usable(self.tools, self.environment)
+        if self.is_multi_turn and "max_tool_calling_iterations" in self.grpo.passed_through:
+            raise UsageError(
+                "The kit manages GRPOConfig's 'max_tool_calling_iterations': set grpo.max_turns, one higher."
+            )
+        return self
+
     def _changed_part(self, name: str, part: Any, changes: Mapping[str, Any]) -> Any:
         if name == "rewards":
             return self._as_bundle(part)._reweighted(changes)
         return super()._changed_part(name, part, changes)
 
     @property
+    def is_multi_turn(self) -> bool:
+        """Whether anything can answer the model."""
+        return bool(self.tools) or self.environment is not None
+
+    @property
     def name(self) -> str:
         return self.file.stem.replace("_", "-") if self.file else "recipe"
+
+
+def _with_own(rewards: Any, own: list[environments.OwnReward]) -> Bundle:
+    """The rewards with this environment's own, at the weights that they have had, and with no other environment's."""
+    given = Recipe._as_bundle(rewards) if rewards or not own else None
+    members = list(given or ())
+    weights = {m.name: m.weight for m in members if isinstance(m.function, environments.OwnReward)}
+    if given and not (own or weights):
+        return given
+    others = [member for member in members if member.name not in weights]
+    return Bundle(
+        [*others, *((reward, weights.get(reward.__name__, 1.0)) for reward in own)], given.layout if given else None
+    )

@@ -8,11 +8,11 @@ const columns = [
   { title: "step", value: (r) => r.step },
   { title: "group", value: (r) => r.group },
   { title: "prompt", value: (r) => r.prompt + (r.answer ? `\ngold: ${r.answer}` : ""), isText: true },
-  { title: "completion", value: (r) => r.text, isText: true },
+  { title: "completion", value: (r) => r.text, isText: true, hasTurns: true },
   { title: "advantage", value: (r) => r.advantage, digits: 2, isSigned: true },
   { title: "total", value: (r) => r.reward, digits: 2 },
   ...Object.keys(rollouts[0]?.rewards ?? {}).map((name) => ({ title: name, value: (r) => r.rewards[name], digits: 2 })),
-  { title: "truncated", value: (r) => (r.cut_off ? "yes" : "") },
+  { title: "ended early", value: (r) => r.ending },
 ];
 let sort = { column: columns[0], sign: 1 };
 let page = 0;
@@ -21,9 +21,16 @@ function matching() {
   const words = byId("search").value.toLowerCase();
   const isWanted = (r, key) => byId(key).value === "" || r[key] === Number(byId(key).value);
   const key = (r) => sort.column.value(r) ?? -Infinity;
+  const said = (r) => [r.prompt, r.text, ...r.lines.map(([, , text]) => text)].join("\n").toLowerCase();
   return rollouts
-    .filter((r) => isWanted(r, "step") && isWanted(r, "group") && `${r.prompt}\n${r.text}`.toLowerCase().includes(words))
+    .filter((r) => isWanted(r, "step") && isWanted(r, "group") && said(r).includes(words))
     .sort((a, b) => sort.sign * ((key(a) > key(b)) - (key(a) < key(b))));
+}
+
+function turn([kind, label, text]) {
+  const block = Object.assign(document.createElement("div"), { className: `turn ${kind}` });
+  block.append(Object.assign(document.createElement("b"), { textContent: label }), text);
+  return block;
 }
 
 function draw() {
@@ -38,6 +45,10 @@ function draw() {
       const cell = row.insertCell().appendChild(document.createElement("div"));
       cell.textContent = column.digits ? (value?.toFixed(column.digits) ?? "–") : value;
       cell.className = column.isText ? "text" : column.isSigned && value ? (value > 0 ? "up" : "down") : "";
+      if (column.hasTurns && rollout.lines.length) {
+        cell.classList.add("turns");
+        cell.replaceChildren(...rollout.lines.map(turn));
+      }
     }
   }
   const last = Math.min((page + 1) * PAGE, rows.length);

@@ -9,6 +9,7 @@ from kit.data import template
 from kit.data.chat import Messages
 from kit.data.columns import find_columns
 from kit.data.prompts import frame
+from kit.data.tool_schemas import Schema
 from kit.recipe import Data
 from kit.runs import files
 from kit.runs.folder import RunFolder
@@ -28,6 +29,7 @@ class Framing:
     """How the template spells the prompt."""
     columns: Sequence[str] = ()
     """Its other placeholders, as it spells them: `context`, `choices[0]`."""
+    tools: Sequence[Schema] = ()
 
     @classmethod
     def of(cls, run: RunFolder) -> "Framing":
@@ -37,14 +39,14 @@ class Framing:
         filled = _filled(text, run) if data["template"] else [PROMPT]
         prompt_names = _prompt_names(filled, data["prompt"])
         columns = [path for path in filled if path not in prompt_names]
-        return cls(info["system_prompt"], data["example"], text, prompt_names, columns)
+        return cls(info["system_prompt"], data["example"], text, prompt_names, columns, info.get("tools", ()))
 
     @property
     def inputs(self) -> list[str]:
         """What a user's turn is made from."""
         return [*self.prompt_names[:1], *self.columns]
 
-    def turn(self, row: Mapping[str, Any]) -> str:
+    def turn(self, row: Mapping[str, Any], may_be_empty: bool = False) -> str:
         """The user's turn. The row gives the prompt under `prompt`, or under the template's name for it."""
         values = {path: template.lookup(row, path) for path in self.columns}
         found = (template.lookup(row, name) for name in [*self.prompt_names, PROMPT])
@@ -55,7 +57,7 @@ class Framing:
                 f"The run's data.template also needs {', '.join(missing)}. "
                 f"Give the prompt as a JSON object: {files.to_json(dict.fromkeys(self.inputs, '...'))}"
             )
-        if self.prompt_names and (prompt is None or not str(prompt).strip()):
+        if self.prompt_names and not may_be_empty and (prompt is None or not str(prompt).strip()):
             raise UsageError("The prompt is empty. Give the model something to answer.")
         return template.fill(self.template, values)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from kit.evaluation.results import Evaluation
 from kit.report.framing import Framing, redaction_warning
+from kit.report.snippet import TOOLS_FILE
 from kit.runs.snapshot import flatten
 from kit.support.text import printable, redact
 
@@ -59,6 +60,15 @@ def model_card(
         parts.append(_fenced(code, "python"))
     if recipe["data"].get("continue_reply"):
         parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
+    if "tools" in info:
+        form = "its own format" if info["tool_format"] == "native" else "`<tool_call>` tags, as JSON"
+        schemas = f", whose schemas are in {TOOLS_FILE}" if framing.tools else ""
+        parts.append(
+            f"It was trained to call tools{schemas}. It writes a call in {form}, and ends its turn. Run the call, add "
+            "the result as a message with the role `tool`, and generate again."
+        )
+    if recipe.get("environment"):
+        parts.append("It was trained in an environment, which is not part of this export.")
     if info["system_prompt"]:
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
     settings = []

@@ -127,6 +127,9 @@ class View:
         formats = {
             "tied": "tied {:.0%}",
             "cut_off": "truncated {:.0%}",
+            "turns": "turns {:.1f}",
+            "tool_calls": "calls {:.1f}",
+            "tool_errors": "errors {:.1f}",
             "kl": "KL {:.4f}",
             "tokens_per_second": "{:,.0f} tokens/s",
             "memory_gib": "memory {:.1f} GiB",

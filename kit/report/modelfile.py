@@ -14,7 +14,7 @@ _SMALLEST_CONTEXT = 4096
 def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, framing: Framing) -> str:
     assert chat.backend
     if framing.columns:  # Ollama has one text for each turn, so the user fills the template in
-        framing = Framing(framing.system, framing.example)
+        framing = Framing(framing.system, framing.example, tools=framing.tools)
     given = _conversation(chat, dataclasses.replace(framing, system=_SYSTEM))
     if framing.system and _can_quote(framing.system):
         lines = [f'TEMPLATE """{given}"""', f'SYSTEM """{framing.system}"""']
@@ -39,7 +39,7 @@ def _conversation(chat: ChatFormat, framing: Framing) -> str:
     assert chat.backend
     first, second = ({"role": "user", "content": framing.turn({PROMPT: mark})} for mark in (_FIRST, _SECOND))
     turns: Messages = [first, {"role": "assistant", "content": _REPLY}, second]
-    short, long = (chat.render(framing.messages(some)) for some in (turns[:1], turns))
+    short, long = (chat.render(framing.messages(some), tools=framing.tools) for some in (turns[:1], turns))
     if chat.backend.encode("a").tokens[:1] == [chat.variables["bos_token"]]:  # then Ollama adds it too
         short = short.removeprefix(chat.variables["bos_token"])
 

@@ -13,7 +13,7 @@ import jinja2
 
 from kit.evaluation.results import Evaluation
 from kit.report import charts
-from kit.rewards.base import question_of
+from kit.report.turns import ending_of, lines_of, question_in
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import flatten
@@ -33,8 +33,8 @@ def write_report(run: RunFolder, out: Path | None = None) -> Path:
     stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
     script = (_HERE / "browser.js").read_text(encoding="utf-8")
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True)
-    templates.filters |= {"number": number, "text": _text}
-    failures = run.events("reward_failure")
+    templates.filters |= {"number": number, "text": _text, "lines": _lines, "ending": ending_of}
+    failures = [*run.events("reward_failure"), *run.events("environment_failure")]
     evaluation = Evaluation(record) if record else None
     page = templates.get_template("report.html.j2").render(
         name=run.path.resolve().name,
@@ -68,6 +68,10 @@ def _text(value: Any) -> str:
     return printable(shorten("" if value is None else str(value), _LONGEST_TEXT))
 
 
+def _lines(record: Record) -> list[tuple[str, str, str]]:
+    return [(line.kind, _text(line.label), _text(line.text)) for line in lines_of(record)]
+
+
 def _sampled_groups(run: RunFolder) -> tuple[list[str], int, int]:
     """Whole groups as JSON, evenly spread and within the budget; how many rollouts exist; the stride."""
     kept: list[str] = []
@@ -91,12 +95,14 @@ def _group_json(rollouts: list[Record]) -> str:
     group = {
         "step": first["step"],
         "group": first.get("group", 0),
-        "prompt": _text(question_of(first["prompt"])),
+        "prompt": _text(question_in(first)),
         "answer": _text(first.get("answer")),
         "rollouts": [
             {
                 "text": _text(line["text"]),
-                **{key: line.get(key) for key in ("reward", "rewards", "advantage", "cut_off")},
+                **{key: line.get(key) for key in ("reward", "rewards", "advantage")},
+                "ending": ending_of(line),
+                "lines": _lines(line),
             }
             for line in rollouts
         ],
@@ -107,8 +113,9 @@ def _group_json(rollouts: list[Record]) -> str:
 def _side_by_side(stages: Sequence[list[Record]]) -> Iterator[tuple[str, Any, tuple[Record, ...]]]:
     size = 0
     for replies in zip(*stages, strict=False):
-        question = question_of(replies[0]["prompt"])
+        question = question_in(replies[0])
         texts = [question, replies[0].get("answer"), *(reply["text"] for reply in replies)]
+        texts += [text for reply in replies for _, _, text in _lines(reply)]
         size += 100 * len(texts) + sum(len(html.escape(_text(text)).encode()) for text in texts)
         if size > _REPLY_BYTES:
             return

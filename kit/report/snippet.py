@@ -6,6 +6,7 @@ from typing import Any
 from kit.data.chat import ChatFormat
 from kit.report.framing import PROMPT, Framing
 
+TOOLS_FILE = "tools.json"
 _MARK = "\0"
 _FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
 _SPELL = """
@@ -42,8 +43,11 @@ def _loading(info: dict[str, Any], is_adapter: bool, chat: ChatFormat, quantise:
         imports.insert(1, "BitsAndBytesConfig")
         options += ", quantization_config=four_bits"
 
+    standard = ["import json"] if info.get("tools") else []
     if _prints_the_date(chat):
-        yield "from datetime import datetime\n"
+        standard.append("from datetime import datetime")
+    if standard:
+        yield "\n".join(standard) + "\n"
     if is_adapter:
         yield f"from peft import {loader}"
     yield f"from transformers import {', '.join(imports)}\n"
@@ -76,7 +80,12 @@ def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iter
         yield f'    {{"role": "{message["role"]}", "content": {" + ".join(terms) or _literal("")}}},'
     yield "]"
 
-    options = ""
+    options = ", tools=tools" if "tools" in info else ""
+    if framing.tools:
+        yield f'with open(f"{{folder}}/{TOOLS_FILE}", encoding="utf-8") as file:'
+        yield "    tools = json.load(file)"
+    elif "tools" in info:
+        yield "tools = []  # the JSON schemas of those that it may call"
     if variables := info["recipe"]["grpo"].get("chat_template_kwargs"):
         options += f", **{_literal(variables)}"
     if _prints_the_date(chat):

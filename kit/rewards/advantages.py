@@ -21,6 +21,9 @@ def advantages(groups: Sequence[Sequence[float]], scale: str) -> list[list[float
     everything = [value for totals in groups for value in totals]
     result = []
     for totals in groups:
+        if len(totals) < 2:
+            result.append([0.0] * len(totals))
+            continue
         spread = 1.0 if scale == "none" else statistics.stdev(totals if scale == "group" else everything) + _STABILISER
         centre = statistics.fmean(totals)
         result.append([(value - centre) / spread if abs(value - centre) > ROUNDING else 0.0 for value in totals])

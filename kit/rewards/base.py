@@ -28,6 +28,9 @@ class Itemised(float):
 Score = float | Failure | None
 PART = "/"
 """What joins a reward's name and a part's."""
+_FOR_EACH_COMPLETION = (
+    "prompts", "texts", "completion_ids", "group_ids", "loss_masks", "turns", "environments", "environment_scores",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,17 @@ class Batch:
     context: Mapping[str, Any] = field(default_factory=dict)
     """What TRL passes whole, such as `trainer_state`."""
     timeout: float = 60
-    group_size: int | None = None
+    group_ids: Sequence[int] | None = None
     """None: neighbours with the same prompt are a group."""
     in_both_orders: bool = False
     """Whether a judge that compares sees each group forwards and backwards, and not in one seeded order."""
+    loss_masks: Sequence[Sequence[int]] | None = None
+    """None: every token is the model's own."""
+    turns: Sequence[Sequence[Mapping[str, Any]]] | None = None
+    """The messages after each prompt. A text is the model's last."""
+    is_multi_turn: bool = False
+    environments: Sequence[Any] | None = None
+    environment_scores: Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
     def of(
@@ -58,18 +68,22 @@ class Batch:
         return len(self.texts)
 
     def only(self, *places: int) -> "Batch":
-        return replace(
-            self,
-            prompts=[self.prompts[i] for i in places],
-            texts=[self.texts[i] for i in places],
-            completion_ids=self.completion_ids and [self.completion_ids[i] for i in places],
-            columns={name: [values[i] for i in places] for name, values in self.columns.items()},
-        )
+        lists = {name: values for name in _FOR_EACH_COMPLETION if (values := getattr(self, name)) is not None}
+        chosen: dict[str, Any] = {name: [values[i] for i in places] for name, values in lists.items()}
+        columns = {name: [values[i] for i in places] for name, values in self.columns.items()}
+        return replace(self, **chosen, columns=columns)
+
+    def turns_of(self, i: int) -> list[Mapping[str, Any]]:
+        return list(self.turns[i]) if self.turns else [{"role": "assistant", "content": self.texts[i]}]
+
+    def loss_mask_of(self, i: int) -> Sequence[int] | None:
+        if self.loss_masks:
+            return self.loss_masks[i]
+        return [1] * len(self.completion_ids[i]) if self.completion_ids else None
 
     @property
     def groups(self) -> list[range]:
-        size = self.group_size
-        alike = itertools.groupby(range(len(self)), lambda i: i // size if size else self.prompts[i])
+        alike = itertools.groupby(range(len(self)), (self.group_ids or self.prompts).__getitem__)
         return [range(places[0], places[-1] + 1) for _, group in alike if (places := list(group))]
 
     @property
@@ -83,9 +97,10 @@ class Batch:
 
     @property
     def lengths(self) -> list[int]:
+        """In the model's own tokens."""
         if self.completion_ids is None:
             raise UsageError("This reward counts tokens. Call it with completion_ids=, as TRL does.")
-        return [len(ids) for ids in self.completion_ids]
+        return [sum(self.loss_mask_of(i) or ()) for i in range(len(self))]
 
 
 class Reward:
@@ -141,7 +156,10 @@ class Reward:
         context = {name: value for name, value in columns.items() if name not in lists}
         if missing := [name for name in self.columns if name not in lists]:
             raise UsageError(f"{self.__name__} needs the column {missing[0]!r}, as a list with a value for each reply.")
-        scores = self._for_trl(Batch(prompts, texts, completion_ids, lists, context))
+        batch = Batch(prompts, texts, completion_ids, lists, context, loss_masks=lists.get("loss_mask"))
+        if completions and all(isinstance(reply, list) for reply in completions):
+            batch = replace(batch, turns=completions, is_multi_turn=any(len(reply) > 1 for reply in completions))
+        scores = self._for_trl(batch)
         for failure in {score for score in scores if isinstance(score, Failure)}:
             logging.getLogger("kit").warning("%s abstained: %s", self.__name__, failure.reason)
         return [None if isinstance(score, Failure) else score for score in scores]
@@ -180,16 +198,17 @@ def question_of(prompt: Any) -> str:
 
 
 def _whole_text(prompt: Any, completion: Any) -> str:
-    """A completion as the model wrote it, with the tag that the prompt opened for it."""
+    """A completion's last turn as the model wrote it, with the tag that the prompt opened for it."""
     if isinstance(completion, str):
         text = str(completion)
     else:
+        own = [turn for turn in completion or [] if turn.get("role", "assistant") == "assistant"]
         text = "".join(
             # TRL moves some models' thinking and tool calls into fields of their own.
             (f"<think>{turn['reasoning_content']}</think>" if turn.get("reasoning_content") else "")
             + content_of(turn)
             + "".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in turn.get("tool_calls") or [])
-            for turn in completion or []
+            for turn in (own if len(own) == len(completion or []) else own[-1:])
         )
     if prompt and not isinstance(prompt, str):
         prompt = content_of(prompt[-1]) if prompt[-1].get("role") == "assistant" else ""

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from kit.recipe.bundle import Bundle, RewardFunction
+from kit.recipe import Recipe
+from kit.recipe.bundle import RewardFunction
 from kit.rewards.base import Batch, Failure, Itemised, Reward, Score, question_of
 from kit.rewards.event_loop import resolve
 from kit.rewards.guard import Place
@@ -17,7 +18,9 @@ from kit.support.text import shorten
 
 _SUPPLIED = {
     "prompt", "prompts", "completion", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
+    "loss_mask", "turns",
 }  # fmt: skip
+_INSTANCES = {"environment", "environments"}
 
 
 class Completion(str):
@@ -53,6 +56,8 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
     """The function's checked scores. `timeout` applies to async functions."""
     if isinstance(function, Reward):
         return list(function.score(batch))
+    if needs_environments(function) and not (batch.environments or batch.columns.keys() & _INSTANCES):
+        return [Failure("it looks at the episode's environment, and there is none here")] * len(batch)
     if is_per_sample(function):
         result = [function(**_arguments(function, batch, _sample(batch, i))) for i in range(len(batch))]
     else:
@@ -77,6 +82,12 @@ def is_per_sample(function: RewardFunction) -> bool:
         return function.is_per_sample
     names = inspect.signature(function).parameters
     return "completion" in names and "completions" not in names
+
+
+def needs_environments(function: RewardFunction) -> bool:
+    own = (part for part in parts_of(function) if not isinstance(part, Reward))
+    parameters = [parameter for part in own for parameter in inspect.signature(part).parameters.values()]
+    return any(p.name in _INSTANCES and p.default is p.empty for p in parameters)
 
 
 def waits(function: RewardFunction) -> bool:
@@ -115,10 +126,10 @@ def columns_needed(function: RewardFunction) -> set[str]:
     return needed - _SUPPLIED
 
 
-def require_columns(bundle: Bundle, columns: Iterable[str]) -> None:
+def require_columns(recipe: Recipe, columns: Iterable[str]) -> None:
     present = sorted(set(columns) - {"prompt"})
-    for name, function, _ in bundle:
-        for missing in sorted(columns_needed(function) - set(present)):
+    for name, function, _ in recipe.rewards:
+        for missing in sorted(columns_needed(function) - {*present, *(_INSTANCES if recipe.environment else ())}):
             fix = "Set data.answer to the gold's column" if missing == "answer" else "Rename the parameter"
             raise UsageError(
                 f"The reward {name} needs the column {missing!r}, and the data has: {', '.join(present) or 'none'}. "
@@ -136,20 +147,29 @@ def place_of(name: str, function: RewardFunction) -> Place:
 
 
 def _whole(batch: Batch) -> dict[str, Any]:
+    places = range(len(batch))
+    turns = [batch.turns_of(i) for i in places]
     return {
+        "turns": turns,  # before the columns, which keep these names if they have them
+        "loss_mask": batch.completion_ids and [batch.loss_mask_of(i) for i in places],
         **{name: list(values) for name, values in batch.columns.items()},
         "prompts": list(batch.prompts),
-        "completions": [Completion(text) for text in batch.texts],
+        "completions": turns if batch.is_multi_turn else [Completion(text) for text in batch.texts],
         "completion_ids": batch.completion_ids and list(batch.completion_ids),
+        **({"environments": list(batch.environments)} if batch.environments else {}),
+        **({"environment_scores": batch.environment_scores} if batch.environment_scores else {}),
     }
 
 
 def _sample(batch: Batch, i: int) -> dict[str, Any]:
     return {
+        "turns": batch.turns_of(i),
+        "loss_mask": batch.loss_mask_of(i),
         **{name: values[i] for name, values in batch.columns.items()},
         "prompt": question_of(batch.prompts[i]),
         "completion": batch.texts[i],
         "completion_ids": batch.completion_ids and batch.completion_ids[i],
+        **({"environment": batch.environments[i]} if batch.environments else {}),
     }
 
 
@@ -158,15 +178,17 @@ def _arguments(function: RewardFunction, batch: Batch, values: dict[str, Any]) -
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     context = {name: value for name, value in batch.context.items() if takes_all or name in parameters}
-    return context | {name: _copied(value) for name, value in values.items() if takes_all or name in parameters}
+    taken = {name: value for name, value in values.items() if takes_all or name in parameters}
+    live = _INSTANCES if batch.environments else set()
+    return context | {name: value if name in live else copied(value) for name, value in taken.items()}
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """Unlike deepcopy, it parts the samples of a group, which share one row."""
     if type(value) is list:
-        return [_copied(inner) for inner in value]
+        return [copied(inner) for inner in value]
     if type(value) is dict:
-        return {key: _copied(inner) for key, inner in value.items()}
+        return {key: copied(inner) for key, inner in value.items()}
     return value if isinstance(value, str | int | float) else copy.deepcopy(value)
 
 

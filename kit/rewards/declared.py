@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.base import Batch, Reward, Score
-from kit.rewards.calling import call, is_per_sample, waits
+from kit.rewards.calling import call, columns_needed, is_per_sample, waits
 from kit.rewards.definition import describe
 from kit.rewards.isolation import Isolated
 from kit.rewards.scoring import Scorer
@@ -37,6 +37,10 @@ def reward(
         raise UsageError(f"A reward's timeout is in seconds, over 0 and up to 86,400; got {timeout!r}.")
     if isolated and isinstance(function, Reward):
         raise UsageError(f"isolated=True is for your own functions. {own_name} keeps its own limits: leave it out.")
+    if isolated and "environments" in columns_needed(function):
+        raise UsageError(
+            f"{own_name} looks at environments, which cannot be sent to a worker. Leave isolated=True out."
+        )
 
     def in_this_process(batch: Batch) -> list[Score]:
         return call(name, function, batch, batch.timeout)

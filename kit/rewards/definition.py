@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kit.recipe.bundle import RewardFunction
+from kit.recipe.environment import OwnReward
 from kit.rewards.base import Reward
 from kit.support.text import redact
 
@@ -25,10 +26,14 @@ def describe(function: RewardFunction) -> str:
     """Runs have this text on record, so it must stay as it is."""
     if isinstance(function, Reward):
         return repr(function)
+    if isinstance(function, OwnReward):
+        return "the environment's get_reward"
+    if getattr(function, "__module__", None) == "kit.tools":  # whose source may change between releases
+        return f"tools.{function.__name__}"
     if isinstance(function, functools.partial):
         plain = {k: v for k, v in function.keywords.items() if isinstance(v, int | float | str | tuple | None)}
         return f"{describe(function.func)} with {plain}"
-    definition = function if inspect.isroutine(function) else type(function)
+    definition = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     try:
         source = inspect.getsource(definition)
     except (OSError, TypeError):
@@ -45,6 +50,11 @@ def bound_values(function: RewardFunction) -> dict[str, Any]:
         name: value if type(value) in (bool, int, float) else _digest(redact(_spelt(value, _DEEPEST)))
         for name, value in _bound(function)
     }
+
+
+def state_of(instance: Any) -> str:
+    """Its attributes, as far as they are plain data."""
+    return _spelt(dict(_attributes(instance)), _DEEPEST)
 
 
 def _bound(function: Any) -> Iterator[tuple[str, Any]]:

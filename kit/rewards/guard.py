@@ -23,11 +23,12 @@ _watchdog: "subprocess.Popen[bytes] | None" = None
 
 
 class Place(NamedTuple):
-    """Where a reward is defined."""
+    """Where a reward or a tool is defined."""
 
     name: str
     file: str
     line: int
+    kind: str = "reward"
 
 
 class _Expired(BaseException):
@@ -74,15 +75,24 @@ def within(seconds: float, work: Callable[[], T], place: Place) -> T:
     On the main thread the watchdog's signal interrupts it, which also stops a runaway regular expression and lets
     the work use signals itself, as math-verify does. Elsewhere the work is abandoned in its thread.
     """
-    key, deadline = next(_keys), time.monotonic() + seconds
-    _tell(key=key, seconds=seconds, **place._asdict())
+    deadline = time.monotonic() + seconds
     try:
-        if threading.current_thread() is not threading.main_thread():
-            return in_background(lambda: _in_this_process(work)).result(seconds)
-        with contextlib.chdir("."), _own_alarm(), _interrupted_at(deadline):
-            return _in_this_process(work)
+        with watched(place, seconds):
+            if threading.current_thread() is not threading.main_thread():
+                return in_background(lambda: _in_this_process(work)).result(seconds)
+            with contextlib.chdir("."), _own_alarm(), _interrupted_at(deadline):
+                return _in_this_process(work)
     except _Expired:
         raise TimeoutError from None
+
+
+@contextlib.contextmanager
+def watched(place: Place, seconds: float) -> Iterator[None]:
+    """Have the watchdog name this call, if it kills the process or holds it for too long."""
+    key = next(_keys)
+    _tell(key=key, seconds=seconds, **place._asdict())
+    try:
+        yield
     finally:
         _tell(key=key)
 

@@ -48,7 +48,7 @@ class Isolated:
         worker = self._idle.get()
         try:
             self._load(worker)
-            piece = replace(batch.only(*places), context=context)
+            piece = replace(batch.only(*places), context=context, environments=None)
             return [worker.call("_score", self._name, piece, timeout=batch.timeout)]
         except UsageError:
             raise

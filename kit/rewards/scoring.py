@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from kit.core.episodes import Scores
+from kit.core.episodes import ENVIRONMENT, Scores
 from kit.recipe.bundle import Bundle, Member, RewardFunction
 from kit.rewards.base import PART, Batch, Failure, Itemised, Reward, Score
 from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place_of, waits
@@ -62,7 +62,14 @@ class Scorer:
         return results
 
     def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
-        """Called with each batch's failures; raises once a reward keeps failing."""
+        """Called with each batch's failures; raises once a reward or the environment keeps failing."""
+        is_broken = bool(failures) and all(ENVIRONMENT in failed for failed in failures)
+        self._failing[ENVIRONMENT] = self._failing[ENVIRONMENT] + 1 if is_broken else 0
+        if self._failing[ENVIRONMENT] >= _FAILING_BATCHES:
+            raise KitError(
+                f"The environment failed in every episode of {_FAILING_BATCHES} batches in a row; "
+                f"last, {failures[-1][ENVIRONMENT]}"
+            )
         for name, function, _ in self.bundle:
             if _on_failure(function) is not None:  # there, failing is an answer like any other
                 continue

@@ -4,10 +4,10 @@ import contextlib
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kit.rewards.base import Failure, Reward, Score, each_row
+from kit.rewards.base import Batch, Failure, Reward, Score, each_row
 from kit.rewards.fences import fenced, final_part
 from kit.rewards.tags import blocks
 from kit.support.errors import UsageError, one_line
@@ -63,14 +63,18 @@ def json_fields() -> Reward:
 def tool_call() -> Reward:
     """The share of calls that match the gold's in name and arguments, in any order. A spare call counts against it."""
 
-    def score(text: str, row: Mapping[str, Any]) -> Score:
+    def score(batch: Batch) -> list[Score]:
+        return [one(batch.texts[i], batch.turns_of(i), row) for i, row in enumerate(batch.rows)]
+
+    def one(text: str, turns: Sequence[Mapping[str, Any]], row: Mapping[str, Any]) -> Score:
         if row.get("answer") is None:
             return None
         wanted = _gold_calls(row["answer"])
         if wanted is None or None in wanted:
             return Failure(f"the gold is not a list of names and arguments: {shorten(repr(row['answer']), 60)}")
         said = final_part(text)
-        made = _calls_in(said)
+        # Calls that were read in the model's own format, which need not be JSON.
+        made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(said)
         if not wanted:  # neither silence nor half a call is an answer
             return float(bool(said.strip()) and not made and "<tool_call>" not in said and '"name"' not in said)
         unmatched = list(made)
@@ -83,7 +87,7 @@ def tool_call() -> Reward:
         calls = _gold_calls(row.get("answer")) or []
         return "\n".join(f"<tool_call>\n{json.dumps(call, default=str)}\n</tool_call>" for call in calls) or "No call."
 
-    return Reward("tool_call", each_row(score), gold="text", is_task=True, good_reply=good_reply)
+    return Reward("tool_call", score, gold="text", is_task=True, good_reply=good_reply)
 
 
 def _validator(schema: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A process that watches calls to users' rewards, for what this one cannot see: its own death, or a hang in C.
+"""A process that watches users' rewards and tools, for what this one cannot see: its own death, or a hang in C.
 
 It runs as a script, on the standard library alone. Its input holds a JSON line for each call that starts or ends,
 and whatever faulthandler writes. Its output is the user's terminal.
@@ -25,6 +25,7 @@ class Call:
     name: str
     file: str
     line: int
+    kind: str
     seconds: float
     alarm_at: float
     alarms: int = 0
@@ -52,8 +53,9 @@ class Watchdog:
                 break
         for call in self._calls.values():
             _say(
-                f"The process died while the reward {call.name} was running ({self._cause}), at {self._place(call)}. "
-                "Run such code in a process of its own. Training goes on from its last checkpoint with --resume."
+                f"The process died while the {call.kind} {call.name} was running ({self._cause}), at "
+                f"{self._place(call)}. Run such code in a process of its own. Training goes on from its last "
+                "checkpoint with --resume."
             )
 
     def _read(self, line: str) -> None:
@@ -76,7 +78,7 @@ class Watchdog:
                 continue
             if call.alarms == _PATIENCE:
                 _say(
-                    f"The reward {call.name} is past grpo.reward_timeout ({call.seconds:g} s) and cannot be "
+                    f"The {call.kind} {call.name} is past grpo.{call.kind}_timeout ({call.seconds:g} s) and cannot be "
                     f"interrupted, at {self._place(call)}. If it never returns, run `kill -9 {self._parent}`, move "
                     "that code to a process of its own, and start again."
                 )

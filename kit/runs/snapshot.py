@@ -8,6 +8,7 @@ from typing import Any
 from kit.data.jinja import template_text
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
 from kit.recipe.bundle import RewardFunction
+from kit.recipe.environment import class_of, factories_of, name_of
 from kit.recipe.frozen import Part
 from kit.recipe.locations import recorded
 from kit.rewards.definition import bound_values, describe
@@ -20,7 +21,9 @@ _MAY_CHANGE = {
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
+    "grpo.tool_timeout", "grpo.tool_workers",
 }  # fmt: skip
+_CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
 _STATE = "(changes as the run goes)"
 _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
@@ -28,7 +31,7 @@ _PARTS: dict[str, type[Part]] = {
 
 
 def snapshot(recipe: Recipe) -> dict[str, Any]:
-    record = recipe.model_dump(exclude={"rewards": True, "data": True, "warm_start": {"data"}})
+    record = recipe.model_dump(exclude=dict.fromkeys(_CODE, True) | {"warm_start": {"data"}})
     record["data"] = _data(recipe.data)
     if recipe.warm_start:
         record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
@@ -36,6 +39,11 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
     record["rewards"] = {name: _reward(function, weight) for name, function, weight in recipe.rewards}
+    if recipe.tools:
+        record["tools"] = {name_of(tool): redact(describe(tool)) for tool in recipe.tools}
+    for factory in factories_of(recipe.environment):
+        definitions = dict.fromkeys([describe(factory), describe(class_of(factory))])
+        record.setdefault("environment", {})[class_of(factory).__name__] = redact(", ".join(definitions))
     return json.loads(to_json(record))
 
 

@@ -22,6 +22,10 @@ class UsageError(KitError):
     exit_code = 2
 
 
+class ToolError(Exception):
+    """A tool's call failed. The model is told this text, and the call is counted as an error."""
+
+
 class OutOfMemory(KitError):
     """Nothing is left to halve."""
 

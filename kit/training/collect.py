@@ -1,5 +1,6 @@
 """Sample, then score: the one way that episodes are made, for training, evaluation and checks."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Sequence
@@ -8,9 +9,10 @@ from dataclasses import dataclass, replace
 from kit.core.episodes import Episode, Group, Row, episodes_of
 from kit.core.protocols import Decoding, Environment, Request, Sampler
 from kit.core.ranks import Ranks
+from kit.data.prompts import observed
 from kit.rewards.advantages import group_totals
 from kit.rewards.base import Batch
-from kit.rewards.scoring import Scorer
+from kit.rewards.scoring import Scored, Scorer
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,11 @@ class Collector:
     def collect(self, rows: Sequence[Row], size: int, decoding: Decoding, seed: int) -> Collected:
         """A scored group of `size` for each row. Each rank takes a shard of the rows, and all get every group."""
         started = time.perf_counter()
-        groups = play(self.ranks.shard(rows), self.environment, self.sampler, size, decoding, seed)
-        sampled = time.perf_counter()
-        groups = self.ranks.unshard(score(groups, self.scorer))
+        with contextlib.closing(self.environment):  # after the rewards, which may look at its instances
+            groups = play(self.ranks.shard(rows), self.environment, self.sampler, size, decoding, seed)
+            sampled = time.perf_counter()
+            groups = score(groups, self.scorer)
+        groups = self.ranks.unshard(groups)
         self.scorer.stop_if_failing([episode.failures for episode in episodes_of(groups)])
         return Collected(groups, sampled - started, time.perf_counter() - sampled)
 
@@ -46,49 +50,73 @@ def play(
 ) -> list[Group]:
     """Take turns until every episode has ended. The turns of all live episodes are sampled together."""
     episodes = [episode for row in rows for episode in environment.start(row, size)]
-    for turn in itertools.count():
-        live = [i for i, episode in enumerate(episodes) if episode.stop_reason is None]
-        if not live:
-            break
-        requests = []
-        # Within a group, episodes with the same tokens are one request, which is read once.
-        for _, alike in itertools.groupby(live, lambda i: (i // size, episodes[i].token_ids)):
-            first, *copies = (episodes[i] for i in alike)
-            room = decoding.max_new_tokens - len(first.completion_ids)
-            requests.append(Request(first.token_ids, room, 1 + len(copies)))
-        samples = sampler.sample(requests, decoding, (seed + turn) % 2**32)
-        for i, episode in zip(live, environment.respond([episodes[i] for i in live], samples), strict=True):
-            episodes[i] = _within_budget(episode, decoding.max_new_tokens)
+    with sampler.session():
+        for turn in itertools.count():
+            live = [i for i, episode in enumerate(episodes) if episode.stop_reason is None]
+            if not live:
+                break
+            requests = []
+            # Within a group, episodes with the same tokens are one request, which is read once.
+            for _, alike in itertools.groupby(live, lambda i: (i // size, episodes[i].token_ids)):
+                first, *copies = (episodes[i] for i in alike)
+                room = decoding.max_new_tokens - len(first.completion_ids)
+                requests.append(Request(first.token_ids, room, 1 + len(copies)))
+            samples = sampler.sample(requests, decoding, (seed + turn) % 2**32)
+            for i, episode in zip(live, environment.respond([episodes[i] for i in live], samples), strict=True):
+                episodes[i] = _within_budget(episode, decoding.max_new_tokens)
+    episodes = environment.finish(episodes)
     return [Group(row, episodes[i * size : (i + 1) * size]) for i, row in enumerate(rows)]
 
 
 def score(groups: Sequence[Group], scorer: Scorer) -> list[Group]:
-    if not groups:
-        return []
-    episodes = episodes_of(groups)
-    rows = [group.row for group in groups for _ in group.episodes]
-    texts, ids = [episode.text for episode in episodes], [episode.completion_ids for episode in episodes]
-    results = iter(scorer(replace(Batch.of(rows, texts, ids), group_size=len(groups[0].episodes))))
+    """An episode whose environment broke is not shown to the rewards, and abstains from all of them."""
+    whole = [Group(group.row, [e for e in group.episodes if not e.has_failed]) for group in groups]
+    results = iter(scorer(_batch(whole)) if episodes_of(whole) else [])
+    abstention = dict.fromkeys(member.name for member in scorer.bundle)
     scored_groups = []
     for group in groups:
-        own = list(itertools.islice(results, len(group.episodes)))
+        own = [Scored(abstention, e.failures, {}) if e.has_failed else next(results) for e in group.episodes]
         totals = group_totals(scorer.bundle, [result.scores for result in own])
         scored = [
-            replace(episode, scores=result.scores, failures=result.failures, logged=result.logged, reward=total)
+            replace(episode, **result._asdict(), reward=total, instance=None)
             for episode, result, total in zip(group.episodes, own, totals, strict=True)
         ]
         scored_groups.append(Group(group.row, scored))
     return scored_groups
 
 
+def _batch(groups: Sequence[Group]) -> Batch:
+    episodes = episodes_of(groups)
+    rows = [
+        group.row | {"prompt": observed(group.row["prompt"], episode.observation)}
+        for group in groups
+        for episode in group.episodes
+    ]
+    batch = replace(
+        Batch.of(rows, [episode.text for episode in episodes], [episode.completion_ids for episode in episodes]),
+        group_ids=[i for i, group in enumerate(groups) for _ in group.episodes],
+        loss_masks=[episode.loss_mask for episode in episodes],
+        turns=[episode.messages for episode in episodes],
+    )
+    if not (interactions := [episode.interaction for episode in episodes if episode.interaction]):
+        return batch
+    batch, instances = replace(batch, is_multi_turn=True), [episode.instance.environment for episode in episodes]
+    if instances[0] is None:  # there are only tools
+        return batch
+    return replace(batch, environments=instances, environment_scores=[each.scores for each in interactions])
+
+
 def _within_budget(episode: Episode, budget: int) -> Episode:
-    """An episode that has no room for another turn ends, without what the environment added past the budget."""
+    """An episode that has no room for another turn ends with the model's last, without what answered it."""
     if episode.stop_reason or len(episode.completion_ids) < budget:
         return episode
+    end = len(episode.loss_mask) - episode.loss_mask[::-1].index(1)
+    last = max(i for i, message in enumerate(episode.messages) if message["role"] == "assistant")
     return replace(
         episode,
-        completion_ids=episode.completion_ids[:budget],
-        loss_mask=episode.loss_mask[:budget],
-        sampler_log_probs=episode.sampler_log_probs[:budget],
+        completion_ids=episode.completion_ids[:end],
+        loss_mask=episode.loss_mask[:end],
+        sampler_log_probs=episode.sampler_log_probs[:end],
+        messages=episode.messages[: last + 1],
         stop_reason="truncated",
     )

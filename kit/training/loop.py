@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kit.core.episodes import Episode, Group, episodes_of
+from kit.core.episodes import Group, episodes_of
 from kit.data.chat import ChatFormat
-from kit.data.examples import REPLY
+from kit.data.examples import demonstration
 from kit.data.splits import Prompts
+from kit.data.tool_format import ToolFormat
 from kit.recipe import GRPO
 from kit.training.collect import Collected, Collector
 from kit.training.rounds import Progress, collect_round, in_batches, with_advantages
@@ -55,17 +56,12 @@ def supervised_steps(
 ) -> Iterator[Step]:
     """The warm start. With an advantage of 1 for every example, the token-averaged GRPO gradient is exactly
     that of cross-entropy on the reply, so it needs no loss of its own."""
-    rows = examples.stream(progress.drawn)
+    rows, tool_format = examples.stream(progress.drawn), ToolFormat(chat)
     for step in range(progress.step, steps):
         started = time.perf_counter()
         updater.begin(step)
 
-        groups = []
-        for row in itertools.islice(rows, batch_size):
-            ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
-            episode = Episode(chat.encode(row["prompt"]), advantage=1.0)
-            groups.append(Group(row, [episode.with_model_turn(ids, [0.0] * len(ids), row[REPLY]).ended("finished")]))
-
+        groups = [Group(row, [demonstration(row, chat, tool_format)]) for row in itertools.islice(rows, batch_size)]
         update = updater.update(episodes_of(groups))
         progress = Progress(step + 1, progress.drawn + batch_size)
         yield Step(progress, update, time.perf_counter() - started, groups)

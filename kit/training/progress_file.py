@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kit.core.episodes import Episode, Group
+from kit.core.episodes import Episode, Group, Interaction
 from kit.runs import files
 from kit.training.rounds import Progress
 
@@ -45,8 +45,11 @@ def _record(episode: Episode) -> dict[str, Any]:
         "old": episode.old_log_probs,
         "reference": episode.reference_log_probs,
     }
-    if len(episode.messages) > 1:
+    if episode.is_conversation:
         record |= {"messages": episode.messages, "loss_mask": episode.loss_mask}
+    if episode.interaction:
+        interaction = vars(episode.interaction) | {"scores": {}}  # they are among the episode's by now
+        record |= {"stop_reason": episode.stop_reason, "interaction": interaction}
     return record
 
 
@@ -57,7 +60,8 @@ def _episode(record: dict[str, Any]) -> Episode:
         loss_mask=record.get("loss_mask", [1] * len(record["ids"])),
         sampler_log_probs=record["sampled"],
         messages=record.get("messages", [{"role": "assistant", "content": record["text"]}]),
-        stop_reason="truncated" if record["cut_off"] else "finished",
+        stop_reason=record.get("stop_reason", "truncated" if record["cut_off"] else "finished"),
+        interaction=Interaction(**record["interaction"]) if "interaction" in record else None,
         scores=record["scores"],
         failures=record["failures"],
         logged=record["logged"],

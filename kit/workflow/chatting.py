@@ -8,12 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.core.protocols import Decoding, Request
+from kit.core.episodes import ENVIRONMENT, Episode, Row
+from kit.core.protocols import Decoding
 from kit.data.chat import Messages
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS, schemas_in, with_schemas
+from kit.environments import environment_for
+from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.framing import PROMPT, Framing, redaction_warning
+from kit.report.turns import transcript_of
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.display import Block, Shown, Table
+from kit.support.errors import KitError
+from kit.training.collect import play
 from kit.workflow.loaded import load_base_of
 from kit.workflow.run import RunLike, recorded_recipe
 
@@ -23,23 +31,45 @@ class Answer(Shown):
     text: str
     base: str | None = None
     """What the model said before training, if that was asked for."""
+    messages: Messages | None = None
+    """All that followed the prompt, where tools or a game had a part in it."""
+    base_messages: Messages | None = None
 
-    def as_json(self) -> dict[str, str | None]:
-        return {"text": self.text, "base": self.base}
+    def as_json(self) -> dict[str, Any]:
+        turns = {"messages": self.messages, "base_messages": self.base_messages}
+        return {"text": self.text, "base": self.base} | {key: value for key, value in turns.items() if value}
 
     def _blocks(self) -> Sequence[Block]:
-        return [self.text] if self.base is None else [Table(["base", "trained"], [[self.base, self.text]])]
+        trained = transcript_of({"text": self.text, "messages": self.messages})
+        if self.base is None:
+            return [trained]
+        return [
+            Table(["base", "trained"], [[transcript_of({"text": self.base, "messages": self.base_messages}), trained]])
+        ]
 
 
 class Conversation:
     def __init__(
-        self, run: RunLike, base: bool, checkpoint: int | str | None, temperature: float, trust_remote_code: bool
+        self,
+        run: RunLike,
+        base: bool,
+        checkpoint: int | str | None,
+        temperature: float,
+        trust_remote_code: bool,
+        recipe: RecipeLike | None = None,
     ) -> None:
         folder = RunFolder.open(run)
-        weights = folder.weights(checkpoint)
+        weights, info = folder.weights(checkpoint), folder.info()
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
-        self._framing = Framing.of(folder)
-        if warning := redaction_warning(folder.info()):
+        self._framing, self._takes_tools = Framing.of(folder), "tools" in info
+        if given := recipe or getattr(run, "recipe", None):
+            code = load_recipe(given)
+            self._recipe = self._recipe.replace(tools=code.tools, environment=code.environment)
+        elif info["recipe"].get("tools") or info["recipe"].get("environment"):
+            print(
+                "Warning: Nothing will answer the model's calls or moves. To run them, add --recipe.", file=sys.stderr
+            )
+        if warning := redaction_warning(info):
             print(f"Warning: {warning}", file=sys.stderr)
         with quietly(f"Loading {self._recipe.model.name}..."):
             model = load_base_of(folder, self._recipe)
@@ -48,39 +78,59 @@ class Conversation:
         self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
     def say(self, prompt: str | Mapping[str, Any]) -> Answer:
-        turn = {"role": "user", "content": self._framing.turn(self._row(prompt))}
+        row = self._row(prompt)
+        turn = {"role": "user", "content": self._framing.turn(row, may_be_empty=self._recipe.environment is not None)}
         with quietly():
-            answer = self._reply(self._histories["text"], turn)
+            trained = self._play(self._histories["text"], turn, row)
             if "base" not in self._histories:
-                return Answer(answer)
+                return Answer(trained.text, messages=_turns(trained))
             with self._policy.using(self._policy.initial):
-                return Answer(answer, self._reply(self._histories["base"], turn))
+                base = self._play(self._histories["base"], turn, row)
+        return Answer(trained.text, base.text, _turns(trained), _turns(base))
 
-    def _row(self, prompt: str | Mapping[str, Any]) -> Mapping[str, Any]:
-        """Text is read as JSON only where the template needs more than a prompt, which may itself be JSON."""
-        if isinstance(prompt, Mapping):
-            return prompt
-        if self._framing.columns:
+    def _row(self, prompt: str | Mapping[str, Any]) -> Row:
+        """Text is read as JSON only where more than a prompt is needed, since a prompt may itself be JSON."""
+        row = dict(prompt) if isinstance(prompt, Mapping) else {PROMPT: prompt}
+        has_environment = self._recipe.environment is not None
+        needs_more = self._framing.columns or has_environment or (self._takes_tools and not self._framing.tools)
+        if isinstance(prompt, str) and needs_more:
             with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(row := json.loads(prompt), dict):
-                    return row
-        return {PROMPT: prompt}
+                if isinstance(given := json.loads(prompt), dict):
+                    row = given
+        if has_environment:
+            row = {PROMPT: "", "seed": secrets.randbelow(2**31)} | row
+        if self._recipe.is_multi_turn:
+            return with_schemas(self._recipe, row)
+        own = schemas_in(row.get("tools")) if self._takes_tools else None
+        return row | {TOOL_SCHEMAS: own or list(self._framing.tools)}
 
-    def _reply(self, history: Messages, turn: dict[str, str]) -> str:
+    def _play(self, history: Messages, turn: dict[str, str], row: Row) -> Episode:
         recipe, chat = self._recipe, self._policy.chat
-        if chat.is_encoder_decoder:
+        if chat.is_encoder_decoder or recipe.environment is not None:  # each message starts the environment afresh
             history.clear()
 
-        def encoded() -> list[int]:
-            return chat.encode(self._framing.messages([*history, turn]))
+        def prompt() -> Messages:
+            return self._framing.messages([*history, turn])
 
-        while history and len(encoded()) > recipe.grpo.max_prompt_tokens:
-            del history[:2]  # the oldest exchange makes room
-        ids, decoding = encoded(), Decoding.of(recipe.grpo, recipe.eval.temperature)
-        (sample,) = self._sampler.sample([Request(ids, decoding.max_new_tokens)], decoding, secrets.randbits(32))
-        reply = chat.decode(sample.ids)
-        history += [turn, chat.as_message(reply)]
-        return reply
+        tool_format = ToolFormat(chat)
+        while history and len(tool_format.encode(prompt(), row.get(TOOL_SCHEMAS))) > recipe.grpo.max_prompt_tokens:
+            asked = (i for i, earlier in enumerate(history) if i and earlier["role"] == "user")
+            del history[: next(asked, len(history))]  # the oldest exchange makes room
+        decoding = Decoding.of(recipe.grpo, recipe.eval.temperature)
+        with contextlib.closing(environment_for(recipe, chat)) as environment:
+            (group,) = play([row | {"prompt": prompt()}], environment, self._sampler, 1, decoding, secrets.randbits(32))
+        (episode,) = group.episodes
+        if episode.has_failed:
+            raise KitError(f"The environment failed: {episode.failures[ENVIRONMENT]}")
+        given = [
+            m if m["role"] == "assistant" else m | {"content": chat.as_text(m["content"])} for m in episode.messages
+        ]
+        history += [turn, *given[:-1], chat.as_message(episode.text)]
+        return episode
+
+
+def _turns(episode: Episode) -> Messages | None:
+    return episode.messages if episode.is_conversation else None
 
 
 def chat(
@@ -91,9 +141,11 @@ def chat(
     checkpoint: int | str | None = None,
     temperature: float = 0.0,
     trust_remote_code: bool = False,
+    recipe: RecipeLike | None = None,
 ) -> Answer:
     """One answer from the trained model, prompted as in training; with `base`, the old one's too.
 
-    Where `data.template` names other columns, `prompt` is a row: a dict, or a JSON object.
+    Where `data.template` or an environment needs other columns, `prompt` is a row: a dict, or a JSON object.
+    Tools and an environment run only if `recipe` supplies them, as the Run that `kit.train` returns does.
     """
-    return Conversation(run, base, checkpoint, temperature, trust_remote_code).say(prompt)
+    return Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe).say(prompt)

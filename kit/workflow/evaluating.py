@@ -9,6 +9,7 @@ from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.prompts import identity
 from kit.data.splits import Prompts
+from kit.data.tool_schemas import with_schemas
 from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import Evaluation, compare_replies
 from kit.recipe import Recipe
@@ -53,6 +54,8 @@ def evaluate(
     code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
     settings = recorded_recipe(folder, trust_remote_code=True)
     own = {"rewards": code.rewards, "data.map": code.data.map, "eval.metric": code.eval.metric}
+    own |= {"tools": code.tools, "environment": code.environment}
+    _require_same_kind(folder, code)
     if not recipe:  # as it trained, with whatever --set changed then
         recorded = folder.info()["recipe"]
         own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
@@ -62,9 +65,11 @@ def evaluate(
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
         rows, dropped = folder.held_out(), {}
+        if settings.is_multi_turn:  # a tool may have changed, and the model must be shown those that will run
+            rows = [with_schemas(settings, row) for row in rows]
     if not rows:
         raise UsageError(f"{folder.path} held no prompts out. Give some with --data.")
-    require_columns(settings.rewards, {name for row in rows for name in row})
+    require_columns(settings, {name for row in rows for name in row})
     require_answers_for_pass_at(settings, rows)
 
     with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
@@ -85,6 +90,12 @@ def evaluate(
     return Evaluation(record)
 
 
+def _require_same_kind(folder: RunFolder, code: Recipe) -> None:
+    recorded = folder.info()["recipe"]
+    if missing := [part for part in ("tools", "environment") if recorded.get(part) and not getattr(code, part)]:
+        raise UsageError(f"{folder.path} was trained with Recipe({missing[0]}=...). Give a --recipe that has that too.")
+
+
 def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
     """From the run's copy of its file, or from the original where that is the same but for the blanked keys."""
     recorded, file = folder.info()["recipe"], folder.recipe_file.resolve()
@@ -102,7 +113,11 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
 
 
 def _other_rows(folder: RunFolder, settings: Recipe, chat: ChatFormat) -> tuple[list[Row], dict[str, int]]:
-    trained_on = [line for line in files.read_lines(folder.rollouts_file) if "columns" in line]
+    trained_on = [
+        line["columns"] | {"prompt": line["prompt"], "answer": line["answer"]}
+        for line in files.read_lines(folder.rollouts_file)
+        if "columns" in line
+    ]
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
     prompts = Prompts(settings, chat, data, avoid=trained_on, avoided_as=_TRAINED_ON)
     rows = [row for row, _ in prompts.in_source_order()]

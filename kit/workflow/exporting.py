@@ -10,11 +10,13 @@ from typing import Any
 from kit.backends import saved_files
 from kit.backends.unsloth_tables import mirror
 from kit.data.chat import ChatFormat
+from kit.data.prompts import observed
+from kit.data.tool_format import ToolFormat
 from kit.recipe import Recipe
 from kit.report.framing import Framing, redaction_warning
 from kit.report.handover import SYSTEM_PROMPT_FILE, model_card
 from kit.report.modelfile import modelfile
-from kit.report.snippet import snippet
+from kit.report.snippet import TOOLS_FILE, snippet
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
@@ -79,6 +81,8 @@ def export(
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     chat = chat_format(recipe.replace({"model.chat_template": info["chat_template"]}), base)
     chat = dataclasses.replace(chat, now=folder.template_time())
+    if "tools" in info:
+        chat = ToolFormat(chat).chat
     framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
     out.parent.mkdir(parents=True, exist_ok=True)
 
@@ -119,6 +123,8 @@ def export(
             files.remove(staged)
             files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, framing))
         files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
+        if framing.tools:
+            files.write_json(partial / TOOLS_FILE, framing.tools)
         results = folder.evaluation() if checkpoint is None else None
         is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
         quantise = format == "adapter" and model.bits == 4 and not is_quantised
@@ -134,7 +140,10 @@ def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     first: dict[str, Any] = next(
         files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."}
     )
-    return [chat.encode(first["prompt"])[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
+    return [
+        chat.encode(observed(first["prompt"], first.get("observation", "")))[-4 * _PROBE_TOKENS :],
+        chat.encode_reply(first["text"])[:_PROBE_TOKENS],
+    ]
 
 
 def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:

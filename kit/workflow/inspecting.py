@@ -10,10 +10,17 @@ from typing import Any
 from kit.checks.findings import Check, Finding
 from kit.checks.rewards import model_free
 from kit.checks.sampled import with_samples
+from kit.core.episodes import Row
 from kit.core.protocols import Decoding
+from kit.data.chat import ChatFormat, Messages
+from kit.data.prompts import observed
 from kit.data.splits import Prompts
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS
+from kit.environments.multi_turn import MultiTurn
 from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run
 from kit.planning.shapes import shape_of
+from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.runs.log import quietly
 from kit.support.display import Block, Note, Shown, Table
@@ -24,6 +31,7 @@ from kit.workflow.loaded import load_model
 from kit.workflow.preflight import chat_format_or_guess, prepare, start_judges
 
 _LENGTH_SAMPLE = 2000
+_RESETS = 8  # each may be slow
 
 
 def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None) -> Plan:
@@ -90,12 +98,13 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     recipe = load_recipe(recipe)
     chat, warnings = chat_format_or_guess(recipe)
     prompts = Prompts(recipe, chat)
-    shown = []
+    shown, tool_format = [], ToolFormat(chat)
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
-        text = chat.render(row["prompt"])
+        text = tool_format.render(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS))
         details = {"rendered": text, "tokens": chat.count([text])[0], "held_out": is_held_out}
         shown.append({"prompt": row["prompt"], "answer": row.get("answer"), **details})
-    lengths = chat.count([chat.render(row["prompt"]) for row in prompts.first(_LENGTH_SAMPLE)])
+    sample = prompts.first(_LENGTH_SAMPLE if recipe.environment is None else _RESETS)
+    lengths = chat.count([tool_format.render(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)) for row in sample])
     return Preview(
         shown,
         dict(+prompts.dropped),
@@ -103,3 +112,11 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
         {"train": prompts.training_size, "held_out": len(prompts.held_out)},
         {"shortest": min(lengths), "median": statistics.median(lengths), "longest": max(lengths)},
     )
+
+
+def _as_started(recipe: Recipe, chat: ChatFormat, row: Row) -> Messages:
+    """The prompt with whatever the environment's `reset` adds."""
+    if recipe.environment is None:
+        return row["prompt"]
+    with contextlib.closing(MultiTurn(recipe, chat)) as environment:
+        return observed(row["prompt"], environment.start(row, 1)[0].observation)

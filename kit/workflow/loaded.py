@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kit.core.protocols import Learner, Sampler
 from kit.data.chat import ChatFormat
-from kit.environments.single_turn import SingleTurn
+from kit.environments import environment_for
 from kit.planning.plan import Plan, gpu_for, make_plan
 from kit.recipe import GRPO, Recipe
 from kit.rewards.scoring import Scorer
@@ -27,7 +27,7 @@ class LoadedModel:
 
     def collector(self, recipe: Recipe) -> Collector:
         scorer = Scorer(recipe.rewards, recipe.grpo.reward_timeout)
-        return Collector(SingleTurn(self.policy.chat), self.sampler, scorer, self.policy.ranks)
+        return Collector(environment_for(recipe, self.policy.chat), self.sampler, scorer, self.policy.ranks)
 
     def learner(self, grpo: GRPO, reference: "Weights", folder: Path) -> Learner:
         return self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.prompts import system_prompt
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import TOOL_SCHEMAS, all_schemas
 from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
 from kit.runs import files
@@ -83,6 +85,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
         seed=recipe.grpo.seed,
         system_prompt=system_prompt(recipe),
         chat_template=prepared.chat.template,
+        **_tools_shown(prepared),
         template_time=prepared.chat.now.isoformat(),
         data={
             "train": prepared.prompts.training_size,
@@ -101,6 +104,14 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
         files.write_text(run.recipe_file, redact(source_of(recipe.file)))
     files.write_lines(run.held_out_file, prepared.prompts.held_out)
     return True
+
+
+def _tools_shown(prepared: Prepared) -> dict[str, Any]:
+    """For chat and exports. The list is empty where each row brings its own."""
+    if TOOL_SCHEMAS not in prepared.prompts.columns:
+        return {}
+    tool_format = "native" if ToolFormat(prepared.chat).is_native else "plain"
+    return {"tools": all_schemas(prepared.recipe), "tool_format": tool_format}
 
 
 def fingerprint_of(prepared: Prepared) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
-from kit.core.episodes import Group
+from kit.core.episodes import ENVIRONMENT, Group
 from kit.evaluation.pairs import Reply, Stages, pair_headline
 from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import compare_replies
@@ -226,6 +226,10 @@ class Pipeline:
                 self._log_failures(episode.failures, group.row["prompt"], episode.text)
 
     def _log_failures(self, failures: dict[str, str], prompt: Any, text: str) -> None:
+        if reason := failures.get(ENVIRONMENT):
+            self._run.add_event("environment_failure", self._step, reason=reason, prompt=prompt, text=text)
+            self._warn(f"An episode was left out, since the environment failed: {reason}", "failed:environment")
+            return
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self._step, reward=name, reason=reason, prompt=prompt, text=text)
             self._warn(

@@ -14,6 +14,7 @@ from kit.data.examples import worked_examples
 from kit.data.jinja import BadTemplate, template_text
 from kit.data.splits import Prompts
 from kit.data.stop_strings import require_few_and_short
+from kit.data.tool_format import ToolFormat
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
@@ -45,8 +46,10 @@ def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
     require_few_and_short(recipe.grpo.stop)
     chat = chat_format(recipe, plan.backend.repository(recipe.model))
     chat = replace(chat, now=now or chat.now)
+    if recipe.is_multi_turn:
+        ToolFormat(chat).require_second_turn()
     prompts = Prompts(recipe, chat)
-    require_columns(recipe.rewards, prompts.columns)
+    require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None
     return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kit.core.episodes import Group, episodes_of
-from kit.evaluation.groups import summarise
+from kit.evaluation.groups import record_of, summarise
 from kit.rewards.scoring import mean
 from kit.training.collect import Collected
 from kit.training.loop import Step
@@ -27,7 +27,7 @@ def step_metrics(step: Step) -> dict[str, Any]:
         "score_seconds": collected.score_seconds,
         "update_seconds": step.seconds - collected.sample_seconds - collected.score_seconds,
         "tokens_per_second": tokens / collected.sample_seconds if tokens else None,
-        "reward_failures": sum(len(episode.failures) for episode in episodes),
+        "reward_failures": sum(len(episode.failures) for episode in episodes if not episode.has_failed),
         "replaced_groups": len(collected.discarded),
     }
     for name, value in {name: value for episode in episodes for name, value in episode.logged.items()}.items():
@@ -56,6 +56,7 @@ def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]
                 "advantage": episode.advantage,
                 "cut_off": episode.is_truncated,
                 "length": episode.length,
+                **record_of(episode),
             }
             if episode.logged:
                 line["logged"] = episode.logged

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kit.core.episodes import Row
 from kit.data import sources
+from kit.data.chat import Messages
 from kit.data.columns import cell, expected_names, named, optional_columns
 from kit.data.doubts import about_golds
+from kit.data.prompts import observed
 from kit.data.questions import Reader
-from kit.data.turns import Dropped
+from kit.data.turns import Dropped, turns_of
 from kit.recipe import Data, Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.rewards.base import Batch, content_of
@@ -25,7 +27,7 @@ from kit.workflow.preflight import chat_format_or_guess
 
 _TEXT_COLUMNS = ("completion", "text", "reply", "response", "output")
 _AT_ONCE = 256
-_LENGTH = "sampled length"
+_LENGTH, _TURNS, _EARNED = "sampled length", "sampled turns", "recorded scores"  # kept in a row until it is scored
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,19 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
         rows = list(_listed(recipe, Data(completions), warnings))
     if not rows:
         raise UsageError("There are no completions to score.")
-    require_columns(recipe.rewards, {name for row, _ in rows for name in row})
+    require_columns(recipe, {name for row, _ in rows for name in row})
     chat, _ = chat_format_or_guess(recipe)
     scorer, results = Scorer(recipe.rewards, recipe.grpo.reward_timeout), []
     for start in range(0, len(rows), _AT_ONCE):
         chunk, texts = zip(*rows[start : start + _AT_ONCE], strict=True)
         ids = [_token_ids(row, chat.rough_ids(text)) for row, text in zip(chunk, texts, strict=True)]
-        for scored in scorer(Batch.of(chunk, texts, ids)):
+        turns = [
+            row.pop(_TURNS, None) or [{"role": "assistant", "content": text}]
+            for row, text in zip(chunk, texts, strict=True)
+        ]
+        earned = [row.pop(_EARNED, {}) for row in chunk]
+        batch = replace(Batch.of(chunk, texts, ids), turns=turns, is_multi_turn=recipe.is_multi_turn)
+        for scored in scorer(replace(batch, environment_scores=earned if recipe.environment else None)):
             results.append(
                 {"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures}
             )
@@ -87,12 +95,15 @@ def _rollouts(run: RunFolder) -> Iterator[tuple[Row, str]]:
     for line in files.read_lines(run.rollouts_file):
         columns = line.get("columns", columns)
         gold = {} if line["answer"] is None else {"answer": line["answer"]}
-        yield columns | gold | {"prompt": line["prompt"], _LENGTH: line["length"]}, line["text"]
+        recorded = {_LENGTH: line["length"], _TURNS: line.get("messages"), _EARNED: line["rewards"]}
+        if line.get("stop_reason") != "failed":
+            prompt = observed(line["prompt"], line.get("observation", ""))
+            yield columns | gold | recorded | {"prompt": prompt}, line["text"]
 
 
 def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[tuple[Row, str]]:
     rows = list(sources.read(data, expected_names(recipe.data) | set(_TEXT_COLUMNS), warnings.setdefault))
-    texts = [_pop_completion(row) for row in rows]
+    completions = [_pop_completion(row) for row in rows]
     alike: dict[frozenset[str], list[Row]] = {}
     for row in rows:
         alike.setdefault(frozenset(row), []).append(row)
@@ -101,15 +112,23 @@ def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[t
         for names, sample in alike.items()
     }
     warnings |= {doubt: None for reader in readers.values() for doubt in about_golds(reader)}
-    for row, text in zip(rows, texts, strict=True):
-        yield _as_in_training(readers[frozenset(row)], row, text), text
+    for row, (text, turns) in zip(rows, completions, strict=True):
+        yield _as_in_training(readers[frozenset(row)], row, text) | {_TURNS: turns}, text
 
 
-def _pop_completion(row: Row) -> str:
+def _pop_completion(row: Row) -> tuple[str, Messages | None]:
+    """Its text, which is the model's last turn; and its turns, if it is a chat."""
     present = list(row)
     wanted = next((name for name in _TEXT_COLUMNS if name in map(str.lower, present)), _TEXT_COLUMNS[0])
     text = row.pop(named(wanted, present, "kit score"))
-    return "".join(map(content_of, text)) if isinstance(text, list) else "" if text is None else str(text)
+    if not isinstance(text, list):
+        return "" if text is None else str(text), None
+    try:
+        turns = turns_of(text)
+    except Dropped:  # parts, which have no roles
+        return "".join(map(content_of, text)), None
+    own = [content_of(given) for given, turn in zip(text, turns, strict=True) if turn["role"] == "assistant"]
+    return "".join(own if len(own) == len(turns) else own[-1:]), turns
 
 
 def _as_in_training(reader: Reader, row: Row, completion: str) -> Row:

@@ -9,7 +9,7 @@ from kit.evaluation.results import Evaluation
 from kit.recipe import GRPO, Data, Eval, Model, Recipe
 from kit.report import charts
 from kit.report.page import write_report
-from kit.rewards.base import question_of
+from kit.report.turns import question_in, transcript_of
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_defaults
 from kit.support.display import Block, Page, Shown, Table
@@ -49,9 +49,7 @@ class Run(Shown):
         """Held-out replies before and after training, side by side."""
         folder = RunFolder.open(self.path)
         stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := folder.replies(stage))}
-        rows = [
-            [question_of(each[0]["prompt"]), *(r["text"] for r in each)] for each in zip(*stages.values(), strict=True)
-        ]
+        rows = [[question_in(each[0]), *map(transcript_of, each)] for each in zip(*stages.values(), strict=True)]
         return Page([Table(["prompt", *stages], rows[:count])])
 
     def report(self, out: str | Path | None = None) -> Path:

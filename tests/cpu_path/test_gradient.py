@@ -111,7 +111,7 @@ def test_a_step_with_every_group_tied_still_moves_adam(recipe):
 
 @pytest.mark.parametrize("loss", ["dapo", "gspo"])
 def test_only_the_models_own_tokens_are_in_the_loss(recipe, monkeypatch, loss):
-    changes = scripted.in_two_turns(monkeypatch) | {"grpo.loss_type": loss, "grpo.beta": 0.5, "grpo.num_iterations": 3}
+    changes = scripted.IN_TWO_TURNS | {"grpo.loss_type": loss, "grpo.beta": 0.5, "grpo.num_iterations": 3}
     run, recipe = train(recipe, changes)
     assert any(0 in line["logged"]["mask"] for line in tiny.lines(run, "rollouts"))
     assert formulas.replay(run, recipe)[0] < 5 * CLOSE

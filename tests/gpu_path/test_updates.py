@@ -69,7 +69,7 @@ def test_a_pad_token_in_the_template_is_trained_on_like_any_other(recipe, replay
 
 @t4
 def test_only_the_models_own_tokens_are_in_the_loss(sampling, replay, close, monkeypatch):
-    run, recipe = train(sampling, scripted.in_two_turns(monkeypatch) | {"grpo.beta": 0.5})
+    run, recipe = train(sampling, scripted.IN_TWO_TURNS | {"grpo.beta": 0.5})
     assert any(0 in line["logged"]["mask"] for line in tiny.lines(run, "rollouts"))
     assert replay(run, recipe)[0] < close
 

@@ -26,6 +26,9 @@ class InProcessSampler:
         self._policy, self._setup = policy, setup
         self._core = core_of(policy.network)
 
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         core, samples = self._core, []
         generator = torch.Generator(core.device).manual_seed(seed)

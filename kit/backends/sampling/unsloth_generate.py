@@ -22,6 +22,9 @@ class GenerateSampler:
     def __init__(self, policy: Policy, setup: Setup) -> None:
         self._policy, self._at_once = policy, setup.max_sequences
 
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         policy, samples = self._policy, []
         generator = torch.Generator(policy.network.device).manual_seed(seed)

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from unsloth_zoo import vllm_utils
 from vllm import SamplingParams
 
 from kit.backends import memory
@@ -23,6 +25,24 @@ class VllmSampler:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._scratch = tempfile.TemporaryDirectory()  # load_lora writes the adapter's config somewhere
+        self._adapter: Any = None
+        """The open session's."""
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """One waking and one copy of the adapter, so that the prefix cache keeps each episode's history."""
+        if self._adapter is not None:
+            yield
+            return
+        network = self._policy.network
+        with contextlib.ExitStack() as held:
+            with memory.guarded("sampling"):
+                engine = held.enter_context(_awake(network.vllm_engine))
+                adapter = network.load_lora(self._scratch.name, load_tensors=True)
+                held.enter_context(_folded(adapter, engine))
+            self._adapter = adapter
+            held.callback(setattr, self, "_adapter", None)
+            yield
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         policy, network = self._policy, self._policy.network
@@ -30,13 +50,12 @@ class VllmSampler:
         if (longest := max(len(request.token_ids) for request in requests)) >= context:
             raise UsageError(f"That is {longest} tokens, and this run's context is {context}. Shorten it.")
         singles = [request for request in requests for _ in range(request.copies)]
-        with memory.guarded("sampling"), _awake(network.vllm_engine) as engine, _seeded(seed, network.device):
-            outputs = engine.generate(
+        with self.session(), memory.guarded("sampling"), _seeded(seed, network.device):
+            outputs = network.vllm_engine.generate(
                 [{"prompt_token_ids": request.token_ids} for request in singles],
                 sampling_params=[self._parameters(request, decoding) for request in singles],
                 use_tqdm=False,
-                # Without this request vLLM samples from the base model, and says nothing.
-                lora_request=network.load_lora(self._scratch.name, load_tensors=True),
+                lora_request=self._adapter,  # without it vLLM samples from the base model, and says nothing
             )
             policy.memory.note()
         strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
@@ -81,6 +100,22 @@ def _awake(engine: Any) -> Iterator[Any]:
         _abort_requests(core)
         if stands_by:
             engine.sleep(level=2)  # as TRL does; Unsloth's allocator keeps the shared weights
+
+
+@contextlib.contextmanager
+def _folded(adapter: Any, engine: Any) -> Iterator[None]:
+    """In 16 bits Unsloth adds the adapter to the weights and empties the prefix cache, around every call, unless
+    that is held open. The cache must still be emptied at both ends: it cannot tell one set of weights from another."""
+    if not isinstance(adapter, vllm_utils._MergedLoRARequest) or not engine.reset_prefix_cache():
+        yield
+        return
+    engine._unsloth_merged_rollout_last = weakref.ref(adapter.state)  # a later call waits for it to be undone
+    try:
+        with vllm_utils.merged_rollout(adapter.state):
+            yield
+    finally:
+        _abort_requests(engine.llm_engine)
+        engine._unsloth_merged_rollout_dirty = not engine.reset_prefix_cache()
 
 
 def _abort_requests(core: Any) -> None:

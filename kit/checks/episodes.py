@@ -1,0 +1,46 @@
+"""The check of an environment, with no model: does it start, and does a group get one task?"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from kit.checks.findings import Finding
+from kit.core.episodes import ENVIRONMENT, Episode
+from kit.data.chat import ChatFormat
+from kit.data.splits import Prompts
+from kit.environments.multi_turn import MultiTurn
+from kit.recipe import Recipe
+from kit.rewards.definition import state_of
+
+_ROWS = 4
+
+
+def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> Iterator[Finding]:
+    if recipe.environment is None:
+        return
+    with contextlib.closing(MultiTurn(recipe, chat)) as environment:
+        pairs = [environment.start(row, 2) for row in prompts.first(_ROWS)]
+        tasks = [_task(first) for first, _ in pairs if not first.has_failed]
+    episodes = [episode for pair in pairs for episode in pair]
+    if reasons := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
+        message = f"The environment failed to start {len(reasons)} of {len(episodes)} episodes: {reasons[0]}"
+        yield Finding("error" if len(reasons) == len(episodes) else "warning", None, message)
+    if any(_differ(pair) for pair in pairs):
+        message = (
+            "With the same row and seed, the environment's reset gave two different texts, so a group may be "
+            "compared across tasks. Draw the task from reset's `seed`, as in random.Random(seed)."
+        )
+        yield Finding("warning", None, message)
+    if prompts.differs_only_by_seed and len(tasks) > 1 and len(set(tasks)) == 1:
+        message = (
+            "The environment seems to start the same way under every seed. If so, the held-out episodes are one "
+            "task, which is also trained on, and the verdict is about that task alone. Use reset's `seed`."
+        )
+        yield Finding("warning", None, message)
+
+
+def _task(episode: Episode) -> tuple[str, str]:
+    return episode.observation, state_of(episode.instance.environment)
+
+
+def _differ(episodes: Sequence[Episode]) -> bool:
+    return len({episode.observation for episode in episodes if not episode.has_failed}) > 1

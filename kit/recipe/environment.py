@@ -1,0 +1,102 @@
+"""A recipe's tools and environment classes, read by TRL's conventions."""
+
+import functools
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kit.support.errors import UsageError, one_line
+from kit.support.text import shorten
+
+Tool = Callable[..., Any]
+Factory = Callable[[], Any]
+Factories = Factory | Mapping[str, Factory]
+"""With several, a row's `environment` column names its own."""
+
+MOST_TOOLS = 256
+_NOT_TOOLS = ("reset", "step", "get_reward", "close")
+
+
+class OwnReward:
+    """An environment's `get_reward`, as one of the recipe's rewards. It was asked when the episode ended."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, completions: Sequence[Any], environment_scores: Any = None) -> list[Any]:
+        return [scores.get(self.__name__) for scores in environment_scores or [{}] * len(completions)]
+
+
+def factories_of(environment: Factories | None) -> list[Factory]:
+    if environment is None:
+        return []
+    return list(environment.values()) if isinstance(environment, Mapping) else [environment]
+
+
+def class_of(factory: Factory) -> type:
+    inner = factory
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    if isinstance(inner, type):
+        return inner
+    if not callable(factory) or hasattr(factory, "reset"):
+        raise UsageError(
+            f"Recipe.environment is a class, or a function that makes an instance; got {shorten(repr(factory), 60)}. "
+            "Each episode needs an instance of its own, so write Game, not Game()."
+        )
+    return _class_made_by(factory)
+
+
+def is_game(kind: type) -> bool:
+    return callable(getattr(kind, "step", None))
+
+
+def methods_of(kind: type) -> dict[str, Tool]:
+    """The tools of a class: its public methods, unless it is a game."""
+    if is_game(kind):
+        return {}
+    methods = inspect.getmembers(kind, inspect.isroutine)
+    return {name: method for name, method in methods if not name.startswith("_") and name not in _NOT_TOOLS}
+
+
+def name_of(tool: Tool) -> str:
+    while isinstance(tool, functools.partial) and not hasattr(tool, "__name__"):
+        tool = tool.func
+    return getattr(tool, "__name__", type(tool).__name__)
+
+
+def own_rewards(environment: Factories | None) -> list[OwnReward]:
+    kinds = map(class_of, factories_of(environment))
+    return list(map(OwnReward, dict.fromkeys(kind.__name__ for kind in kinds if hasattr(kind, "get_reward"))))
+
+
+def require_usable(tools: Sequence[Tool], environment: Factories | None) -> None:
+    if isinstance(environment, Mapping) and not environment:
+        raise UsageError("Recipe.environment is an empty dict. Give it a class for each name, or leave it out.")
+    for methods in [methods_of(class_of(factory)) for factory in factories_of(environment)] or [{}]:
+        names = [*map(name_of, tools), *methods]
+        if len(names) > MOST_TOOLS:
+            raise UsageError(f"A recipe may have up to {MOST_TOOLS} tools; this one has {len(names)}.")
+        for name, count in Counter(names).items():
+            if not re.fullmatch(r"\w+", name):
+                raise UsageError(f"A tool needs a name that the model can call; got {name}. Define it with def.")
+            if count > 1:
+                raise UsageError(f"Two tools are called {name}. Rename one.")
+    for tool in tools:
+        if getattr(tool, "__module__", None) == "kit.tools" and "<locals>" not in tool.__qualname__:
+            raise UsageError(f"tools.{name_of(tool)} makes a tool when called: write tools.{name_of(tool)}().")
+        if isinstance(tool, type):
+            raise UsageError(f"{tool.__name__} is a class. Give it as Recipe(environment={tool.__name__}).")
+
+
+@functools.cache
+def _class_made_by(factory: Factory) -> type:
+    try:
+        instance = factory()
+        if hasattr(instance, "close") and not inspect.iscoroutinefunction(instance.close):
+            instance.close()
+    except Exception as error:
+        raise UsageError(f"Recipe.environment failed when called with no arguments: {one_line(error)}") from error
+    return type(instance)
