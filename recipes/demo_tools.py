@@ -46,7 +46,7 @@ recipe = Recipe(
     rewards=[rewards.correctness()],
     warm_start=WarmStart(
         data=Data([worked(a, b) for a in range(2, 99, 7) for b in range(3, 99, 11)]),
-        steps=16,
+        steps=9,
         batch_size=4,
         learning_rate=1e-3,
     ),

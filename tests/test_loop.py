@@ -130,7 +130,7 @@ def test_turns_are_sampled_together_tokens_are_only_appended_and_the_budget_hold
     run = train(recipe, changes)
     first_turns, second_turns = script.requests
     episodes = episodes_in(script.backwards[0])
-    assert len(first_turns) == 3 and 0 < len(second_turns) < 12
+    assert len(first_turns) == 3 and len(second_turns) == 12
     for request in second_turns:
         (episode,) = (e for e in episodes if e.token_ids[: len(request.token_ids)] == request.token_ids)
         assert episode.loss_mask.count(0) == len("\n<user\n<|im_end|>>\n<assistant\n")

@@ -233,7 +233,7 @@ PROSE = "The lamp was lit at six, and Mo rang soon after it."
         ({"context": "Mo rang."}, "'context'"),
         ({"witness": PROSE}, "'witness'"),
         ({"code": "ring(mo)"}, "'code'"),
-        ({"tools": [CALL]}, "'tools'"),
+        ({"tools": ["hammer", "saw"]}, "'tools'"),
         ({"options": ["fast", "slow"]}, "'options'"),
         ({"image": {"bytes": b"\x89PNG"}}, "images"),
         ({"question": "[INST] Who rang? [/INST]"}, "chat template"),

@@ -1,6 +1,8 @@
 """The recipes and examples in the docs, and the shipped recipes for those tasks."""
 
+import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from kit.data.splits import Prompts
 from tests import scripted, tiny
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = sorted(DOCS.glob("tasks/*.md"))
+PLAYED = ("tools", "environments")
+PAGES = [page for page in sorted(DOCS.glob("tasks/*.md")) if page.stem not in PLAYED]
 
 
 def example(page):
@@ -38,6 +41,58 @@ def test_it_passes_the_check_and_sees_a_model_that_learns_the_task(source, model
     script = scripted.install(monkeypatch, write)
     record = kit.train(recipe, "run").evaluation.record
     assert record["metric"] and (record["verdict"], record["overall"][record["headline"]]["gain"]) == ("better", 1)
+
+
+def uses_the_tools(so_far):
+    results = re.findall(r"<tool_response>\n(\d+)", so_far)
+    if len(results) == 2:
+        return f"<answer>{results[1]}</answer>"
+    call = {"name": "stock", "arguments": {"part": re.search(r"stock of (part-\d+)", so_far)[1]}}
+    if results:
+        call = {"name": "python", "arguments": {"code": f"{results[0]} ** 2"}}
+    return f"<tool_call>{json.dumps(call)}</tool_call>"
+
+
+def halves(so_far):
+    low, high = 1, 20
+    for hint in re.findall(r"Higher|Lower", so_far):
+        low, high = ((low + high) // 2 + 1, high) if hint == "Higher" else (low, (low + high) // 2 - 1)
+    return str((low + high) // 2)
+
+
+def plays_wordle(so_far):
+    names = runpy.run_path(str(DOCS.parent / "recipes/qwen_wordle.py"))
+    told = [("".join(line[::4]), "".join(line[2::4])) for line in re.findall(r"(?:\w:[GYX] ?){5}", so_far)]
+    fitting = (word for word in names["WORDS"] if all(names["marks"](guess, word) == marks for guess, marks in told))
+    return f"<guess>{next(fitting)}</guess>"
+
+
+def multiplies(so_far):
+    if result := re.search(r"<tool_response>\n(\d+)", so_far):
+        return f"<answer>{result[1]}</answer>"
+    call = {
+        "name": "calculator",
+        "arguments": {"expression": "*".join(re.search(r"(\d+) times (\d+)", so_far).groups())},
+    }
+    return f"<tool_call>{json.dumps(call)}</tool_call>"
+
+
+@pytest.mark.parametrize(("source", "player"), [
+    ("tools", uses_the_tools), ("environments", halves), ("qwen-wordle", plays_wordle), ("demo-tools", multiplies),
+])  # fmt: skip
+def test_a_task_of_several_turns_can_be_won(source, player, model, monkeypatch, no_charts):
+    if source in PLAYED:
+        Path("task.py").write_text(example(DOCS / f"tasks/{source}.md"))
+        source = "task.py"
+    changes = {"model.name": model, "model.bits": 16, "data.held_out": 8, "grpo.steps": 1, "grpo.group_size": 2}
+    recipe = kit.load_recipe(source, changes | {"grpo.max_prompt_tokens": 1200, "grpo.max_new_tokens": 900})
+
+    def write(chat, request, copy):
+        return chat.encode_reply(player(chat.spell(request.token_ids)) if script.backwards or copy else "No idea.")
+
+    script = scripted.install(monkeypatch, write)
+    record = kit.train(recipe, "run").evaluation.record
+    assert (record["verdict"], record["overall"][record["headline"]]["gain"]) == ("better", 1)
 
 
 def test_the_sandboxs_example():

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from kit.data.chat_template import PLAIN_TEMPLATE, ChatTemplate, Messages
+from kit.data.chat_template import AS_PARTS, PLAIN_TEMPLATE, ChatTemplate, Messages
 from kit.recipe.layout import TAG_NAME
 from kit.support.errors import UsageError
 from kit.support.hub import model_file, model_json
@@ -73,11 +73,14 @@ class ChatFormat(ChatTemplate):
         chat = cls(template, variables, is_encoder_decoder, backend=backend, end_ids=end_ids, filler_ids=filler_ids)
         chat = replace(chat, response_template=settings.get("response_template"))
 
+        if chat.takes_only_parts:
+            chat = replace(chat, template=AS_PARTS + template)
+
         bos = tokens["bos_token"]
         wants_bos = bos and (settings.get("add_bos_token") or backend.encode("a").tokens[:1] == [bos])
         with contextlib.suppress(TemplateError):  # a fault only if this template is used; require_usable tells it
             if wants_bos and not is_encoder_decoder and not chat.render(chat.question).startswith(bos):
-                return replace(chat, template="{{ bos_token }}" + template)
+                return replace(chat, template="{{ bos_token }}" + chat.template)
         return chat
 
     @classmethod

@@ -22,6 +22,13 @@ PLAIN_TEMPLATE = (
     "{% else %}{{ 'User: ' + m['content'] }}{% endif %}"
     "{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+AS_PARTS = (
+    "{%- set parted = namespace(turns=[]) -%}{%- for turn in messages -%}"
+    "{%- set parts = [{'type': 'text', 'text': turn['content']}] if turn['content'] is string else turn['content'] -%}"
+    "{%- set parted.turns = parted.turns + [dict(turn, content=parts)] -%}"
+    "{%- endfor -%}{%- set messages = parted.turns -%}{{- '' }}"
+)
+"""Goes in front of a template that `takes_only_parts`."""
 _MARK = "§mark§"
 _THOUGHT = "§thought§"
 
@@ -78,6 +85,17 @@ class ChatTemplate:
             raise jinja.BadTemplate(f"{name} does not compile: line {error.lineno}: {error.message} {fix}") from None
         except TemplateError as error:
             raise jinja.BadTemplate(f"{name} cannot render a plain question ({error}). {fix}") from None
+
+    @property
+    def takes_only_parts(self) -> bool:
+        """Some vision models' templates drop a turn whose content is plain text."""
+        return not self._shows(_MARK) and self._shows([{"type": "text", "text": _MARK}])
+
+    def _shows(self, content: Any) -> bool:
+        try:
+            return _MARK in self._render([{"role": "user", "content": content}], True)
+        except TemplateError:
+            return False
 
     @functools.cached_property
     def has_system_role(self) -> bool:

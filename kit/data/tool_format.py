@@ -79,7 +79,9 @@ class ToolFormat:
     def write(self, turn: Message, tools: Schemas) -> list[int]:
         """A worked turn's tokens, as the model should write them. A TemplateError if the template refuses it."""
         chat = self._chat_for(tools)
-        text = _written(chat, turn)
+        text, thought = _written(chat, turn), re.fullmatch(r"<(\w+)>\s*", chat.opening)
+        if thought and f"</{thought[1]}>" not in text:  # or all that follows would be a draft
+            text = f"</{thought[1]}>\n\n{text}"
         ids = chat.ids_after_a_turn(text)
         end = next((i for i, token in enumerate(ids) if token in chat.stop_ids), None)
         if end is not None:
@@ -178,7 +180,8 @@ def _calls(names: Sequence[str]) -> Message:
 def _written(chat: ChatFormat, turn: Message) -> str:
     asked, answered = chat.render(chat.question), chat.render([*chat.question, turn], for_reply=False)
     shared = next((i for i, (a, b) in enumerate(zip(asked, answered, strict=False)) if a != b), len(asked))
-    return answered[shared:]
+    inside_a_tag = re.search(r"<[^<>]*\Z", asked[:shared]) if shared < len(asked) else None
+    return answered[inside_a_tag.start() if inside_a_tag else shared :]
 
 
 def _after(chat: ChatFormat, turns: Messages, marks: int = 1) -> str:

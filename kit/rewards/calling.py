@@ -80,8 +80,10 @@ def call(name: str, function: RewardFunction, batch: Batch, timeout: float | Non
 def is_per_sample(function: RewardFunction) -> bool:
     if isinstance(function, Reward):
         return function.is_per_sample
-    names = inspect.signature(function).parameters
-    return "completion" in names and "completions" not in names
+    names = inspect.signature(function).parameters.keys()
+    if "completion" in names or "completions" in names:
+        return "completions" not in names
+    return bool(names & {"turns", "environment"}) and not names & {"prompts", "completion_ids", "environments"}
 
 
 def needs_environments(function: RewardFunction) -> bool:

@@ -22,6 +22,9 @@ def test_it_runs_on_a_tiny_model(name, model, tmp_path):
         "grpo.max_prompt_tokens": 400,
         "grpo.learning_rate": 0.01,
     }
+    if name == "tools":  # here a token is one byte
+        changes |= {"grpo.max_prompt_tokens": 700, "grpo.max_new_tokens": 200, "warm_start.steps": 1}
+        changes |= {"data.held_out": 4, "grpo.prompts_per_step": 1}
     if shape := {"phi4_aha": "phi4-aha", "gsm8k": "gsm8k"}.get(name):
         changes["data.source"] = tiny.data_file(tiny.rows_for(shape))
     # A random model earns none of the real rewards, so a small one is added that it can.

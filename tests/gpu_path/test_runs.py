@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import kit
+from benchmarks import prefill
 from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
 from kit.planning.plan import plan_to_run
@@ -212,3 +213,12 @@ def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monk
         "without an adapter": "ok",
         "with an adapter": "ok" if sees_adapter else "error",
     }, items
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.only_on("4090")
+def test_an_episodes_history_is_computed_once_under_one_waking(recipe, monkeypatch, bits):
+    monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "1")  # in 16 bits, where each call would empty the cache
+    counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=bits), words=12))
+    assert counted["turns"] == prefill.TURNS and counted["wakings"] == 1
+    assert 1 <= counted["ratio"] <= 1.3

@@ -1,0 +1,95 @@
+"""`python -m benchmarks.prefill MODEL`: the tokens that vLLM computes before it samples, in episodes of five turns.
+
+A ratio of 1 means that each prompt and each tool's text was computed once, and no history again. It counts tokens,
+so a pretend GPU gives the figure that a real one with the same block size would.
+"""
+
+import argparse
+import contextlib
+import random
+from typing import Any
+
+from kit import GRPO, Data, Model, Recipe
+from kit.core.episodes import episodes_of
+from kit.core.protocols import Decoding
+from kit.planning.plan import plan_to_run
+from kit.workflow.loaded import load_model
+from kit.workflow.preflight import prepare
+
+TURNS = 5
+WORDS = "north south east west river bridge tower forest cave harbour market garden".split()
+
+
+class Wandering:
+    """Whatever the model says, it gets another place's description."""
+
+    def __init__(self, words: int) -> None:
+        self._words = words
+
+    def reset(self, seed: int) -> str:
+        self._seed = seed
+        return f"Say where to go next, in a few words. {self.step('') * 2}"
+
+    def step(self, reply: str) -> str:
+        self._seed = f"{self._seed} {reply}"  # type: ignore[assignment]
+        return f"You see: {' '.join(random.Random(self._seed).choices(WORDS, k=self._words))}."
+
+    def get_reward(self) -> float:
+        return 0.0
+
+
+def recipe_for(model: Model, words: int) -> Recipe:
+    grpo = GRPO(max_turns=TURNS, group_size=4, max_new_tokens=1536, stop=(".", "\n"))
+    return Recipe(model=model, data=Data([{"prompt": ""}], held_out=0), environment=lambda: Wandering(words), grpo=grpo)
+
+
+def measure(recipe: Recipe) -> dict[str, float]:
+    prepared = prepare(plan_to_run(recipe))
+    loaded = load_model(prepared.plan, prepared.chat)
+    engine, counts = loaded.policy.network.vllm_engine, {"prefilled": 0, "wakings": 0}
+    generate, wake_up = engine.generate, engine.wake_up
+
+    def counting(*arguments: Any, **options: Any) -> Any:
+        outputs = generate(*arguments, **options)
+        counts["prefilled"] += sum(len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs)
+        return outputs
+
+    def waking() -> None:
+        counts["wakings"] += 1
+        wake_up()
+
+    with contextlib.ExitStack() as patched:
+        engine.generate, engine.wake_up = counting, waking
+        patched.callback(vars(engine).update, generate=generate, wake_up=wake_up)
+        rows, grpo = prepared.prompts.first(2), recipe.grpo
+        groups = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), 0).groups
+    episodes = episodes_of(groups)
+    given = sum(episode.loss_mask.count(0) for episode in episodes)
+    distinct = given + sum(len(group.episodes[0].prompt_ids) for group in groups)
+    return counts | {
+        "distinct": distinct,
+        "ratio": counts["prefilled"] / distinct,
+        "turns": sum(episode.turns for episode in episodes) / len(episodes),
+        "tokens_per_result": given / sum(episode.turns - 1 for episode in episodes),
+        "block_size": engine.llm_engine.vllm_config.cache_config.block_size,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--bits", type=int, default=16)
+    parser.add_argument("--words", type=int, nargs="+", default=[80], help="in each of the game's turns")
+    parser.add_argument("--pretend", choices=["t4", "4090"], help="a GPU to rehearse on")
+    options = parser.parse_args()
+    if options.pretend:
+        from tests import rehearsal
+
+        rehearsal.install(options.pretend)
+    for words in options.words:
+        result = measure(recipe_for(Model(options.model, bits=options.bits, sampler="vllm"), words))
+        print(", ".join(f"{name} {value:g}" for name, value in result.items()))
+
+
+if __name__ == "__main__":
+    main()
