@@ -27,35 +27,32 @@ def products(count: int) -> list[dict]:
     return [{"prompt": f"What is {a} times {b}?", "answer": a * b} for a, b in pairs]
 
 
-def worked(a: int, b: int) -> dict:
-    """A small sum. It shows how a call is written, and nothing about products."""
+def worked(a: int, b: int, with_a_call: bool) -> dict:
     call = {"name": "calculator", "arguments": {"expression": f"{a} + {b}"}}
-    turns = [
-        {"role": "user", "content": f"What is {a} plus {b}?"},
+    calling = [
         {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
         {"role": "tool", "content": str(a + b)},
-        {"role": "assistant", "content": f"<answer>{a + b}</answer>"},
     ]
-    return {"messages": turns}
+    question = {"role": "user", "content": f"What is {a} plus {b}?"}
+    answer = {"role": "assistant", "content": f"<answer>{a + b}</answer>"}
+    return {"messages": [question, *calling, answer] if with_a_call else [question, answer]}
 
+
+# Small sums, of which one in three shows how a call is written. That calling pays is left for GRPO to find.
+SUMS = [worked(a, b, with_a_call=(a + b) % 3 == 0) for a in range(2, 99, 7) for b in range(3, 99, 11)]
 
 recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
     data=Data(products(1000), system="End with <answer>the number</answer>.", held_out=64),
     tools=[calculator],
     rewards=[rewards.correctness()],
-    warm_start=WarmStart(
-        data=Data([worked(a, b) for a in range(2, 99, 7) for b in range(3, 99, 11)]),
-        steps=9,
-        batch_size=4,
-        learning_rate=1e-3,
-    ),
+    warm_start=WarmStart(data=Data(SUMS), steps=16, batch_size=6, learning_rate=1e-3),
     grpo=GRPO(
-        steps=20,
+        steps=12,
         group_size=8,
         prompts_per_step=3,
         max_prompt_tokens=224,
-        max_new_tokens=112,
+        max_new_tokens=100,
         max_turns=2,
         learning_rate=2e-4,
         warmup_steps=2,
