@@ -1,0 +1,101 @@
+"""Which class a model loads as, and which of its layers LoRA adapts. The plan and the loaders both ask here.
+
+It needs no weights, so a model on the meta device will do.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from kit.recipe.fields import PROJECTIONS
+from kit.support.errors import UsageError, did_you_mean
+
+# Unsloth's rule: every linear layer inside one of these blocks. A test compares the two.
+_BLOCKS = re.compile("attn|attention|mixer|mlp|feed_forward|ffn|dense")
+# Their fused kernels read out_proj's weight directly, so an adapter there would never run.
+_MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h", "nemotron_h_puzzle"})
+_EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
+# A matrix that stands for several of the seven projections, as experts' do.
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def auto_class(config: Any) -> Any:
+    """The Auto class that loads the whole model."""
+    names_its_own = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if has_vision(config) and (names_its_own or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def matrices(network: Any) -> list[str]:
+    """All that LoRA could adapt: the language model's linear layers, and its experts' stacked weights.
+
+    A layer is named as `get_submodule` takes it. A stack is a parameter of three dimensions, with the experts
+    first, and is named as `get_parameter` takes it.
+    """
+    head, names = network.get_output_embeddings(), []
+    for name, module in _language_modules(network):
+        if isinstance(module, (torch.nn.Linear, Conv1D)) and module is not head:
+            names.append(name)
+        elif name.endswith(".experts"):
+            names += [f"{name}.{leaf}" for leaf, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
+    return names
+
+
+def adapted_layers(network: Any, targets: Sequence[str] | None) -> list[str]:
+    """Those of `matrices` that `model.lora.targets` names, or by default those that Unsloth would choose.
+
+    On a model shaped like Llama, these are the seven projections. A vision tower is never among them.
+    """
+    names = matrices(network)
+    if targets:
+        return _named(network, names, targets)
+    if network.config.is_encoder_decoder:
+        return names
+    return [name for name in names if _is_default(network, name)] or names
+
+
+def _language_modules(network: Any) -> list[tuple[str, Any]]:
+    inside = set((network.get_decoder() if has_vision(network.config) else network).modules())
+    return [(name, module) for name, module in network.named_modules() if module in inside]
+
+
+def _is_default(network: Any, name: str) -> bool:
+    parent, _, leaf = name.rpartition(".")
+    if "router" in name.split(".") or (leaf == "gate" and hasattr(network.get_submodule(parent), "experts")):
+        return False  # a trained router can overflow
+    if leaf == "out_proj" and network.config.get_text_config().model_type in _MAMBAS:
+        return False
+    return bool(_BLOCKS.search(parent)) or any(_is_called(name, projection) for projection in PROJECTIONS)
+
+
+def _named(network: Any, names: list[str], targets: Sequence[str]) -> list[str]:
+    for target in targets:
+        if target not in _EMBEDDINGS and not any(_is_called(name, target) for name in names):
+            raise UsageError(
+                f"model.lora.targets has {target!r}, but this {network.config.model_type} language model has no such "
+                f"layer. {did_you_mean(target, set(map(_leaf, names)))} With None, the kit chooses the layers."
+            )
+    return [name for name in names if any(_is_called(name, target) for target in targets)]
+
+
+def _is_called(name: str, target: str) -> bool:
+    """By the end of its name, as PEFT matches."""
+    if f".{name}".endswith(f".{target}"):
+        return True
+    return ".experts." in name and target in (_leaf(name), *_FUSED.get(_leaf(name), ()))
+
+
+def _leaf(name: str) -> str:
+    """gpt-oss in 4 bits has a layer for each expert, as in experts.down_projs.7."""
+    return re.sub(r"s\.\d+$", "", name).rpartition(".")[2]
