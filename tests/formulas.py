@@ -25,8 +25,10 @@ SGD = {
 
 def start(recipe, adapter=None):
     name, lora = recipe.model.name, recipe.model.lora
-    is_seq2seq = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(name)
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if hasattr(config, "vision_config"):
+        kind = transformers.AutoModelForImageTextToText
     model = kind.from_pretrained(name, dtype=torch.float32)
     if adapter:
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)

@@ -136,7 +136,7 @@ def install(monkeypatch, write=None):
     script = Script(write)
 
     class Backend(Transformers):
-        def load(self, model, grpo, setup, chat):
+        def load(self, model, grpo, setup, chat, like=None):
             return Policy(chat, model.name)
 
         def sampler(self, policy, setup):

@@ -19,6 +19,7 @@ from kit.support.errors import KitError
 from kit.support.gpu import GPU, USE_CPU
 
 if TYPE_CHECKING:
+    from kit.backends.earlier import Earlier
     from kit.backends.policy import Policy, Weights
 
 RESTART = "Restart the notebook's kernel (in Colab, from the Runtime menu), or use a new process."
@@ -82,22 +83,24 @@ class Backend(ABC):
                 f"use it. `kit doctor` says why. {USE_CPU}"
             )
 
-    def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat) -> "Policy":
-        """The policy at its starting weights."""
+    def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, like: Path | None = None) -> "Policy":
+        """The policy at its starting weights. With `like`, a folder of weights, it trains the layers that those did."""
         self.start()
 
         from kit.backends import distributed, memory
+        from kit.backends.earlier import Earlier
         from kit.backends.policy import Policy
 
         ranks = distributed.join(on_gpu=self.gpu is not None)
         try:
+            earlier = ranks.broadcast(Earlier.read(like) if like and ranks.rank == 0 else None)
             with memory.guarded("loading the model"):
-                network, tokenizer = self._network(model, grpo, setup, chat, ranks.device)
+                network, processing = self._network(model, grpo, setup, ranks.device, earlier)
         except KitError:
             raise
         except Exception as error:
             raise hub.explain(error, "model", model.name) from error
-        return Policy(network, tokenizer, chat, ranks)
+        return Policy(network, processing, chat, ranks)
 
     def sampler(self, policy: "Policy", setup: Setup) -> Sampler:
         from kit.backends.sampling.in_process import InProcessSampler
@@ -117,8 +120,10 @@ class Backend(ABC):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget: ...
 
     @abstractmethod
-    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
-        """The network, with its adapter if it has one, and its tokenizer."""
+    def _network(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    ) -> tuple[Any, Any]:
+        """The network, with its adapter if it has one; and its processor if it has one, or else its tokenizer."""
 
 
 def is_patched_for_gpu() -> bool:

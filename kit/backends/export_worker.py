@@ -6,12 +6,21 @@ from pathlib import Path
 from typing import Any
 
 
-def tokenizer(base: str, out: str, template: str, source: dict[str, Any]) -> None:
+def tokenizer(base: str, weights: str, out: str, template: str, source: dict[str, Any]) -> bool:
+    """Write it, inside the processor if the trained model is multimodal; and say whether it is."""
     import transformers
 
-    loaded = transformers.AutoTokenizer.from_pretrained(base, **source)
-    loaded.chat_template = template
+    from kit.backends.earlier import Earlier
+    from kit.backends.lora_layers import auto_class
+
+    kind = auto_class(transformers.AutoConfig.from_pretrained(base, **source), Earlier.read(Path(weights)).is_text_only)
+    is_multimodal = kind is transformers.AutoModelForImageTextToText
+    loaded = (transformers.AutoProcessor if is_multimodal else transformers.AutoTokenizer).from_pretrained(
+        base, **source
+    )
+    loaded.chat_template = getattr(loaded, "tokenizer", loaded).chat_template = template
     loaded.save_pretrained(out)
+    return is_multimodal
 
 
 def merged(base: str, weights: str, out: str, probe: list[list[int]], source: dict[str, Any]) -> dict[str, Any]:

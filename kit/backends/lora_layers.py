@@ -18,21 +18,22 @@ from kit.support.errors import UsageError, did_you_mean
 _BLOCKS = re.compile("attn|attention|mixer|mlp|feed_forward|ffn|dense")
 # Their fused kernels read out_proj's weight directly, so an adapter there would never run.
 _MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h", "nemotron_h_puzzle"})
-_EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
-# A matrix that stands for several of the seven projections, as experts' do.
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
+EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
+# A matrix that stands for several of the seven projections, as Phi-3's and experts' do.
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 
 
 def has_vision(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
-def auto_class(config: Any) -> Any:
-    """The Auto class that loads the whole model."""
+def auto_class(config: Any, text_only: bool = False) -> Any:
+    """The Auto class that loads the whole model, or with `text_only` the one for language models."""
     names_its_own = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    if has_vision(config) and (names_its_own or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+    sees = has_vision(config) and (names_its_own or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    if sees and not text_only:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -65,9 +66,22 @@ def adapted_layers(network: Any, targets: Sequence[str] | None) -> list[str]:
     return [name for name in names if _is_default(network, name)] or names
 
 
+def bare_modules(network: Any) -> dict[str, Any]:
+    """By name, as they were before any adapter wrapped them."""
+    named = network.named_modules()
+    return {name.replace(".base_layer", ""): module for name, module in named if ".lora_" not in name}
+
+
+def outside_language_model(network: Any) -> list[str]:
+    """The parameters of the vision and audio towers, and of what joins them to the language model."""
+    parts = (network.get_decoder(), network.get_output_embeddings()) if has_vision(network.config) else (network,)
+    inside = {parameter for part in parts for parameter in part.parameters()}
+    return [name for name, parameter in network.named_parameters() if parameter not in inside]
+
+
 def _language_modules(network: Any) -> list[tuple[str, Any]]:
     inside = set((network.get_decoder() if has_vision(network.config) else network).modules())
-    return [(name, module) for name, module in network.named_modules() if module in inside]
+    return [(name, module) for name, module in bare_modules(network).items() if module in inside]
 
 
 def _is_default(network: Any, name: str) -> bool:
@@ -81,19 +95,22 @@ def _is_default(network: Any, name: str) -> bool:
 
 def _named(network: Any, names: list[str], targets: Sequence[str]) -> list[str]:
     for target in targets:
-        if target not in _EMBEDDINGS and not any(_is_called(name, target) for name in names):
+        if target not in EMBEDDINGS and not any(_is_called(name, target) for name in names):
             raise UsageError(
                 f"model.lora.targets has {target!r}, but this {network.config.model_type} language model has no such "
                 f"layer. {did_you_mean(target, set(map(_leaf, names)))} With None, the kit chooses the layers."
             )
-    return [name for name in names if any(_is_called(name, target) for target in targets)]
+    chosen = [name for name in names if any(_is_called(name, target) for target in targets)]
+    if not (chosen or network.config.is_encoder_decoder):
+        raise UsageError("model.lora.targets names only embeddings, which LoRA does not adapt. Add a linear layer.")
+    return chosen
 
 
 def _is_called(name: str, target: str) -> bool:
-    """By the end of its name, as PEFT matches."""
+    """By the end of its name, as PEFT matches, or by a projection that it holds."""
     if f".{name}".endswith(f".{target}"):
         return True
-    return ".experts." in name and target in (_leaf(name), *_FUSED.get(_leaf(name), ()))
+    return target in (_leaf(name), *_FUSED.get(_leaf(name), ()))
 
 
 def _leaf(name: str) -> str:

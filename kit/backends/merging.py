@@ -6,6 +6,7 @@ Both work a piece at a time, because a free Colab has less RAM than Phi-4 has we
 import gc
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from kit.backends.earlier import Earlier
+from kit.backends.lora_layers import auto_class
 from kit.backends.tensors import decoder_start
+from kit.backends.updates import Updates
 from kit.support import hub
 from kit.support.errors import KitError, UsageError
 
@@ -30,18 +34,20 @@ def merge(base: str, weights: Path, out: Path, probe: list[list[int]], source: d
     base_folder = _fetched(base, source["revision"])
     is_adapter = (weights / "adapter_config.json").exists()
     trust = source["trust_remote_code"]
+    text_only = Earlier.read(weights).is_text_only
 
-    model = _opened(base_folder, trust)
+    model = _opened(base_folder, trust, text_only)
     before = _outputs(model, probe)
-    trained = _outputs(_with_adapter(model, weights) if is_adapter else _opened(weights, False), probe)
-    del model
+    trained = _outputs(_with_adapter(model, weights) if is_adapter else _opened(weights, False, text_only), probe)
+    updates = Updates(model)
+    model.to("meta")
     gc.collect()
     if torch.equal(before, trained):
         raise KitError("Training did not change the model's outputs, so there is nothing to merge. See the report.")
 
     for dtype, allowed in _ALLOWED.items():
-        _write(base_folder if is_adapter else weights, _updates(weights) if is_adapter else {}, out, dtype, trust)
-        merged = _outputs(_opened(out, trust), probe)
+        _write(base_folder if is_adapter else weights, updates, out, dtype, trust)
+        merged = _outputs(_opened(out, trust, text_only), probe)
         to_trained, to_base = float((merged - trained).norm()), float((merged - before).norm())
         if to_trained < allowed * to_base:
             return {"dtype": str(dtype).removeprefix("torch."), "to_trained": to_trained, "to_base": to_base}
@@ -68,36 +74,23 @@ def _fetched(name: str, revision: str | None) -> Path:
         raise hub.explain(error, "model", name) from error
 
 
-def _updates(adapter: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """Two factors for each weight's name; their product is what the adapter adds."""
-    config, saved = (
-        json.loads((adapter / "adapter_config.json").read_bytes()),
-        load_file(adapter / "adapter_model.safetensors"),
-    )
-    updates = {}
-    for key, down in saved.items():
-        if ".lora_A." in key:
-            up = saved[key.replace(".lora_A.", ".lora_B.")].float() * config["lora_alpha"] / config["r"]
-            name = key.removeprefix("base_model.model.").replace(".lora_A.", ".")
-            updates[name] = (down.float().T, up.T) if config.get("fan_in_fan_out") else (up, down.float())
-    return updates
-
-
-def _write(source: Path, updates: dict[str, Any], out: Path, dtype: torch.dtype, with_code: bool) -> None:
+def _write(source: Path, updates: Updates, out: Path, dtype: torch.dtype, with_code: bool) -> None:
     has_index = (source / _INDEX).exists()
     shards = (
         set(json.loads((source / _INDEX).read_bytes())["weight_map"].values()) if has_index else {"model.safetensors"}
     )
+    left = set(updates.names)
     for shard in sorted(Path(name).name for name in shards):
         tensors = load_file(source / shard)
         for name, tensor in tensors.items():
             # GPT-2's and BART's files leave out the first part of each name.
-            key = next((k for k in (name, f"transformer.{name}", f"model.{name}") if k in updates), None)
-            value = torch.addmm(tensor.float(), *updates.pop(key)) if key else tensor
+            key = next((k for k in (name, f"transformer.{name}", f"model.{name}") if k in left), None)
+            value = tensor.float() + updates.of(key) if key else tensor
+            left -= {key}
             tensors[name] = value.to(dtype).contiguous() if value.is_floating_point() else value
         save_file(tensors, out / shard, metadata={"format": "pt"})
-    if updates:
-        raise KitError(f"The base model has no weight {next(iter(updates))}, which the adapter changes.")
+    if left:
+        raise KitError(f"The base model has no weight {min(left)}, which the adapter changes.")
     for file in [source / _INDEX, source / "generation_config.json", *(source.glob("*.py") if with_code else [])]:
         if file.exists():
             shutil.copyfile(file, out / file.name)
@@ -106,29 +99,37 @@ def _write(source: Path, updates: dict[str, Any], out: Path, dtype: torch.dtype,
     (out / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _opened(folder: Path, trust: bool) -> Any:
+def _opened(folder: Path, trust: bool, text_only: bool) -> Any:
     """With its weights mapped from the files as they are, but computing in float32, layer by layer."""
     if not any(folder.glob("model*.safetensors")):
         raise UsageError(f"{folder} has no safetensors weights. Load and save the model with transformers once.")
-    is_seq2seq = json.loads((folder / "config.json").read_bytes()).get("is_encoder_decoder")
-    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    kind = auto_class(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust), text_only)
     model = kind.from_pretrained(folder, dtype="auto", use_safetensors=True, trust_remote_code=trust).eval()
-    stored: dict[Any, torch.Tensor] = {}
+    stored: dict[Any, list[tuple[Any, torch.Tensor]]] = {}
 
-    def widen(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        for parameter in layer.parameters(recurse=False):
-            stored[parameter], parameter.data = parameter.data, parameter.data.float()
+    def widen(piece: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        stored[piece] = [(parameter, parameter.data) for parameter in piece.parameters()]
+        for parameter, data in stored[piece]:
+            parameter.data = data.float()
         return tuple(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs)
 
-    def narrow(layer: Any, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=False):
-            parameter.data = stored.pop(parameter)
+    def narrow(piece: Any, *_: Any) -> None:
+        for parameter, data in stored.pop(piece):
+            parameter.data = data
 
-    for layer in model.modules():
-        if list(layer.parameters(recurse=False)):
-            layer.register_forward_pre_hook(widen)
-            layer.register_forward_hook(narrow)
+    for piece in _pieces(model):
+        piece.register_forward_pre_hook(widen)
+        piece.register_forward_hook(narrow)
     return model
+
+
+def _pieces(module: Any) -> Iterator[Any]:
+    """Each block whole, since a mixer may read its children's weights without calling them; and what is outside."""
+    for child in module.children():
+        if isinstance(module, torch.nn.ModuleList) or list(child.parameters(recurse=False)):
+            yield child
+        else:
+            yield from _pieces(child)
 
 
 def _with_adapter(model: Any, folder: Path) -> Any:

@@ -1,14 +1,16 @@
 """The backends that run transformers' own model classes, with TRL's loss and the in-process sampler."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kit.backends import estimates, unsloth_loader
-from kit.backends.base import RESTART, Backend, is_patched_for_gpu, located
+from kit.backends.base import RESTART, Backend, is_patched_for_gpu
 from kit.core.budget import Budget, Precision, Setup
 from kit.core.shape import Shape
-from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
-from kit.support.errors import KitError, UsageError
+from kit.support.errors import KitError
+
+if TYPE_CHECKING:
+    from kit.backends.earlier import Earlier
 
 _COMPLETION_TOKENS = 512  # attention over one prefix tree is quadratic, so larger ones are slower
 
@@ -44,28 +46,12 @@ class Transformers(Backend):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.in_process(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
-        import peft
-        import torch
-        import transformers
+    def _network(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    ) -> tuple[Any, Any]:
+        from kit.backends import plain_loader
 
-        source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-        kind = transformers.AutoModelForSeq2SeqLM if chat.is_encoder_decoder else transformers.AutoModelForCausalLM
-        # Updates at GRPO's learning rates vanish in 16-bit weights, so a GPU computes in bfloat16 by autocast.
-        network = kind.from_pretrained(located(model.name), dtype=torch.float32, **source).to(device)
-        if model.lora:
-            torch.manual_seed(grpo.seed)
-            config = peft.LoraConfig(
-                task_type="SEQ_2_SEQ_LM",
-                r=model.lora.rank,
-                lora_alpha=model.lora.alpha or model.lora.rank,
-                target_modules=list(model.lora.targets or ()) or "all-linear",
-            )
-            try:
-                network = peft.get_peft_model(network, config)
-            except ValueError as error:
-                raise UsageError(f"model.lora.targets does not fit {model.name}: {error}") from None
-        return network, transformers.AutoTokenizer.from_pretrained(located(model.name), **source)
+        return plain_loader.load(model, grpo, device, earlier)
 
 
 class UnslothCpu(Transformers):
@@ -75,7 +61,11 @@ class UnslothCpu(Transformers):
         super().start()
         unsloth_loader.import_unsloth({"UNSLOTH_FORCE_CPU": "1"})
 
-    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
-        assert model.lora
-        # With no targets Unsloth takes the seven projections here, and also knows GPT-2's names.
-        return unsloth_loader.load(model, grpo, setup, model.lora.targets)
+    def _network(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    ) -> tuple[Any, Any]:
+        from kit.backends import plain_loader
+
+        if plain_loader.is_multimodal(model, earlier):  # Unsloth's CPU loader takes language models alone
+            return super()._network(model, grpo, setup, device, earlier)
+        return unsloth_loader.load(model, grpo, setup, earlier)

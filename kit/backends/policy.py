@@ -1,16 +1,20 @@
 """The model in training, with its tokenizer and copies of its trainable weights."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from kit.backends import cpu_linear, saved_files
 from kit.backends.distributed import TorchRanks
+from kit.backends.earlier import FROZEN_FILE
+from kit.backends.lora_layers import has_vision
 from kit.backends.memory import PeakMeter
 from kit.backends.tensors import core_of
 from kit.data.chat import ChatFormat
@@ -20,9 +24,12 @@ Weights = list[torch.Tensor]
 
 
 class Policy:
-    def __init__(self, network: Any, tokenizer: Any, chat: ChatFormat, ranks: TorchRanks) -> None:
-        self.network, self.tokenizer, self.ranks = network, tokenizer, ranks
-        self.chat = chat.with_backend(tokenizer.backend_tokenizer)
+    def __init__(self, network: Any, processing: Any, chat: ChatFormat, ranks: TorchRanks) -> None:
+        """`processing` is a multimodal model's processor, or else the tokenizer."""
+        self.network, self.ranks = network, ranks
+        self.processor = processing if isinstance(processing, transformers.ProcessorMixin) else None
+        self.tokenizer = processing if self.processor is None else processing.tokenizer
+        self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
         self.memory = PeakMeter(ranks.device)
         self.repository: str = network.config.name_or_path
         self.has_adapter = isinstance(network, peft.PeftModel)
@@ -79,6 +86,9 @@ class Policy:
             self.network.save_pretrained(folder, save_embedding_layers=False)
         else:
             self.network.save_pretrained(folder)
+            frozen = [name for name, parameter in self.network.named_parameters() if not parameter.requires_grad]
+            if frozen and has_vision(self.network.config):
+                (folder / FROZEN_FILE).write_text(json.dumps(frozen, indent=2) + "\n")
         base = core_of(self.network).generation_config.to_dict()
         stop_ids = dict.fromkeys([*self.chat.stop_ids, *self.stop_ids])  # the chat template's own stays first
         saved_files.finish(folder, saved_files.generation_config(base, stop_ids, self.chat.is_encoder_decoder))

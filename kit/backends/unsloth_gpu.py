@@ -14,12 +14,13 @@ from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
 from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
-from kit.recipe.fields import PROJECTIONS
+from kit.support import hub
 from kit.support.environment import STANDBY
 from kit.support.errors import KitError
 from kit.support.gpu import GPU
 
 if TYPE_CHECKING:
+    from kit.backends.earlier import Earlier
     from kit.backends.policy import Policy, Weights
 
 _MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
@@ -76,13 +77,14 @@ class UnslothGpu(Backend):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.with_generate(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
+    def _network(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    ) -> tuple[Any, Any]:
         from kit.backends import memory
 
-        assert model.lora
         memory.release()  # an earlier run's model may be waiting for the garbage collector
-        targets = model.lora.targets or PROJECTIONS
-        return unsloth_loader.load(model, grpo, setup, targets, **self.loader_options(model, setup))
+        has_vision = bool(hub.model_json(self.repository(model), "config.json", model.revision).get("vision_config"))
+        return unsloth_loader.load(model, grpo, setup, earlier, has_vision, **self.loader_options(model, setup))
 
 
 class UnslothVllm(UnslothGpu):
@@ -135,14 +137,14 @@ class UnslothVllm(UnslothGpu):
             )
         super().start()
 
-    def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat) -> "Policy":
+    def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, like: Path | None = None) -> "Policy":
         def key(name: str) -> str:
             return repr((located(name), model.bits, model.lora, grpo.context, grpo.seed))
 
         if not _resident:
-            policy = super().load(model, grpo, setup, chat)
+            policy = super().load(model, grpo, setup, chat, like)
             _resident[key(model.name)] = _resident[key(policy.repository)] = policy  # a run records the latter
-        if key(model.name) not in _resident:
+        if key(model.name) not in _resident or not _has_layers(_resident[key(model.name)], model, like):
             raise KitError(
                 f"This process already holds a vLLM engine for another model, LoRA, context or seed. {RESTART}"
             )
@@ -156,8 +158,10 @@ class UnslothVllm(UnslothGpu):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.with_vllm(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, device: Any) -> tuple[Any, Any]:
-        network, tokenizer = super()._network(model, grpo, setup, chat, device)
+    def _network(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    ) -> tuple[Any, Any]:
+        network, processing = super()._network(model, grpo, setup, device, earlier)
         # Unsloth only prints a line when it goes without either.
         if not hasattr(network, "vllm_engine"):
             raise KitError(
@@ -169,4 +173,14 @@ class UnslothVllm(UnslothGpu):
                 f"vLLM's context was cut to {context} tokens, and the recipe needs {grpo.context}. Close other "
                 "programs on the GPU, raise model.memory_share, or take a change from `kit plan`."
             )
-        return network, tokenizer
+        return network, processing
+
+
+def _has_layers(policy: "Policy", model: Model, like: Path | None) -> bool:
+    """One recipe can mean two sets of layers, since a run keeps those that it began with."""
+    from kit.backends.adapters import Layers, modules_adapted_in
+
+    assert model.lora
+    core = policy.network.get_base_model()
+    wanted = policy.ranks.broadcast(Layers.saved_in(like) if like and policy.ranks.rank == 0 else None)
+    return (wanted or Layers.chosen(core, model.lora.targets)).modules == modules_adapted_in(core)

@@ -1,13 +1,16 @@
 """Importing Unsloth, and calling its loader."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from kit.backends.base import located
+from kit.backends.base import is_patched_for_gpu, located
 from kit.core.budget import Setup
 from kit.recipe import GRPO, Model
 from kit.support.errors import KitError, one_line
+
+if TYPE_CHECKING:
+    from kit.backends.earlier import Earlier
 
 
 def import_unsloth(environment: Mapping[str, str]) -> None:
@@ -18,14 +21,20 @@ def import_unsloth(environment: Mapping[str, str]) -> None:
         raise KitError(f"Importing Unsloth failed ({one_line(error)}). Run: kit doctor") from error
 
 
-def load(model: Model, grpo: GRPO, setup: Setup, targets: Sequence[str] | None, **options: Any) -> tuple[Any, Any]:
-    """The network with its adapter, and its tokenizer. `options` are more arguments for `from_pretrained`."""
+def load(
+    model: Model, grpo: GRPO, setup: Setup, earlier: "Earlier | None", has_vision: bool = False, **options: Any
+) -> tuple[Any, Any]:
+    """The network with its adapter, and its processor or tokenizer. `options` go to `from_pretrained`."""
     import torch
-    from unsloth import FastLanguageModel
+    import unsloth
+
+    from kit.backends.adapters import modules_adapted_in
+    from kit.backends.earlier import layers_for
 
     assert model.lora
+    loader = unsloth.FastVisionModel if has_vision else unsloth.FastLanguageModel
     checkpointing = "unsloth" if setup.gradient_checkpointing else False
-    network, tokenizer = FastLanguageModel.from_pretrained(
+    core, processing = loader.from_pretrained(
         model_name=located(model.name),
         max_seq_length=grpo.context,
         dtype=getattr(torch, setup.precision),
@@ -35,16 +44,24 @@ def load(model: Model, grpo: GRPO, setup: Setup, targets: Sequence[str] | None, 
         use_gradient_checkpointing=checkpointing,
         **options,
     )
-    network = FastLanguageModel.get_peft_model(
-        network,
+    layers = layers_for(core, model.lora.targets, earlier)
+    network = loader.get_peft_model(
+        core,
         r=model.lora.rank,
         lora_alpha=model.lora.alpha or model.lora.rank,
         lora_dropout=0.0,  # dropout would make the ratio to the sampling policy noise
         use_gradient_checkpointing=checkpointing,
         random_state=grpo.seed,
-        **({"target_modules": list(targets)} if targets else {}),
+        **layers.arguments(core, on_unsloth_gpu=is_patched_for_gpu()),
+        **({"finetune_vision_layers": False} if has_vision else {}),
     )
-    # Unsloth only prints a line when it goes without.
+    layers.record_on(network)
+
+    # Unsloth only prints a line when it goes without either of these.
     if model.bits == 4 and not any(type(layer).__name__ == "Linear4bit" for layer in network.modules()):
         raise KitError(f"Unsloth did not load {model.name} in 4 bits. Run `kit doctor`, or set model.bits=16.")
-    return network, getattr(tokenizer, "tokenizer", tokenizer)
+    if others := layers.modules ^ modules_adapted_in(core):
+        raise KitError(
+            f"Unsloth did not adapt the layers that were chosen: it differs on {min(others)}. Set model.lora.targets."
+        )
+    return network, processing

@@ -34,7 +34,8 @@ class Lora(Part):
     alpha: Count | None = None
     """The update is scaled by alpha / rank. None: the same as the rank."""
     targets: tuple[str, ...] | None = None
-    """Names of the layers to adapt. None: all seven projections, or a model's own linear layers."""
+    """Names of the layers to adapt. None: the language model's attention, MLP and expert layers, as Unsloth
+    chooses them."""
 
 
 class Model(Part):

@@ -18,19 +18,29 @@ def spell(ids):  # as they read after other text: at the start of one, some toke
 
 
 def snippet(
-    info: dict[str, Any], format: str, chat: ChatFormat, framing: Framing, generation: dict[str, Any], quantise: bool
+    info: dict[str, Any],
+    format: str,
+    chat: ChatFormat,
+    framing: Framing,
+    generation: dict[str, Any],
+    quantise: bool,
+    is_multimodal: bool = False,
 ) -> str:
     """`generation` is the export's generation_config.json. With `quantise`, the base is loaded in 4 bits."""
     parts = [
-        _loading(info, format == "adapter", chat, quantise),
+        _loading(info, format == "adapter", chat, quantise, is_multimodal),
         _prompting(info, chat, framing),
         _decoding(info, chat, generation),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
-def _loading(info: dict[str, Any], is_adapter: bool, chat: ChatFormat, quantise: bool) -> Iterator[str]:
+def _loading(
+    info: dict[str, Any], is_adapter: bool, chat: ChatFormat, quantise: bool, is_multimodal: bool
+) -> Iterator[str]:
     kind = "Seq2SeqLM" if chat.is_encoder_decoder else "CausalLM"
+    if is_multimodal and not is_adapter:  # an adapter names its base's class itself
+        kind = "ImageTextToText"
     loader = f"AutoPeftModelFor{kind}" if is_adapter else f"AutoModelFor{kind}"
     trust = ", trust_remote_code=True" if info["recipe"]["model"]["trust_remote_code"] else ""
     precision = info["device"]["precision"]

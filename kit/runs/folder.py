@@ -130,6 +130,15 @@ class RunFolder:
             raise KitError(f"The checkpoint {self.checkpoints.path(step)} is damaged. Choose another.")
         return self.checkpoints.path(step)
 
+    def any_weights(self) -> Path | None:
+        """A whole folder of weights that the run has saved. They all hold the same layers."""
+        if self.has_final_weights:
+            return self.final_weights
+        for checkpoints in (self.checkpoints, Checkpoints(self.warm_start / "checkpoints")):
+            if (step := checkpoints.latest(lambda _: None)) is not None:
+                return checkpoints.path(step)
+        return self.warm_start / "weights" if (self.warm_start / "weights").exists() else None
+
     def is_empty(self) -> bool:
         """True also for what a kill leaves before run.json is in place."""
         return all(p == self._lock_file or p.suffix == files.PARTIAL for p in self.path.glob("*"))

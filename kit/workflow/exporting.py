@@ -91,10 +91,17 @@ def export(
         staged = partial / "merged" if format == "gguf" else partial
         staged.mkdir(parents=True)
         for place in {partial, staged}:
-            worker.call("tokenizer", base=base, out=str(place), template=chat.template, source=source)
+            is_multimodal = worker.call(
+                "tokenizer",
+                base=base,
+                weights=str(weights.resolve()),
+                out=str(place),
+                template=chat.template,
+                source=source,
+            )
         check = None
         if format == "adapter":
-            _copy_adapter(weights, staged, model.revision)
+            _copy_adapter(weights, staged, model.revision, is_multimodal)
         else:
             check = worker.call(
                 "merged",
@@ -122,7 +129,7 @@ def export(
         results = folder.evaluation() if checkpoint is None else None
         is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
         quantise = format == "adapter" and model.bits == 4 and not is_quantised
-        code = snippet(info, format, chat, framing, generation, quantise)
+        code = snippet(info, format, chat, framing, generation, quantise, is_multimodal)
         files.write_text(partial / "README.md", model_card(info, base, format, framing, code, results, check))
     if push:
         _upload(out, push, public)
@@ -146,10 +153,13 @@ def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str,
     return generation
 
 
-def _copy_adapter(weights: Path, out: Path, revision: str | None) -> None:
+def _copy_adapter(weights: Path, out: Path, revision: str | None, is_multimodal: bool) -> None:
     """PEFT loads the revision of the base that the adapter names, and otherwise the newest."""
     shutil.copyfile(weights / "adapter_model.safetensors", out / "adapter_model.safetensors")
     config = files.read_json(weights / "adapter_config.json")
+    if is_multimodal:  # or AutoPeftModel would load the language model alone, whose layers have other names
+        whole = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": whole}
     files.write_json(out / "adapter_config.json", config | {"revision": revision})
 
 

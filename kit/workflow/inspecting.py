@@ -53,7 +53,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
     findings = prepared.findings()
     with quietly(f"Loading {recipe.model.name}, and sampling {groups} groups..."):
         start_judges(recipe)
-        loaded, grpo = load_model(prepared.plan, prepared.chat), recipe.grpo
+        loaded, grpo = load_model(prepared.plan, prepared.chat, prepared.adapter), recipe.grpo
         if prepared.adapter:
             loaded.policy.load(prepared.adapter)
         rows = prepared.prompts.first(groups)

@@ -33,8 +33,9 @@ class LoadedModel:
         return self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)
 
 
-def load_model(plan: Plan, chat: ChatFormat) -> LoadedModel:
-    policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo, plan.budget.setup, chat)
+def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> LoadedModel:
+    """With `like`, a folder of weights that will be loaded, the model trains the layers that those did."""
+    policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo, plan.budget.setup, chat, like)
     return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
 
 
@@ -52,4 +53,4 @@ def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     if recipe.model.chat_template in (None, info["recipe"]["model"].get("chat_template")):
         settings = settings.replace({"model.chat_template": info["chat_template"]})
     chat = chat_format(settings, plan.backend.repository(plan.recipe.model))
-    return load_model(plan, dataclasses.replace(chat, now=run.template_time()))
+    return load_model(plan, dataclasses.replace(chat, now=run.template_time()), run.any_weights())

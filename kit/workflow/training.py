@@ -130,7 +130,7 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
                 view.say(_introduction(prepared, run))
                 view.phase(f"Loading {recipe.model.name}")
                 start_judges(recipe)
-                model = load_model(prepared.plan, prepared.chat)
+                model = load_model(prepared.plan, prepared.chat, run.any_weights() or prepared.adapter)
                 run.update(loaded_repository=model.policy.repository)
                 Pipeline(prepared, model, run, view, stopper).run(notes)
                 _close(run, recipe, "finished")

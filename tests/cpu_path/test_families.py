@@ -1,0 +1,163 @@
+"""Every family, against plain transformers."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import kit
+from kit.backends import export_worker
+from kit.backends.lora_layers import auto_class
+from kit.core.protocols import Decoding, Request
+from kit.runs.folder import RunFolder
+from kit.workflow.loaded import load_base_of
+from tests import families, formulas, tiny
+
+TWO_STEPS = formulas.SGD | {"grpo.steps": 2, "grpo.beta": 0.5, "grpo.prompts_per_step": 2, "grpo.learning_rate": 0.1}
+PROMPTS = [list(range(10, 40)), [7, 8, 9], list(range(90, 60, -2))]
+IDS = torch.tensor(PROMPTS[:1])
+
+
+@pytest.fixture(autouse=True)
+def exports_in_this_process(monkeypatch, no_charts):
+    """A worker would import torch again for each of them."""
+    here = SimpleNamespace(call=lambda name, **given: getattr(export_worker, name)(**given), close=lambda: None)
+    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: here)
+
+
+def train(model, changes=None, **options):
+    recipe = tiny.recipe(model).replace(TWO_STEPS | (changes or {}))
+    return kit.train(recipe, "run", check=False, **options), recipe
+
+
+def opened(folder):
+    kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def assert_exports_reload(run, base, trained):
+    expected = trained(input_ids=IDS).logits
+    change = (expected - base(input_ids=IDS).logits).norm()
+    adapter = peft.AutoPeftModelForCausalLM.from_pretrained(kit.export(run, "adapter"), dtype=torch.float32)
+    assert (adapter(input_ids=IDS).logits - expected).norm() < 1e-4 * change
+    assert (opened(kit.export(run, "merged", format="merged"))(input_ids=IDS).logits - expected).norm() < 0.25 * change
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, tmp_path):
+    run, recipe = train(families.build(tmp_path / "model", name))
+    model = load_base_of(RunFolder(run.path), recipe)
+    model.policy.save(Path("initial"))
+    assert formulas.replay(run, recipe, "initial")[0] < 2e-3
+
+    model.policy.load(run.path / "adapter")
+    plain, _ = formulas.start(recipe, run.path / "adapter")
+    requests = [Request(prompt, 12, copies=3) for prompt in PROMPTS]
+    for i, sample in enumerate(model.sampler.sample(requests, Decoding(12), 0)):
+        logits = plain(input_ids=torch.tensor([PROMPTS[i // 3] + sample.ids])).logits[0, -len(sample.ids) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(sample.ids)), sample.ids]
+        assert sample.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
+    for prompt, sample in zip(PROMPTS, model.sampler.sample(requests, Decoding(12, 0), 0)[::3], strict=True):
+        ids = torch.tensor([prompt])
+        greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
+        assert sample.ids == greedy[0, len(prompt) :].tolist()
+
+    assert_exports_reload(run, opened("model"), plain)
+    assert isinstance(model.policy.tokenizer, transformers.PreTrainedTokenizerBase)
+    assert (model.policy.processor is not None) == (name in families.WITH_VISION)
+    if model.policy.processor:
+        assert all(type(transformers.AutoProcessor.from_pretrained(out)) is type(model.policy.processor)
+                   for out in ("adapter", "merged"))  # fmt: skip
+        assert "AutoModelForImageTextToText.from_pretrained" in Path("merged/README.md").read_text()
+
+
+def test_shared_experts_beside_stacked_ones_keep_their_rank_through_an_export(tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 3}
+    run, recipe = train(tiny.decoder(tmp_path / "model", "qwen2_moe", shared_expert_intermediate_size=32, **sizes))
+    assert not json.loads((run.path / "adapter/adapter_config.json").read_text())["rank_pattern"]
+    assert_exports_reload(run, opened("model"), formulas.start(recipe, run.path / "adapter")[0])
+
+
+def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):
+    run, _ = train(families.build(tmp_path / "model", "idefics3"), {"model.lora": None, "grpo.weight_decay": 0.1})
+    kit.export(run, "merged", format="merged")
+    before, after = (load_file(folder / "model.safetensors") for folder in (Path("model"), run.path / "model"))
+    changed = {name for name, weight in before.items() if not torch.equal(weight.float(), after[name])}
+    assert changed == {name for name in before if name.startswith(("model.text_model.", "lm_head."))}
+    assert transformers.AutoProcessor.from_pretrained("merged").image_seq_len == 4
+
+
+def test_a_multimodal_model_in_4_bits_keeps_its_tower_unquantised(tmp_path):
+    run, recipe = train(families.build(tmp_path / "model", "qwen3_vl"), {"model.bits": 4})
+    network = load_base_of(RunFolder(run.path), recipe).policy.network
+    quantised = [name for name, layer in network.named_modules() if type(layer).__name__ == "Linear4bit"]
+    assert len(quantised) == 14 and all(".language_model." in name for name in quantised)
+    assert all(line["grad_norm"] > 0 for line in run.metrics)
+
+
+def as_first_released(model, grpo, setup, device, earlier):
+    """On a CPU: the class for language models, Unsloth's own names, and nothing frozen in full tuning."""
+    from unsloth import FastLanguageModel
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(model.name, dtype=torch.float32)
+    if model.lora:
+        targets = model.lora.targets and list(model.lora.targets)
+        network = FastLanguageModel.get_peft_model(network, model.lora.rank, targets, model.lora.alpha)
+    return network, transformers.AutoTokenizer.from_pretrained(model.name)
+
+
+@pytest.mark.parametrize(("name", "changes"), [
+    ("lfm2", {}),  # fewer layers than now
+    ("gemma3", {}),  # the tower's too
+    ("qwen3_5", {}),  # without the tower, so under other names
+    ("qwen3_moe", {}),  # its experts at twice the rank
+    ("gemma3", {"model.lora": None}),
+    ("qwen3_5", {"model.lora": None}),
+])  # fmt: skip
+def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, monkeypatch):
+    from kit.backends.plain import Transformers, UnslothCpu
+
+    model = families.build(tmp_path / "model", name)
+    changes = changes | {"grpo.optim": "adamw_torch", "grpo.learning_rate": 0.01, "data.held_out": 2}
+    if name == "qwen3_moe":
+        changes["model.lora.targets"] = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    with monkeypatch.context() as patch:
+        for backend in (Transformers, UnslothCpu):
+            patch.setattr(backend, "_network", staticmethod(as_first_released))
+        run, _ = train(model, changes | {"grpo.steps": 1})
+    began = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))
+    began = {key: weight.clone() for key, weight in began.items()}
+
+    run, _ = train(model, changes, resume=True)
+    ended = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))
+    assert {key: weight.shape for key, weight in began.items()} == {key: weight.shape for key, weight in ended.items()}
+    assert len(run.metrics) == 2 and any(not torch.equal(began[key], ended[key]) for key in began)
+    assert kit.evaluate(run).as_json()["n"] == 2
+    assert (kit.export(run, "merged", format="merged") / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("name", "targets", "adapted"), [
+    ("phi3", ["q_proj"], {"qkv_proj"}),
+    ("lfm2", ["in_proj", "w2"], {"in_proj", "w2"}),
+    ("gemma3", ["q_proj"], {"q_proj"}),
+])  # fmt: skip
+def test_targets_name_layers_of_the_language_model(name, targets, adapted, tmp_path):
+    run, _ = train(families.build(tmp_path / "model", name), {"model.lora.targets": targets, "grpo.steps": 1})
+    names = load_file(run.path / "adapter/adapter_model.safetensors")
+    assert {key.split(".")[-3] for key in names} == adapted and not any("vision" in key for key in names)
+
+
+@pytest.mark.parametrize(("targets", "message"), [
+    (["q_proj", "o_porj"], "has 'o_porj'.*Did you mean 'o_proj'"),
+    (["q_proj", "fc1"], "has 'fc1'"),  # only the tower has one
+    (["lm_head"], "only embeddings"),
+])  # fmt: skip
+def test_a_target_that_matches_nothing_is_an_error(targets, message, tmp_path):
+    with pytest.raises(kit.KitError, match=message):
+        train(families.build(tmp_path / "model", "idefics3"), {"model.lora.targets": targets})

@@ -1,0 +1,181 @@
+"""A tiny model of each family, with every kind of layer that the real ones have. Only the builders import torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tests import tiny
+
+# Far shorter than a prompt, so that a mistake about the window shows.
+SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+QWEN_MARKERS = {
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+}
+GEMMA_MARKERS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+ROPE_3D = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+
+
+class Family(NamedTuple):
+    title: str
+    model_type: str
+    settings: dict
+    """Of the language model, beside `tiny.CONFIG`."""
+    vision: object = None
+    """A function that makes the whole model's settings and its processor."""
+    experts: int = 1
+
+
+def build(folder, name):
+    """Save the family's tiny model in the folder, with its tokenizer or its processor."""
+    family = FAMILIES[name]
+    if not family.vision:
+        return tiny.decoder(folder, family.model_type, **family.settings)
+
+    import torch
+    import transformers
+
+    settings, processor = family.vision(folder)
+    text = tiny.CONFIG | family.settings | {"vocab_size": len(processor.tokenizer)}
+    config = transformers.AutoConfig.for_model(family.model_type, text_config=text, initializer_range=0.1, **settings)
+    torch.manual_seed(0)
+    network = transformers.AutoModelForImageTextToText.from_config(config)
+    for key, weight in network.named_parameters():
+        if key.endswith("mm_input_projection_weight"):  # Gemma 3's starts at 0, which would hide every picture
+            torch.nn.init.normal_(weight, std=0.1)
+    network.generation_config.eos_token_id = [2, *range(230, 261)]
+    network.to(torch.bfloat16).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def _tokenizer(folder, image, markers, more=()):
+    """Its template takes text or content parts, and writes `image` for a picture."""
+    import transformers
+
+    template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' }}"
+        "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for part in m['content'] %}"
+        "{{ '" + image + "' if part['type'] == 'image' else part['text'] }}{% endfor %}{% endif %}"
+        "{{ '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tiny.tokenizer(folder, template), extra_special_tokens=markers
+    )
+    tokenizer.add_tokens(list(more), special_tokens=True)
+    Path(folder, "tokenizer_config.json").unlink()
+    return tokenizer
+
+
+def _idefics3(folder):
+    """A picture is 4 tokens, unsplit."""
+    import transformers
+
+    tokenizer = _tokenizer(folder, "<image>", {}, ["<global-img>"])
+    size = {"longest_edge": 32}
+    images = transformers.Idefics3ImageProcessor(size=size, max_image_size=size, do_image_splitting=False)
+    processor = transformers.Idefics3Processor(images, tokenizer, 4, tokenizer.chat_template)
+    settings = {"vision_config": TOWER | {"image_size": 32, "patch_size": 8}, "scale_factor": 2, "pad_token_id": 2}
+    return settings | {"image_token_id": processor.image_token_id}, processor
+
+
+def _qwen(folder):
+    """A picture is 1 to 16 tokens, by its size."""
+    import transformers
+
+    tokenizer = _tokenizer(folder, "<|vision_start|><|image_pad|><|vision_end|>", QWEN_MARKERS)
+    sizes = {"patch_size": 8, "size": {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}}
+    images, videos = transformers.Qwen2VLImageProcessor(**sizes), transformers.Qwen3VLVideoProcessor(**sizes)
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 8}
+    tower |= {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in QWEN_MARKERS.items()}
+    return {"vision_config": tower} | ids, transformers.Qwen3VLProcessor(
+        images, tokenizer, videos, tokenizer.chat_template
+    )
+
+
+def _gemma3(folder):
+    """A picture is 4 tokens, which attend to each other both ways."""
+    import transformers
+
+    tokenizer = _tokenizer(folder, "<start_of_image>", GEMMA_MARKERS)
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    tower = TOWER | {"image_size": 32, "patch_size": 8, "vision_use_head": False}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in GEMMA_MARKERS.items()}
+    processor = transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template, 4)
+    return {"vision_config": tower, "mm_tokens_per_image": 4} | ids, processor
+
+
+def _gemma4(folder):
+    """A picture is up to 70 tokens. The model has no audio tower."""
+    import transformers
+
+    markers = {name: f"<|{name}|>" for name in (*GEMMA_MARKERS, "audio_token", "boa_token", "eoa_token")}
+    tokenizer = _tokenizer(folder, markers["image_token"], markers)
+    sizes = {"patch_size": 4, "max_soft_tokens": 70}
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(**sizes),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(**sizes),
+        tokenizer.chat_template,
+        70,
+    )
+    tower = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 256}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()}
+    return {"vision_config": tower, "video_token_id": processor.video_token_id} | ids, processor
+
+
+_QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": ROPE_3D | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "sliding_window": 8,
+    "layer_types": SLIDING["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 272,
+    "final_logit_softcapping": 30.0,
+}
+_GPT_OSS = SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
+_LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+_GRANITE = {
+    "layer_types": ["mamba", "attention"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "logits_scaling": 2.0,
+    "embedding_multiplier": 3.0,
+}
+
+FAMILIES = {
+    "llama": Family("Llama", "llama", {}),
+    "qwen2": Family("Qwen2, Qwen2.5", "qwen2", {}),
+    "qwen3": Family("Qwen3", "qwen3", {}),
+    "qwen3_moe": Family("Qwen3 MoE", "qwen3_moe", _QWEN3_MOE, experts=4),
+    "qwen3_5": Family("Qwen3.5", "qwen3_5", _QWEN3_5, _qwen),
+    "mistral": Family("Mistral", "mistral", {"sliding_window": 8}),
+    "phi3": Family("Phi-3, Phi-4-mini", "phi3", {}),
+    "gemma3_text": Family("Gemma 3 (270M, 1B)", "gemma3_text", SLIDING),
+    "gemma3": Family("Gemma 3 (4B and up)", "gemma3", SLIDING, _gemma3),
+    "gemma4": Family("Gemma 4", "gemma4", _GEMMA4, _gemma4),
+    "gpt_oss": Family("gpt-oss", "gpt_oss", _GPT_OSS, experts=4),
+    "lfm2": Family("LFM2", "lfm2", _LFM2),
+    "granite": Family("Granite 4 hybrid", "granitemoehybrid", _GRANITE),
+    "idefics3": Family("SmolVLM, Idefics3", "idefics3", {"model_type": "llama"}, _idefics3),
+    "qwen3_vl": Family("Qwen3-VL", "qwen3_vl", {"rope_parameters": ROPE_3D}, _qwen),
+}
+WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
