@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tests import tiny
 
+PROMPTS = [list(range(10, 40)), [7, 8, 9], list(range(90, 60, -2))]
 # Far shorter than a prompt, so that a mistake about the window shows.
 SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 QWEN_MARKERS = {
@@ -26,6 +27,14 @@ class Family(NamedTuple):
     vision: object = None
     """A function that makes the whole model's settings and its processor."""
     experts: int = 1
+
+
+def recipe(model):
+    """Two steps of SGD with a KL term, which tests/formulas.py can replay."""
+    changes = {"grpo.optim": "sgd", "grpo.lr_scheduler_type": "constant", "grpo.max_grad_norm": 0, "data.held_out": 0}
+    changes |= {"grpo.steps": 2, "grpo.beta": 0.5, "grpo.learning_rate": 0.1, "grpo.max_new_tokens": 6}
+    rows = [row | {"tied": False} for row in tiny.ROWS]
+    return tiny.recipe(model).replace(changes | {"data.source": rows, "grpo.prompts_per_step": 2, "grpo.group_size": 2})
 
 
 def build(folder, name):

@@ -140,6 +140,17 @@ def greedy(recipe, adapter, messages):
     return ids[0, inputs["input_ids"].shape[1] :].tolist()
 
 
+@torch.no_grad()
+def of_ids(recipe, adapter, prompts, replies):
+    """The log-probabilities of the replies' tokens, one after another."""
+    model, _ = start(recipe, adapter)
+    found = []
+    for prompt, ids in zip(prompts, replies, strict=True):
+        logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -len(ids) - 1 : -1]
+        found += logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+    return found
+
+
 def distance(file, model, first):
     def named(m):
         return peft.get_peft_model_state_dict(m) if isinstance(m, peft.PeftModel) else m.state_dict()

@@ -17,9 +17,8 @@ from kit.core.protocols import Decoding, Request
 from kit.runs.folder import RunFolder
 from kit.workflow.loaded import load_base_of
 from tests import families, formulas, tiny
+from tests.families import PROMPTS
 
-TWO_STEPS = formulas.SGD | {"grpo.steps": 2, "grpo.beta": 0.5, "grpo.prompts_per_step": 2, "grpo.learning_rate": 0.1}
-PROMPTS = [list(range(10, 40)), [7, 8, 9], list(range(90, 60, -2))]
 IDS = torch.tensor(PROMPTS[:1])
 
 
@@ -31,7 +30,7 @@ def exports_in_this_process(monkeypatch, no_charts):
 
 
 def train(model, changes=None, **options):
-    recipe = tiny.recipe(model).replace(TWO_STEPS | (changes or {}))
+    recipe = families.recipe(model).replace(changes or {})
     return kit.train(recipe, "run", check=False, **options), recipe
 
 
@@ -59,10 +58,10 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
     model.policy.load(run.path / "adapter")
     plain, _ = formulas.start(recipe, run.path / "adapter")
     requests = [Request(prompt, 12, copies=3) for prompt in PROMPTS]
-    for i, sample in enumerate(model.sampler.sample(requests, Decoding(12), 0)):
-        logits = plain(input_ids=torch.tensor([PROMPTS[i // 3] + sample.ids])).logits[0, -len(sample.ids) - 1 : -1]
-        expected = logits.log_softmax(-1)[range(len(sample.ids)), sample.ids]
-        assert sample.log_probs == pytest.approx(expected.tolist(), abs=2e-4)
+    samples = model.sampler.sample(requests, Decoding(12), 0)
+    prompts = [prompt for prompt in PROMPTS for _ in range(3)]
+    expected = formulas.of_ids(recipe, run.path / "adapter", prompts, [sample.ids for sample in samples])
+    assert [value for sample in samples for value in sample.log_probs] == pytest.approx(expected, abs=2e-4)
     for prompt, sample in zip(PROMPTS, model.sampler.sample(requests, Decoding(12, 0), 0)[::3], strict=True):
         ids = torch.tensor([prompt])
         greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
@@ -96,7 +95,7 @@ def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):
 def test_a_multimodal_model_in_4_bits_keeps_its_tower_unquantised(tmp_path):
     run, recipe = train(families.build(tmp_path / "model", "qwen3_vl"), {"model.bits": 4})
     network = load_base_of(RunFolder(run.path), recipe).policy.network
-    quantised = [name for name, layer in network.named_modules() if type(layer).__name__ == "Linear4bit"]
+    quantised = [name for name, layer in network.named_modules() if hasattr(layer, "quant_state")]
     assert len(quantised) == 14 and all(".language_model." in name for name in quantised)
     assert all(line["grad_norm"] > 0 for line in run.metrics)
 
