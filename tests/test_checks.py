@@ -194,7 +194,9 @@ def test_a_column_looked_up_in_kwargs_is_reported(findings):
         findings([lambda completions, **kwargs: kwargs["solution"]])
 
 
-@pytest.mark.parametrize("name", [*tiny.HUB_RECIPES, "demo", "demo-aha", "demo-extract", "qwen-countdown", "qwen-sql"])
+@pytest.mark.parametrize(
+    "name", [*tiny.HUB_RECIPES, "demo", "demo-aha", "demo-extract", "qwen-countdown", "qwen-sql", "gpt-oss-2048"]
+)
 def test_every_shipped_recipe_passes(cli, name):
     source = ["--set", f"data.source={tiny.data_file(tiny.rows_for(name))}"] if name in tiny.HUB_RECIPES else []
     result = cli("check", name, "--no-model", "--json", *source)

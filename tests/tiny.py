@@ -190,6 +190,7 @@ HUB_RECIPES = [
     "phi4-aha",
     "qwen-gsm8k",
     "llama-gsm8k",
+    "gemma-gsm8k",
     "qwen-numina",
     "qwen-qa-judge",
     "t5-summary",

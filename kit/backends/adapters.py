@@ -10,8 +10,8 @@ from typing import Any
 import safetensors
 from peft.tuners.lora import LoraLayer, ParamWrapper
 
-from kit.backends.lora_layers import EMBEDDINGS, adapted_layers, bare_modules
-from kit.recipe.fields import PROJECTIONS
+from kit.backends.lora_layers import adapted_layers, bare_modules
+from kit.recipe.fields import EMBEDDINGS, PROJECTIONS
 
 _FACTOR = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)*\.lora_(?:embedding_)?A(?:\.weight)?")
 

@@ -11,14 +11,13 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from kit.recipe.fields import PROJECTIONS
+from kit.recipe.fields import EMBEDDINGS, PROJECTIONS
 from kit.support.errors import UsageError, did_you_mean
 
 # Unsloth's rule: every linear layer inside one of these blocks. A test compares the two.
 _BLOCKS = re.compile("attn|attention|mixer|mlp|feed_forward|ffn|dense")
 # Their fused kernels read out_proj's weight directly, so an adapter there would never run.
 _MAMBAS = frozenset({"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h", "nemotron_h_puzzle"})
-EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
 # A matrix that stands for several of the seven projections, as Phi-3's and experts' do.
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
 

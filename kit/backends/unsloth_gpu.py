@@ -14,6 +14,7 @@ from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
 from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
+from kit.recipe.fields import EMBEDDINGS
 from kit.support import hub
 from kit.support.environment import STANDBY
 from kit.support.errors import KitError
@@ -27,6 +28,10 @@ _MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM's own list, which a plan needs where vLLM is not installed. A test compares the two.
 NO_FLOAT16_IN_VLLM = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})
+# Unsloth builds the model that it trains out of vLLM's, and has no rule for these families' state-space layers.
+_NOT_REBUILT_FROM_VLLM = frozenset(
+    {"bamba", "falcon_h1", "falcon_mamba", "granitemoehybrid", "jamba", "mamba", "mamba2", "zamba", "zamba2"}
+)
 
 # vLLM cannot hand its memory back, so a process keeps its one engine and lends it to each run in turn.
 _resident: dict[str, "Policy"] = {}
@@ -42,6 +47,19 @@ class UnslothGpu(Backend):
     def precision(self) -> Precision:
         return "bfloat16" if self.gpu.has_bfloat16 else "float16"
 
+    def refusal(self, model: Model, shape: Shape) -> str | None:
+        repository = self.repository(model)
+        if model.bits != 4 or shape.is_prequantised or "bnb-4bit" in repository.lower():
+            return None
+        if repository.lower().endswith("-bf16") and not Path(repository).is_dir():
+            return "Unsloth never quantises a repository whose name ends in -bf16. Set model.bits=16, or name another"
+        if "gpt_oss" in shape.model_types and not self.gpu.has_bfloat16:
+            return (
+                f"its fused experts would overflow in 4 bits on the {self.gpu.name}, which has no bfloat16. "
+                "Name a repository that Unsloth has quantised, such as unsloth/gpt-oss-20b-unsloth-bnb-4bit"
+            )
+        return None
+
     def repository(self, model: Model) -> str:
         """Unsloth's mirror may have a corrected template, and needs no token where the original is gated."""
         return model.name if model.revision else unsloth_tables.mirror(model.name, model.bits)
@@ -51,7 +69,8 @@ class UnslothGpu(Backend):
 
     def loader_options(self, model: Model, setup: Setup) -> dict[str, Any]:
         """A revision is one of the named repository, so no mirror may take its place."""
-        return {"fast_inference": False, "use_exact_model_name": bool(model.revision)}
+        options = {"fast_inference": False, "use_exact_model_name": bool(model.revision)}
+        return options | ({"offload_embedding": True} if setup.offload_embedding else {})
 
     def start(self) -> None:
         was_imported = "unsloth" in sys.modules
@@ -92,7 +111,8 @@ class UnslothVllm(UnslothGpu):
 
     sampler_name: ClassVar[str] = "vllm"
 
-    def refusal(self, model: Model, shape: Shape) -> str | None:
+    def why_not(self, model: Model, shape: Shape) -> str | None:
+        """Why the model must go without vLLM, as a clause; None if it need not."""
         assert model.lora
         types, name = set(shape.model_types), next(iter(shape.model_types), model.name)
         if model.revision:
@@ -101,10 +121,15 @@ class UnslothVllm(UnslothGpu):
             return "Unsloth does not run a model's own code (model.trust_remote_code) under vLLM"
         if model.lora.rank > _VLLM_RANKS[-1]:
             return f"vLLM takes LoRA ranks up to {_VLLM_RANKS[-1]}"
-        if types & unsloth_tables.without_vllm() or (shape.has_vision and not types & unsloth_tables.vision_in_vllm()):
+        if set(model.lora.targets or ()) & set(EMBEDDINGS):
+            return "vLLM cannot follow an embedding that is trained"
+        lacks_tower = shape.has_vision and not types & unsloth_tables.vision_in_vllm()
+        if lacks_tower or types & (unsloth_tables.without_vllm() | _NOT_REBUILT_FROM_VLLM):
             return f"Unsloth does not run {name} models under vLLM"
         if shape.experts > 1 and (model.bits == 4 or "bnb-4bit" in self.repository(model).lower()):
             return "vLLM does not serve LoRA on a mixture of experts in 4 bits"
+        if shape.experts > 1 and "nemotron_h" in types:
+            return "vLLM does not serve LoRA on Nemotron-H's experts"
         if not self.gpu.has_bfloat16 and (types & NO_FLOAT16_IN_VLLM or unsloth_tables.needs_bfloat16(types)):
             return f"vLLM cannot run {name} models in float16, and the {self.gpu.name} has no bfloat16"
         missing = [module for module in ("vllm", "vllm_bnb_plugin") if importlib.util.find_spec(module) is None]

@@ -58,10 +58,17 @@ def load(
     layers.record_on(network)
 
     # Unsloth only prints a line when it goes without either of these.
-    if model.bits == 4 and not any(type(layer).__name__ == "Linear4bit" for layer in network.modules()):
+    if model.bits == 4 and not _is_quantised(core):
         raise KitError(f"Unsloth did not load {model.name} in 4 bits. Run `kit doctor`, or set model.bits=16.")
     if others := layers.modules ^ modules_adapted_in(core):
         raise KitError(
             f"Unsloth did not adapt the layers that were chosen: it differs on {min(others)}. Set model.lora.targets."
         )
     return network, processing
+
+
+def _is_quantised(core: Any) -> bool:
+    """By bitsandbytes; or in a format of the repository's own, such as FP8, which Unsloth leaves as it is."""
+    stored = core.config.to_dict().get("quantization_config") or {}
+    has_own_format = stored.get("quant_method", "bitsandbytes") != "bitsandbytes"
+    return has_own_format or any(type(layer).__name__ == "Linear4bit" for layer in core.modules())

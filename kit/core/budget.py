@@ -23,6 +23,8 @@ class Setup:
     gradient_checkpointing: bool = True
     memory_share: float | None = None
     """For a sampler that takes its memory beforehand, as vLLM does."""
+    offload_embedding: bool = False
+    """Whether the input embedding stays in RAM."""
 
 
 @dataclass(frozen=True)

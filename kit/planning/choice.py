@@ -32,13 +32,13 @@ def choose_backend(model: Model, shape: Shape, gpu: GPU | None) -> Choice:
         backend, why_not_vllm = UnslothCpu(None), "vLLM needs a GPU"
     elif model.sampler == "transformers":
         backend, why_not_vllm = UnslothGpu(gpu), ""
-    elif refusal := UnslothVllm(gpu).refusal(model, shape):
+    elif refusal := UnslothVllm(gpu).why_not(model, shape):
         backend, why_not_vllm = UnslothGpu(gpu), refusal
     else:
-        return Choice(UnslothVllm(gpu))
+        backend, why_not_vllm = UnslothVllm(gpu), ""
 
-    if model.sampler == "vllm":
+    if model.sampler == "vllm" and why_not_vllm:
         raise UsageError(f"model.sampler is vllm, but {why_not_vllm}. Set model.sampler=auto.")
     if refusal := backend.refusal(model, shape):
         raise UsageError(f"{model.name} cannot be trained as it is: {refusal}.")
-    return Choice(backend, why_not_vllm if gpu and model.sampler == "auto" else None)
+    return Choice(backend, why_not_vllm if why_not_vllm and gpu and model.sampler == "auto" else None)

@@ -24,6 +24,7 @@ Location = Annotated[
     Field(min_length=1),
 ]
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
 
 
 class Lora(Part):

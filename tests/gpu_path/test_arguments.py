@@ -66,7 +66,8 @@ def test_a_shipped_recipe_reaches_trl_and_vllm_unchanged(name, gpu, plug_in):
 
     recipe = kit.load_recipe(name)
     plan = make_plan(recipe, gpu)
-    assert plan.fits and plan.sampler == "vllm"
+    goes_without = name == "gpt-oss-2048" or (name, gpu.name) == ("gemma-gsm8k", "T4")
+    assert plan.fits and plan.sampler == ("transformers" if goes_without else "vllm")
     setup = plan.budget.setup
 
     wanted = config_arguments(recipe.grpo, setup, "out", on_gpu=True)
@@ -74,6 +75,8 @@ def test_a_shipped_recipe_reaches_trl_and_vllm_unchanged(name, gpu, plug_in):
     assert (wanted["fp16"], wanted["bf16"]) == (gpu.name == "T4", gpu.name != "T4")
     config = trl.GRPOConfig(**wanted)
     assert {key: getattr(config, key) for key in wanted} == wanted | {"report_to": []}
+    if goes_without:
+        return
 
     loaded, options = plan.backend.repository(recipe.model), plan.backend.loader_options(recipe.model, setup)
     del options["fast_inference"]
