@@ -1,7 +1,7 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills lint docs lock gpu-check bench bench-learning
+TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families lint docs lock gpu-check bench bench-learning
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := .venv/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 help:
 	@echo "Train:   $(RECIPES)"
-	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills lint bench bench-learning"
+	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills test-families lint bench bench-learning"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -44,6 +44,10 @@ test-t4 test-4090: test-%: .venv/dev.ready
 
 test-kills: .venv/dev.ready
 	$(BIN)/pytest -m slow tests/cpu_path/test_kills.py $(ARGS)
+
+test-families: .venv/dev.ready
+	$(PYTEST) --gpu t4 -m '' tests/gpu_path/test_families.py $(ARGS)
+	$(PYTEST) --gpu 4090 -m '' tests/gpu_path/test_families.py $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

@@ -1,10 +1,14 @@
 """Write the parts of the docs that come from the code: `make docs`. A test fails when they are stale."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import kit
+from kit.planning.choice import choose_backend
+from kit.support.gpu import GPUS
 from kit.support.listing import SHIPPED
+from tests.families import FAMILIES, REHEARSED
 
 DOCS = Path(__file__).parent
 PARTS = [kit.Recipe, kit.Model, kit.Lora, kit.Data, kit.GRPO, kit.Eval, kit.WarmStart]
@@ -33,12 +37,33 @@ def plans() -> str:
     return "\n".join(rows)
 
 
+def families() -> str:
+    rows = ["| family | sampler on a T4 | on newer GPUs | rehearsed on a pretend |", "|---|---|---|---|"]
+    any_shape, names = kit.plan("demo", gpu="t4").shape, {"vllm": "vLLM", "transformers": "Unsloth's"}
+    for name, family in FAMILIES.items():
+        shape = replace(
+            any_shape, model_types=(family.model_type,), experts=family.experts, has_vision=bool(family.vision)
+        )
+        cells = []
+        for gpu in ("t4", "4090"):
+            choices = (
+                choose_backend(kit.Model("a/b-bnb-4bit"), shape, GPUS[gpu]),
+                choose_backend(kit.Model("a/b", bits=16), shape, GPUS[gpu]),
+            )
+            in_4, in_16 = (names[choice.backend.sampler_name] for choice in choices)
+            cells.append(in_16 if in_4 == in_16 else f"{in_16} in 16 bits, {in_4} in 4")
+        cases = [f"{case.gpu.upper()} ({names[case.sampler]})" for case in REHEARSED if case.family == name]
+        rows.append(f"| {family.title} | {' | '.join(cells)} | {', '.join(cases) or 'none: the CPU only'} |")
+    return "\n".join(rows)
+
+
 def pages() -> dict[Path, str]:
     def filled(path: Path, text: str) -> str:
         block = f"<!-- generated -->\n{text}\n<!-- end -->"
         return re.sub(r"(?s)<!-- generated -->.*<!-- end -->", lambda _: block, path.read_text(encoding="utf-8"))
 
-    return {path: filled(path, text) for path, text in [(DOCS / "fields.md", fields()), (DOCS / "recipes.md", plans())]}
+    texts = {"fields.md": fields(), "recipes.md": plans(), "new-model.md": families()}
+    return {DOCS / name: filled(DOCS / name, text) for name, text in texts.items()}
 
 
 if __name__ == "__main__":

@@ -29,6 +29,12 @@ class Family(NamedTuple):
     experts: int = 1
 
 
+class Case(NamedTuple):
+    family: str
+    gpu: str
+    sampler: str
+
+
 def recipe(model):
     """Two steps of SGD with a KL term, which tests/formulas.py can replay."""
     changes = {"grpo.optim": "sgd", "grpo.lr_scheduler_type": "constant", "grpo.max_grad_norm": 0, "data.held_out": 0}
@@ -58,6 +64,44 @@ def build(folder, name):
     network.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
+
+
+class Exporter(NamedTuple):
+    """In place of a new export worker, which would import torch again for each export."""
+
+    worker: object = None
+    """One that has this module; without it, exports are written in this process."""
+
+    def call(self, name, **arguments):
+        return self.worker.call("export", name, arguments) if self.worker else export(name, arguments)
+
+    def close(self):
+        pass
+
+
+def export(name, arguments):
+    from kit.backends import export_worker
+
+    return getattr(export_worker, name)(**arguments)
+
+
+def export_errors(base, trained, adapter, merged):
+    """How far the two exports' logits are from those of the run's own adapter, as shares of what it changed."""
+    import peft
+    import torch
+    import transformers
+
+    def opened(folder):
+        has_vision = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+        kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+        return kind.from_pretrained(folder, dtype=torch.float32)
+
+    def logits(model):
+        return model(input_ids=torch.tensor(PROMPTS[:1])).logits.detach()
+
+    expected = logits(peft.PeftModel.from_pretrained(opened(base), trained))
+    exported = (peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32), opened(merged))
+    return [float((logits(model) - expected).norm() / (logits(opened(base)) - expected).norm()) for model in exported]
 
 
 def _tokenizer(folder, image, markers, more=()):
@@ -188,3 +232,6 @@ FAMILIES = {
     "qwen3_vl": Family("Qwen3-VL", "qwen3_vl", {"rope_parameters": ROPE_3D}, _qwen),
 }
 WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
+
+# What runs in the rehearsal, and whether `make test` runs it. `make test-families` runs them all.
+REHEARSED = {}

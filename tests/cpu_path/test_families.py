@@ -2,31 +2,23 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
-import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import kit
-from kit.backends import export_worker
-from kit.backends.lora_layers import auto_class
 from kit.core.protocols import Decoding, Request
 from kit.runs.folder import RunFolder
 from kit.workflow.loaded import load_base_of
 from tests import families, formulas, tiny
 from tests.families import PROMPTS
 
-IDS = torch.tensor(PROMPTS[:1])
-
 
 @pytest.fixture(autouse=True)
 def exports_in_this_process(monkeypatch, no_charts):
-    """A worker would import torch again for each of them."""
-    here = SimpleNamespace(call=lambda name, **given: getattr(export_worker, name)(**given), close=lambda: None)
-    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: here)
+    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter())
 
 
 def train(model, changes=None, **options):
@@ -34,18 +26,10 @@ def train(model, changes=None, **options):
     return kit.train(recipe, "run", check=False, **options), recipe
 
 
-def opened(folder):
-    kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
-    return kind.from_pretrained(folder, dtype=torch.float32)
-
-
-@torch.no_grad()
-def assert_exports_reload(run, base, trained):
-    expected = trained(input_ids=IDS).logits
-    change = (expected - base(input_ids=IDS).logits).norm()
-    adapter = peft.AutoPeftModelForCausalLM.from_pretrained(kit.export(run, "adapter"), dtype=torch.float32)
-    assert (adapter(input_ids=IDS).logits - expected).norm() < 1e-4 * change
-    assert (opened(kit.export(run, "merged", format="merged"))(input_ids=IDS).logits - expected).norm() < 0.25 * change
+def assert_exports_reload(run):
+    exports = [kit.export(run, format, format=format) for format in ("adapter", "merged")]
+    of_adapter, of_merged = families.export_errors("model", run.path / "adapter", *exports)
+    assert of_adapter < 1e-4 and of_merged < 0.25
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -67,7 +51,7 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
         greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
         assert sample.ids == greedy[0, len(prompt) :].tolist()
 
-    assert_exports_reload(run, opened("model"), plain)
+    assert_exports_reload(run)
     assert isinstance(model.policy.tokenizer, transformers.PreTrainedTokenizerBase)
     assert (model.policy.processor is not None) == (name in families.WITH_VISION)
     if model.policy.processor:
@@ -78,9 +62,9 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
 
 def test_shared_experts_beside_stacked_ones_keep_their_rank_through_an_export(tmp_path):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 3}
-    run, recipe = train(tiny.decoder(tmp_path / "model", "qwen2_moe", shared_expert_intermediate_size=32, **sizes))
+    run, _ = train(tiny.decoder(tmp_path / "model", "qwen2_moe", shared_expert_intermediate_size=32, **sizes))
     assert not json.loads((run.path / "adapter/adapter_config.json").read_text())["rank_pattern"]
-    assert_exports_reload(run, opened("model"), formulas.start(recipe, run.path / "adapter")[0])
+    assert_exports_reload(run)
 
 
 def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):

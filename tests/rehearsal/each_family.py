@@ -3,6 +3,7 @@
 Unsloth rewrites a family's classes for good, so each gets a process: a fork of this one, which has done the imports.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -55,6 +56,7 @@ def record(folder):
 if __name__ == "__main__":
     rehearsal.install(sys.argv[1])
     UnslothVllm(find_gpu()).start()
+    gc.freeze()  # or each of Unsloth's many collections walks every imported library
     for name in sys.argv[2:]:
         process = multiprocessing.get_context("fork").Process(target=record, args=[Path(name).resolve()])
         process.start()

@@ -1,0 +1,77 @@
+"""Every family on Unsloth's loader, kernels and loss, against plain transformers."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kit
+from kit.support.worker import Worker
+from tests import families
+
+CASES = [
+    pytest.param(case, id="-".join(case), marks=[pytest.mark.only_on(case.gpu), *([] if quick else [pytest.mark.slow])])
+    for case, quick in families.REHEARSED.items()
+]
+
+
+@pytest.fixture(scope="module")
+def builder():
+    with contextlib.closing(Worker("tests.families")) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def rehearsed(request, builder, tmp_path_factory):
+    """The folders of the cases that were selected, which are all trained at once."""
+    selected = [item.callspec.params["case"] for item in request.session.items if "rehearsed" in item.fixturenames]
+    folders = {case: tmp_path_factory.mktemp(case.family) for case in selected}
+    for case, folder in folders.items():
+        builder.call("build", folder / "model", case.family)
+        (folder / "changes.json").write_text(json.dumps({"model.sampler": case.sampler}))
+    command = [sys.executable, "-m", "tests.rehearsal.each_family", selected[0].gpu, *folders.values()]
+    subprocess.run(command, check=True, cwd=tmp_path_factory.mktemp("rehearsal"))
+    return folders
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_family_trains_samples_and_exports_as_plain_transformers_would(case, rehearsed, plain, builder, monkeypatch):
+    folder = rehearsed[case]
+    result, recipe = json.loads((folder / "result.json").read_text()), families.recipe(str(folder / "model"))
+    assert "error" not in result, result["error"]
+    assert (result["sampler"], result["has_processor"]) == (case.sampler, case.family in families.WITH_VISION)
+    assert plain.call("replay", folder / "run", recipe, folder / "initial")[0] < 0.1
+
+    def error_against(adapter):
+        expected = plain.call("of_ids", recipe, folder / adapter, families.PROMPTS, result["ids"])
+        return sum(abs(a - b) for a, b in zip(expected, result["log_probs"], strict=True))
+
+    assert error_against("perturbed") < 0.1 * error_against("initial")
+
+    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter(builder))
+    exports = [kit.export(folder / "run", format, format=format) for format in ("adapter", "merged")]
+    of_adapter, of_merged = builder.call("export_errors", folder / "model", folder / "run/adapter", *exports)
+    assert of_adapter < 1e-4 and of_merged < 0.25
+
+
+@pytest.mark.only_on("4090")
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_the_layers_are_those_that_unsloth_would_choose(name, builder):
+    import torch
+    import transformers
+    from unsloth.models._utils import get_moe_target_parameters
+    from unsloth_zoo.peft_utils import get_peft_regex
+
+    from kit.backends.adapters import Layers
+    from kit.backends.lora_layers import auto_class
+
+    config = transformers.AutoConfig.from_pretrained(builder.call("build", Path("model").resolve(), name))
+    with torch.device("meta"):
+        network = auto_class(config).from_config(config)
+    ours, theirs = Layers.chosen(network, None), get_peft_regex(network, finetune_vision_layers=False)
+    assert ours.modules == {name for name, _ in network.named_modules() if re.fullmatch(theirs, name)}
+    assert set(ours.stacks) == set(get_moe_target_parameters(network, theirs) or ())
