@@ -12,15 +12,13 @@ def tokenizer(base: str, weights: str, out: str, template: str, source: dict[str
 
     from kit.backends.earlier import Earlier
     from kit.backends.lora_layers import auto_class
+    from kit.backends.plain_loader import processing_class
 
     kind = auto_class(transformers.AutoConfig.from_pretrained(base, **source), Earlier.read(Path(weights)).is_text_only)
-    is_multimodal = kind is transformers.AutoModelForImageTextToText
-    loaded = (transformers.AutoProcessor if is_multimodal else transformers.AutoTokenizer).from_pretrained(
-        base, **source
-    )
+    loaded = processing_class(kind, base, source["revision"]).from_pretrained(base, **source)
     loaded.chat_template = getattr(loaded, "tokenizer", loaded).chat_template = template
     loaded.save_pretrained(out)
-    return is_multimodal
+    return kind is transformers.AutoModelForImageTextToText
 
 
 def merged(base: str, weights: str, out: str, probe: list[list[int]], source: dict[str, Any]) -> dict[str, Any]:

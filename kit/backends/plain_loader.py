@@ -10,6 +10,7 @@ from kit.backends.base import located
 from kit.backends.earlier import Earlier, layers_for
 from kit.backends.lora_layers import auto_class, outside_language_model
 from kit.recipe import GRPO, Model
+from kit.support import hub
 
 
 def load(model: Model, grpo: GRPO, device: Any, earlier: Earlier | None) -> tuple[Any, Any]:
@@ -37,8 +38,14 @@ def load(model: Model, grpo: GRPO, device: Any, earlier: Earlier | None) -> tupl
         for name in outside_language_model(network):
             network.get_parameter(name).requires_grad_(False)
 
-    has_processor = kind is transformers.AutoModelForImageTextToText
-    return network, _read(transformers.AutoProcessor if has_processor else transformers.AutoTokenizer, model)
+    return network, _read(processing_class(kind, model.name, model.revision), model)
+
+
+def processing_class(kind: Any, name: str, revision: str | None) -> Any:
+    """A multimodal model that was tuned on text is often saved with its tokenizer alone."""
+    files = (hub.model_file(name, f"{prefix}processor_config.json", revision) for prefix in ("", "pre"))
+    has_processor = kind is transformers.AutoModelForImageTextToText and any(files)
+    return transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
 
 
 def is_multimodal(model: Model, earlier: Earlier | None) -> bool:

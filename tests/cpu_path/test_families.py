@@ -76,9 +76,13 @@ def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):
     assert transformers.AutoProcessor.from_pretrained("merged").image_seq_len == 4
 
 
-def test_a_multimodal_model_in_4_bits_keeps_its_tower_unquantised(tmp_path):
-    run, recipe = train(families.build(tmp_path / "model", "qwen3_vl"), {"model.bits": 4})
-    network = load_base_of(RunFolder(run.path), recipe).policy.network
+def test_a_multimodal_model_in_4_bits_and_without_its_processor(tmp_path):
+    model = families.build(tmp_path / "model", "qwen3_vl")
+    Path(model, "processor_config.json").unlink()
+    run, recipe = train(model, {"model.bits": 4})
+    policy = load_base_of(RunFolder(run.path), recipe).policy
+    network = policy.network
+    assert policy.processor is None and (kit.export(run, "adapter") / "tokenizer.json").exists()
     quantised = [name for name, layer in network.named_modules() if hasattr(layer, "quant_state")]
     assert len(quantised) == 14 and all(".language_model." in name for name in quantised)
     assert all(line["grad_norm"] > 0 for line in run.metrics)
