@@ -11,6 +11,14 @@ def core_of(network: Any) -> Any:
     return network.get_base_model() if hasattr(network, "peft_config") else network
 
 
+def only_attends(config: Any) -> bool:
+    """Whether a mask alone keeps sequences apart. A convolution or a recurrent state runs on from one into the next."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    has_state = any(name.startswith(("mamba_", "state_size", "conv_kernel")) for name in vars(text))
+    return set(kinds) <= {"full_attention", "sliding_attention", "chunked_attention"} and not has_state
+
+
 def decoder_start(core: Any) -> list[int]:
     """BART's decoder starts with two fixed tokens, T5's with one."""
     generation = core.generation_config

@@ -16,6 +16,7 @@ ENVIRONMENT = {
     "UNSLOTH_TRITON_FAST_LAUNCH": "0",
     "UNSLOTH_RMSNORM_MULTIROW": "0",  # its self-check is slow in the interpreter, and fails there
     "UNSLOTH_COMPILE_DISABLE": "1",
+    "UNSLOTH_DISABLE_VENDORED_FLA": "1",  # its linear-attention kernels tune themselves on a real driver
     "UNSLOTH_DECODE_CUDA_GRAPHS": "0",
 }
 _NATIVE_NAMES = [f"cdequantize_blockwise_{kind}" for kind in ("fp32", "fp32_nf4", "fp16_nf4", "bf16_nf4")]

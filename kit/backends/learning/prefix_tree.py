@@ -11,11 +11,9 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from kit.backends.tensors import core_of, decoder_start, padded
+from kit.backends.tensors import core_of, decoder_start, only_attends, padded
 
 _LOGITS_AT_ONCE = 1 << 22
-# A convolution or a recurrent state would carry one branch into the next, whatever the mask says.
-_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Past any of these, attention is no longer to all that came before, or positions depend on the longest row.
 _WINDOWS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 _PROBE = [([5, 6, 7], [8, 9, 4]), ([5, 6, 7], [8, 4]), ([5, 9], [7, 6])]
@@ -38,8 +36,7 @@ class LogProbs:
         self._core = core = core_of(network)
         text = core.config.get_text_config()
         self._window = min(getattr(text, name, None) or float("inf") for name in _WINDOWS)
-        only_attends = set(getattr(text, "layer_types", None) or ()) <= _MASKED_LAYERS
-        self.can_share = not core.config.is_encoder_decoder and only_attends and self._tree_is_exact()
+        self.can_share = not core.config.is_encoder_decoder and only_attends(core.config) and self._tree_is_exact()
 
     def __call__(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool = False) -> torch.Tensor:
         """Shape (2, tokens): each completion token's log-probability and entropy, row after row."""

@@ -3,14 +3,29 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
+from unsloth.utils import prefix_grouper
 
 from kit.backends.learning.learner import Inputs, TrainerLearner
+from kit.backends.policy import Policy, Weights
+from kit.backends.tensors import only_attends
+from kit.core.budget import Setup
 from kit.core.episodes import Episode
+from kit.recipe import GRPO
 
 
 class UnslothLearner(TrainerLearner):
+    def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
+        super().__init__(policy, grpo, setup, reference, folder)
+        # Unsloth tries two ways of joining a micro-batch into one row, and keeps one if no log-probability moves by
+        # 0.7. That lets a leak between completions pass, so each is left on only where it is exact.
+        network = policy.network
+        if not only_attends(network.config):
+            network._unsloth_seq_packing_grad_ok = network._unsloth_seq_packing_nograd_ok = False
+        self._may_share_prompts = any(hasattr(layer, "apply_qkv") for layer in network.modules())  # its own attention
+
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Longest first: micro-batches then hold little padding, and memory runs out at once if it will."""
         return sorted(episodes, key=lambda episode: -len(episode.token_ids))
@@ -40,10 +55,12 @@ class UnslothLearner(TrainerLearner):
         usual = tokenizer.pad_token_id
         pad = next(token for token in itertools.chain([usual], itertools.count()) if token not in used)
         tokenizer.pad_token_id = pad
+        shares_prompts = prefix_grouper._ENABLED
+        prefix_grouper._ENABLED = shares_prompts and self._may_share_prompts
         try:
             yield self._inputs(episodes, pad, _starts(episodes))
         finally:
-            tokenizer.pad_token_id = usual
+            tokenizer.pad_token_id, prefix_grouper._ENABLED = usual, shares_prompts
 
 
 def _starts(episodes: Sequence[Episode]) -> list[int]:
