@@ -25,8 +25,10 @@ SGD = {
 
 def start(recipe, adapter=None):
     name, lora = recipe.model.name, recipe.model.lora
-    is_seq2seq = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(name)
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if hasattr(config, "vision_config"):
+        kind = transformers.AutoModelForImageTextToText
     model = kind.from_pretrained(name, dtype=torch.float32)
     if adapter:
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
@@ -136,6 +138,17 @@ def greedy(recipe, adapter, messages):
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=recipe.grpo.max_new_tokens, repetition_penalty=1.0)
     return ids[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@torch.no_grad()
+def of_ids(recipe, adapter, prompts, replies):
+    """The log-probabilities of the replies' tokens, one after another."""
+    model, _ = start(recipe, adapter)
+    found = []
+    for prompt, ids in zip(prompts, replies, strict=True):
+        logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -len(ids) - 1 : -1]
+        found += logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+    return found
 
 
 def distance(file, model, first):

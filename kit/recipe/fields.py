@@ -25,6 +25,7 @@ Location = Annotated[
     Field(min_length=1),
 ]
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
 
 
 class Lora(Part):
@@ -35,7 +36,8 @@ class Lora(Part):
     alpha: Count | None = None
     """The update is scaled by alpha / rank. None: the same as the rank."""
     targets: tuple[str, ...] | None = None
-    """Names of the layers to adapt. None: all seven projections, or a model's own linear layers."""
+    """Names of the layers to adapt. None: the language model's attention, MLP and expert layers, as Unsloth
+    chooses them."""
 
 
 class Model(Part):
