@@ -1,7 +1,10 @@
 """A tiny model of each family, with every kind of layer that the real ones have. Only the builders import torch."""
 
+import random
 from pathlib import Path
 from typing import NamedTuple
+
+from PIL import Image
 
 from tests import tiny
 
@@ -41,6 +44,20 @@ def recipe(model):
     changes |= {"grpo.steps": 2, "grpo.beta": 0.5, "grpo.learning_rate": 0.1, "grpo.max_new_tokens": 6}
     rows = [row | {"tied": False} for row in tiny.ROWS]
     return tiny.recipe(model).replace(changes | {"data.source": rows, "grpo.prompts_per_step": 2, "grpo.group_size": 2})
+
+
+def picture(seed, size=(48, 32)):
+    return Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3))
+
+
+def with_pictures(recipe, most=1):
+    """One question for all. The pictures differ in size, and in number, from none up to `most`."""
+    rows = []
+    for i in range(6):
+        pictures = [picture(10 * i + n, (32 + 16 * (i % 2), 32)) for n in range([1, 0, most][i % 3])]
+        rows.append({"prompt": "How many?", "images": pictures, "tied": False})
+    changes = {"data.source": rows, "data.shuffle": False, "grpo.prompts_per_step": 3, "grpo.max_prompt_tokens": 200}
+    return recipe.replace(changes | {"grpo.beta": 0.5})
 
 
 def build(folder, name):

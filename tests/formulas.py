@@ -1,6 +1,6 @@
 """GRPO as the papers state it, one completion at a time, with plain transformers, PEFT and SGD.
 
-It shares no code with the kit. A test trains with the kit, replays the run's rollouts here, and compares.
+It shares none of the kit's maths. A test trains with the kit, replays the run's rollouts here, and compares.
 """
 
 import copy
@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from kit.support.environment import cache_folder
 from tests import tiny
 
 SGD = {
@@ -40,8 +41,29 @@ def start(recipe, adapter=None):
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
 
+def with_images(model, messages, ids):
+    """As transformers' own processor takes a prompt whose turns begin with their images."""
+    turns = []
+    for turn in messages:
+        files = [cache_folder() / "images" / image["file"] for image in turn.get("images", [])]
+        parts = [*({"type": "image", "path": str(file)} for file in files), {"type": "text", "text": turn["content"]}]
+        turns.append({"role": turn["role"], "content": parts})
+    processor = transformers.AutoProcessor.from_pretrained(model.config.name_or_path)
+    inputs = processor.apply_chat_template(
+        turns, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    following = {"input_ids": ids, "attention_mask": [1] * len(ids)}
+    following |= dict.fromkeys(["token_type_ids", "mm_token_type_ids"], [0] * len(ids))
+    return {
+        name: torch.cat([value, value.new_tensor([following[name]])], 1) if name in following else value
+        for name, value in inputs.items()
+    }
+
+
 def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
-    if model.config.is_encoder_decoder:
+    if any("images" in turn for turn in messages):
+        inputs = with_images(model, messages, ids)
+    elif model.config.is_encoder_decoder:
         first = [0, 3] if model.config.model_type == "bart" else [0]
         inputs = {"input_ids": [tokenizer(messages[-1]["content"]).input_ids], "decoder_input_ids": [first + ids]}
     else:
@@ -50,7 +72,7 @@ def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
                 tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"] + ids
             ]
         }
-    logits = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
+    logits = model(**{name: torch.as_tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
     if top_k:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
@@ -138,6 +160,15 @@ def greedy(recipe, adapter, messages):
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=recipe.grpo.max_new_tokens, repetition_penalty=1.0)
     return ids[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@torch.no_grad()
+def of_rollouts(recipe, adapter, lines):
+    """The mean log-probability of their tokens."""
+    model, tokenizer = start(recipe, adapter)
+    return float(
+        torch.cat([log_probs(model, tokenizer, line["prompt"], line["logged"]["ids"]) for line in lines]).mean()
+    )
 
 
 @torch.no_grad()

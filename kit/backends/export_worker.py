@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any
 
 
-def tokenizer(base: str, weights: str, out: str, template: str, source: dict[str, Any]) -> bool:
+def tokenizer(
+    base: str, weights: str, out: str, template: str, source: dict[str, Any], options: dict[str, Any]
+) -> bool:
     """Write it, inside the processor if the trained model is multimodal; and say whether it is."""
     import transformers
 
     from kit.backends.earlier import Earlier
     from kit.backends.lora_layers import auto_class
     from kit.backends.plain_loader import processing_class
+    from kit.backends.vision import configured
 
     kind = auto_class(transformers.AutoConfig.from_pretrained(base, **source), Earlier.read(Path(weights)).is_text_only)
     loaded = processing_class(kind, base, source["revision"]).from_pretrained(base, **source)
+    loaded = configured(loaded, options)
     loaded.chat_template = getattr(loaded, "tokenizer", loaded).chat_template = template
     loaded.save_pretrained(out)
     return kind is transformers.AutoModelForImageTextToText

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from kit.backends.earlier import FROZEN_FILE
 from kit.backends.lora_layers import has_vision
 from kit.backends.memory import PeakMeter
 from kit.backends.tensors import core_of
+from kit.backends.vision import ImageInputs, configured
 from kit.data.chat import ChatFormat
 from kit.support.errors import UsageError
 
@@ -29,7 +31,7 @@ class Policy:
         self.network, self.ranks = network, ranks
         self.processor = processing if isinstance(processing, transformers.ProcessorMixin) else None
         self.tokenizer = processing if self.processor is None else processing.tokenizer
-        self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
+        self._take(chat)
         self.memory = PeakMeter(ranks.device)
         self.repository: str = network.config.name_or_path
         self.has_adapter = isinstance(network, peft.PeftModel)
@@ -44,8 +46,22 @@ class Policy:
         """Back at its starting weights, for another run."""
         self.set_weights(self.initial)
         self.network.zero_grad()
-        self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
+        self._take(chat)
         return self
+
+    def _take(self, chat: ChatFormat) -> None:
+        self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
+        vision = chat.vision if self.processor else None
+        processor = configured(self.processor, vision.options) if vision else None
+        self.images = ImageInputs(processor, core_of(self.network), self.chat.prompt_with)
+        self.chat = replace(self.chat, vision=vision and replace(vision, encode=self.images.encode))
+
+    @property
+    def banned_ids(self) -> list[int]:
+        """They stand for a picture's or a sound's parts. In a completion, the model would look for more of those."""
+        config, names = core_of(self.network).config, ("image_token_id", "video_token_id", "audio_token_id")
+        ids = [getattr(config, name, None) for name in names if self.chat.vision]
+        return [i for i in ids if i is not None and i < config.get_text_config().vocab_size]
 
     @property
     def stop_ids(self) -> set[int]:

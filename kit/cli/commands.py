@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -178,18 +179,20 @@ def chat(
     trust_remote_code: Trust = False,
     json: Json = False,
     recipe: Annotated[str | None, Option(help="Run this recipe's tools or environment.")] = None,
+    image: Annotated[list[Path] | None, Option(help="Show it this image with the first message.")] = None,
 ) -> None:
     """Talk to the trained model, under its training system prompt."""
     from kit.workflow.chatting import Conversation
 
     conversation = Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe)
     if prompt is not None:
-        _report(lambda: conversation.say(prompt), json)
+        _report(lambda: conversation.say(prompt, image), json)
         return
     with contextlib.suppress(EOFError):
         while True:
             if line := input("you (Ctrl-D ends)> " if sys.stdin.isatty() else "").strip():
-                _report(lambda: conversation.say(line), json)
+                _report(functools.partial(conversation.say, line, image), json)
+                image = None
 
 
 @app.command()

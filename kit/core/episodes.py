@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 Row = dict[str, Any]
 """A row of data: `prompt`, `answer` if there is a gold, and the source's other columns."""
 Message = dict[str, Any]
-"""A turn as chat templates take it, with a `role` and a `content`."""
+"""A turn, with a `role` and a `content`. Each of its `images`, if it has any, is a `file` `at` a place in that."""
 Scores = dict[str, float | None]
 """One episode's unweighted score from each reward; None is an abstention."""
 StopReason = Literal["finished", "truncated", "max_turns", "failed"]
@@ -49,6 +49,10 @@ class Episode:
     """The turns after the prompt."""
     stop_reason: StopReason | None = None
     """None while the episode goes on."""
+    images: tuple[str, ...] = ()
+    """The prompt's, by their files' names."""
+    bare_prompt_ids: list[int] = field(default_factory=list, compare=False)
+    """With images: the prompt with one mark for each, in place of its tokens."""
     interaction: Interaction | None = None
     """None where nothing can answer the model."""
     instance: Any = field(default=None, compare=False, repr=False)
@@ -142,6 +146,11 @@ class Group:
 
     def map(self, change: Callable[[Episode], Episode]) -> "Group":
         return Group(self.row, [change(episode) for episode in self.episodes])
+
+
+def images_in(prompt: Any) -> tuple[str, ...]:
+    turns = prompt if isinstance(prompt, list) else []
+    return tuple(image["file"] for turn in turns for image in turn.get("images", ()))
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:

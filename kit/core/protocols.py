@@ -41,6 +41,14 @@ class Request(NamedTuple):
     token_ids: list[int]
     max_tokens: int
     copies: int = 1
+    images: tuple[str, ...] = ()
+    bare_ids: Sequence[int] = ()
+    """With images: `token_ids` with one mark for each, for an engine that has a processor of its own."""
+
+    @classmethod
+    def of(cls, episode: Episode, budget: int, copies: int) -> "Request":
+        bare_ids = episode.bare_prompt_ids + episode.completion_ids if episode.images else ()
+        return cls(episode.token_ids, budget - len(episode.completion_ids), copies, episode.images, bare_ids)
 
 
 class Sample(NamedTuple):

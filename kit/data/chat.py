@@ -10,7 +10,9 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from kit.core.episodes import images_in
 from kit.data.chat_template import AS_PARTS, PLAIN_TEMPLATE, ChatTemplate, Messages
+from kit.data.vision import Vision
 from kit.recipe.layout import TAG_NAME
 from kit.support.errors import UsageError
 from kit.support.hub import model_file, model_json
@@ -35,6 +37,8 @@ class ChatFormat(ChatTemplate):
     """Hide every special token that is not a tag, as the rewards of a run of `data.edition` 1 have seen its replies."""
     response_template: Mapping[str, Any] | None = None
     """How to parse the model's turns, if its tokenizer says."""
+    vision: Vision | None = None
+    """None for a model that cannot see."""
 
     @classmethod
     def load(
@@ -93,13 +97,17 @@ class ChatFormat(ChatTemplate):
         return replace(self, backend=_bare(backend.to_str()))
 
     def encode(self, messages: Messages, tools: Sequence[Any] | None = None) -> list[int]:
+        """An image is its mark alone, until a loaded model's processor is there to give its tokens."""
         assert self.backend
         try:
             text, _, rest = self.render(messages, tools=tools).partition(_BREAK)
         except TemplateError as error:
             raise UsageError(f"The chat template refuses this prompt ({error}). Set model.chat_template.") from None
         # A chat template spells its special tokens out. An encoder's input relies on the tokenizer for them.
-        ids = self.backend.encode(text, add_special_tokens=self.is_encoder_decoder).ids
+        if (images := images_in(messages)) and self.vision and self.vision.encode:
+            ids = self.vision.encode(text, images)
+        else:
+            ids = self.backend.encode(text, add_special_tokens=self.is_encoder_decoder).ids
         bos = self._id_of("bos_token")
         while ids[:2] == [bos, bos]:
             del ids[0]
@@ -149,6 +157,11 @@ class ChatFormat(ChatTemplate):
             return [-(-len(text) // _CHARACTERS_PER_TOKEN) for text in texts]
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=self.is_encoder_decoder)
         return [len(encoding) for encoding in encodings]
+
+    def image_tokens(self, messages: Messages) -> int:
+        """What their images add to the rendered text's count."""
+        vision, images = self.vision, images_in(messages)
+        return sum(vision.extra_tokens(name, self.prompt_with(1)) for name in images) if vision else 0
 
     def rough_ids(self, text: str) -> list[int]:
         """Ids for a completion that no model wrote; with no tokenizer, only their number means anything."""

@@ -86,6 +86,11 @@ class ChatTemplate:
         except TemplateError as error:
             raise jinja.BadTemplate(f"{name} cannot render a plain question ({error}). {fix}") from None
 
+    def prompt_with(self, images: int) -> str:
+        """The plainest one that has so many images."""
+        *earlier, asked = self.question
+        return self.render([*earlier, asked | {"images": [{"at": 0}] * images}] if images else self.question)
+
     @property
     def takes_only_parts(self) -> bool:
         """Some vision models' templates drop a turn whose content is plain text."""
@@ -150,7 +155,7 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, for_reply: bool, tools: Sequence[Any] | None = None) -> str:
         # A turn that only calls a tool may have no content, and most templates need text.
-        messages = [turn | {"content": turn.get("content") or ""} for turn in messages]
+        messages = [_with_parts(turn | {"content": turn.get("content") or ""}) for turn in messages]
         variables = {"tools": None, "documents": None, "strftime_now": self.now.strftime, **self.variables}
         variables |= {"tools": list(tools)} if tools else {}
         return jinja.render(self.template, variables | {"messages": messages, "add_generation_prompt": for_reply})
@@ -162,4 +167,20 @@ def _user(content: str) -> Message:
 
 def _fold_system(messages: Messages) -> Messages:
     system, first, *rest = messages
-    return [{**first, "content": f"{system['content']}\n\n{first['content'] or ''}"}, *rest]
+    lead = f"{system['content']}\n\n"
+    moved = (
+        {"images": [image | {"at": image["at"] + len(lead)} for image in first["images"]]} if "images" in first else {}
+    )
+    return [first | moved | {"content": lead + (first["content"] or "")}, *rest]
+
+
+def _with_parts(turn: Message) -> Message:
+    """A turn's images, as chat templates take them."""
+    if "images" not in turn:
+        return turn
+    text, parts, start = turn["content"], [], 0
+    for image in turn["images"]:
+        parts += [{"type": "text", "text": text[start : image["at"]]}, {"type": "image"}]
+        start = image["at"]
+    parts.append({"type": "text", "text": text[start:]})
+    return {"role": turn["role"], "content": [part for part in parts if part.get("text") != ""]}

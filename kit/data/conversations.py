@@ -12,7 +12,7 @@ from kit.data.chat import Messages
 from kit.data.columns import cell, expected_names, first_of, optional_columns
 from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS
-from kit.data.turns import Dropped, turns_of
+from kit.data.turns import Dropped, has_media, parsed, turns_of
 from kit.recipe import Data
 
 REPLY, TURNS = "worked_reply", "worked_turns"
@@ -37,7 +37,11 @@ def as_conversations(data: Data, working: str) -> Data | None:
         asked = cell(row, prompt or column)
         turns = {TURNS: _from_the_first_reply(cell(row, column))}
         is_whole = column == prompt or not prompt
-        return row | turns | {"prompt": before_the_first_reply(_turns(asked)) if is_whole else asked}
+        if is_whole and turns[TURNS]:  # its own turns, which may hold images
+            count = len(before_the_first_reply(_turns(asked)))
+            asked, later = parsed(asked)[:count], parsed(asked)[count:]
+            turns = {TURNS: []} if has_media(later) else turns
+        return row | turns | {"prompt": asked}
 
     return data.replace(map=_after(data.map, split), prompt="prompt", answer=False)
 
@@ -49,7 +53,7 @@ def before_the_first_reply(turns: Messages) -> Messages:
 def episode_of(row: Row, tool_format: ToolFormat) -> Episode:
     """The tokens that a model would have been given, and would have written, had it played these turns."""
     tools = row.get(TOOL_SCHEMAS)
-    episode, called = Episode(tool_format.encode(row["prompt"], tools)), []
+    episode, called = tool_format.begin(row["prompt"], tools), []
     for is_own, run in itertools.groupby(row[TURNS], lambda turn: turn["role"] == "assistant"):
         turns = list(run)
         if is_own:

@@ -111,7 +111,10 @@ def _unshown(
         is_prose = 2 * sum(map(_is_prose, texts)) > len(asked)
         is_text = any(isinstance(cell(row, name), str) for row, _ in asked)
         if _IMAGES & set(words.split()):
-            yield f"The column {name!r} seems to hold images or other media, and the model sees only text."
+            yield (
+                f"The column {name!r} seems to hold images or other media, which the model is not shown. "
+                "For images, it must be a vision model, and data.image must name the column."
+            )
         elif is_named_so or of_the_question & set(words.split()) or (is_text and is_prose):
             lost.append(name)
     if lost:

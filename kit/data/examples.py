@@ -71,7 +71,7 @@ def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episod
     if TURNS in row:
         return replace(episode_of(row, tool_format), advantage=1.0)
     ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
-    episode = Episode(tool_format.encode(row["prompt"], row.get(TOOL_SCHEMAS)), advantage=1.0)
+    episode = replace(tool_format.begin(row["prompt"], row.get(TOOL_SCHEMAS)), advantage=1.0)
     return episode.with_model_turn(ids, [0.0] * len(ids), {"role": "assistant", "content": row[REPLY]}).ended(
         "finished"
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import glob
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ _READ_AS_FILES = {".csv", ".tsv", ".jsonl", ".ndjson"}
 _NOT_ABOUT_PARSING = {"name", "version", "data_dir", "data_files", "description"}
 
 
-def folder_rows(folder: Path, config: str | None, split: str, read: ReadFiles, warn: Warn) -> Iterator[Any]:
+def folder_rows(folder: Path, config: str | None, split: str, read: ReadFiles, warn: Warn) -> Iterable[Any]:
     import datasets
     from datasets.data_files import DataFilesDict, get_data_patterns
 

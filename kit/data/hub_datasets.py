@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,19 @@ from kit.support import hub
 from kit.support.environment import cache_folder
 
 
-def dataset_rows(name: str, config: str | None, split: str, limit: int | None, **options: Any) -> Iterator[Any]:
+def dataset_rows(name: str, config: str | None, split: str, limit: int | None, **options: Any) -> Iterable[Any]:
     """Where only a split's first rows are wanted, only they are downloaded. `options` are a folder's builder's."""
     import datasets
 
     try:
         if is_saved(Path(name)):
             saved = datasets.load_from_disk(name)
-            return iter(saved[split] if isinstance(saved, Mapping) else saved)
+            return saved[split] if isinstance(saved, Mapping) else saved
         leading = re.fullmatch(r"(\w+)(?:\[0?:(\d+)\])?", split)
         counts = [int(count) for count in (leading and leading[2], limit) if count]
         if leading and counts and not Path(name).exists():
-            return iter(_first_rows(name, config, leading[1], min(counts)))
-        return iter(datasets.load_dataset(name, config, split=split, **options))
+            return _first_rows(name, config, leading[1], min(counts))
+        return datasets.load_dataset(name, config, split=split, **options)
     except Exception as error:
         raise hub.explain(error, "dataset", name) from error
 

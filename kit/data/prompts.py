@@ -8,11 +8,12 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from kit.core.episodes import Row
+from kit.core.episodes import Row, images_in
 from kit.data import template, textfile
 from kit.data.chat import ChatFormat, Messages
 from kit.data.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
 from kit.data.conversations import TURNS
+from kit.data.images import ImageReader, placed
 from kit.data.questions import Question, Reader
 from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import COLUMN_NAMES, TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in
@@ -60,6 +61,7 @@ def identity(messages: Messages) -> str:
         if turn["role"] != "system":
             calls = [call["function"] for call in turn.get("tool_calls", [])]
             said += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
+            said += images_in([turn])
     return _normal(" ".join(said))
 
 
@@ -84,15 +86,17 @@ class PromptMaker:
         self._example = recipe.data.example
         self.fillers = self._template_columns()
         self.tools_column = self._tools_column()
+        self.images = self._image_reader()
         self.shortened = 0
 
     def __call__(self, source: Row) -> Row:
         """The row to train on: `prompt`, `answer` if there is a gold, and the source's other columns."""
         reader = self._reader
+        source, inline, listed = self.images.take(source) if self.images else (source, [], [])
         if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
             raise Dropped(MEDIA)
         question = reader.question(source)
-        if self._recipe.environment is not None and not question.is_asked:  # its reset gives the task
+        if (self._recipe.environment is not None or listed) and not question.is_asked:  # the task is not in words
             turns = [turn for turn in question.turns if turn["content"]]
             question = question._replace(turns=[*turns, {"role": "user", "content": ""}])
         elif not question.is_asked:
@@ -100,7 +104,19 @@ class PromptMaker:
         row = {name: value for name, value in source.items() if name not in TOKEN_COLUMNS and name != "answer"}
         if tools := self._tools(source):
             row[TOOL_SCHEMAS] = tools
-        return row | reader.for_rewards(source, question) | {"prompt": self._fitted(question, source, tools)}
+        return (
+            row
+            | reader.for_rewards(source, question)
+            | {"prompt": self._fitted(question, source, tools, inline, listed)}
+        )
+
+    def _image_reader(self) -> ImageReader | None:
+        data, chat = self._data, self._chat
+        if chat.vision or (data.image and not chat.backend):  # with no tokenizer, the model could not be asked
+            return ImageReader(self._recipe, data, self._reader.columns.prompt, self._reader.sample)
+        if data.image:
+            raise UsageError(f"data.image is set, but {self._recipe.model.name} cannot see. Name a vision model.")
+        return None
 
     def _tools(self, source: Row) -> list[Schema]:
         if not self.tools_column:
@@ -120,14 +136,22 @@ class PromptMaker:
             return None
         return column if any(schemas_in(cell(row, column)) for row in sample) else None
 
-    def _fitted(self, question: Question, source: Row, tools: list[Schema]) -> Messages:
+    def _fitted(
+        self, question: Question, source: Row, tools: list[Schema], inline: list[str], listed: list[str]
+    ) -> Messages:
         text = question.text
         while True:
             messages = frame(question.worded(self._fill(text, source)), self._system, self._example)
+            if self.images:
+                messages = placed(
+                    messages, inline, listed, (messages[0]["role"] == "system") + len(self._example or ())
+                )
             try:
-                excess = self._chat.count([self._format.render(messages, tools)])[0] - self._limit
+                excess = self._format.length(messages, tools) - self._limit
             except TemplateError as error:
                 raise Dropped(f"chat template refuses it: {error}") from None
+            if excess <= 0 and text != question.text and len(images_in(messages)) < len(inline) + len(listed):
+                raise Dropped("prompt too long")  # shortening it took an image away
             if excess <= 0:
                 self.shortened += text != question.text
                 return messages

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from kit.core.episodes import Row
 from kit.data.files import file_rows, files_named
 from kit.data.folders import folder_rows
 from kit.data.hub_datasets import dataset_rows
+from kit.data.images import undecoded
 from kit.data.in_memory import python_rows, with_lists
 from kit.data.jsonfile import NESTING_LIMIT, too_deep
 from kit.data.randomness import OwnRandomness
@@ -24,10 +25,14 @@ _MAP_SEED = 2  # not a generator's, whose draws the map would repeat
 _MOST_DROPS_IN_A_ROW = 100_000  # after which a map is taken to keep nothing of a generator's
 
 
-def read(data: Data, expected: Collection[str], warn: Warn, split: str | None = None) -> Iterator[Row]:
-    """`expected` holds the lower-case column names that mark a header."""
+def read(
+    data: Data, expected: Collection[str], warn: Warn, split: str | None = None, sees: bool = False
+) -> Iterator[Row]:
+    """`expected` holds the lower-case column names that mark a header. With `sees`, the images will be read."""
     limit = None if split else data.limit
-    found = itertools.islice(_rows(data, expected, warn, split or data.split, limit), limit)
+    as_stored = undecoded if sees and not data.map else lambda rows: rows  # a map expects PIL's images
+    source = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data
+    found = itertools.islice(as_stored(_rows(source, expected, warn, split or data.split, limit)), limit)
     rows: Iterator[tuple[int, Row]] = ((number, _as_row(row, number)) for number, row in enumerate(found, 1))
     if data.map:
         rows = _mapped(rows, data.map, warn, may_not_end=callable(data.source) and not limit)
@@ -36,7 +41,7 @@ def read(data: Data, expected: Collection[str], warn: Warn, split: str | None = 
         yield row
 
 
-def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterator[Any]:
+def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterable[Any]:
     source = data.source
     read_files = functools.partial(file_rows, data=data, expected=expected, warn=warn)
     if isinstance(source, str):

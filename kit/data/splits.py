@@ -7,11 +7,13 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from kit.core.episodes import Row
+from kit.core.episodes import Row, images_in
 from kit.data import sources
 from kit.data.chat import ChatFormat
 from kit.data.columns import column_names, expected_names, find_columns, first_of, optional_columns
 from kit.data.doubts import doubts, watched
+from kit.data.image_files import CORRUPT, MISSING, NOT_FETCHED
+from kit.data.images import MISMATCHED
 from kit.data.keys import Key, KeySet, choose
 from kit.data.prompts import PromptMaker, system_prompt
 from kit.data.questions import NO_SUCH_CHOICE, Reader
@@ -29,11 +31,15 @@ _MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothin
 _FIRST_TRAINING_SEED = 2**24  # held-out episodes count theirs from 0
 _ALSO_HELD_OUT = "same prompt as a held-out row"
 _REMEDIES = {
-    "prompt too long": "Raise grpo.max_prompt_tokens, which covers any tools' schemas, or set data.shorten=true.",
+    "prompt too long": "Raise grpo.max_prompt_tokens, which covers any images and tools, or set data.shorten=true.",
     "no gold": "Check data.answer.",
     "gold has no final answer": "A gold is short, boxed, or ends in a #### line; for free text, use rouge().",
     "empty prompt": "Check data.prompt.",
-    MEDIA: "The model would see only the text. Take those parts out with data.map.",
+    MEDIA: "Images need a vision model, and audio and files are not read. Take those parts out with data.map.",
+    MISSING: "A relative path starts at the data file's folder. If another column has the images, set data.image.",
+    CORRUPT: "An image is a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF: its path, its bytes, or a PIL image.",
+    NOT_FETCHED: "To download them, set data.fetch_images=true.",
+    MISMATCHED: "A prompt needs one <image> or image part for each of its row's images, or none at all.",
     _ALSO_HELD_OUT: "Lower data.held_out.",
 }
 
@@ -55,6 +61,7 @@ class Prompts:
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
         self.columns: set[str] = set()
+        self.most_images = 0
         self._recipe, self._chat, self._finish = recipe, chat, finish
         self._data = data = data or recipe.data
         self._system = system_prompt(recipe)
@@ -176,14 +183,16 @@ class Prompts:
         is_other = data is not self._data
         # One generator may be both sources, and it is seeded by whether it is read as the held-out one.
         read_as = data if is_other else data.replace(held_out_source=None)
-        rows = sources.read(read_as, expected_names(data), self._warn, split)
+        rows = sources.read(read_as, expected_names(data), self._warn, split, sees=bool(self._chat.vision))
         head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
         if not head:
             raise UsageError("The data has no rows. Check data.source.")
         if is_other:
             data = self._for_other_columns(data, head)
-        if self._recipe.environment is not None and not data.prompt and not optional_columns(data, head).prompt:
-            head = [row | {"prompt": ""} for row in head]  # the environment's reset gives the task
+        has_images = self._chat.vision and first_of([data.image or "image", "images"], head)
+        needs_no_words = self._recipe.environment is not None or (has_images and (data.template or self._system))
+        if needs_no_words and not data.prompt and not optional_columns(data, head).prompt:
+            head = [row | {"prompt": ""} for row in head]
         columns = find_columns(data, column_names(head), head)
         reader = Reader(self._recipe, data, columns, head, self._reading)
         if len(reader.readings) > 1:  # more rows may settle how the golds name their choices
@@ -192,6 +201,7 @@ class Prompts:
         self._reading = self._reading or reader.reading
         make = PromptMaker(self._recipe, data, self._chat, reader)
         shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
+        shown |= {"image": make.images.column} if make.images and make.images.column else {}
         for doubt in doubts(self._recipe, data, self._chat, reader, shown):
             self._warn(doubt)
         misses = 0
@@ -220,6 +230,7 @@ class Prompts:
     def _keep(self, row: Row) -> Key:
         self._store.append(row)
         self.columns.update(row)
+        self.most_images = max(self.most_images, len(images_in(row["prompt"])))
         self._digest.update(json.dumps(row, default=lambda value: type(value).__name__).encode())
         return self._key(row)
 
@@ -247,9 +258,9 @@ class Prompts:
     def _report_losses(self) -> None:
         if not self._train:
             raise UsageError(f"No row is left to train on. Dropped: {self._losses()}")
-        for reason in (MEDIA, NO_SUCH_CHOICE, NO_SUCH_ENVIRONMENT):
-            if self.dropped[reason]:
-                self._warn(f"{self.dropped[reason]:,} rows were dropped: {reason}.")
+        for reason, count in self.dropped.items():
+            if "image" in reason or reason in (NO_SUCH_CHOICE, NO_SUCH_ENVIRONMENT):
+                self._warn(f"{count:,} rows were dropped: {reason}. {_REMEDIES.get(reason, '')}".rstrip())
         # A generator that repeats a held-out prompt has lost nothing: it has more.
         lost = self.dropped.total() - (self.dropped[_ALSO_HELD_OUT] if self._rest else 0)
         if lost > len(self._train) + len(self._held):

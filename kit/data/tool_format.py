@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from kit.core.episodes import Message
+from kit.core.episodes import Episode, Message, images_in
 from kit.data import plain_tools
 from kit.data.chat import ChatFormat, Messages
 from kit.data.tool_schemas import WORKER, Schema
@@ -63,6 +63,15 @@ class ToolFormat:
 
     def encode(self, prompt: Messages, tools: Schemas) -> list[int]:
         return self._chat_for(tools).encode(prompt, tools)
+
+    def length(self, prompt: Messages, tools: Schemas) -> int:
+        return self._chat.count([self.render(prompt, tools)])[0] + self._chat.image_tokens(prompt)
+
+    def begin(self, prompt: Messages, tools: Schemas) -> Episode:
+        episode = Episode(self.encode(prompt, tools), images=images_in(prompt))
+        if not episode.images:
+            return episode
+        return replace(episode, bare_prompt_ids=replace(self._chat_for(tools), vision=None).encode(prompt, tools))
 
     def read(self, turns: Sequence[tuple[list[int], str, Schemas]]) -> list[Turn]:
         """Each is a turn's tokens, the opening that came before them, and the tools that it could call."""

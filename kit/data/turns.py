@@ -33,7 +33,7 @@ def plain(cell: Any) -> Any:
 
 def turns_of(cell: Any, edition: int = 2, *, is_started: bool = False) -> list[Message]:
     """With `is_started`, a final assistant turn keeps the spaces at its end, from which the model goes on."""
-    cell = _parsed(cell)
+    cell = parsed(cell)
     if cell is None or cell != cell:
         return []
     if isinstance(cell, str | int | float):
@@ -49,7 +49,7 @@ def turns_of(cell: Any, edition: int = 2, *, is_started: bool = False) -> list[M
 
 
 def has_media(cell: Any) -> bool:
-    chat = _parsed(cell)
+    chat = parsed(cell)
     contents = [plain(turn.get("content")) for turn in chat if isinstance(turn, dict)] if isinstance(chat, list) else []
     parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
     return any(_MEDIA_PART.search(str(part.get("type"))) for part in parts)
@@ -60,7 +60,7 @@ def reply_in(turn: Message) -> Any:
     return [call["function"] for call in turn.get("tool_calls", [])] or turn["content"]
 
 
-def _parsed(cell: Any) -> Any:
+def parsed(cell: Any) -> Any:
     if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell):
         try:
             return json.loads(cell)  # a chat in a CSV cell; read as text, it would show the model its reply

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kit.core.episodes import Episode, Interaction, Message, Row
+from kit.core.episodes import Episode, Interaction, Message, Row, images_in
 from kit.core.protocols import Sample
 from kit.data.chat import ChatFormat
 from kit.data.prompts import observed
@@ -70,17 +70,17 @@ class MultiTurn:
                 return _broken(episode, "reset", error)
             episode = episode.noting(observation="" if observation is None else _as_text(observation))
             prompt = observed(prompt, self._chat.as_text(episode.observation))
-            if not prompt[-1]["content"].strip():
+            if not (prompt[-1]["content"].strip() or images_in(prompt)):
                 return episode.failed("its reset returned no text, and the row has no prompt")
         # The model-free check may have no tokenizer.
-        ids = self._format.encode(prompt, instance.schemas) if self._chat.backend else []
-        limit = self._grpo.max_prompt_tokens
+        begun = self._format.begin(prompt, instance.schemas) if self._chat.backend else episode
+        ids, limit = begun.prompt_ids, self._grpo.max_prompt_tokens
         if len(ids) > limit and episode.observation:
             return episode.failed(
                 f"with its reset's text the prompt is {len(ids)} tokens: raise grpo.max_prompt_tokens"
             )
         instance.opening = self._chat.opening_of(prompt)
-        return replace(episode, prompt_ids=ids)
+        return replace(begun, interaction=episode.interaction, instance=instance)
 
     def _with_turn(self, episode: Episode, sample: Sample, turn: Turn) -> Episode:
         episode = episode.with_model_turn(sample.ids, sample.log_probs, turn.message)

@@ -1,6 +1,7 @@
 """A prompt, one reply, and the end."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kit.core.episodes import Episode, Row
@@ -23,7 +24,7 @@ class SingleTurn:
 
     def start(self, row: Row, count: int) -> list[Episode]:
         asked = _Asked(self._chat.opening_of(row["prompt"]), row.get(TOOL_SCHEMAS))
-        return [Episode(self._format.encode(row["prompt"], asked.schemas), instance=asked)] * count
+        return [replace(self._format.begin(row["prompt"], asked.schemas), instance=asked)] * count
 
     def respond(self, episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[Episode]:
         written = [(s.ids, e.instance.opening, e.instance.schemas) for e, s in zip(episodes, samples, strict=True)]

@@ -64,6 +64,8 @@ class Model(Part):
     vLLM where Unsloth supports it for the model, its precision and the GPU, and otherwise says why not."""
     chat_template: str | Path | None = None
     """A Jinja chat template, or a `Path` to one, in place of the model's."""
+    processor_options: dict[str, Any] | None = None
+    """Settings of a vision model's image processor, such as `{"do_image_splitting": False}`."""
 
     def __init__(self, name: Any = None, **fields: Any) -> None:
         super().__init__(name=name, **fields)
@@ -118,6 +120,12 @@ class Data(Part):
     """A column, or a function of a row, with a reply that deserves full marks. The check tries the rewards on it."""
     edition: Literal[1, 2] = 2
     """The rules by which rows are read. A run that began under edition 1 resumes under it."""
+    image: str | Literal[False] | None = None
+    """The column with a row's image or images. None: `image` or `images`, if the model can see. False: none."""
+    max_image_side: Annotated[int, Field(ge=16, le=8192)] = 1024
+    """A larger image is scaled down to this many pixels on its longer side."""
+    fetch_images: bool = False
+    """Download images that are given by an http or https URL. False: their rows are dropped."""
 
     def __init__(self, source: Any = None, **fields: Any) -> None:
         super().__init__(source=source, **fields)

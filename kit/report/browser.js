@@ -7,7 +7,7 @@ const rollouts = JSON.parse(byId("groups").textContent).flatMap(({ rollouts, ...
 const columns = [
   { title: "step", value: (r) => r.step },
   { title: "group", value: (r) => r.group },
-  { title: "prompt", value: (r) => r.prompt + (r.answer ? `\ngold: ${r.answer}` : ""), isText: true },
+  { title: "prompt", value: (r) => r.prompt + (r.answer ? `\ngold: ${r.answer}` : ""), isText: true, hasImages: true },
   { title: "completion", value: (r) => r.text, isText: true, hasTurns: true },
   { title: "advantage", value: (r) => r.advantage, digits: 2, isSigned: true },
   { title: "total", value: (r) => r.reward, digits: 2 },
@@ -45,6 +45,9 @@ function draw() {
       const cell = row.insertCell().appendChild(document.createElement("div"));
       cell.textContent = column.digits ? (value?.toFixed(column.digits) ?? "–") : value;
       cell.className = column.isText ? "text" : column.isSigned && value ? (value > 0 ? "up" : "down") : "";
+      if (column.hasImages) {
+        cell.before(...rollout.images.map((src) => Object.assign(new Image(), { src, alt: "The prompt's image" })));
+      }
       if (column.hasTurns && rollout.lines.length) {
         cell.classList.add("turns");
         cell.replaceChildren(...rollout.lines.map(turn));

@@ -16,6 +16,7 @@ from kit.report import charts
 from kit.report.turns import ending_of, lines_of, question_in
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
+from kit.runs.pictures import thumbnails_of
 from kit.runs.snapshot import flatten
 from kit.support.display import number
 from kit.support.text import printable, shorten
@@ -49,7 +50,7 @@ def write_report(run: RunFolder, out: Path | None = None) -> Path:
         failure_count=len(failures),
         curves=charts.as_svg(charts.curves(metrics)) if metrics else None,
         stages=list(stages),
-        replies=list(_side_by_side(list(stages.values()))),
+        replies=list(_side_by_side(run, list(stages.values()))),
         reply_count=len(next(iter(stages.values()), [])),
         groups=f"[{','.join(groups)}]",
         shown_count=sum(len(json.loads(group)["rollouts"]) for group in groups),
@@ -82,7 +83,7 @@ def _sampled_groups(run: RunFolder) -> tuple[list[str], int, int]:
         rollouts = list(lines)
         count += len(rollouts)
         if index % stride == 0:
-            kept.append(_group_json(rollouts))
+            kept.append(_group_json(run, rollouts))
             size += len(kept[-1].encode())
         while size > _ROLLOUT_BYTES and len(kept) > 1:
             kept, stride = kept[::2], stride * 2
@@ -90,12 +91,13 @@ def _sampled_groups(run: RunFolder) -> tuple[list[str], int, int]:
     return kept, count, stride
 
 
-def _group_json(rollouts: list[Record]) -> str:
+def _group_json(run: RunFolder, rollouts: list[Record]) -> str:
     first = rollouts[0]
     group = {
         "step": first["step"],
         "group": first.get("group", 0),
         "prompt": _text(question_in(first)),
+        "images": thumbnails_of(run.path, first),
         "answer": _text(first.get("answer")),
         "rollouts": [
             {
@@ -110,13 +112,14 @@ def _group_json(rollouts: list[Record]) -> str:
     return files.to_json(group).replace("<", "\\u003c")  # nothing in it can close its <script>
 
 
-def _side_by_side(stages: Sequence[list[Record]]) -> Iterator[tuple[str, Any, tuple[Record, ...]]]:
+def _side_by_side(run: RunFolder, stages: Sequence[list[Record]]) -> Iterator[tuple[Any, ...]]:
     size = 0
     for replies in zip(*stages, strict=False):
         question = question_in(replies[0])
         texts = [question, replies[0].get("answer"), *(reply["text"] for reply in replies)]
         texts += [text for reply in replies for _, _, text in _lines(reply)]
-        size += 100 * len(texts) + sum(len(html.escape(_text(text)).encode()) for text in texts)
+        images = thumbnails_of(run.path, replies[0])
+        size += sum(map(len, images)) + 100 * len(texts) + sum(len(html.escape(_text(text)).encode()) for text in texts)
         if size > _REPLY_BYTES:
             return
-        yield question, replies[0].get("answer"), replies
+        yield question, images, replies[0].get("answer"), replies

@@ -49,6 +49,8 @@ def _loading(
     dtype = precision if is_adapter or precision == "float32" else "auto"
     options = f', dtype="{dtype}"{trust}'
     imports = ["AutoTokenizer", "GenerationConfig"] if is_adapter else [loader, "AutoTokenizer"]
+    if info.get("has_images"):
+        imports[imports.index("AutoTokenizer")] = "AutoProcessor"
     if quantise:
         imports.insert(1, "BitsAndBytesConfig")
         options += ", quantization_config=four_bits"
@@ -60,9 +62,15 @@ def _loading(
         yield "\n".join(standard) + "\n"
     if is_adapter:
         yield f"from peft import {loader}"
+    if info.get("has_images"):
+        yield "from PIL import Image, ImageOps"
     yield f"from transformers import {', '.join(imports)}\n"
     yield 'folder = "."  # where this export is'
-    yield f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"
+    if info.get("has_images"):
+        yield f"processor = AutoProcessor.from_pretrained(folder{trust})"
+        yield "tokenizer = processor.tokenizer"
+    else:
+        yield f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"
     if quantise:
         yield f"four_bits = {_FOUR_BITS}"
     yield f"model = {loader}.from_pretrained(folder{options})"
@@ -74,20 +82,30 @@ def _loading(
 def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iterator[str]:
     if framing.prompt_names:
         yield 'question = "..."'
+    if has_image := info.get("has_images"):
+        side = info["recipe"]["data"]["max_image_side"]
+        yield 'image = ImageOps.exif_transpose(Image.open("picture.png")).convert("RGB")'
+        yield f"image.thumbnail(({side}, {side}), Image.Resampling.LANCZOS)"
     if framing.columns:
         yield "columns = {" + ", ".join(f'{_literal(name)}: "..."' for name in framing.columns) + "}"
     codes = {name: f"str(columns[{_literal(name)}])" for name in framing.columns} | {PROMPT: "question"}
     marks = {name: f"{_MARK}{name}{_MARK}" for name in codes}
     messages = framing.messages([{"role": "user", "content": framing.turn(marks)}])
+    lead = ""  # what comes before the image
     if framing.system and not chat.has_system_role:
         system, first, *rest = messages
-        messages = [{"role": first["role"], "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        lead = f"{system['content']}\n\n" if has_image and not rest else ""
+        messages = [first if lead else first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
     yield "messages = ["
     for message in messages:
         pieces = message["content"].split(_MARK) if message is messages[-1] else [message["content"]]
         terms = [codes[piece] if i % 2 else _literal(piece) for i, piece in enumerate(pieces) if piece]
-        yield f'    {{"role": "{message["role"]}", "content": {" + ".join(terms) or _literal("")}}},'
+        content = " + ".join(terms) or _literal("")
+        if has_image and message is messages[-1]:
+            before = f'{{"type": "text", "text": {_literal(lead)}}}, ' if lead else ""
+            content = f'[{before}{{"type": "image"}}, {{"type": "text", "text": {content}}}]'
+        yield f'    {{"role": "{message["role"]}", "content": {content}}},'
     yield "]"
 
     options = ", tools=tools" if "tools" in info else ""
@@ -100,10 +118,15 @@ def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iter
         options += f", **{_literal(variables)}"
     if _prints_the_date(chat):
         options += f', strftime_now=datetime.fromisoformat("{chat.now.isoformat(timespec="seconds")}").strftime'
-    yield f"text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False{options})"
+    renderer = "processor" if has_image else "tokenizer"
+    yield f"text = {renderer}.apply_chat_template(messages, add_generation_prompt=True, tokenize=False{options})"
     bos = chat.variables["bos_token"]
     if bos and chat.render(messages).startswith(2 * bos):
         yield "text = text.removeprefix(tokenizer.bos_token)  # the template writes it twice"
+    if has_image:
+        yield 'inputs = processor(text=text, images=image, add_special_tokens=False, return_tensors="pt")'
+        yield "inputs = inputs.to(model.device)"
+        return
     options = f"add_special_tokens={chat.is_encoder_decoder}, return_token_type_ids=False"
     yield f'inputs = tokenizer(text, {options}, return_tensors="pt").to(model.device)'
 

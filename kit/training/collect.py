@@ -59,8 +59,7 @@ def play(
             # Within a group, episodes with the same tokens are one request, which is read once.
             for _, alike in itertools.groupby(live, lambda i: (i // size, episodes[i].token_ids)):
                 first, *copies = (episodes[i] for i in alike)
-                room = decoding.max_new_tokens - len(first.completion_ids)
-                requests.append(Request(first.token_ids, room, 1 + len(copies)))
+                requests.append(Request.of(first, decoding.max_new_tokens, 1 + len(copies)))
             samples = sampler.sample(requests, decoding, (seed + turn) % 2**32)
             for i, episode in zip(live, environment.respond([episodes[i] for i in live], samples), strict=True):
                 episodes[i] = _within_budget(episode, decoding.max_new_tokens)

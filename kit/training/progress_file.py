@@ -47,6 +47,8 @@ def _record(episode: Episode) -> dict[str, Any]:
     }
     if episode.is_conversation:
         record |= {"messages": episode.messages, "loss_mask": episode.loss_mask}
+    if episode.images:
+        record["images"] = episode.images
     if episode.interaction:
         interaction = vars(episode.interaction) | {"scores": {}}  # they are among the episode's by now
         record |= {"stop_reason": episode.stop_reason, "interaction": interaction}
@@ -62,6 +64,7 @@ def _episode(record: dict[str, Any]) -> Episode:
         messages=record.get("messages", [{"role": "assistant", "content": record["text"]}]),
         stop_reason=record.get("stop_reason", "truncated" if record["cut_off"] else "finished"),
         interaction=Interaction(**record["interaction"]) if "interaction" in record else None,
+        images=tuple(record.get("images", ())),
         scores=record["scores"],
         failures=record["failures"],
         logged=record["logged"],

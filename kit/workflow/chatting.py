@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.core.episodes import ENVIRONMENT, Episode, Row
+from kit.core.episodes import ENVIRONMENT, Episode, Message, Row
 from kit.core.protocols import Decoding
+from kit.data import image_files
 from kit.data.chat import Messages
+from kit.data.images import parsed_list, placed
 from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS, schemas_in, with_schemas
+from kit.data.turns import Dropped
 from kit.environments import environment_for
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.framing import PROMPT, Framing, redaction_warning
@@ -20,7 +23,8 @@ from kit.report.turns import transcript_of
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.display import Block, Shown, Table
-from kit.support.errors import KitError
+from kit.support.errors import KitError, UsageError
+from kit.support.text import shorten
 from kit.training.collect import play
 from kit.workflow.loaded import load_base_of
 from kit.workflow.run import RunLike, recorded_recipe
@@ -77,9 +81,14 @@ class Conversation:
             self._policy.load(weights)
         self._histories: dict[str, Messages] = {"text": [], "base": []} if base else {"text": []}
 
-    def say(self, prompt: str | Mapping[str, Any]) -> Answer:
-        row = self._row(prompt)
-        turn = {"role": "user", "content": self._framing.turn(row, may_be_empty=self._recipe.environment is not None)}
+    def say(self, prompt: str | Mapping[str, Any], image: Any = None) -> Answer:
+        row, images = self._row(prompt), self._stored(image)
+        text = self._framing.turn(row, may_be_empty=bool(images) or self._recipe.environment is not None)
+        turn: Message = {"role": "user", "content": text}
+        try:
+            (turn,) = placed([turn], [], images, 0) if self._policy.chat.vision else [turn]
+        except Dropped:
+            raise UsageError(f"The prompt needs one <image> for each of its {len(images)} images, or none.") from None
         with quietly():
             trained = self._play(self._histories["text"], turn, row)
             if "base" not in self._histories:
@@ -87,6 +96,18 @@ class Conversation:
             with self._policy.using(self._policy.initial):
                 base = self._play(self._histories["base"], turn, row)
         return Answer(trained.text, base.text, _turns(trained), _turns(base))
+
+    def _stored(self, image: Any) -> list[str]:
+        given, data = parsed_list(image), self._recipe.data
+        if given and not self._policy.chat.vision:
+            raise UsageError(f"{self._recipe.model.name} cannot see. Leave the image out.")
+        names = []
+        for each in given:
+            try:
+                names.append(image_files.store(each, data.max_image_side, may_fetch=data.fetch_images))
+            except Dropped as reason:
+                raise UsageError(f"Cannot use {shorten(str(each), 100)}: the {reason}. Give an image file.") from None
+        return names
 
     def _row(self, prompt: str | Mapping[str, Any]) -> Row:
         """Text is read as JSON only where more than a prompt is needed, since a prompt may itself be JSON."""
@@ -104,7 +125,7 @@ class Conversation:
         own = schemas_in(row.get("tools")) if self._takes_tools else None
         return row | {TOOL_SCHEMAS: own or list(self._framing.tools)}
 
-    def _play(self, history: Messages, turn: dict[str, str], row: Row) -> Episode:
+    def _play(self, history: Messages, turn: Message, row: Row) -> Episode:
         recipe, chat = self._recipe, self._policy.chat
         if chat.is_encoder_decoder or recipe.environment is not None:  # each message starts the environment afresh
             history.clear()
@@ -142,10 +163,12 @@ def chat(
     temperature: float = 0.0,
     trust_remote_code: bool = False,
     recipe: RecipeLike | None = None,
+    image: Any = None,
 ) -> Answer:
     """One answer from the trained model, prompted as in training; with `base`, the old one's too.
 
     Where `data.template` or an environment needs other columns, `prompt` is a row: a dict, or a JSON object.
     Tools and an environment run only if `recipe` supplies them, as the Run that `kit.train` returns does.
+    `image` is a path, bytes or a PIL image, or a list of them.
     """
-    return Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe).say(prompt)
+    return Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe).say(prompt, image)

@@ -16,7 +16,7 @@ from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe, run_file
 from kit.rewards.calling import require_columns
 from kit.rewards.measure import metric_of
-from kit.runs import files
+from kit.runs import files, pictures
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
 from kit.support.errors import UsageError
@@ -65,6 +65,7 @@ def evaluate(
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
         rows, dropped = folder.held_out(), {}
+        pictures.restore(folder.path, rows)
         if settings.is_multi_turn:  # a tool may have changed, and the model must be shown those that will run
             rows = [with_schemas(settings, row) for row in rows]
     if not rows:

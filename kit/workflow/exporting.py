@@ -147,10 +147,9 @@ def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     first: dict[str, Any] = next(
         files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."}
     )
-    return [
-        chat.encode(observed(first["prompt"], first.get("observation", "")))[-4 * _PROBE_TOKENS :],
-        chat.encode_reply(first["text"])[:_PROBE_TOKENS],
-    ]
+    words = [{key: value for key, value in turn.items() if key != "images"} for turn in first["prompt"]]
+    prompt = chat.encode(observed(words, first.get("observation", "")))
+    return [prompt[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
 
 
 def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:

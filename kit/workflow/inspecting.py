@@ -100,11 +100,15 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     prompts = Prompts(recipe, chat)
     shown, tool_format = [], ToolFormat(chat)
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
-        text = tool_format.render(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS))
-        details = {"rendered": text, "tokens": chat.count([text])[0], "held_out": is_held_out}
+        asked = _as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)
+        details = {
+            "rendered": tool_format.render(*asked),
+            "tokens": tool_format.length(*asked),
+            "held_out": is_held_out,
+        }
         shown.append({"prompt": row["prompt"], "answer": row.get("answer"), **details})
     sample = prompts.first(_LENGTH_SAMPLE if recipe.environment is None else _RESETS)
-    lengths = chat.count([tool_format.render(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)) for row in sample])
+    lengths = [tool_format.length(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)) for row in sample]
     return Preview(
         shown,
         dict(+prompts.dropped),

@@ -11,7 +11,7 @@ from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS, all_schemas
 from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
-from kit.runs import files
+from kit.runs import files, pictures
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, with_defaults, with_state_of
 from kit.support.errors import UsageError
@@ -86,6 +86,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
         system_prompt=system_prompt(recipe),
         chat_template=prepared.chat.template,
         **_tools_shown(prepared),
+        **({"has_images": True} if prepared.prompts.most_images else {}),
         template_time=prepared.chat.now.isoformat(),
         data={
             "train": prepared.prompts.training_size,
@@ -103,6 +104,8 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
     if recipe.file and recipe.file.is_file() and recipe.file != run.recipe_file.resolve():
         files.write_text(run.recipe_file, redact(source_of(recipe.file)))
     files.write_lines(run.held_out_file, prepared.prompts.held_out)
+    pictures.keep_whole(run.path, prepared.prompts.held_out)
+    pictures.keep_thumbnails(run.path, prepared.prompts.held_out)
     return True
 
 

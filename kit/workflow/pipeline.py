@@ -18,7 +18,7 @@ from kit.recipe import GRPO
 from kit.report.live import View
 from kit.rewards.measure import metric_of, watched_metric
 from kit.rewards.scoring import mean
-from kit.runs import files
+from kit.runs import files, pictures
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_state_marked
@@ -178,6 +178,7 @@ class Pipeline:
         if every and self._step % every == 0 and self._held_out:
             metrics |= self._held_out_metrics()
         if step.is_first_use:
+            pictures.keep_thumbnails(self._run.path, [group.row for group in step.groups])
             files.append_lines(self._run.rollouts_file, rollout_lines(self._step, step.groups))
             self._log_group_failures([*step.groups, *(step.collected.discarded if step.collected else [])])
         files.append_lines(self._run.metrics_file, [metrics])

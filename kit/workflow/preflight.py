@@ -15,6 +15,7 @@ from kit.data.jinja import BadTemplate, template_text
 from kit.data.splits import Prompts
 from kit.data.stop_strings import require_few_and_short
 from kit.data.tool_format import ToolFormat
+from kit.data.vision import WORKER, Vision
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
@@ -23,7 +24,7 @@ from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.judging import NO_GRADE
 from kit.rewards.measure import metric_of
 from kit.support.errors import KitError, UsageError
-from kit.support.hub import model_file
+from kit.support.hub import model_file, model_json
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None
+    if recipe.model.processor_options and not chat.vision:
+        raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")
+    WORKER.close()  # it has counted the images' tokens, and holds torch
+    if prompts.most_images > 1 and plan.sampler == "vllm":
+        raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
     return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))
 
 
@@ -62,9 +68,14 @@ def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
 
 def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
     options = recipe.grpo.passed_through.get("chat_template_kwargs")
-    template = template_text(recipe.model.chat_template)
-    chat = ChatFormat.load(repository, recipe.model.revision, options, template)
-    return _usable(replace(chat, hides_markers=recipe.data.edition == 1), recipe.model)
+    model, template, vision = recipe.model, template_text(recipe.model.chat_template), None
+    if recipe.data.edition > 1 and model_json(repository, "config.json", model.revision).get("vision_config"):
+        vision = Vision(repository, model.revision, model.trust_remote_code, model.processor_options or {})
+        if template is None and not model_file(repository, "chat_template.jinja", model.revision):
+            # The processor's own. The tokenizer's may know nothing of images.
+            template = model_json(repository, "chat_template.json", model.revision).get("chat_template")
+    chat = ChatFormat.load(repository, model.revision, options, template)
+    return _usable(replace(chat, hides_markers=recipe.data.edition == 1, vision=vision), model)
 
 
 def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:

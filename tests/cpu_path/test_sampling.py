@@ -64,11 +64,11 @@ def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(
     assert sum(rows for rows, _ in shapes[1:]) == sum(len(sample.ids) - 1 for sample in samples)
     assert all(torch.equal(before[name], value) for name, value in model.policy.network.state_dict().items())
 
-    from kit.backends.learning.prefix_tree import LogProbs
+    from kit.backends.learning.prefix_tree import LogProbs, Pair
 
-    tree = LogProbs(model.policy.network)
+    tree = LogProbs(model.policy.network, model.policy.images)
     shapes.clear()
-    tree([(prompts[0], sample.ids) for sample in samples[:8]], 1.0)
+    tree([Pair(prompts[0], sample.ids) for sample in samples[:8]], 1.0)
     assert shapes[0][1] <= len(prompts[0]) + sum(len(sample.ids) for sample in samples[:8])
 
 

@@ -12,14 +12,24 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from kit.backends.tensors import core_of, decoder_start, only_attends, padded
+from kit.backends.vision import Files, ImageInputs
 
 _LOGITS_AT_ONCE = 1 << 22
 # Past any of these, attention is no longer to all that came before, or positions depend on the longest row.
 _WINDOWS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
-_PROBE = [([5, 6, 7], [8, 9, 4]), ([5, 6, 7], [8, 4]), ([5, 9], [7, 6])]
+# In these, an image's tokens are placed and attended to as any others are. Not so in Qwen's or Gemma's.
+_IMAGES_FIT_A_TREE = ("idefics3", "smolvlm")
 
-Pair = tuple[list[int], list[int]]
-"""A prompt's token ids and a completion's."""
+
+class Pair(NamedTuple):
+    """A prompt's token ids and a completion's."""
+
+    prompt: list[int]
+    ids: list[int]
+    images: Files = ()
+
+
+_PROBE = [Pair([5, 6, 7], [8, 9, 4]), Pair([5, 6, 7], [8, 4]), Pair([5, 9], [7, 6])]
 
 
 class _Tree(NamedTuple):
@@ -29,11 +39,14 @@ class _Tree(NamedTuple):
     """Which nodes each node attends to: its ancestors and itself."""
     predictors: list[int]
     """For each completion token of each row, the node that predicts it."""
+    images: Files
+    """In the order of their tokens."""
 
 
 class LogProbs:
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, images: ImageInputs) -> None:
         self._core = core = core_of(network)
+        self._images = images
         text = core.config.get_text_config()
         self._window = min(getattr(text, name, None) or float("inf") for name in _WINDOWS)
         self.can_share = not core.config.is_encoder_decoder and only_attends(core.config) and self._tree_is_exact()
@@ -42,7 +55,8 @@ class LogProbs:
         """Shape (2, tokens): each completion token's log-probability and entropy, row after row."""
         if self._core.config.is_encoder_decoder:
             return self._encoder_decoder(pairs, temperature, with_entropy)
-        if self.can_share and max(len(prompt) + len(ids) for prompt, ids in pairs) <= self._window:
+        images_fit = self._core.config.model_type in _IMAGES_FIT_A_TREE or not any(pair.images for pair in pairs)
+        if self.can_share and images_fit and max(len(pair.prompt) + len(pair.ids) for pair in pairs) <= self._window:
             return self._as_tree(pairs, temperature, with_entropy)
         return self._row_by_row(pairs, temperature, with_entropy)
 
@@ -50,12 +64,15 @@ class LogProbs:
         core, tree = self._core, _tree_of(pairs)
         mask = torch.zeros(tree.visible.shape, dtype=core.dtype, device=core.device)
         mask.masked_fill_(torch.from_numpy(~tree.visible).to(core.device), torch.finfo(core.dtype).min)
-        hidden = core.base_model(
-            input_ids=torch.tensor([tree.tokens], device=core.device),
-            position_ids=torch.tensor([tree.depths], device=core.device),
-            attention_mask=mask[None, None],
-            use_cache=False,
-        ).last_hidden_state[0, tree.predictors]
+        ids = torch.tensor([tree.tokens], device=core.device)
+        with self._images.encoded_once([tree.images]):
+            hidden = core.base_model(
+                input_ids=ids,
+                position_ids=torch.tensor([tree.depths], device=core.device),
+                attention_mask=mask[None, None],
+                use_cache=False,
+                **self._images.of([tree.images], ids),
+            ).last_hidden_state[0, tree.predictors]
         head = core.get_output_embeddings()
 
         def score(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -68,20 +85,23 @@ class LogProbs:
 
     def _row_by_row(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool) -> torch.Tensor:
         def score(pair: Pair) -> torch.Tensor:
-            prompt, ids = pair
+            prompt, ids, images = pair
             inputs = torch.tensor([prompt + ids[:-1]], device=self._core.device)
-            logits = self._core(input_ids=inputs, use_cache=False, logits_to_keep=len(ids)).logits[0, -len(ids) :]
+            seen = self._images.of([images], inputs)
+            with self._images.encoded_once([images]):
+                output = self._core(input_ids=inputs, use_cache=False, logits_to_keep=len(ids), **seen)
+            logits = output.logits[0, -len(ids) :]
             return _select(logits, _targets([pair], inputs.device), temperature, with_entropy)
 
         return torch.cat([checkpoint(score, pair, use_reentrant=False) for pair in pairs], dim=1)
 
     def _encoder_decoder(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool) -> torch.Tensor:
         core, start = self._core, decoder_start(self._core)
-        distinct = list(dict.fromkeys(tuple(prompt) for prompt, _ in pairs))
-        owners = [distinct.index(tuple(prompt)) for prompt, _ in pairs]
+        distinct = list(dict.fromkeys(tuple(pair.prompt) for pair in pairs))
+        owners = [distinct.index(tuple(pair.prompt)) for pair in pairs]
         inputs, mask = padded(distinct, core.device)
         encoded = core.get_encoder()(input_ids=inputs, attention_mask=mask).last_hidden_state
-        written, real = padded([start + ids[:-1] for _, ids in pairs], core.device)
+        written, real = padded([start + pair.ids[:-1] for pair in pairs], core.device)
         real[:, : len(start) - 1] = 0
         output = core(
             encoder_outputs=(encoded[owners],), attention_mask=mask[owners], decoder_input_ids=written, use_cache=False
@@ -98,7 +118,7 @@ class LogProbs:
 
 
 def _targets(pairs: Sequence[Pair], device: torch.device) -> torch.Tensor:
-    return torch.tensor([token for _, ids in pairs for token in ids], device=device)
+    return torch.tensor([token for pair in pairs for token in pair.ids], device=device)
 
 
 def _select(logits: torch.Tensor, targets: torch.Tensor, temperature: float, with_entropy: bool) -> torch.Tensor:
@@ -110,8 +130,13 @@ def _select(logits: torch.Tensor, targets: torch.Tensor, temperature: float, wit
 def _tree_of(pairs: Sequence[Pair]) -> _Tree:
     nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> node
     depths, predictors = [], []
-    for prompt, ids in pairs:
-        node = -1
+    roots: dict[object, int] = {}
+    shown: list[str] = []
+    for prompt, ids, images in pairs:
+        # The tokens of any two images are the same, so a prompt that has images shares nothing with another.
+        start = (images, tuple(prompt)) if images else None
+        shown += [] if start in roots else images
+        node = roots.setdefault(start, -1 - len(roots))
         for depth, token in enumerate(prompt + ids[:-1]):
             if (node, token) not in nodes:
                 depths.append(depth)
@@ -122,4 +147,4 @@ def _tree_of(pairs: Sequence[Pair]) -> _Tree:
     for (parent, _), node in nodes.items():
         if parent >= 0:
             visible[node] |= visible[parent]
-    return _Tree([token for _, token in nodes], depths, visible, predictors)
+    return _Tree([token for _, token in nodes], depths, visible, predictors, tuple(shown))

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from kit.backends.learning.learner import TrainerLearner
-from kit.backends.learning.prefix_tree import LogProbs
+from kit.backends.learning.prefix_tree import LogProbs, Pair
 from kit.backends.policy import Policy, Weights
 from kit.core.budget import Setup
 from kit.core.episodes import Episode
@@ -18,13 +18,13 @@ _KL_CAP = 10.0  # Unsloth caps each token's KL here, and a recipe means the same
 class TrlLearner(TrainerLearner):
     def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
         policy.network.eval()  # so that its self-check sees no noise that the trainer's settings may add
-        self._tree = LogProbs(policy.network)
+        self._tree = LogProbs(policy.network, policy.images)
         super().__init__(policy, grpo, setup, reference, folder)
         policy.network.train()
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """By their beginnings, which the tree then computes once."""
-        return sorted(episodes, key=lambda episode: (episode.prompt_ids, episode.completion_ids))
+        return sorted(episodes, key=lambda episode: (episode.images, episode.prompt_ids, episode.completion_ids))
 
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]:
         log_probs, _ = self._forward(episodes)
@@ -50,6 +50,6 @@ class TrlLearner(TrainerLearner):
             del self._trainer._get_per_token_logps_and_entropies
 
     def _forward(self, episodes: Sequence[Episode]) -> torch.Tensor:
-        pairs = [(episode.prompt_ids, episode.completion_ids) for episode in episodes]
+        pairs = [Pair(episode.prompt_ids, episode.completion_ids, episode.images) for episode in episodes]
         with self._trainer.accelerator.autocast():
             return self._tree(pairs, self._trainer.temperature, self._needs_entropy)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from unsloth.utils import prefix_grouper
@@ -36,13 +37,19 @@ class UnslothLearner(TrainerLearner):
             ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
             mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
             width = inputs["completion_ids"].shape[1]
-            table = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, width)[0]
+            seen = self._images(episodes, inputs)
+            table = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, width, **seen)[0]
         rows = zip(table.float().tolist(), _starts(episodes), episodes, strict=True)
         return [row[start : start + len(episode.completion_ids)] for row, start, episode in rows]
 
     def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
         with self._training_on(episodes) as inputs:
-            return self._trainer.compute_loss(self._trainer.model, inputs)
+            return self._trainer.compute_loss(self._trainer.model, inputs | self._images(episodes, inputs))
+
+    def _images(self, episodes: Sequence[Episode], inputs: Inputs) -> dict[str, Any]:
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+        seen = self._policy.images.of([episode.images for episode in episodes], ids)
+        return seen and {**seen, "num_images": [len(episode.images) for episode in episodes]}
 
     @contextlib.contextmanager
     def _training_on(self, episodes: Sequence[Episode]) -> Iterator[Inputs]:
@@ -64,6 +71,11 @@ class UnslothLearner(TrainerLearner):
 
 
 def _starts(episodes: Sequence[Episode]) -> list[int]:
-    """Unsloth moves each row to the left, and its log-probabilities start where the shortest prompt ends."""
+    """Unsloth moves each row to the left, and its log-probabilities start where the shortest prompt ends.
+
+    With images, it leaves the rows where they are.
+    """
+    if any(episode.images for episode in episodes):
+        return [0] * len(episodes)
     shortest = min(len(episode.prompt_ids) for episode in episodes)
     return [len(episode.prompt_ids) - shortest for episode in episodes]

@@ -15,6 +15,7 @@ from kit.backends.policy import Policy
 from kit.backends.sampling.kv_cache import grouped_attention, make_room
 from kit.backends.sampling.tokens import Sequences
 from kit.backends.tensors import core_of, decoder_start, padded
+from kit.backends.vision import ImageInputs
 from kit.core.budget import Setup
 from kit.core.protocols import Decoding, Request, Sample
 
@@ -42,7 +43,7 @@ class InProcessSampler:
             _merged(core, sum(request.copies for request in waves[0])),
         ):
             for wave in waves:
-                samples += _decode(core, wave, Sequences(wave, decoding, self._policy, generator))
+                samples += _decode(core, self._policy.images, wave, Sequences(wave, decoding, self._policy, generator))
             self._policy.memory.note()
         return samples
 
@@ -58,24 +59,31 @@ def _waves(requests: Sequence[Request], most: int) -> list[list[Request]]:
 
 
 class _DecoderOnly:
-    def __init__(self, core: Any, prompts: Sequence[list[int]]) -> None:
+    def __init__(self, core: Any, images: ImageInputs, requests: Sequence[Request]) -> None:
         self._core = core
-        ids, self._mask = padded(prompts, core.device, left=True)
-        self._cache = None
-        self.logits = self._forward(ids)
+        ids, self._mask = padded([request.token_ids for request in requests], core.device, left=True)
+        files = [request.images for request in requests]
+        seen, self._cache = images.of(files, ids), None
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+        self._next = self._mask.sum(1, keepdim=True)
+        if seen and hasattr(core.base_model, "get_rope_index"):  # Qwen places an image's tokens by row and column
+            positions, shifts = core.base_model.get_rope_index(ids, attention_mask=self._mask, **seen)
+            self._next = self._next + shifts
+        with images.encoded_once(files):
+            self.logits = self._forward(ids, positions, **seen)
         make_room(self._cache)
 
     def keep(self, rows: torch.Tensor) -> None:
         assert self._cache
         self._cache.reorder_cache(rows)
-        self._mask = self._mask[rows]
+        self._mask, self._next = self._mask[rows], self._next[rows]
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        return self._forward(tokens[:, None])
+        positions, self._next = self._next, self._next + 1
+        return self._forward(tokens[:, None], positions)
 
-    def _forward(self, ids: torch.Tensor) -> torch.Tensor:
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    def _forward(self, ids: torch.Tensor, positions: torch.Tensor, **seen: torch.Tensor) -> torch.Tensor:
         output = self._core(
             input_ids=ids,
             attention_mask=self._mask,
@@ -83,6 +91,7 @@ class _DecoderOnly:
             past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **seen,
         )
         self._cache = output.past_key_values
         return output.logits[:, -1]
@@ -116,9 +125,12 @@ class _EncoderDecoder:
         return output.logits[:, -1]
 
 
-def _decode(core: Any, requests: Sequence[Request], sequences: Sequences) -> list[Sample]:
-    kind = _EncoderDecoder if core.config.is_encoder_decoder else _DecoderOnly
-    state = kind(core, [request.token_ids for request in requests])
+def _decode(core: Any, images: ImageInputs, requests: Sequence[Request], sequences: Sequences) -> list[Sample]:
+    state: _EncoderDecoder | _DecoderOnly
+    if core.config.is_encoder_decoder:
+        state = _EncoderDecoder(core, [request.token_ids for request in requests])
+    else:
+        state = _DecoderOnly(core, images, requests)
     owners = torch.tensor([i for i, request in enumerate(requests) for _ in range(request.copies)], device=core.device)
     state.keep(owners)
     logits = state.logits[owners]

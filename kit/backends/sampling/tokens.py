@@ -19,6 +19,7 @@ class Sequences:
         self._requests = [request for request in requests for _ in range(request.copies)]
         self._decoding, self._stop_ids, self._generator = decoding, policy.stop_ids, generator
         self._strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
+        self._banned_ids = policy.banned_ids
         self._is_finished = [False] * len(self._requests)
         self._ids: list[list[int]] = [[] for _ in self._requests]
         self._log_probs: list[list[float]] = [[] for _ in self._requests]
@@ -29,7 +30,7 @@ class Sequences:
         history = []
         if self._decoding.repetition_penalty != 1:
             history = [self._requests[row].token_ids + self._ids[row] for row in self.live]
-        tokens, log_probs = _choose(logits.float(), self._decoding, history, self._generator)
+        tokens, log_probs = _choose(logits.float(), self._decoding, history, self._banned_ids, self._generator)
         for row, token, log_prob in zip(self.live, tokens.tolist(), log_probs.tolist(), strict=True):
             self._ids[row].append(token)
             self._log_probs[row].append(log_prob)
@@ -47,7 +48,7 @@ class Sequences:
 
 
 def _choose(
-    logits: torch.Tensor, decoding: Decoding, history: list[list[int]], generator: torch.Generator
+    logits: torch.Tensor, decoding: Decoding, history: list[list[int]], banned: list[int], generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A token for each row, and its log-probability as the update computes it: before any filter."""
     log_probs = scores = (logits / (decoding.temperature or 1.0)).log_softmax(-1)
@@ -58,6 +59,8 @@ def _choose(
             for row, ids in zip(logits, history, strict=True)
         ]
         scores = (torch.cat(rows) / (decoding.temperature or 1.0)).log_softmax(-1)
+    if banned:
+        scores = scores.index_fill(1, torch.tensor(banned, device=scores.device), -torch.inf)
     if decoding.temperature == 0:
         tokens = scores.argmax(-1, keepdim=True)
     else:

@@ -56,6 +56,7 @@ class GenerateSampler:
             logits_processor=transformers.LogitsProcessorList([draw]),
             eos_token_id=sorted(self._policy.stop_ids),
             pad_token_id=stop,
+            **self._policy.images.of([request.images for request in wave], ids),
         )
         return sequences.samples()
 

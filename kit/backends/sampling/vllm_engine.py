@@ -15,6 +15,7 @@ from vllm import SamplingParams
 from kit.backends import memory
 from kit.backends.policy import Policy
 from kit.core.protocols import Decoding, Request, Sample
+from kit.data import image_files
 from kit.data.stop_strings import StopStrings
 from kit.support.errors import UsageError
 
@@ -52,14 +53,27 @@ class VllmSampler:
         singles = [request for request in requests for _ in range(request.copies)]
         with self.session(), memory.guarded("sampling"), _seeded(seed, network.device):
             outputs = network.vllm_engine.generate(
-                [{"prompt_token_ids": request.token_ids} for request in singles],
+                [prompt for request in requests for prompt in [self._prompt(request)] * request.copies],
                 sampling_params=[self._parameters(request, decoding) for request in singles],
                 use_tqdm=False,
                 lora_request=self._adapter,  # without it vLLM samples from the base model, and says nothing
             )
             policy.memory.note()
+        if any(list(out.prompt_token_ids) != request.token_ids for out, request in zip(outputs, singles, strict=True)):
+            raise UsageError(
+                "vLLM gave an image other tokens than the model's processor does. Set model.sampler=transformers."
+            )
         strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
         return [self._sample_of(output.outputs[0], strings) for output in outputs]
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        if not (request.images and (vision := self._policy.chat.vision)):
+            return {"prompt_token_ids": request.token_ids}
+        return {
+            "prompt_token_ids": list(request.bare_ids),
+            "multi_modal_data": {"image": list(map(image_files.load, request.images))},
+            "mm_processor_kwargs": dict(vision.options),
+        }
 
     def _parameters(self, request: Request, decoding: Decoding) -> SamplingParams:
         return SamplingParams(
@@ -70,6 +84,7 @@ class VllmSampler:
             min_p=decoding.min_p,
             repetition_penalty=decoding.repetition_penalty,
             stop_token_ids=sorted(self._policy.stop_ids),
+            logit_bias=dict.fromkeys(self._policy.banned_ids, -100.0) or None,
             logprobs=0,
             stop=list(decoding.stop),
             detokenize=bool(decoding.stop),
