@@ -27,6 +27,15 @@ KNOWN = {
     "meta-llama/llama-3.2-1b-instruct": Shape(2048, 8192, 16, 32, 8, 64, 128256, True),
     "huggingfacetb/smollm2-135m-instruct": Shape(576, 1536, 30, 9, 3, 64, 49152, True),
     "google/flan-t5-small": Shape(512, 1024, 8, 6, 6, 64, 32128, False, encoder_layers=8),
+    "qwen/qwen3-1.7b": Shape(2048, 6144, 28, 16, 8, 128, 151936, True, model_types=("qwen3",)),
+    "google/gemma-3-1b-it": Shape(1152, 6912, 26, 4, 1, 256, 262144, True, model_types=("gemma3_text",)),
+    "openai/gpt-oss-20b": Shape(2880, 2880, 24, 64, 8, 64, 201088, False, experts=32, model_types=("gpt_oss",)),
+    "qwen/qwen3-vl-4b-instruct": Shape(
+        2560, 9728, 36, 32, 8, 128, 151936, True, model_types=("qwen3_vl", "qwen3_vl_text"), has_vision=True
+    ),
+    "huggingfacetb/smolvlm-256m-instruct": Shape(
+        576, 1536, 30, 9, 3, 64, 49280, False, positions=8192, model_types=("idefics3", "llama"), has_vision=True
+    ),
 }
 
 
