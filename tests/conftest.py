@@ -1,6 +1,6 @@
 """The suite has three parts, and one process can hold only one of them.
 
-    pytest --quick        whatever needs no torch, which it is kept from importing
+    pytest --quick        whatever needs no torch in this process, which is kept from importing it
     pytest                the rest, on the CPU's backends: tests/cpu_path, and the tests that are marked `torch`
     pytest --gpu t4       tests/gpu_path, on a pretend T4 or 4090
 
@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from kit.planning import descriptions
 from tests import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -34,6 +35,7 @@ def pytest_configure(config):
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200")
     os.environ["PYTHONPATH"] = str(config.rootpath)
     os.environ.pop("KIT_DEBUG", None)
+    descriptions._IDLE_SECONDS = 3600  # one worker for the whole suite
     if config.getoption("--quick"):
         sys.meta_path.insert(0, NoTorch())
     if gpu := config.getoption("--gpu"):

@@ -33,13 +33,15 @@ LOGGED = {
 }
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("name", LOGGED)
 def test_weights_and_kv_bytes_are_within_a_tenth_of_what_vllm_logged(name):
     sizes, bits, rank, kept, weights, cache, blocks = LOGGED[name]
-    skipped = {"llm_int8_skip_modules": ["lm_head", *(f"model.layers.{i}.mlp" for i in kept)]}
+    skipped = ["lm_head", *(f"model.layers.{i}.mlp" for i in kept)]
+    stored = {"quant_method": "bitsandbytes", "llm_int8_skip_modules": skipped} if bits == 4 else None
     Path("model").mkdir()
     Path("model/config.json").write_text(
-        json.dumps(dict(zip(SIZES, sizes, strict=True)) | {"quantization_config": skipped if bits == 4 else None})
+        json.dumps(dict(zip(SIZES, sizes, strict=True)) | {"model_type": "llama", "quantization_config": stored})
     )
     plan = kit.plan(
         kit.load_recipe("phi4-aha", {"model.name": "model", "model.bits": bits, "model.lora.rank": rank}), gpu="t4"
@@ -54,10 +56,7 @@ def test_the_count_of_weights_is_the_models_own(recipe, request, kind):
     from tests import formulas
 
     recipe = recipe.replace({"model.name": request.getfixturevalue(kind), "model.lora": None})
-    real = sum(
-        p.numel() for name, p in formulas.start(recipe)[0].named_parameters() if p.ndim == 2 and "positions" not in name
-    )
-    assert kit.plan(recipe).shape.weights == pytest.approx(real, rel=0.01)
+    assert kit.plan(recipe).shape.weights == formulas.start(recipe)[0].num_parameters()
 
 
 @pytest.mark.parametrize(("name", "settings"), [
@@ -90,6 +89,7 @@ VISION = {"vision_config": {}}
 EXPERTS = {"num_experts": 8}
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(("config", "changes", "gpu", "reason"), [
     ({}, {}, "t4", None),
     ({"model_type": "gemma2"}, {}, "4090", None),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kit.core.budget import Budget, Precision, Setup
+from kit.core.budget import ROOMY, Budget, Precision, Setup
 from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
 from kit.data.chat import ChatFormat
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from kit.backends.policy import Policy, Weights
 
 RESTART = "Restart the notebook's kernel (in Colab, from the Runtime menu), or use a new process."
-_ROOMY = 0.85  # the formulas are estimates, so the micro-batch leaves more room than the verdict asks for
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Backend(ABC):
         size = self._largest_micro_batch(grpo)
         while True:
             budget = self._estimate(model, grpo, shape, size, judges)
-            if size == 1 or budget.update_peak <= _ROOMY * budget.capacity:
+            if size == 1 or budget.update_peak <= ROOMY * budget.capacity:
                 return budget
             size = math.ceil(size / 2)
 

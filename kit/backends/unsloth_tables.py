@@ -25,6 +25,15 @@ def mirror(name: str, bits: int) -> str:
     return _constant("unsloth", "models/loader_utils.py", "BAD_MAPPINGS").get(mapped.lower(), mapped)
 
 
+def never_quantised(model_types: list[str]) -> list[str]:
+    """The layers that it leaves in 16 bits when it quantises a model as it loads."""
+    path, scope = _source("unsloth", "models/vision.py"), dict[str, Any]()
+    rule = [n for n in ast.parse(path.read_bytes()).body if getattr(n, "name", "") == "_architecture_skip_modules"]
+    exec(compile(ast.Module(rule, []), path, "exec"), scope)
+    skipped = _constant("unsloth_zoo", "peft_utils.py", "SKIP_QUANTIZATION_MODULES")
+    return [*skipped, *scope["_architecture_skip_modules"](model_types)]
+
+
 def without_vllm() -> set[str]:
     """The model types that it never runs under vLLM."""
     return set(_constant("unsloth", "models/loader.py", "VLLM_UNSUPPORTED_MODEL_TYPES"))

@@ -97,9 +97,12 @@ def plan(
     vram: Annotated[float | None, Option(help="A GPU's memory in GiB.")] = None,
     settings: Settings = None,
     json: Json = False,
+    measure: Annotated[
+        bool, Option("--measure", help="Also run one worst-case step here, with random weights and that much memory.")
+    ] = False,
 ) -> None:
     """Find out whether a recipe fits. The exit status is 1 if it does not."""
-    result = _report(lambda: kit.plan(_load(recipe, settings), gpu=gpu, vram=vram), json)
+    result = _report(lambda: kit.plan(_load(recipe, settings), gpu=gpu, vram=vram, measure=measure), json)
     raise typer.Exit(0 if result.fits else 1)
 
 

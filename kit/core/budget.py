@@ -8,6 +8,7 @@ Precision = Literal["float32", "bfloat16", "float16"]
 Verdict = Literal["fits", "tight", "does not fit"]
 
 _TIGHT = 0.93
+ROOMY = 0.85  # the formulas are estimates, so the settings leave more room than the verdict asks for
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Setup:
     gradient_checkpointing: bool = True
     memory_share: float | None = None
     """For a sampler that takes its memory beforehand, as vLLM does."""
+    offload_embedding: bool = False
+    """Whether the input embedding stays in RAM."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,13 @@ class Budget:
     sampling_peak: float
     group_tokens: int
     holds_context: bool
+    keeps_cache: bool = False
+    """Whether the KV cache stays during the update, as vLLM's does without standby."""
 
     @property
     def update_peak(self) -> float:
         resident = self.weights + self.adapter + self.training_state + self.optimiser + self.other
-        return resident + self.activations + self.logits
+        return resident + self.activations + self.logits + (self.kv_cache if self.keeps_cache else 0)
 
     @property
     def peak(self) -> float:

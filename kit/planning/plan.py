@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from kit.backends.base import Backend
@@ -12,6 +12,7 @@ from kit.backends.unsloth_tables import mirror
 from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
 from kit.planning.choice import choose_backend
+from kit.planning.measurement import Measurement
 from kit.planning.shapes import known_shape, shape_of
 from kit.recipe import Lora, Recipe
 from kit.rewards.calling import built_ins
@@ -34,15 +35,19 @@ class Plan(Shown):
     backend: Backend
     why_not_vllm: str | None = None
     """On a GPU, why `model.sampler="auto"` goes without vLLM."""
+    measured: Measurement | None = None
 
     @property
     def verdict(self) -> str:
-        """ "fits", "tight" or "does not fit"."""
+        """ "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
+        if self.shape.why_rough:
+            return "may not fit" if self.budget.verdict == "does not fit" else "may fit"
         return self.budget.verdict
 
     @property
     def fits(self) -> bool:
-        return self.verdict != "does not fit"
+        """By the estimate, and by the measurement if there is one."""
+        return self.budget.verdict != "does not fit" and not (self.measured and self.measured.ran_out)
 
     @property
     def sampler(self) -> str:
@@ -52,19 +57,20 @@ class Plan(Shown):
     @functools.cached_property
     def changes(self) -> dict[str, Any]:
         """The least that would move the verdict up; empty when it fits, or nothing helps."""
-        return {} if self.verdict == "fits" else _smallest_changes(self)
+        return {} if self.budget.verdict == "fits" else _smallest_changes(self)
 
     @property
     def advice(self) -> str:
         if self.changes:
             settings = " ".join(f"--set {path}={value}" for path, value in self.changes.items())
-            return f"{'For more room' if self.fits else 'It would fit with'}: {settings}"
-        if not self.fits:
+            is_sure = self.verdict == "does not fit"
+            return f"{'It would fit with' if is_sure else 'For more room'}: {settings}"
+        if self.verdict == "does not fit":
             return "No setting makes it fit. Choose a smaller model or a larger GPU."
         return "If memory runs out, close other programs on the device, or lower grpo.max_new_tokens."
 
     def as_json(self) -> dict[str, Any]:
-        budget = self.budget
+        budget, context, coverage = self.budget, self.recipe.grpo.context, self._lora_coverage
         sizes = {
             "weights": budget.weights + budget.adapter,
             "kv_cache": budget.kv_cache,
@@ -79,31 +85,56 @@ class Plan(Shown):
         return {
             "fits": self.fits,
             "verdict": self.verdict,
+            "why_rough": self.shape.why_rough,
+            "parameters": self.shape.weights,
+            "vision_parameters": self.shape.vision_weights,
+            "lora_coverage": None if coverage is None else round(coverage, 4),
             "sampler": self.sampler,
             "why_not_vllm": self.why_not_vllm,
             **{f"{name}_gib": round(size / GIB, 4) for name, size in sizes.items()},
-            "kv_bytes_per_token": self.shape.kv_bytes_per_token,
+            "kv_bytes_per_token": self.shape.cache.of_tokens(context) // context,
+            "state_bytes_per_sequence": self.shape.cache.state,
             "memory_share": budget.setup.memory_share,
             "micro_batch": budget.setup.micro_batch,
             "steps_per_sample": budget.setup.steps_per_sample,
             "max_sequences": budget.setup.max_sequences,
+            "offload_embedding": budget.setup.offload_embedding,
             "changes": self.changes,
+            "measured": asdict(self.measured) if self.measured else None,
         }
+
+    @property
+    def _lora_coverage(self) -> float | None:
+        return self.shape.lora_coverage if self.recipe.model.lora else None
+
+    def _about_the_model(self) -> str:
+        shape, coverage = self.shape, self._lora_coverage
+        said = f"{self.recipe.model.name} has {'' if shape.counts else 'about '}{_in_words(shape.weights)} parameters"
+        if shape.vision_weights:
+            said += f", {_in_words(shape.vision_weights)} of them for vision"
+        if coverage is not None:
+            said += f". LoRA adapts {coverage:.0%} of the language model's linear weights"
+        return f"{said}."
+
+    def _held_in(self) -> str:
+        shape, setup = self.shape, self.budget.setup
+        held_in: str = setup.precision
+        if self.recipe.model.bits == 4 or shape.is_stored_in_4_bits:
+            held_in = f"{shape.quantised_weights(on_gpu=self.backend.gpu is not None) / shape.weights:.0%} in 4 bits"
+        return f"{held_in}, the embedding in RAM" if setup.offload_embedding else held_in
 
     def _blocks(self) -> Sequence[Block]:
         budget, setup, model, gpu = self.budget, self.budget.setup, self.recipe.model, self.backend.gpu
-        held_in: str = "4 bits" if model.bits == 4 else setup.precision
-        if model.bits == 4 and self.shape.kept_16_bit:
-            held_in += f", {self.shape.kept_16_bit:.0%} left in 16"
+        kept = "also while updating, since standby is off" if budget.keeps_cache else "while sampling"
         micro_batch = f"micro-batch {setup.micro_batch}, {self.recipe.grpo.context:,} tokens each"
         sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
         if setup.memory_share:
             sampling += f", memory share {setup.memory_share}"
         rows = [
-            ("weights", budget.weights, f"{self.backend.repository(model)}, {held_in}"),
+            ("weights", budget.weights, f"{self.backend.repository(model)}, {self._held_in()}"),
             ("adapter" if model.lora else "gradients", budget.adapter + budget.training_state, "with all its copies"),
             ("optimiser", budget.optimiser, ""),
-            ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, while sampling"),
+            ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, {kept}"),
             ("activations", budget.activations, micro_batch),
             ("logits", budget.logits, ""),
             ("runtime and judges", budget.other, ""),
@@ -111,22 +142,38 @@ class Plan(Shown):
             ("peak while updating", budget.update_peak, "an estimate; runs record the real peak in run.json"),
         ]
         blocks: list[Block] = [
-            Table(["", "GiB", ""], [(name, f"{size / GIB:6.2f}", note) for name, size, note in rows])
+            self._about_the_model(),
+            Table(["", "GiB", ""], [(name, f"{size / GIB:6.2f}", note) for name, size, note in rows]),
         ]
+        if self.shape.why_rough:
+            blocks.append(Note(rough(self.shape.why_rough), "yellow"))
         if self.why_not_vllm:
             blocks.append(Note(without_vllm(self.why_not_vllm), "yellow"))
         device = f"{gpu.name if gpu else 'this CPU'} ({budget.capacity / GIB:.1f} GiB)"
-        style = {"fits": "bold green", "tight": "bold yellow"}.get(self.verdict, "bold red")
+        style = {"fits": "bold green", "does not fit": "bold red"}.get(self.verdict, "bold yellow")
         blocks.append(Note(f"{self.recipe.name} on {device}: {self.verdict}.", style))
         if self.verdict != "fits":
             blocks.append(self.advice)
         if gpu is None:
             blocks.append("To plan for a GPU, add --gpu t4 or --vram 24.")
+        if self.measured:
+            blocks += self.measured.blocks()
         return blocks
 
 
 def without_vllm(reason: str) -> str:
     return f"Sampling goes without vLLM, and is slower for it: {reason}."
+
+
+def rough(reason: str) -> str:
+    return f"The plan's figures are rough: {reason}."
+
+
+def _in_words(count: int) -> str:
+    for size, word in ((10**9, "billion"), (10**6, "million")):
+        if count >= size:
+            return f"{count / size:,.1f} {word}"
+    return f"{count:,}"
 
 
 def gpu_for(recipe: Recipe) -> GPU | None:
@@ -135,7 +182,7 @@ def gpu_for(recipe: Recipe) -> GPU | None:
 
 def make_plan(recipe: Recipe, gpu: GPU | None) -> Plan:
     model = recipe.model
-    shape = shape_of(model.name, model.bits, on_gpu=bool(gpu and model.lora), revision=model.revision)
+    shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
     backend, why_not_vllm = choose_backend(model, shape, gpu)
     judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
     budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
@@ -144,27 +191,46 @@ def make_plan(recipe: Recipe, gpu: GPU | None) -> Plan:
 
 def plan_to_run(recipe: Recipe) -> Plan:
     """The plan for this machine; or an error, before anything large is downloaded."""
-    model, gpu = recipe.model, gpu_for(recipe)
-    if gpu is None and model.device == "auto" and (weights := _weights_of(recipe)) > _MOST_CPU_WEIGHTS:
+    gpu = gpu_for(recipe)
+    if gpu is None:
+        require_small_on_a_cpu(recipe)
+    plan = make_plan(recipe, gpu)
+    if plan.verdict == "does not fit":
+        raise KitError(f"{recipe.name} does not fit {gpu.name if gpu else 'in memory'}. {plan.advice}")
+    return plan
+
+
+def require_small_on_a_cpu(recipe: Recipe) -> None:
+    model = recipe.model
+    if model.device == "auto" and (weights := _weights_of(recipe)) > _MOST_CPU_WEIGHTS:
         raise KitError(
             f"There is no NVIDIA GPU here, and {model.name} has {weights / 1e9:.1f} billion weights: far too "
             "slow for a CPU. Try `make demo`, which trains a small model in minutes. To insist, add: "
             "--set model.device=cpu"
         )
-    plan = make_plan(recipe, gpu)
-    if not plan.fits:
-        raise KitError(f"{recipe.name} does not fit {gpu.name if gpu else 'in memory'}. {plan.advice}")
-    return plan
+
+
+def _shape_of(model: Model, *, on_gpu: bool) -> Shape:
+    return shape_of(
+        model.name,
+        model.bits,
+        on_gpu=on_gpu,
+        revision=model.revision,
+        targets=model.lora.targets if model.lora else None,
+        trust_remote_code=model.trust_remote_code,
+    )
 
 
 def _weights_of(recipe: Recipe) -> float:
+    """0 where they could only be guessed."""
     name = recipe.model.name
     try:
-        return (known_shape(name) or shape_of(name, 16, on_gpu=False, revision=recipe.model.revision)).weights
-    except KitError:
+        shape = known_shape(name) or _shape_of(recipe.model, on_gpu=False)
+    except KitError:  # the run would stop anyway, and its size is then the more useful thing to say
         if size := re.search(r"(?i)[-_](\d+(?:\.\d+)?)b(?:[-_]|$)", name):
             return float(size[1]) * 1e9
         raise
+    return shape.weights if shape.counts else 0
 
 
 def _judge_bytes(name: str, gpu: GPU | None) -> float:
@@ -177,10 +243,10 @@ def _smallest_changes(plan: Plan) -> dict[str, Any]:
     for combination in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
         changes = {path: value for _, change in combination for path, value in change.items()}
         try:
-            verdict = make_plan(plan.recipe.replace(changes), plan.backend.gpu).verdict
+            verdict = make_plan(plan.recipe.replace(changes), plan.backend.gpu).budget.verdict
         except UsageError:  # no backend runs that combination
             continue
-        if verdict not in (plan.verdict, "does not fit"):
+        if verdict not in (plan.budget.verdict, "does not fit"):
             return changes
     return {}
 

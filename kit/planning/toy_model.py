@@ -11,18 +11,17 @@ from kit.core.shape import Shape
 
 _SPECIAL_TOKENS = ["<|pad|>", "<|end|>"]
 _HEAD_WIDTH = 64  # a width that every attention kernel takes
+_VOCABULARY = 320  # the bytes and the special tokens, rounded up as kernels like
 _LAYERS = 3  # Unsloth offloads the activations of all but the last
 
 
 def build(folder: Path, width: int) -> Path:
     """`width` is the hidden size: a multiple of 128."""
     folder.mkdir(parents=True)
-    tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokens += [f"word{i}" for i in range(-len(tokens) % 64)]  # kernels like a round vocabulary
-    _write_tokenizer(folder, tokens)
+    write_tokenizer(folder, _VOCABULARY)
 
     heads = width // _HEAD_WIDTH
-    shape = Shape(width, 2 * width, _LAYERS, heads, heads // 2, _HEAD_WIDTH, len(tokens), tied=False)
+    shape = Shape(width, 2 * width, _LAYERS, heads, heads // 2, _HEAD_WIDTH, _VOCABULARY, tied=False)
     save_file(_weights(shape), folder / "model.safetensors", {"format": "pt"})
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -44,8 +43,10 @@ def build(folder: Path, width: int) -> Path:
     return folder
 
 
-def _write_tokenizer(folder: Path, tokens: list[str]) -> None:
-    """One token for each byte."""
+def write_tokenizer(folder: Path, size: int) -> None:
+    """One token for each byte, and made-up words for the rest."""
+    tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())][:size]
+    tokens += [f"word{i}" for i in range(size - len(tokens))]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kit.checks.findings import Check, Finding
@@ -13,27 +13,31 @@ from kit.checks.sampled import with_samples
 from kit.core.protocols import Decoding
 from kit.data.splits import Prompts
 from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run
-from kit.planning.shapes import shape_of
+from kit.planning.shapes import positions_of
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.runs.log import quietly
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, named_gpu
 from kit.support.text import shorten
+from kit.workflow import measuring
 from kit.workflow.loaded import load_model
 from kit.workflow.preflight import chat_format_or_guess, prepare, start_judges
 
 _LENGTH_SAMPLE = 2000
 
 
-def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None) -> Plan:
-    """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json."""
+def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None, measure: bool = False) -> Plan:
+    """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json.
+
+    `measure` also runs one worst-case step here, with random weights and at most that much memory.
+    """
     recipe = load_recipe(recipe)
     if vram is not None and (gpu or not 0 < vram < 10_000):
         raise UsageError("Give either --gpu with a GPU's name, or --vram with its memory in GiB, such as 24.")
-    if gpu or vram:
-        return make_plan(recipe, named_gpu(gpu) if gpu else GPU("a GPU", vram or 0))
-    return make_plan(recipe, gpu_for(recipe))
+    wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
+    planned = make_plan(recipe, wanted or gpu_for(recipe))
+    return replace(planned, measured=measuring.measure(recipe, wanted)) if measure else planned
 
 
 def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
@@ -45,7 +49,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         chat, warnings = chat_format_or_guess(recipe)
         positions = None
         with contextlib.suppress(KitError):  # the warning above has said why
-            positions = shape_of(recipe.model.name, 16, on_gpu=False, revision=recipe.model.revision).positions
+            positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
         return Check([*notes, *model_free(recipe, Prompts(recipe, chat), chat, positions)])
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from kit.data.examples import HELD_OUT
 from kit.evaluation.results import Evaluation
 from kit.planning.doctor import build_tools
-from kit.planning.plan import plan_to_run, without_vllm
+from kit.planning.plan import plan_to_run, rough, without_vllm
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.live import View
@@ -110,6 +110,8 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if recipe.data.edition == 1:
         notes.append("This run reads its rows by data.edition=1, as it began. A new run may get other prompts.")
+    if plan.shape.why_rough:
+        notes.append(rough(plan.shape.why_rough))
     if plan.verdict == "tight":
         notes.append(f"Memory is tight. {plan.advice}")
     if recipe.grpo.optim not in (None, plan.budget.setup.optimizer):

@@ -13,7 +13,7 @@ def install(name):
     """`name` is one of `kit plan --gpu`'s. Call this before anything imports torch."""
     from kit.support.gpu import named_gpu
     from kit.support.worker import Worker
-    from kit.workflow import gpu_check
+    from kit.workflow import gpu_check, measuring
 
     gpu = named_gpu(name)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -31,5 +31,5 @@ def install(name):
     nvml.install([gpu])
     driver.install(gpu)
     kernels.install()
-    # The GPU check's trials run in workers, which need the GPU too.
-    gpu_check.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
+    # The GPU check's trials and the plan's measured step run in workers, which need the GPU too.
+    gpu_check.Worker = measuring.StepWorker = functools.partial(Worker, prepare=functools.partial(install, name))

@@ -1,0 +1,49 @@
+"""Holding this process to less memory than its device has. There is no undoing it, so it is for a worker."""
+
+import resource
+import threading
+import time
+
+import psutil
+import torch
+
+from kit.core.budget import GIB
+from kit.support.errors import OutOfMemory
+
+_POLL_SECONDS = 0.005
+
+
+class GpuLimit:
+    """Takes the surplus itself. torch's own limit would not bind vLLM, which sizes itself by what is free."""
+
+    def __init__(self, limit: float) -> None:
+        free, total = torch.cuda.mem_get_info()
+        self._ballast = torch.empty(max(int(total - limit), 0), dtype=torch.uint8, device="cuda")
+        self._taken = free - torch.cuda.mem_get_info()[0]
+
+    def peak_gib(self, noted_gib: float) -> float:
+        """`noted_gib` is what a PeakMeter saw."""
+        return noted_gib - self._taken / GIB
+
+
+class CpuLimit:
+    """Has the kernel refuse allocations past the limit, and watches for the peak between a PeakMeter's moments."""
+
+    def __init__(self, limit: float) -> None:
+        self._process = psutil.Process()
+        now = self._process.memory_info()
+        if now.rss >= limit:
+            raise OutOfMemory(f"The libraries alone take {now.rss / GIB:.1f} GiB.")
+        self._peak = now.rss
+        threading.Thread(target=self._watch, daemon=True).start()
+        # The kernel counts what is reserved, so what the imports reserved and never touched is allowed on top.
+        allowed, hard = int(now.data + limit - now.rss), resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (allowed if hard < 0 else min(allowed, hard), hard))
+
+    def peak_gib(self, noted_gib: float) -> float:
+        return max(noted_gib, self._peak / GIB)
+
+    def _watch(self) -> None:
+        while True:
+            self._peak = max(self._peak, self._process.memory_info().rss)
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,71 @@
+"""What a model's own class says of it: asked in a worker, and remembered on disk."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kit import backends
+from kit.runs.files import write_json
+from kit.support.environment import cache_folder
+from kit.support.errors import KitError, UsageError
+from kit.support.worker import Worker
+
+Description = dict[str, Any]
+"""As `meta_model.describe` returns it."""
+
+_LIBRARIES = ("transformers", "torch", "unsloth", "unsloth-zoo")
+_SOURCES = ("meta_model.py", "quantised_layers.py", "lora_layers.py")
+_MOST_SECONDS = 300
+_IDLE_SECONDS = 20  # its imports are slow, and hold RAM that a run wants
+
+_worker = Worker("kit.backends.meta_model")
+_idle: threading.Timer | None = None
+_remembered: dict[str, Description] = {}
+
+
+def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None = None) -> Description:
+    """`code` says where the model's own code is, if the recipe trusts it."""
+    key = hashlib.sha256(json.dumps([config, targets, code, _versions()], sort_keys=True).encode()).hexdigest()
+    if key in _remembered:
+        return _remembered[key]
+
+    file = cache_folder() / "shapes" / f"{key}.json"
+    try:
+        found = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        found = ask(config, targets, code)
+        if found.get("is_final", True) and not code:  # code can change while its config does not
+            with contextlib.suppress(OSError):  # a read-only home costs only time
+                write_json(file, found)
+    return _remembered.setdefault(key, found)
+
+
+def ask(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None = None) -> Description:
+    global _idle
+    if _idle:
+        _idle.cancel()
+        _idle.join()
+    try:
+        return _worker.call("describe", config, targets, code, timeout=_MOST_SECONDS)
+    except UsageError:
+        raise
+    except KitError as error:
+        return {"why_rough": f"transformers could not build it ({error})", "is_final": False}
+    finally:
+        _idle = threading.Timer(_IDLE_SECONDS, _worker.close)
+        _idle.daemon = True
+        _idle.start()
+
+
+@functools.cache
+def _versions() -> list[str]:
+    """Of all that an answer depends on, the kit's own counting included."""
+    folder = Path(backends.__file__).parent
+    sources = [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in _SOURCES]
+    return [*map(importlib.metadata.version, _LIBRARIES), *sources]

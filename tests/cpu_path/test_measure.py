@@ -1,0 +1,70 @@
+"""`kit plan --measure`, on the CPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import kit
+from tests import tiny
+
+IN_4_BITS = {
+    "quant_method": "bitsandbytes",
+    "load_in_4bit": True,
+    "bnb_4bit_quant_type": "nf4",
+    "bnb_4bit_use_double_quant": True,
+    "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"],
+}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("kit.workflow.measuring.cache_folder", lambda: tmp_path / "cache")
+    yield
+    assert not list(tmp_path.glob("cache/*"))
+
+
+def test_a_step_is_measured_from_a_config_alone_and_held_to_the_memory_given(cli):
+    """The logits of 8 completions alone would take more than the limit."""
+    Path("model").mkdir()
+    config = {"model_type": "t5", "d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 1}
+    config |= {"vocab_size": 100_000, "is_encoder_decoder": True, "decoder_start_token_id": 0}
+    Path("model/config.json").write_text(json.dumps(config))
+    changes = {"grpo.max_new_tokens": 200, "grpo.group_size": 8, "grpo.prompts_per_step": 1, "grpo.micro_batch": 8}
+    result = cli("plan", tiny.recipe_file(".", "model", changes), "--vram", "1.8", "--measure", "--json")
+    measured = json.loads(result.out)["measured"]
+    assert measured["ran_out"] is None and measured["limit_gib"] == 1.8
+    assert 0.3 < measured["peak_gib"] <= 1.8 < measured["estimated_peak_gib"]
+    assert measured["micro_batch"] < measured["planned_micro_batch"] == 8
+    assert measured["sampled_tokens"] > 1000 and measured["update_seconds"] > 0
+
+
+def test_what_cannot_be_measured_is_refused_before_any_weights_are_written(recipe):
+    for config, vram, message in [
+        ({"model_type": "from_next_year"}, None, "cannot be measured"),
+        ({"quantization_config": {"quant_method": "awq"}}, None, "stored as awq"),
+        ({}, 1e-4, "the weights alone take"),
+    ]:
+        with pytest.raises(kit.KitError, match=message):
+            kit.plan(recipe.replace({"model.name": tiny.weightless("other", **config)}), vram=vram, measure=True)
+
+
+@pytest.mark.parametrize("config", [
+    {"tie_word_embeddings": True},
+    {"quantization_config": IN_4_BITS},
+    {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+])  # fmt: skip
+def test_the_random_checkpoint_loads_whole(config, tmp_path, monkeypatch):
+    import torch
+    import transformers
+
+    from kit.backends import random_checkpoint
+
+    monkeypatch.setattr(random_checkpoint, "_SHARD_BYTES", 20_000)
+    random_checkpoint.write(tmp_path, {"model_type": "llama"} | tiny.CONFIG | config, None)
+    network, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()) and len(list(tmp_path.glob("*.safetensors"))) > 1
+    logits = network(torch.tensor([[5, 6, 7]])).logits
+    assert logits.isfinite().all() and logits.std() > 0
+    quantised = [layer for layer in network.modules() if type(layer).__name__ == "Linear4bit"]
+    assert len(quantised) == (11 if "quantization_config" in config else 0)
