@@ -74,12 +74,13 @@ def _why_not_built(config: dict[str, Any], code: dict[str, Any] | None, error: E
 
 def _settings(network: Any) -> dict[str, Any]:
     """The language model's, with the defaults that config.json leaves out, and under their usual names too."""
-    text = network.config if network.config.is_encoder_decoder else network.config.get_text_config()
+    config = network.config
+    text = getattr(config, "decoder", config) if config.is_encoder_decoder else config.get_text_config()
     settings = json.loads(text.to_json_string(use_diff=False))
     settings |= {usual: settings[own] for usual, own in text.attribute_map.items() if own in settings}
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     settings["tie_word_embeddings"] = head is not None and head.weight is embedding.weight
-    settings["is_encoder_decoder"] = network.config.is_encoder_decoder
+    settings["is_encoder_decoder"] = config.is_encoder_decoder
     return {key: value for key, value in sorted(settings.items()) if _is_a_size(key, value)}
 
 
@@ -91,7 +92,7 @@ def _is_a_size(key: str, value: Any) -> bool:
 
 def _counts(network: Any, stored_as: dict[str, Any] | None, targets: Sequence[str] | None) -> Counts:
     weights = dict(network.named_parameters(remove_duplicate=False))
-    matrices = {name: weights.get(name, weights.get(f"{name}.weight")) for name in lora_layers.matrices(network)}
+    matrices = {name: weights[name if name in weights else f"{name}.weight"] for name in lora_layers.matrices(network)}
     adapted = [matrices[name] for name in lora_layers.adapted_layers(network, targets)]
     quantised = [weights[name] for name in quantised_layers.in_4_bits(network, stored_as)]
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
@@ -128,12 +129,7 @@ def _adapter_per_rank(weight: Any) -> int:
 def _vision_weights(network: Any) -> int:
     if not lora_layers.has_vision(network.config):
         return 0
-    language = set(network.get_decoder().parameters())
-    return _total(
-        weight
-        for name, weight in network.named_parameters()
-        if weight not in language and any(word in name for word in _VISION_WORDS)
-    )
+    return _total(weight for name, weight in network.named_parameters() if any(word in name for word in _VISION_WORDS))
 
 
 class _NoValues(TorchDispatchMode):
@@ -161,9 +157,11 @@ def _traced_cache(network: Any) -> Cache:
     full = sliding = window = 0
     state = sum(value.nbytes for value in getattr(cache, "linear_cache", ()) if torch.is_tensor(value))  # MiniMax's
     for layer in getattr(cache, "self_attention_cache", cache).layers:
-        for held in vars(layer).values():
-            if isinstance(held, dict):
+        for name, held in vars(layer).items():
+            if name in ("conv_states", "recurrent_states"):
                 state += sum(value.nbytes for value in held.values() if torch.is_tensor(value))
+            elif isinstance(held, dict) and any(map(torch.is_tensor, held.values())):
+                raise KitError(f"how its {name} grows is not known")
             elif torch.is_tensor(held) and held.ndim >= 3 and getattr(layer, "is_sliding", False):
                 sliding += held.nbytes // _TRACED_TOKENS
                 window = max(window, layer.sliding_window)

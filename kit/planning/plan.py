@@ -14,7 +14,7 @@ from kit.core.shape import Shape
 from kit.planning.choice import choose_backend
 from kit.planning.measurement import Measurement
 from kit.planning.shapes import known_shape, shape_of
-from kit.recipe import Lora, Recipe
+from kit.recipe import Lora, Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, UsageError

@@ -128,7 +128,7 @@ def from_config(whole: dict[str, Any], name: str, settings: dict[str, Any] | Non
         raise UsageError(f"The config.json of {name} has no usable {keys[0]}. Is it a transformer language model?")
 
     hidden = first("hidden_size", "d_model", "n_embd")
-    heads = first("num_attention_heads", "num_heads", "n_head", "decoder_attention_heads")
+    heads = first("num_attention_heads", "num_heads", "n_head", "n_heads", "decoder_attention_heads")
     experts = first("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", default=1)
     widths = ("intermediate_size", "d_ff", "decoder_ffn_dim", "ffn_dim")
     stored_as = whole.get("quantization_config") or {}

@@ -29,7 +29,7 @@ def test_a_step_is_measured_in_4_bits_under_vllm_as_on_a_smaller_gpu(recipe, tmp
 
 
 @pytest.mark.only_on("t4")
-@pytest.mark.parametrize("config", [{}, {"quantization_config": IN_4_BITS}, EXPERTS])
+@pytest.mark.parametrize("config", [{}, {"quantization_config": IN_4_BITS}, EXPERTS, GPT_OSS])
 def test_the_plan_counts_what_unsloth_quantises_and_adapts(recipe, tmp_path, config):
     changes = {"model.name": tiny.weightless("model", **config), "model.bits": 4, "model.sampler": "transformers"}
     plan = kit.plan(recipe.replace(changes))
