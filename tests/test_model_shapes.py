@@ -110,7 +110,7 @@ def test_the_plan_shows_the_share_that_lora_covers(recipe):
 
 @pytest.mark.parametrize("command", ["plan", "train"])
 def test_a_target_that_matches_nothing_is_refused_before_any_download(cli, command):
-    result = cli(command, "demo", "--set", "model.lora.targets=['q_proj', 'v_prog']")
+    result = cli(command, "demo", "--set", 'model.lora.targets=["q_proj", "v_prog"]')
     assert result.code == 2 and "Did you mean 'v_proj'?" in result.err and not Path("runs").exists()
 
 
