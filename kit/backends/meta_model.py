@@ -1,6 +1,6 @@
 """A model as its own class builds it, on the meta device, where it takes no memory; and what can be counted there.
 
-The plan calls `describe` in a worker, so that its own process imports no torch.
+The plan calls it in a worker, so that its own process imports no torch.
 """
 
 import dataclasses

@@ -24,7 +24,7 @@ _SOURCES = ("meta_model.py", "quantised_layers.py", "lora_layers.py")
 _MOST_SECONDS = 300
 _IDLE_SECONDS = 20  # its imports are slow, and hold RAM that a run wants
 
-_worker = Worker("kit.backends.meta_model")
+_worker = Worker("kit.backends.plan_worker")
 _idle: threading.Timer | None = None
 _remembered: dict[str, Description] = {}
 
@@ -47,16 +47,22 @@ def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[s
 
 
 def ask(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None = None) -> Description:
+    try:
+        return in_worker("describe", config, targets, code, timeout=_MOST_SECONDS)
+    except UsageError:
+        raise
+    except KitError as error:
+        return {"why_rough": f"transformers could not build it ({error})", "is_final": False}
+
+
+def in_worker(function: str, *arguments: Any, timeout: float | None = None) -> Any:
+    """One of `plan_worker`'s. The worker stays a while for the next call."""
     global _idle
     if _idle:
         _idle.cancel()
         _idle.join()
     try:
-        return _worker.call("describe", config, targets, code, timeout=_MOST_SECONDS)
-    except UsageError:
-        raise
-    except KitError as error:
-        return {"why_rough": f"transformers could not build it ({error})", "is_final": False}
+        return _worker.call(function, *arguments, timeout=timeout)
     finally:
         _idle = threading.Timer(_IDLE_SECONDS, _worker.close)
         _idle.daemon = True

@@ -19,6 +19,7 @@ from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Decoding, Request
 from kit.data.chat import ChatFormat
 from kit.planning import toy_model
+from kit.planning.descriptions import in_worker
 from kit.planning.measurement import Measurement
 from kit.planning.plan import Plan, gpu_for, make_plan, require_small_on_a_cpu
 from kit.planning.shapes import source_of
@@ -36,7 +37,6 @@ _PROCESSOR_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
 )  # fmt: skip
-StepWorker = Worker  # named apart from the one that writes weights, since only this one uses the GPU
 _ADVANTAGE = 1e-3  # small, or float16's scaler would skip the first step and the optimiser would take no memory
 
 
@@ -76,7 +76,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         folder = _stand_in(plan, Path(scratch))
         model = recipe.model.replace({"name": str(folder), "revision": None, "adapter": None})
         print("Measuring one step...", file=sys.stderr)
-        with contextlib.closing(StepWorker(__name__)) as worker:
+        with contextlib.closing(Worker(__name__)) as worker:
             try:
                 found = worker.call("one_step", plan.backend, model, grpo, budget.setup, groups, limit)
             except OutOfMemory as error:
@@ -112,8 +112,7 @@ def _stand_in(plan: Plan, scratch: Path) -> Path:
         toy_model.write_tokenizer(folder, shape.vocabulary)
 
     print(printable(f"Writing {size / GIB:.1f} GiB of random weights to {scratch}..."), file=sys.stderr)
-    with contextlib.closing(Worker("kit.backends.random_checkpoint")) as worker:
-        worker.call("write", folder, source.config, source.code(model.revision, model.trust_remote_code))
+    in_worker("write_random_checkpoint", folder, source.config, source.code(model.revision, model.trust_remote_code))
     return folder
 
 

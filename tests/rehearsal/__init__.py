@@ -32,4 +32,4 @@ def install(name):
     driver.install(gpu)
     kernels.install()
     # The GPU check's trials and the plan's measured step run in workers, which need the GPU too.
-    gpu_check.Worker = measuring.StepWorker = functools.partial(Worker, prepare=functools.partial(install, name))
+    gpu_check.Worker = measuring.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
