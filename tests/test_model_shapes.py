@@ -134,6 +134,12 @@ def test_a_model_that_transformers_does_not_know_is_rough_and_never_refused(reci
     assert plan_to_run(huge.recipe).verdict == "may not fit"
 
 
+def test_another_stored_format_is_rough_unless_the_model_is_hopeless(recipe):
+    stored = {"quantization_config": {"quant_method": "awq"}}
+    assert planned(recipe, **stored).verdict == "may fit"
+    assert planned(recipe, intermediate_size=2**27, **stored).verdict == "does not fit"
+
+
 def test_a_models_own_code_runs_only_if_the_recipe_trusts_it(recipe, tmp_path):
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     folder = tiny.weightless(tmp_path / "own", auto_map=classes, **UNKNOWN)

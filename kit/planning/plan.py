@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kit.backends.base import Backend
+from kit.backends.estimates import weight_bytes
 from kit.backends.unsloth_tables import mirror
 from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
@@ -40,7 +41,8 @@ class Plan(Shown):
     @property
     def verdict(self) -> str:
         """ "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
-        if self.shape.why_rough:
+        is_hopeless = self.shape.counts and weight_bytes(self.shape, 4) > self.budget.capacity
+        if self.shape.why_rough and not is_hopeless:
             return "may not fit" if self.budget.verdict == "does not fit" else "may fit"
         return self.budget.verdict
 

@@ -65,6 +65,8 @@ def shape_of(
     else:
         found = describe(source.config, targets or None, source.code(revision, trust_remote_code))
         shape = _described(source.config, found, source.name)
+    if shape.is_prequantised and not shape.is_stored_in_4_bits and not shape.why_rough:
+        shape = replace(shape, why_rough=_why_size_is_unknown(source.config["quantization_config"], bits))
     lacks_its_list = _is_dynamic(source.loaded) and source.name != source.loaded
     return replace(shape, kept_16_bit=_DYNAMIC_ALLOWANCE) if lacks_its_list else shape
 
@@ -76,6 +78,13 @@ def known_shape(name: str) -> Shape | None:
 def positions_of(name: str, revision: str | None) -> int | None:
     """The longest sequence, from config.json alone."""
     return from_config(source_of(name, 16, on_gpu=False, revision=revision).config, name, {}).positions
+
+
+def _why_size_is_unknown(stored_as: dict[str, Any], bits: int) -> str | None:
+    method = stored_as.get("quant_method")
+    if bits == 4 and method == "fp8" and stored_as.get("weight_block_size"):  # Unsloth quantises these afresh
+        return None
+    return f"it is stored as {method}, and is counted as if it loaded in {bits} bits"
 
 
 def _is_dynamic(name: str) -> bool:
