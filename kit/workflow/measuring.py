@@ -8,9 +8,12 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from kit.backends.base import Backend
 from kit.backends.estimates import weight_bytes
@@ -118,6 +121,7 @@ def _stand_in(plan: Plan, scratch: Path) -> Path:
 
 def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: int, limit: float) -> dict[str, Any]:
     """In a worker, since neither the limit nor vLLM's memory can be given back. Returns a Measurement's fields."""
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, whose leak from a killed worker is warned of
     backend.start()
 
     from kit.backends import memory, memory_limit
