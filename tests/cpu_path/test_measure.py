@@ -11,8 +11,14 @@ from tests import tiny
 IN_4_BITS = {
     "quant_method": "bitsandbytes",
     "load_in_4bit": True,
+    "load_in_8bit": False,
+    "bnb_4bit_compute_dtype": "bfloat16",
+    "bnb_4bit_quant_storage": "uint8",
     "bnb_4bit_quant_type": "nf4",
     "bnb_4bit_use_double_quant": True,
+    "llm_int8_enable_fp32_cpu_offload": False,
+    "llm_int8_has_fp16_weight": False,
+    "llm_int8_threshold": 6.0,
     "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"],
 }
 

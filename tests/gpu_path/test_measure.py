@@ -1,5 +1,7 @@
 """`kit plan --measure`, and what the plan says that a GPU quantises, through Unsloth's real loader."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import kit
@@ -19,6 +21,9 @@ GPT_OSS = {
 @pytest.mark.only_on("4090")
 def test_a_step_is_measured_in_4_bits_under_vllm_as_on_a_smaller_gpu(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(measuring, "cache_folder", lambda: tmp_path)
+    # In this process, to save importing Unsloth and vLLM again. tests/cpu_path has the real worker.
+    here = SimpleNamespace(call=lambda _, *arguments: measuring.one_step(*arguments), close=lambda: None)
+    monkeypatch.setattr(measuring, "Worker", lambda _: here)
     folder = tiny.weightless("model", quantization_config=IN_4_BITS)
     plan = kit.plan(recipe.replace({"model.name": folder, "model.bits": 4}), gpu="t4", measure=True)
     measured = plan.measured
