@@ -1,5 +1,6 @@
 """The plan's figures for a model, against the model itself."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 import kit
 from kit.planning import descriptions, known, shapes
+from kit.planning.measurement import Measurement
 from kit.planning.plan import plan_to_run
 from tests import tiny
 
@@ -170,6 +172,14 @@ def test_a_config_of_no_language_model_is_refused(recipe, config, message):
     Path("config.json").write_text(json.dumps(config))
     with pytest.raises(kit.KitError, match=message):
         kit.plan(recipe.replace({"model.name": "."}))
+
+
+@pytest.mark.parametrize(("on_gpu", "verdict"), [(True, "does not fit"), (False, "fits")])
+def test_running_out_in_a_measured_step_decides_only_for_that_kind_of_device(on_gpu, verdict):
+    measured = Measurement("a device", on_gpu, 14.56, 11.0, 16, 16, ran_out="Ran out of memory while sampling.")
+    plan = dataclasses.replace(kit.plan("qwen-gsm8k", gpu="t4"), measured=measured)
+    assert plan.verdict == verdict and plan.fits != on_gpu
+    assert "while sampling." in str(plan) and "No setting" not in plan.advice
 
 
 def test_without_standby_the_update_fits_beside_the_whole_engine(monkeypatch):

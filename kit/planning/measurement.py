@@ -11,6 +11,7 @@ class Measurement:
     """One step at the longest lengths. What was not reached before memory ran out is None."""
 
     device: str
+    on_gpu: bool
     limit_gib: float
     estimated_peak_gib: float
     """The plan's, for the device and the limit that were measured."""

@@ -41,6 +41,9 @@ class Plan(Shown):
     @property
     def verdict(self) -> str:
         """ "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
+        measured = self.measured
+        if measured and measured.ran_out and measured.on_gpu == bool(self.backend.gpu):  # a CPU cannot answer for a GPU
+            return "does not fit"
         is_hopeless = self.shape.counts and weight_bytes(self.shape, 4) > self.budget.capacity
         if self.shape.why_rough and not is_hopeless:
             return "may not fit" if self.budget.verdict == "does not fit" else "may fit"
@@ -48,8 +51,7 @@ class Plan(Shown):
 
     @property
     def fits(self) -> bool:
-        """By the estimate, and by the measurement if there is one."""
-        return self.budget.verdict != "does not fit" and not (self.measured and self.measured.ran_out)
+        return self.verdict not in ("does not fit", "may not fit")
 
     @property
     def sampler(self) -> str:
@@ -65,9 +67,9 @@ class Plan(Shown):
     def advice(self) -> str:
         if self.changes:
             settings = " ".join(f"--set {path}={value}" for path, value in self.changes.items())
-            is_sure = self.verdict == "does not fit"
+            is_sure = self.verdict == self.budget.verdict == "does not fit"
             return f"{'It would fit with' if is_sure else 'For more room'}: {settings}"
-        if self.verdict == "does not fit":
+        if self.verdict == self.budget.verdict == "does not fit":
             return "No setting makes it fit. Choose a smaller model or a larger GPU."
         return "If memory runs out, close other programs on the device, or lower grpo.max_new_tokens."
 

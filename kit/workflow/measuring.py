@@ -69,6 +69,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         groups = max(groups, math.ceil(budget.kv_tokens / grpo.context / grpo.group_size))
     planned = Measurement(
         device=gpu.name if gpu else "this CPU",
+        on_gpu=gpu is not None,
         limit_gib=round(limit / GIB, 4),
         estimated_peak_gib=round(budget.peak / GIB, 4),
         planned_micro_batch=budget.setup.micro_batch,
