@@ -1,4 +1,4 @@
-"""Images as a model's inputs, by its own processor. A worker also counts their tokens here, before a model is loaded."""
+"""Images as a model's inputs, by its own processor. A worker also counts their tokens here, before loading."""
 
 import contextlib
 import copy
