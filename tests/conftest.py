@@ -32,7 +32,9 @@ def pytest_configure(config):
     # No test needs the hub or a GPU, and none may reach for either.
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200")
+    os.environ.update(
+        HF_HUB_OFFLINE="1", HF_HOME=home.name, XDG_CACHE_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200"
+    )
     os.environ["PYTHONPATH"] = str(config.rootpath)
     os.environ.pop("KIT_DEBUG", None)
     descriptions._IDLE_SECONDS = 3600  # one worker for the whole suite

@@ -56,7 +56,7 @@ def test_an_image_is_encoded_once_for_its_groups_samples_and_once_for_their_upda
     assert 2 <= sum(encoded) <= 4  # of two images
 
 
-def test_a_run_resumes_moves_and_is_evaluated_chatted_with_and_exported(cli, monkeypatch, capsys):
+def test_a_run_resumes_moves_and_is_evaluated_chatted_with_and_exported(cli, monkeypatch, capfd):
     changes = {"data.held_out": 2, "grpo.num_iterations": 2, "data.system": "Count."}
     changes["model.processor_options"] = {"size": {"shortest_edge": 256, "longest_edge": 1024}}
     recipe = recipe_of("qwen3_vl").replace(changes)
@@ -81,9 +81,9 @@ def test_a_run_resumes_moves_and_is_evaluated_chatted_with_and_exported(cli, mon
     assert merged.image_processor.size["longest_edge"] == 1024
     shutil.copy("picture.png", out)
     monkeypatch.chdir(out)
-    capsys.readouterr()
+    capfd.readouterr()
     exec(re.search(r"(?s)```python\n(.*?)```", Path("README.md").read_text())[1], {})
-    assert capsys.readouterr().out == answer + "\n"
+    assert capfd.readouterr().out == answer + "\n"
 
 
 def test_a_processor_option_that_does_not_exist_is_refused():

@@ -11,7 +11,7 @@ import pytest
 
 import kit
 from kit.support.worker import Worker
-from tests import families
+from tests import families, tiny
 
 CASES = [
     pytest.param(case, id="-".join(case), marks=[pytest.mark.only_on(case.gpu), *([] if quick else [pytest.mark.slow])])
@@ -45,6 +45,10 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(case, r
     assert "error" not in result, result["error"]
     assert (result["sampler"], result["has_processor"]) == (case.sampler, case.family in families.WITH_VISION)
     assert plain.call("replay", folder / "run", recipe, folder / "initial")[0] < 0.1
+    # The vision families' rows have pictures, which the sampler too must have seen.
+    first_step = [line for line in tiny.lines(folder / "run", "rollouts") if line["step"] == 1]
+    sampled = -tiny.lines(folder / "run", "metrics")[0]["entropy"]
+    assert sampled == pytest.approx(plain.call("of_rollouts", recipe, folder / "initial", first_step), abs=0.01)
 
     def error_against(adapter):
         expected = plain.call("of_ids", recipe, folder / adapter, families.PROMPTS, result["ids"])

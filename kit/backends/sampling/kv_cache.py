@@ -55,13 +55,17 @@ def grouped_attention(core: Any) -> Iterator[None]:
         core.set_attn_implementation("sdpa")
 
 
-def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any) -> Any:
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
+) -> Any:
     rows, heads, length, width = query.shape
     if length > 1 or heads == key.shape[1]:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     # For one new token, the heads that share keys can stand as that many queries of one head.
     queries = query.reshape(rows, key.shape[1], -1, width)
-    output = torch.nn.functional.scaled_dot_product_attention(queries, key, value, mask, scale=options.get("scaling"))
+    output = torch.nn.functional.scaled_dot_product_attention(
+        queries, key, value, attention_mask, scale=options.get("scaling")
+    )
     return output.reshape(rows, 1, heads, -1), None
 
 
