@@ -101,6 +101,7 @@ def export(
                 weights=str(weights.resolve()),
                 out=str(place),
                 template=chat.template,
+                options=model.processor_options or {},
                 source=source,
             )
         check = None
