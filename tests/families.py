@@ -234,4 +234,11 @@ FAMILIES = {
 WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
 
 # What runs in the rehearsal, and whether `make test` runs it. `make test-families` runs them all.
-REHEARSED = {}
+REHEARSED = {
+    Case("lfm2", "4090", "transformers"): True,
+    Case("qwen3_vl", "4090", "vllm"): False,
+    Case("qwen3_5", "4090", "transformers"): False,
+    Case("gemma3", "4090", "vllm"): False,
+    Case("granite", "4090", "transformers"): False,
+    Case("gemma4", "4090", "transformers"): False,
+}
