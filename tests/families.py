@@ -235,10 +235,16 @@ WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
 
 # What runs in the rehearsal, and whether `make test` runs it. `make test-families` runs them all.
 REHEARSED = {
+    Case("qwen3", "4090", "transformers"): False,
+    Case("qwen3_moe", "4090", "transformers"): False,
+    Case("phi3", "4090", "vllm"): False,
+    Case("gemma3_text", "t4", "transformers"): False,
+    Case("gemma3_text", "4090", "transformers"): False,
+    Case("gemma4", "t4", "transformers"): False,
+    Case("gpt_oss", "t4", "transformers"): False,
+    Case("gpt_oss", "4090", "transformers"): False,
     Case("lfm2", "4090", "transformers"): True,
-    Case("qwen3_vl", "4090", "vllm"): False,
-    Case("qwen3_5", "4090", "transformers"): False,
-    Case("gemma3", "4090", "vllm"): False,
     Case("granite", "4090", "transformers"): False,
-    Case("gemma4", "4090", "transformers"): False,
+    Case("idefics3", "t4", "vllm"): False,
+    Case("qwen3_vl", "4090", "vllm"): True,
 }
