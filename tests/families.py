@@ -234,7 +234,16 @@ FAMILIES = {
 WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
 
 # What runs in the rehearsal, and whether `make test` runs it. `make test-families` runs them all.
+# On a T4 the scaler skips both steps of the tiny LFM2 and Qwen3-VL; on a 4090, bfloat16 rounds Qwen3.5's and
+# Gemma 4's updates by a sixth.
 REHEARSED = {
+    Case("llama", "t4", "transformers"): False,
+    Case("qwen2", "t4", "transformers"): False,
+    Case("qwen3_moe", "t4", "transformers"): False,
+    Case("qwen3_5", "t4", "transformers"): False,
+    Case("mistral", "t4", "transformers"): False,
+    Case("gemma3", "t4", "transformers"): False,
+    Case("granite", "t4", "transformers"): False,
     Case("qwen3", "4090", "transformers"): False,
     Case("qwen3_moe", "4090", "transformers"): False,
     Case("phi3", "4090", "vllm"): False,
