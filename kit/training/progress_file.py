@@ -50,7 +50,7 @@ def _record(episode: Episode) -> dict[str, Any]:
     if episode.images:
         record["images"] = episode.images
     if episode.interaction:
-        interaction = vars(episode.interaction) | {"scores": {}}  # they are among the episode's by now
+        interaction: dict[str, Any] = vars(episode.interaction) | {"scores": {}}  # they are among the episode's by now
         record |= {"stop_reason": episode.stop_reason, "interaction": interaction}
     return record
 

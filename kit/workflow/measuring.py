@@ -174,7 +174,8 @@ def _longest_groups(grpo: GRPO, chat: ChatFormat, count: int) -> list[Group]:
 
     def episode(prompt: list[int], sign: int) -> Episode:
         start = Episode(prompt, advantage=sign * _ADVANTAGE)
-        return start.with_model_turn(pick.choices(tokens, k=length), [-math.log(len(tokens))] * length, "")
+        turn = {"role": "assistant", "content": ""}
+        return start.with_model_turn(pick.choices(tokens, k=length), [-math.log(len(tokens))] * length, turn)
 
     prompts = [pick.choices(tokens, k=grpo.max_prompt_tokens) for _ in range(count)]
     return [Group({}, [episode(prompt, (-1) ** i) for i in range(grpo.group_size)]) for prompt in prompts]
