@@ -55,7 +55,7 @@ def measure(recipe: Recipe) -> dict[str, float]:
         return outputs
 
     def waking() -> None:
-        counts["wakings"] += 1
+        counts["wakings"] += engine.llm_engine.is_sleeping()  # Unsloth also calls this when it is awake
         wake_up()
 
     with contextlib.ExitStack() as patched:

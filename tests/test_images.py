@@ -15,6 +15,7 @@ import kit
 from kit.data import image_files
 from tests import tiny
 from tests.families import picture
+from tests.test_task_pages import DOCS, example
 
 TEMPLATE = tiny.CHATML.replace("+ m['content'] +", "}}{{ shown(m['content']) }}{{")
 TEMPLATE = (
@@ -161,6 +162,11 @@ def test_the_processors_template_comes_before_the_tokenizers(see, tmp_path):
     tiny.tokenizer(tmp_path / "sighted")
     (tmp_path / "sighted/chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert "[picture]" in see([{"prompt": "What?", "image": picture(0)}]).rows[0]["rendered"]
+
+
+def test_the_docs_recipe_passes_the_check(see, tmp_path):
+    Path("task.py").write_text(example(DOCS / "tasks/images.md"))
+    assert not kit.check(kit.load_recipe("task.py", {"model.name": str(tmp_path / "sighted")}), model=False).findings
 
 
 def test_mathvistas_rows_fit_their_recipe(see):

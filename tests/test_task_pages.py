@@ -15,7 +15,7 @@ from tests import scripted, tiny
 
 DOCS = Path(__file__).parents[1] / "docs"
 PLAYED = ("tools", "environments")
-PAGES = [page for page in sorted(DOCS.glob("tasks/*.md")) if page.stem not in PLAYED]
+PAGES = [page for page in sorted(DOCS.glob("tasks/*.md")) if page.stem not in (*PLAYED, "images")]
 
 
 def example(page):
