@@ -39,7 +39,7 @@ class Wandering:
 
 
 def recipe_for(model: Model, words: int) -> Recipe:
-    grpo = GRPO(max_turns=TURNS, group_size=4, max_new_tokens=1536, stop=(".", "\n"))
+    grpo = GRPO(max_turns=TURNS, group_size=4, max_prompt_tokens=1024, max_new_tokens=2048, stop=(".", "\n"))
     return Recipe(model=model, data=Data([{"prompt": ""}], held_out=0), environment=lambda: Wandering(words), grpo=grpo)
 
 

@@ -1,6 +1,7 @@
 """A model as the plan's backend has loaded it, ready to sample and to learn."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from kit.planning.plan import Plan, gpu_for, make_plan
 from kit.recipe import GRPO, Recipe
 from kit.rewards.scoring import Scorer
 from kit.runs.folder import RunFolder
+from kit.support.errors import UsageError
 from kit.training.collect import Collector
 from kit.workflow.preflight import chat_format
 
@@ -39,12 +41,22 @@ def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> Loaded
     return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
 
 
+def plan_for_saved(planner: Callable[[Recipe], Plan], recipe: Recipe) -> Plan:
+    """For a run that has weights, which say what LoRA adapts. The first release took targets that matched nothing."""
+    try:
+        return planner(recipe)
+    except UsageError:
+        if not (recipe.model.lora and recipe.model.lora.targets):
+            raise
+        return planner(recipe.replace({"model.lora.targets": None}))
+
+
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
     if gpu is None:
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
-    plan = make_plan(recipe, gpu)
+    plan = plan_for_saved(lambda recipe: make_plan(recipe, gpu), recipe)
     trained_on = info.get("loaded_repository")
     if trained_on and trained_on.lower() != plan.backend.repository(recipe.model).lower():
         # A GPU trained on Unsloth's mirror, whose layers the adapter fits and the original's may not.

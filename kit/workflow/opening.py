@@ -34,14 +34,25 @@ def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFo
 
 def as_it_began(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetime]:
     """For resuming: the recipe under the run's own `data.edition`, and the time that its chat template prints."""
-    out = out or _latest_run(recipe)
-    if out is None or not (run := RunFolder(out)).info_file.exists() or _never_trained(run):
+    if not (run := _begun(recipe, out)):
         return recipe, datetime.now()
     edition = with_defaults(run.info()["recipe"])["data"]["edition"]
     changes = {"data.edition": edition}
     if recipe.warm_start and recipe.warm_start.data:
         changes["warm_start.data.edition"] = edition
     return recipe.replace(changes), run.template_time()
+
+
+def has_begun(recipe: Recipe, out: str | Path | None) -> bool:
+    run = _begun(recipe, out)
+    return bool(run and run.any_weights())
+
+
+def _begun(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
+    out = out or _latest_run(recipe)
+    if out is None or not (run := RunFolder(out)).info_file.exists() or _never_trained(run):
+        return None
+    return run
 
 
 def _latest_run(recipe: Recipe) -> Path | None:

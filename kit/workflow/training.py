@@ -28,7 +28,7 @@ from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, o
 from kit.support.hub import is_disk_full
 from kit.support.text import redact
 from kit.workflow import opening
-from kit.workflow.loaded import load_model
+from kit.workflow.loaded import load_model, plan_for_saved
 from kit.workflow.pipeline import Pipeline
 from kit.workflow.preflight import Prepared, prepare, start_judges
 from kit.workflow.run import Run
@@ -63,7 +63,8 @@ def train_from_command(
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
         recipe, now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
         record = snapshot(recipe)  # before any reward is called, and changes its own state
-        prepared = prepare(plan_to_run(recipe), now)
+        has_begun = resume and opening.has_begun(recipe, out)
+        prepared = prepare(plan_for_saved(plan_to_run, recipe) if has_begun else plan_to_run(recipe), now)
         notes = _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         if not held.enter_context(run.locked()):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import kit
 from kit.core.protocols import Decoding, Request
 from kit.runs.folder import RunFolder
+from kit.workflow import opening
 from kit.workflow.loaded import load_base_of
 from tests import families, formulas, tiny
 from tests.families import PROMPTS
@@ -101,6 +102,7 @@ def as_first_released(model, grpo, setup, device, earlier):
 
 @pytest.mark.parametrize(("name", "changes"), [
     ("lfm2", {}),  # fewer layers than now
+    ("lfm2", {"model.lora.targets": ["q_proj", "gate_proj"]}),  # of which one matches nothing
     ("gemma3", {}),  # the tower's too
     ("qwen3_5", {}),  # without the tower, so under other names
     ("qwen3_moe", {}),  # its experts at twice the rank
@@ -117,7 +119,8 @@ def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, mo
     with monkeypatch.context() as patch:
         for backend in (Transformers, UnslothCpu):
             patch.setattr(backend, "_network", staticmethod(as_first_released))
-        run, _ = train(model, changes | {"grpo.steps": 1})
+        patch.setattr(opening, "has_begun", lambda *_: True)  # it planned without looking at the targets
+        run, _ = train(model, changes | {"grpo.steps": 1}, resume=True)
     began = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))
     began = {key: weight.clone() for key, weight in began.items()}
 

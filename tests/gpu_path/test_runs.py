@@ -219,6 +219,10 @@ def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monk
 @pytest.mark.only_on("4090")
 def test_an_episodes_history_is_computed_once_under_one_waking(recipe, monkeypatch, bits):
     monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "1")  # in 16 bits, where each call would empty the cache
-    counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=bits), words=12))
+    from unsloth_zoo.vllm_utils import _MERGED_ROLLOUT_STATS as stats
+
+    folds = stats["folds"]
+    counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=bits), words=16))
+    assert (stats["folds"] > folds) == (bits == 16)
     assert counted["turns"] == prefill.TURNS and counted["wakings"] == 1
     assert 1 <= counted["ratio"] <= 1.3
