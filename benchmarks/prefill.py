@@ -46,21 +46,21 @@ def recipe_for(model: Model, words: int) -> Recipe:
 def measure(recipe: Recipe) -> dict[str, float]:
     prepared = prepare(plan_to_run(recipe))
     loaded = load_model(prepared.plan, prepared.chat)
-    engine, counts = loaded.policy.network.vllm_engine, {"prefilled": 0, "wakings": 0}
-    generate, wake_up = engine.generate, engine.wake_up
+    engine, counts = loaded.policy.network.vllm_engine, {"prefilled": 0, "sleeps": 0}
+    generate, sleep = engine.generate, engine.sleep
 
     def counting(*arguments: Any, **options: Any) -> Any:
         outputs = generate(*arguments, **options)
         counts["prefilled"] += sum(len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs)
         return outputs
 
-    def waking() -> None:
-        counts["wakings"] += engine.llm_engine.is_sleeping()  # Unsloth also calls this when it is awake
-        wake_up()
+    def sleeping(level: int) -> None:
+        counts["sleeps"] += 1
+        sleep(level=level)
 
     with contextlib.ExitStack() as patched:
-        engine.generate, engine.wake_up = counting, waking
-        patched.callback(vars(engine).update, generate=generate, wake_up=wake_up)
+        engine.generate, engine.sleep = counting, sleeping
+        patched.callback(vars(engine).update, generate=generate, sleep=sleep)
         rows, grpo = prepared.prompts.first(2), recipe.grpo
         groups = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), 0).groups
     episodes = episodes_of(groups)

@@ -1,6 +1,7 @@
 """Tools and games, through the public functions, with a scripted model."""
 
 import asyncio
+import enum
 import functools
 import json
 import random
@@ -11,11 +12,13 @@ import threading
 import time
 from pathlib import Path
 
+import pydantic
 import pytest
 
 import kit
 from kit.runs.folder import RunFolder
 from tests import scripted, tiny
+from tests.test_chat_format import shipped
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 ROOMY = {"grpo.steps": 1, "grpo.max_prompt_tokens": 1500, "grpo.max_new_tokens": 900, "data.held_out": 0}
@@ -113,7 +116,8 @@ def test_a_built_in_reward_grades_the_models_last_turn_and_not_a_tools_text(says
 
 
 @pytest.mark.parametrize(("written", "told"), [
-    (call("add", a=1, b="x"), "TypeError: unsupported operand"),
+    (call("add", a=1, b="x"), "b: Input should be a valid integer"),
+    (call("add", a=1, c=2), "there is no argument 'c'"),
     (call("add", a=1), "missing 1 required"),
     (call("subtract"), "there is no tool 'subtract'. The tools are: add, leave."),
     (call("leave"), "SystemExit"),
@@ -128,6 +132,33 @@ def test_an_error_goes_back_to_the_model_and_is_counted(says, train, written, to
     run = train(tools=[add, leave])
     assert told in results(run)[0] and first(run)["text"] == "Sorry."
     assert (first(run)["tool_calls"], first(run)["tool_errors"], first(run)["stop_reason"]) == (1, 1, "finished")
+
+
+class Order(pydantic.BaseModel):
+    count: int
+
+
+class Unit(enum.Enum):
+    KILOS = "kg"
+
+
+def test_arguments_are_converted_to_their_hints_and_a_bound_one_is_not_the_models(says, train):
+    def weigh(order: Order, unit: Unit, times: int, table: str):
+        """Weigh it.
+
+        Args:
+            order: What.
+            unit (Unit, optional): In what.
+            times: How often.
+        """
+        yield from (order.count * times, unit.name, table)
+
+    given = {"order": {"count": 2}, "unit": "kg", "times": "3"}
+    says(call("weigh", **given) + call("weigh", **given, table="private"), "Done.")
+    run = train(tools=[functools.partial(weigh, table="public")])
+    assert results(run)[0] == '[6, "KILOS", "public"]' and "no argument 'table'" in results(run)[1]
+    shown = RunFolder.open(run).info()["tools"][0]["function"]["parameters"]["properties"]
+    assert shown["unit"]["enum"] == ["kg"] and "count" in shown["order"]["properties"] and "table" not in shown
 
 
 def test_tools_run_side_by_side_within_a_turn_and_across_episodes(says, train):
@@ -376,9 +407,10 @@ def test_a_mistake_in_the_recipe_names_its_fix(recipe, fields, told):
 
 @pytest.mark.parametrize(("reset", "told"), [
     (lambda self: str(time.perf_counter_ns()), "two different texts"),
+    (lambda self: ("Room 1.", {"exit": 2}), "return text, or None"),
     (lambda self: "Always this.", "the same way under every seed"),
 ])  # fmt: skip
-def test_the_check_notices_a_reset_that_ignores_the_seed(game, reset, told):
+def test_the_check_notices_a_reset_that_is_wrong(game, reset, told):
     unseeded = type("Unseeded", (Guess,), {"reset": reset})
     assert any(
         told in finding.message for finding in kit.check(game.replace(environment=unseeded), model=False).findings
@@ -428,10 +460,16 @@ SHAREGPT = [
     {"from": "observation", "value": "7"},
     {"from": "gpt", "value": "Seven."},
 ]
+HERMES = [
+    {"from": "human", "value": "3 + 4"},
+    {"from": "gpt", "value": call("add", a=3)},
+    {"from": "tool", "value": "<tool_response>\n7\n</tool_response>"},
+    {"from": "gpt", "value": "Seven."},
+]
 
 
 @pytest.mark.parametrize("row", [
-    {"messages": OPENAI}, {"prompt": OPENAI}, {"conversations": SHAREGPT},
+    {"messages": OPENAI}, {"prompt": OPENAI}, {"conversations": SHAREGPT}, {"conversations": HERMES},
     {"question": "3 + 4", "solution": OPENAI[1:]},
 ])  # fmt: skip
 def test_a_warm_start_trains_on_the_tokens_of_a_played_episode(says, train, row):
@@ -442,6 +480,19 @@ def test_a_warm_start_trains_on_the_tokens_of_a_played_episode(says, train, row)
     train(changes, tools=[functools.partial(add, b=4)])
     shown, played = (step[0][0][0] for step in script.backwards)
     assert (shown.token_ids, shown.loss_mask) == (played.token_ids, played.loss_mask) and 0 in shown.loss_mask
+
+
+def test_the_model_free_check_reads_the_warm_start(recipe):
+    result = kit.check(recipe.replace(warm_start=kit.WarmStart(data=kit.Data("none.jsonl"))), model=False)
+    assert "Warm start: There is no data file" in result.errors[0].message
+
+
+def test_a_files_call_is_scored_in_the_models_own_format(recipe):
+    text = "<tool_call>\n<function=tide>\n<parameter=day>\n2\n</parameter>\n</function>\n</tool_call>"
+    row = {"prompt": "When?", "function": [{"name": "tide"}], "completion": text}
+    rows = [row | {"answer": gold} for gold in ([{"name": "tide", "arguments": {"day": 2}}], "[]")]
+    native = recipe.replace({"model.chat_template": shipped("qwen3_5_nothink")}, rewards=[kit.rewards.tool_call()])
+    assert [row["reward"] for row in kit.score(native, rows).rows] == [1, 0]
 
 
 def test_chat_runs_tools_only_when_given_the_recipe(says, train, capsys):

@@ -8,6 +8,7 @@ import json
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -64,6 +65,8 @@ def test_every_way_of_giving_an_image_makes_the_same_prompt(see):
     rows = [
         *({"prompt": "What?", "image": each} for each in (picture(0), png, path, Path(path), url, {"bytes": png})),
         {"prompt": "What?", "images": [{"bytes": None, "path": path}]},
+        *({"prompt": "What?", "image": each} for each in (np.array(picture(0)), url.partition(",")[2])),
+        {"prompt": asking({"type": "image", "image": png}, "What?"), "image": png},
         {"prompt": "<image>\nWhat?", "Image": path},
         {"prompt": asking({"type": "image"}, "What?"), "images": [png]},
         {"prompt": asking({"type": "image", "image": picture(0)}, "What?")},
@@ -132,6 +135,22 @@ def test_a_datasets_image_that_is_corrupt_costs_only_its_row(see):
         assert preview.dropped == {image_files.CORRUPT: 1} and pixels(preview).tobytes() == picture(0).tobytes()
 
 
+@pytest.mark.parametrize(
+    "metadata", ["file_name,question\n0.png,What?\n", '{"file_name": "0.png", "question": "What?"}']
+)
+def test_an_image_folder_has_its_images(see, metadata):
+    Path("folder/train").mkdir(parents=True)
+    picture(0).save("folder/train/0.png")
+    Path(f"folder/train/metadata.{'jsonl' if metadata[0] == '{' else 'csv'}").write_text(metadata)
+    assert pixels(see("folder")).tobytes() == picture(0).tobytes()
+
+
+def test_images_may_begin_in_a_late_row(see):
+    rows = [{"prompt": f"What is {i}?"} for i in range(30)] + [{"prompt": "What?", "image": picture(0)}]
+    preview = see(rows)
+    assert files(preview)[-1] and not preview.warnings
+
+
 def test_a_url_is_fetched_only_when_the_recipe_asks_and_only_once(see, tmp_path):
     picture(0).save("a.png")
     asked = []
@@ -152,7 +171,7 @@ def test_a_url_is_fetched_only_when_the_recipe_asks_and_only_once(see, tmp_path)
 
 def test_a_model_that_cannot_see_says_so(look, see):
     rows = [{"prompt": "What?", "answer": "1", "image": picture(0)}]
-    assert any("must be a vision model" in warning for warning in look(rows).warnings)
+    assert any("need a vision model" in warning for warning in look(rows).warnings)
     with pytest.raises(kit.KitError, match="cannot see"):
         look(rows, image="image")
     assert files(see(rows, image=False)) == files(see(rows, edition=1)) == [[]]

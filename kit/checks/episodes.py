@@ -1,6 +1,7 @@
 """The check of an environment, with no model: does it start, and does a group get one task?"""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 
 from kit.checks.findings import Finding
@@ -9,6 +10,7 @@ from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
 from kit.environments.multi_turn import MultiTurn
 from kit.recipe import Recipe
+from kit.recipe.environment import class_of, factories_of, is_game
 from kit.rewards.definition import state_of
 
 _ROWS = 4
@@ -17,6 +19,14 @@ _ROWS = 4
 def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> Iterator[Finding]:
     if recipe.environment is None:
         return
+    for kind in filter(is_game, map(class_of, factories_of(recipe.environment))):
+        methods = [(name, method) for name, method in inspect.getmembers(kind, inspect.isroutine) if name[0] != "_"]
+        if named := [name for name, method in methods if name != "reset" and "Args:" in (method.__doc__ or "")]:
+            message = (
+                f"{kind.__name__} has a `step`, so it is a game in plain text, and {named[0]} is not shown as a tool. "
+                "If its methods are tools, rename `step`."
+            )
+            yield Finding("warning", None, message)
     with contextlib.closing(MultiTurn(recipe, chat)) as environment:
         pairs = [environment.start(row, 2) for row in prompts.first(_ROWS)]
         tasks = [_task(first) for first, _ in pairs if not first.has_failed]

@@ -6,13 +6,13 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kit.core.episodes import Episode, Row
-from kit.data import sources
+from kit.core.episodes import Episode, Message, Row
+from kit.data import plain_tools, sources
 from kit.data.chat import Messages
 from kit.data.columns import cell, expected_names, first_of, optional_columns
 from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS
-from kit.data.turns import Dropped, has_media, parsed, turns_of
+from kit.data.turns import RESPONSE, Dropped, has_media, parsed, turns_of
 from kit.recipe import Data
 
 REPLY, TURNS = "worked_reply", "worked_turns"
@@ -94,9 +94,24 @@ def _turns(value: Any) -> Messages:
 
 def _from_the_first_reply(value: Any) -> Messages:
     """And up to the last."""
-    turns = _turns(value)
+    turns = [each for turn in _turns(value) for each in _without_tags(turn)]
     own = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
     return turns[own[0] : own[-1] + 1] if own else []
+
+
+def _without_tags(turn: Message) -> Messages:
+    """Hermes's datasets hold calls and results as text. The model's own format may be another."""
+    if turn["role"] == "tool" and (results := RESPONSE.findall(turn["content"])):
+        return [turn | {"content": result} for result in results]
+    if turn["role"] == "assistant" and plain_tools.OPENING in turn["content"]:
+        read = plain_tools.parse(turn["content"])
+        if isinstance(read, dict) and read["tool_calls"] and all(map(_is_whole, read["tool_calls"])):
+            return [read]
+    return [turn]
+
+
+def _is_whole(call: dict[str, Any]) -> bool:
+    return isinstance(call["function"], dict) and call["function"].keys() >= {"name", "arguments"}
 
 
 def _after(first: Callable[[Row], Any] | None, then: Callable[[Row], Row]) -> Callable[[Row], Any]:

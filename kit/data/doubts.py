@@ -15,7 +15,7 @@ from kit.data.choices import choice_columns
 from kit.data.columns import cell, column_names, first_of
 from kit.data.questions import Question, Reader
 from kit.data.textfile import Warn
-from kit.data.tool_schemas import COLUMN_NAMES, schemas_in
+from kit.data.tool_schemas import COLUMN_NAMES, schemas_in, tools_column
 from kit.data.turns import Dropped, has_media, plain
 from kit.recipe import Data, Recipe
 from kit.rewards.base import Reward
@@ -113,7 +113,7 @@ def _unshown(
         if _IMAGES & set(words.split()):
             yield (
                 f"The column {name!r} seems to hold images or other media, which the model is not shown. "
-                "For images, it must be a vision model, and data.image must name the column."
+                "Images need a vision model, and a column that data.image names; data.map can list several in one."
             )
         elif is_named_so or of_the_question & set(words.split()) or (is_text and is_prose):
             lost.append(name)
@@ -182,7 +182,7 @@ def _replies(data: Data, reader: Reader, asked: Asked) -> Iterator[str]:
 def _about_tools(
     recipe: Recipe, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str], asked: Asked
 ) -> Iterator[str]:
-    column = first_of(COLUMN_NAMES, reader.sample)
+    column = tools_column(reader.sample)
     if recipe.is_multi_turn and column and "tools" not in fillers:
         yield f"The model is shown the recipe's own tools, and not those in the column {column!r}."
     elif "tools" in fillers and asked:

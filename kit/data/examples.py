@@ -66,6 +66,11 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
         raise UsageError(f"Warm start: {error}") from error
 
 
+def notes_on(examples: Prompts) -> list[str]:
+    dropped = [f"{count:,} dropped: {why}." for why, count in examples.dropped.items() if why != HELD_OUT]
+    return [f"Warm start: {note}" for note in [*examples.warnings, *dropped]]
+
+
 def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episode:
     """An example as the episode that a model would have played, with an advantage of 1."""
     if TURNS in row:

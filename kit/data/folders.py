@@ -30,7 +30,8 @@ def folder_rows(folder: Path, config: str | None, split: str, read: ReadFiles, w
     pattern = glob.escape(root)
     present = matches(f"{pattern}/**/*")
     suffixes = {suffix_of(file) for file in present}
-    is_plain = not config and not (folder / "README.md").exists()
+    describes_media = any(Path(file).name == "metadata.csv" for file in present)  # as in an image folder
+    is_plain = not (config or describes_media or (folder / "README.md").exists())
     try:
         if suffixes == {".xlsx"} or (is_plain and suffixes in ({".csv"}, {".tsv"})):  # no builder takes .xlsx or .CSV
             builder, found = None, DataFilesDict.from_patterns(get_data_patterns(pattern), pattern)

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from kit.data.turns import Dropped
@@ -23,6 +24,7 @@ MISSING, CORRUPT = "image is missing", "image cannot be read"
 ENORMOUS = f"image is over {MOST_PIXELS // 10**6} megapixels or {MOST_BYTES // 2**20} MiB"
 NOT_FETCHED, AMBIGUOUS = "image is a URL", "image's path fits files in several of the data's folders"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of Pillow's others start a program
+_IN_BASE64 = ("data:", "/9j/", "iVBORw0KGgo")  # a data URL, and how a JPEG and a PNG begin
 _FETCH_SECONDS = 30
 
 
@@ -75,10 +77,12 @@ def _opened(value: Any, homes: Sequence[Sequence[Path]], may_fetch: bool) -> Ima
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, Image.Image):
         return value
+    if isinstance(value, np.ndarray):
+        return Image.fromarray(value)
     if value is None:
         raise Dropped(MISSING)
-    if isinstance(value, str) and value.startswith("data:"):
-        value = base64.b64decode(value.partition(",")[2])
+    if isinstance(value, str) and value.startswith(_IN_BASE64):
+        value = base64.b64decode(value.rpartition(",")[2])
     elif isinstance(value, str) and re.match("(?i)https?://", value):
         value = _fetched(value, may_fetch)
     elif isinstance(value, str | os.PathLike):
@@ -119,6 +123,8 @@ def _fetched(url: str, may_fetch: bool) -> bytes:
 def _prepared(image: Image.Image, longest_side: int) -> Image.Image:
     if image.width * image.height > MOST_PIXELS:
         raise Dropped(ENORMOUS)
+    if image.mode in ("I", "F"):
+        raise Dropped("image has 32-bit values, whose range is unknown")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # converting it would clip nearly every value to white
         image = image.point(lambda value: value / 256)

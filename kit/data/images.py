@@ -1,13 +1,15 @@
 """Finding a row's images, and their places in its prompt."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kit.core.episodes import Message, Row
 from kit.data import image_files
-from kit.data.columns import cell, first_of, path_named
+from kit.data.columns import cell, path_named
 from kit.data.turns import Dropped, parsed, plain
 from kit.recipe import Data, Recipe
 from kit.recipe.locations import listed_files, matches
@@ -24,22 +26,24 @@ _PAYLOADS = ("image", "image_url", "url", "path", "bytes")
 class ImageReader:
     def __init__(self, recipe: Recipe, data: Data, prompt_column: str, sample: Sequence[Row]) -> None:
         self._data, self._prompt_column = recipe.data, prompt_column
-        self.column: str | None = None
+        self.columns: list[str] = []
+        """Those that may hold images. One may begin in a later row."""
         if data.image is not False:
-            named = data.image and path_named(data.image, sample, "data.image")
-            self.column = named or first_of(["image", "images"], sample)
+            self.columns = [path_named(data.image, sample, "data.image")] if data.image else ["image", "images"]
         self._homes = [_folders_of(data.source), [recipe.file.parent] if recipe.file else []]
 
     def take(self, source: Row) -> tuple[Row, list[str], list[str]]:
         """The row without its images; the names of those in its prompt, which now has marks; and of its column's."""
-        listed = parsed_list(cell(source, self.column))
-        row = {name: value for name, value in source.items() if name.lower() != str(self.column).lower()}
+        listed = next(filter(None, (parsed_list(cell(source, column)) for column in self.columns)), [])
+        taken = {column.lower() for column in self.columns}
+        row = {name: value for name, value in source.items() if name.lower() not in taken}
         inline: list[Any] = []
         if isinstance(chat := parsed(source.get(self._prompt_column)), list):
             row[self._prompt_column] = [_with_marks(turn, inline) for turn in chat]
         if len(inline) + len(listed) > MOST_IMAGES:
             raise Dropped(f"over {MOST_IMAGES} images")
-        return row, self._stored(inline), self._stored(listed)
+        in_prompt, in_column = self._stored(inline), self._stored(listed)
+        return row, in_prompt, [] if in_column == in_prompt else in_column
 
     def _stored(self, values: Sequence[Any]) -> list[str]:
         data = self._data
@@ -72,11 +76,22 @@ def placed(messages: list[Message], inline: Sequence[str], listed: Sequence[str]
 
 def parsed_list(value: Any) -> list[Any]:
     """A cell's images. A CSV holds a list as its text."""
+    if isinstance(value, np.ndarray) and value.ndim in (2, 3):
+        return [value]
     value = plain(value)
     if isinstance(value, str) and re.fullmatch(r"(?s)\s*\[.*\]\s*", value):
         return [double or single for double, single in re.findall(r"\"([^\"]+)\"|'([^']+)'", value)]
     values = value if isinstance(value, list | tuple) else [value]
     return [each for each in values if not (isinstance(each, float | None) or (isinstance(each, str) and not each))]
+
+
+def class_numbers(source: Any) -> Iterator[str]:
+    """A warning for each column that holds a picture's class, as an image folder's `label` does."""
+    features = getattr(source, "features", None) or {}
+    if any(type(feature).__name__ == "Image" for feature in features.values()):
+        for name, feature in features.items():
+            if names := getattr(feature, "names", None):
+                yield f"The column {name!r} holds numbers, such as 0 for {names[0]!r}. For the names, use data.map."
 
 
 def undecoded(source: Any) -> Any:

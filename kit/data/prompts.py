@@ -16,7 +16,7 @@ from kit.data.conversations import TURNS
 from kit.data.images import ImageReader, placed
 from kit.data.questions import Question, Reader
 from kit.data.tool_format import ToolFormat
-from kit.data.tool_schemas import COLUMN_NAMES, TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in
+from kit.data.tool_schemas import TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in, tools_column
 from kit.data.turns import MEDIA, Dropped, has_media
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
@@ -128,13 +128,11 @@ class PromptMaker:
     def _tools_column(self) -> str | None:
         """A recipe's own tools, which can run, come before a column's; and a template may show the column itself."""
         sample = self._reader.sample
-        column = first_of(COLUMN_NAMES, sample)
+        column = tools_column(sample)
         is_warm_start = TURNS in sample[0]  # whose calls are not run, and may be to other tools
         if self._data.edition == 1 or column in self.fillers.values():
             return None
-        if self._recipe.is_multi_turn and not is_warm_start:
-            return None
-        return column if any(schemas_in(cell(row, column)) for row in sample) else None
+        return None if self._recipe.is_multi_turn and not is_warm_start else column
 
     def _fitted(
         self, question: Question, source: Row, tools: list[Schema], inline: list[str], listed: list[str]

@@ -11,7 +11,7 @@ from kit.core.episodes import Row
 from kit.data.files import file_rows, files_named
 from kit.data.folders import folder_rows
 from kit.data.hub_datasets import dataset_rows
-from kit.data.images import undecoded
+from kit.data.images import class_numbers, undecoded
 from kit.data.in_memory import python_rows, with_lists
 from kit.data.jsonfile import NESTING_LIMIT, too_deep
 from kit.data.randomness import OwnRandomness
@@ -32,7 +32,10 @@ def read(
     limit = None if split else data.limit
     as_stored = undecoded if sees and not data.map else lambda rows: rows  # a map expects PIL's images
     source = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data
-    found = itertools.islice(as_stored(_rows(source, expected, warn, split or data.split, limit)), limit)
+    whole = _rows(source, expected, warn, split or data.split, limit)
+    for doubt in (*class_numbers(whole), *class_numbers(data.source)) if sees and not data.map else ():
+        warn(doubt)
+    found = itertools.islice(as_stored(whole), limit)
     rows: Iterator[tuple[int, Row]] = ((number, _as_row(row, number)) for number, row in enumerate(found, 1))
     if data.map:
         rows = _mapped(rows, data.map, warn, may_not_end=callable(data.source) and not limit)

@@ -201,7 +201,7 @@ class Prompts:
         self._reading = self._reading or reader.reading
         make = PromptMaker(self._recipe, data, self._chat, reader)
         shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
-        shown |= {"image": make.images.column} if make.images and make.images.column else {}
+        shown |= {f"image {name}": name for name in make.images.columns} if make.images else {}
         for doubt in doubts(self._recipe, data, self._chat, reader, shown):
             self._warn(doubt)
         misses = 0

@@ -98,6 +98,10 @@ class ToolFormat:
         is_call = bool(turn.get("tool_calls")) and self.is_native
         return [*chat.ids_after_a_turn(text.rstrip()), self._call_end if is_call else chat.stop_ids[0]]
 
+    def ended(self, text: str) -> list[int]:
+        """A calling turn's tokens, from its text as rewards see it."""
+        return [*self._chat.rough_ids(text), self._call_end if self.is_native else self._chat.stop_ids[0]]
+
     def between(self, last_token: int, replies: Messages, tools: Schemas) -> list[int]:
         """From the model's last token to the start of its next turn. The replies' text holds no marker."""
         chat = self._chat_for(tools)

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import inspect
 import json
-import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kit.core.episodes import Row
+from kit.data.columns import cell, first_of
+from kit.data.tool_signatures import doc_of, own_schema, signature_of
 from kit.data.turns import Dropped, plain
 from kit.recipe import Recipe
 from kit.recipe.environment import Factory, Tool, class_of, factories_of, methods_of, name_of
@@ -18,7 +19,7 @@ from kit.support.worker import Worker
 Schema = dict[str, Any]
 TOOL_SCHEMAS = "tool_schemas"
 """Where a row holds them, in transformers' form."""
-COLUMN_NAMES = ("tools", "functions")
+COLUMN_NAMES = ("tools", "functions", "function")
 NO_SUCH_ENVIRONMENT = "its `environment` column names none of the recipe's"
 WORKER = Worker("kit.backends.tool_worker")
 
@@ -50,14 +51,19 @@ def all_schemas(recipe: Recipe) -> list[Schema]:
     return list({schema["function"]["name"]: schema for schemas in found for schema in schemas}.values())
 
 
-def schemas_in(cell: Any) -> list[Schema] | None:
+def tools_column(sample: Sequence[Row]) -> str | None:
+    columns = (first_of([name], sample) for name in COLUMN_NAMES)
+    return next((column for column in columns if any(schemas_in(cell(row, column)) for row in sample)), None)
+
+
+def schemas_in(value: Any) -> list[Schema] | None:
     """From OpenAI's form or a bare one, as a list or as JSON text. None if the cell holds something else."""
-    cell = plain(cell)
-    if cell is None or cell != cell or (isinstance(cell, str) and not cell.strip()):
+    value = plain(value)
+    if value is None or value != value or (isinstance(value, str) and not value.strip()):
         return []
-    cell = _loaded(cell)
+    value = _loaded(value)
     schemas = []
-    for item in map(_loaded, cell if isinstance(cell, list) else [cell]):
+    for item in map(_loaded, value if isinstance(value, list) else [value]):
         function = (item.get("function") or item) if isinstance(item, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             return None
@@ -91,19 +97,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _schema(name: str, tool: Tool) -> Schema:
-    inner, bound = (tool.func, tool.keywords) if isinstance(tool, functools.partial) else (tool, {})
-    doc = inspect.getdoc(inner)
-    if not inspect.isroutine(inner):
-        inner = type(inner).__call__
-        doc = inner.__doc__ or doc
     try:
-        hints = typing.get_type_hints(inner)
-        shown = tuple(
-            p.replace(annotation=hints.get(p.name, p.empty), default=p.empty if p.default is p.empty else None)
-            for p in inspect.signature(tool).parameters.values()
-            if p.name not in bound and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        )
-        return _described(name, doc, shown, hints.get("return", inspect.Signature.empty))
+        return _described(name, doc_of(tool), signature_of(tool))
     except (KitError, NameError, TypeError, ValueError) as error:
         raise UsageError(
             f"The tool {name} cannot be described to the model ({one_line(error)}). It needs a type hint for each "
@@ -112,7 +107,14 @@ def _schema(name: str, tool: Tool) -> Schema:
 
 
 @functools.cache
-def _described(name: str, doc: str | None, parameters: tuple[inspect.Parameter, ...], returns: Any) -> Schema:
-    annotations = {parameter.name: parameter.annotation for parameter in parameters} | {"return": returns}
-    hints = {key: hint for key, hint in annotations.items() if hint is not inspect.Signature.empty}
-    return WORKER.call("schema", name, doc, hints, inspect.Signature(parameters))
+def _described(name: str, doc: str, signature: inspect.Signature) -> Schema:
+    annotations = {key: parameter.annotation for key, parameter in signature.parameters.items()}
+    hints = {
+        k: v for k, v in (annotations | {"return": signature.return_annotation}).items() if v is not signature.empty
+    }
+    schema = WORKER.call("schema", name, doc, hints, signature)
+    properties = schema["function"]["parameters"]["properties"]
+    for key in properties:
+        if own := own_schema(hints[key]):
+            properties[key] = own | {"description": properties[key]["description"]}
+    return schema

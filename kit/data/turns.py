@@ -14,6 +14,7 @@ _ROLES = {
 }  # fmt: skip
 _CALLS = ("function_call", "tool_call")  # ShareGPT gives a call a turn of its own
 _RESULTS = ("tool", "function", "observation", "ipython", "function_response", "tool_response")
+RESPONSE = re.compile(r"(?s)<tool_response>\s*(.*?)\s*</tool_response>")  # as Hermes's datasets hold results
 _MEDIA_PART = re.compile("image|audio|video|file|document")
 _CHAT_AS_TEXT = re.compile(r"\s*\[\s*\{\s*[\"'](?:role|from|content|value)[\"']")
 
@@ -84,6 +85,8 @@ def _turn(turn: Mapping[str, Any]) -> Message:
     if role in _RESULTS:
         is_text = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text_part, content)))
         text = _text(content) if is_text else json.dumps(content, ensure_ascii=False)
+        if len(wrapped := RESPONSE.findall(text)) == 1 and RESPONSE.fullmatch(text.strip()):
+            text = wrapped[0]  # a chat template wraps it again
         return {"role": "tool", "content": text} | {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
     message: Message = {"role": _ROLES[role], "content": _text(content)}
     if calls := _calls(plain(turn.get("tool_calls")) or turn.get("function_call") or []):

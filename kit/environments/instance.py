@@ -8,6 +8,7 @@ from typing import Any
 from kit.core.episodes import Row
 from kit.data.randomness import OwnRandomness
 from kit.data.tool_schemas import TOOL_SCHEMAS
+from kit.data.tool_signatures import converted
 from kit.environments.runner import Job, Strand
 from kit.recipe.environment import Factory, Tool, class_of, is_game, methods_of, name_of
 from kit.rewards.calling import copied, place_of
@@ -52,22 +53,23 @@ class Instance:
         randomness = OwnRandomness(seed % 2**32 if isinstance(seed, int) else sum(map(ord, str(seed))))
         return self._job("reset", lambda: randomness.call(begin), reset or self.kind)
 
-    def ask(self, method: str, /, *arguments: Any, **keywords: Any) -> Job:
+    def ask(self, method: str, *arguments: Any) -> Job:
         bound = getattr(self.environment, method)
-        return self._job(method, functools.partial(bound, *arguments, **keywords), bound)
+        return self._job(method, functools.partial(bound, *arguments), bound)
 
     def call(self, name: str, arguments: dict[str, Any]) -> Job:
         """Only what the model was shown can be called, whatever else the instance has."""
-        methods, arguments = methods_of(self.kind) if self.kind else {}, copied(arguments)
-        if name in methods:
-            return self.ask(name, **arguments)
+        methods = methods_of(self.kind) if self.kind else {}
+        tool = getattr(self.environment, name) if name in methods else self._tools.get(name)
 
-        def unknown(**_: Any) -> None:
-            raise ToolError(f"there is no tool {name!r}. The tools are: {', '.join([*self._tools, *methods])}.")
+        def work() -> Any:
+            if tool is None:
+                raise ToolError(f"there is no tool {name!r}. The tools are: {', '.join([*self._tools, *methods])}.")
+            result = tool(**converted(tool, copied(arguments)))
+            return list(result) if inspect.isgenerator(result) else result
 
-        tool = self._tools.get(name, unknown)
-        place = place_of(name, tool)._replace(kind="tool")
-        return Job(functools.partial(tool, **arguments), place, None, hasattr(tool, "keeps_its_own_time"))
+        place = place_of(name, tool or work)._replace(kind="tool")
+        return Job(work, place, self.strand if name in methods else None, hasattr(tool, "keeps_its_own_time"))
 
     def _job(self, name: str, work: Callable[[], Any], definition: Callable[..., Any]) -> Job:
         return Job(work, place_of(name, definition)._replace(kind="tool"), self.strand)

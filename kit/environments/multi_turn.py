@@ -68,7 +68,9 @@ class MultiTurn:
             ((observation, error),) = self._runner.run([instance.reset()])
             if error:
                 return _broken(episode, "reset", error)
-            episode = episode.noting(observation="" if observation is None else _as_text(observation))
+            if not isinstance(observation, str | None):  # Gymnasium's pair would show the model its `info`
+                return episode.failed(f"its reset returned {shorten(repr(observation), 60)}: return text, or None")
+            episode = episode.noting(observation=_as_text(observation or ""))
             prompt = observed(prompt, self._chat.as_text(episode.observation))
             if not (prompt[-1]["content"].strip() or images_in(prompt)):
                 return episode.failed("its reset returned no text, and the row has no prompt")

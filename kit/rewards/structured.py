@@ -15,6 +15,7 @@ from kit.support.text import shorten
 
 LONGEST_JSON = 200_000  # characters
 _MOST_FALSE_STARTS = 200
+_START_OF_A_CALL = re.compile(r'<\|?tool_call|\[TOOL_CALLS\]|to=functions\.|"name"')
 _OPENING = re.compile(r"[{\[]")
 
 
@@ -76,7 +77,7 @@ def tool_call() -> Reward:
         # Calls that were read in the model's own format, which need not be JSON.
         made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(said)
         if not wanted:  # neither silence nor half a call is an answer
-            return float(bool(said.strip()) and not made and "<tool_call>" not in said and '"name"' not in said)
+            return float(bool(said.strip()) and not made and not _START_OF_A_CALL.search(said))
         unmatched = list(made)
         for call in wanted:
             if matches := [i for i, each in enumerate(unmatched) if _same(each, call)]:

@@ -13,6 +13,7 @@ from kit.checks.sampled import with_samples
 from kit.core.episodes import Row
 from kit.core.protocols import Decoding
 from kit.data.chat import ChatFormat, Messages
+from kit.data.examples import notes_on, worked_examples
 from kit.data.prompts import observed
 from kit.data.splits import Prompts
 from kit.data.tool_format import ToolFormat
@@ -22,6 +23,7 @@ from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run
 from kit.planning.shapes import positions_of
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
+from kit.recipe.locations import is_local
 from kit.runs.log import quietly
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, UsageError
@@ -59,7 +61,8 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         with contextlib.suppress(KitError):  # the warning above has said why
             positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
-        return Check([*notes, *model_free(recipe, Prompts(recipe, chat), chat, positions)])
+        prompts = Prompts(recipe, chat)
+        return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
     prepared = prepare(plan_to_run(recipe))
     findings = prepared.findings()
@@ -71,6 +74,17 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         rows = prepared.prompts.first(groups)
         sampled = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), grpo.seed).groups
     return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
+
+
+def _about_examples(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> list[Finding]:
+    if not (recipe.warm_start and chat.backend):
+        return []
+    try:
+        examples = worked_examples(recipe, chat, prompts.held_out)
+    except KitError as error:  # the hub may only be out of reach
+        is_sure = is_local((recipe.warm_start.data or recipe.data).source)
+        return [Finding("error" if is_sure else "warning", None, str(error))]
+    return [Finding("warning", None, note) for note in notes_on(examples)]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kit.core.episodes import Row
+from kit.core.episodes import Message, Row
 from kit.data import sources
-from kit.data.chat import Messages
+from kit.data.chat import ChatFormat, Messages
 from kit.data.columns import cell, expected_names, named, optional_columns
 from kit.data.doubts import about_golds
 from kit.data.prompts import observed
 from kit.data.questions import Reader
+from kit.data.tool_format import ToolFormat
+from kit.data.tool_schemas import schemas_in, tools_column
 from kit.data.turns import Dropped, turns_of
 from kit.recipe import Data, Recipe
 from kit.recipe.files import RecipeLike, load_recipe
@@ -70,10 +72,7 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
     for start in range(0, len(rows), _AT_ONCE):
         chunk, texts = zip(*rows[start : start + _AT_ONCE], strict=True)
         ids = [_token_ids(row, chat.rough_ids(text)) for row, text in zip(chunk, texts, strict=True)]
-        turns = [
-            row.pop(_TURNS, None) or [{"role": "assistant", "content": text}]
-            for row, text in zip(chunk, texts, strict=True)
-        ]
+        turns = [row.pop(_TURNS, None) or [_as_turn(text, row, chat)] for row, text in zip(chunk, texts, strict=True)]
         earned = [row.pop(_EARNED, {}) for row in chunk]
         batch = replace(Batch.of(chunk, texts, ids), turns=turns, is_multi_turn=recipe.is_multi_turn)
         for scored in scorer(replace(batch, environment_scores=earned if recipe.environment else None)):
@@ -82,6 +81,16 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
             )
             warnings |= {f"{name} failed: {reason}": None for name, reason in scored.failures.items()}
     return Rescored(results, list(warnings)[:10])
+
+
+def _as_turn(text: str, row: Row, chat: ChatFormat) -> Message:
+    """With its calls, which may be in the model's own format."""
+    turn: Message = {"role": "assistant", "content": text}
+    if chat.backend and not chat.is_encoder_decoder and (tools := schemas_in(cell(row, tools_column([row])))):
+        tool_format = ToolFormat(chat)
+        (read,) = tool_format.read([(tool_format.ended(text), "", tools)])
+        turn |= {"tool_calls": read.message["tool_calls"]} if "tool_calls" in read.message else {}
+    return turn
 
 
 def _token_ids(row: Row, encoded: list[int]) -> list[int]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from kit.data.examples import HELD_OUT
+from kit.data.examples import notes_on
 from kit.evaluation.results import Evaluation
 from kit.planning.doctor import build_tools
 from kit.planning.plan import plan_to_run, rough, without_vllm
@@ -104,9 +104,7 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
         raise KitError("\n".join([*clues, *errors, way_out]))
     notes = [str(finding).removeprefix("warning: ") for finding in findings if not finding.by_design]
     notes += prepared.prompts.warnings
-    if examples := prepared.examples:
-        notes += [f"Warm start: {warning}" for warning in examples.warnings]
-        notes += [f"Warm start: {n:,} dropped: {why}." for why, n in examples.dropped.items() if why != HELD_OUT]
+    notes += notes_on(prepared.examples) if prepared.examples else []
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if recipe.data.edition == 1:

@@ -224,5 +224,5 @@ def test_an_episodes_history_is_computed_once_under_one_waking(recipe, monkeypat
     folds = stats["folds"]
     counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=bits), words=16))
     assert (stats["folds"] > folds) == (bits == 16)
-    assert counted["turns"] == prefill.TURNS and counted["wakings"] == 1
+    assert counted["turns"] == prefill.TURNS and counted["sleeps"] == 1
     assert 1 <= counted["ratio"] <= 1.3
