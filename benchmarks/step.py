@@ -17,12 +17,11 @@ from kit.data import sources
 NEW_TOKENS, GROUP = 64, 8
 PHASES = ("sampling", "scoring", "update", "step")
 # For each kind of run, the measured steps: whether each has a tied group. A warm-up step comes first.
-RUNS = {"beta 0": [False, True], "beta 0.04": [False], "GPU class": [True]}
+RUNS = {"beta 0": [False, True], "beta 0.04": [False]}
 CASES = {
     "no group tied": ("beta 0", 0),
     "half tied": ("beta 0", 1),
     "beta 0.04": ("beta 0.04", 0),
-    "half tied, Unsloth's GPU class": ("GPU class", 0),
 }
 
 
@@ -47,8 +46,7 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
     rows = itertools.islice(source, job["pair"] * count, (job["pair"] + 1) * count)
     bundle = rewards.bundles.correctness()
     return Recipe(
-        # On a CPU, vLLM takes minutes to sample a step, and only the update is measured there.
-        model=Model(job["model"], bits=16, sampler="transformers" if job["run"] == "GPU class" else "auto"),
+        model=Model(job["model"], bits=16),
         data=Data(
             [row | {"tied": tied_steps[i // 2] and i % 2 == 1} for i, row in enumerate(rows)], held_out=0, shuffle=False
         ),
@@ -70,16 +68,12 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
 
 def work(text: str) -> None:
     job = json.loads(text)
-    if job["run"] == "GPU class":
-        from tests import rehearsal
-
-        rehearsal.install("4090")
     recipe = recipe_for(job)
     steps = sides.run_kit(recipe) if job["side"] == "kit" else sides.run_baseline(recipe, job["checkpointing"])
 
     import torch
 
-    on_gpu = torch.cuda.is_available() and job["run"] != "GPU class"
+    on_gpu = torch.cuda.is_available()
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     sides.hand_back({"steps": steps, "gib": peak / 2**30})
 
@@ -121,7 +115,7 @@ def main() -> None:
     print(f"Prompts: {options.data or 'generated word problems'}. Seconds, as baseline / kit = speed-up.")
     for case, (run, index) in CASES.items():
         if (run, "kit") in results:
-            for phase in ["update"] if run == "GPU class" else PHASES:
+            for phase in PHASES:
                 baseline, ours, ratios[case, phase] = medians(run, lambda r, i=index, p=phase: r["steps"][i][p])
                 print(f"{case:32} {phase:9} {baseline:8.3f} / {ours:7.3f} = {ratios[case, phase]:.2f}x")
     memory_ratio = None
@@ -136,7 +130,7 @@ def main() -> None:
         speedup = {
             "step": ratios.get(("no group tied", "step")),
             "step_half_tied": ratios.get(("half tied", "step")),
-            "update_half_tied": ratios.get(("half tied, Unsloth's GPU class", "update")),
+            "update_half_tied": ratios.get(("half tied", "update")),
         }
         print(json.dumps({"speedup": speedup, "memory_ratio": memory_ratio}))
 
