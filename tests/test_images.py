@@ -145,6 +145,13 @@ def test_an_image_folder_has_its_images(see, metadata):
     assert pixels(see("folder")).tobytes() == picture(0).tobytes()
 
 
+def test_an_image_needs_a_question_from_its_row_or_from_the_recipe(see):
+    rows = [{"prompt": "What?", "image": picture(0)}, {"prompt": "", "image": picture(1)}]
+    assert see(rows).dropped == {"empty prompt": 1}
+    assert "[picture]Name it." in see([{"image": picture(0)}], template="Name it.").rows[0]["rendered"]
+    assert "user\n[picture]<" in see([{"image": picture(0)}], system="Name it.").rows[0]["rendered"]
+
+
 def test_images_may_begin_in_a_late_row(see):
     rows = [{"prompt": f"What is {i}?"} for i in range(30)] + [{"prompt": "What?", "image": picture(0)}]
     preview = see(rows)

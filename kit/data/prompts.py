@@ -96,7 +96,8 @@ class PromptMaker:
         if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
             raise Dropped(MEDIA)
         question = reader.question(source)
-        if (self._recipe.environment is not None or listed) and not question.is_asked:  # the task is not in words
+        needs_no_words = self._recipe.environment is not None or (listed and (self._data.template or self._system))
+        if needs_no_words and not question.is_asked:
             turns = [turn for turn in question.turns if turn["content"]]
             question = question._replace(turns=[*turns, {"role": "user", "content": ""}])
         elif not question.is_asked:
@@ -179,7 +180,8 @@ class PromptMaker:
         for column in set(fillers.values()) - {prompt}:
             if answer and overlap(column, answer):
                 raise UsageError(f"data.template puts the gold, {answer!r}, in the prompt. Take it out.")
-        if prompt not in fillers.values():
+        has_no_prompts = not any(cell(row, prompt) for row in sample)  # an image or an environment is the task
+        if prompt not in fillers.values() and not (has_no_prompts and (self._chat.vision or self._recipe.environment)):
             unknown = [name for name in template.names(self._data.template) if not first_of([name], sample)]
             hint = f" No column is called {' or '.join(map(repr, unknown))}." if unknown else ""
             raise UsageError(f"data.template must hold {{prompt}}, where each row's prompt goes.{hint}")
