@@ -184,6 +184,9 @@ def _gemma4(folder):
 
     markers = {name: f"<|{name}|>" for name in (*GEMMA_MARKERS, "audio_token", "boa_token", "eoa_token")}
     tokenizer = _tokenizer(folder, markers["image_token"], markers)
+    tokenizer.pad_token = (
+        "<|spare|>"  # an image's tokens read its embedding, and Unsloth replaces a pad that ends turns
+    )
     sizes = {"patch_size": 4, "max_soft_tokens": 70}
     processor = transformers.Gemma4Processor(
         transformers.Gemma4AudioFeatureExtractor(),
@@ -216,6 +219,7 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 16,
     "vocab_size_per_layer_input": 272,
     "final_logit_softcapping": 30.0,
+    "pad_token_id": 4,
 }
 _GPT_OSS = SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
 _LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
