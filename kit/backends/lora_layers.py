@@ -48,7 +48,7 @@ def matrices(network: Any) -> list[str]:
         if isinstance(module, (torch.nn.Linear, Conv1D)) and module is not head:
             names.append(name)
         elif name.endswith(".experts"):
-            names += [f"{name}.{leaf}" for leaf, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
+            names += [f"{name}.{leaf}" for leaf, weight in module.named_parameters(recurse=False) if _is_stack(weight)]
     return names
 
 
@@ -81,6 +81,11 @@ def outside_language_model(network: Any) -> list[str]:
 def _language_modules(network: Any) -> list[tuple[str, Any]]:
     inside = set((network.get_decoder() if has_vision(network.config) else network).modules())
     return [(name, module) for name, module in bare_modules(network).items() if module in inside]
+
+
+def _is_stack(weight: Any) -> bool:
+    """In 4 bits a weight is one column of bytes, and Unsloth notes the shape that it had."""
+    return len(getattr(weight, "_original_shape", weight.shape)) == 3
 
 
 def _is_default(network: Any, name: str) -> bool:

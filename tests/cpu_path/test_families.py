@@ -49,7 +49,8 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
     assert [value for sample in samples for value in sample.log_probs] == pytest.approx(expected, abs=2e-4)
     for prompt, sample in zip(PROMPTS, model.sampler.sample(requests, Decoding(12, 0), 0)[::3], strict=True):
         ids = torch.tensor([prompt])
-        greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)
+        options = {"max_new_tokens": 12, "do_sample": False, "suppress_tokens": model.policy.banned_ids or None}
+        greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         assert sample.ids == greedy[0, len(prompt) :].tolist()
 
     assert_exports_reload(run)
