@@ -67,7 +67,7 @@ def warm(working):
 
 
 @pytest.mark.parametrize(("template", "changes", "words"), [
-    ("qwen3", {"model.chat_template": "{{ messages | length }}"}, "error: The chat template drops the question"),
+    ("{{ messages | length }}", {}, "error: The chat template drops the question"),
     ("qwen3", R1 | EXAMPLE, "drops 'One and two.' from data.example"),
     ("deepseek_r1_distill", R1 | EXAMPLE, "drops 'One and two.' from data.example"),
     ("qwen3", R1 | NO_THINKING, "closes <think> before the model writes"),
