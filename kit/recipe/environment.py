@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kit.recipe.bundle import Bundle
 from kit.support.errors import UsageError, one_line
 from kit.support.text import shorten
 
@@ -70,6 +71,17 @@ def name_of(tool: Tool) -> str:
 def own_rewards(environment: Factories | None) -> list[OwnReward]:
     kinds = map(class_of, factories_of(environment))
     return list(map(OwnReward, dict.fromkeys(kind.__name__ for kind in kinds if hasattr(kind, "get_reward"))))
+
+
+def with_own(given: Bundle | None, own: Sequence[OwnReward]) -> Bundle:
+    """The rewards with this environment's own, at the weights that they have had, and with no other environment's."""
+    members = list(given or ())
+    weights = {member.name: member.weight for member in members if isinstance(member.function, OwnReward)}
+    if given and not (own or weights):
+        return given
+    others = [member for member in members if member.name not in weights]
+    weighted = [(reward, weights.get(reward.__name__, 1.0)) for reward in own]
+    return Bundle([*others, *weighted], given.layout if given else None)
 
 
 def require_usable(tools: Sequence[Tool], environment: Factories | None) -> None:

@@ -342,7 +342,7 @@ class Recipe(Part):
         if own := environments.own_rewards(fields.get("environment")):
             fields.setdefault("rewards", [])
         if isinstance(given := fields.get("rewards"), Bundle | list | tuple) or (own and callable(given)):
-            fields["rewards"] = _with_own(given, own)
+            fields["rewards"] = environments.with_own(self._as_bundle(given) if given or not own else None, own)
         super().__init__(**fields)
 
     @field_validator("rewards", mode="before")
@@ -386,16 +386,3 @@ class Recipe(Part):
     @property
     def name(self) -> str:
         return self.file.stem.replace("_", "-") if self.file else "recipe"
-
-
-def _with_own(rewards: Any, own: list[environments.OwnReward]) -> Bundle:
-    """The rewards with this environment's own, at the weights that they have had, and with no other environment's."""
-    given = Recipe._as_bundle(rewards) if rewards or not own else None
-    members = list(given or ())
-    weights = {m.name: m.weight for m in members if isinstance(m.function, environments.OwnReward)}
-    if given and not (own or weights):
-        return given
-    others = [member for member in members if member.name not in weights]
-    return Bundle(
-        [*others, *((reward, weights.get(reward.__name__, 1.0)) for reward in own)], given.layout if given else None
-    )
