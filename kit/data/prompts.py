@@ -86,6 +86,7 @@ class PromptMaker:
         self._example = recipe.data.example
         self.fillers = self._template_columns()
         self.tools_column = self._tools_column()
+        self._schemas: dict[int, list[Schema]] = {}  # for each environment, whose rows all show the same
         self.images = self._image_reader()
         self.shortened = 0
 
@@ -121,7 +122,10 @@ class PromptMaker:
 
     def _tools(self, source: Row) -> list[Schema]:
         if not self.tools_column:
-            return schemas_for(self._recipe, factory_for(self._recipe, source))
+            factory = factory_for(self._recipe, source)
+            if id(factory) not in self._schemas:
+                self._schemas[id(factory)] = schemas_for(self._recipe, factory)
+            return self._schemas[id(factory)]
         if (tools := schemas_in(cell(source, self.tools_column))) is None:
             raise Dropped("tools that are not JSON schemas")
         return tools
