@@ -11,7 +11,7 @@ import safetensors
 from peft.tuners.lora import LoraLayer, ParamWrapper
 
 from kit.backends.lora_layers import adapted_layers, bare_modules
-from kit.recipe.fields import EMBEDDINGS, PROJECTIONS
+from kit.recipe.model import EMBEDDINGS, PROJECTIONS
 
 _FACTOR = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)*\.lora_(?:embedding_)?A(?:\.weight)?")
 

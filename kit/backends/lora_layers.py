@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from kit.recipe.fields import EMBEDDINGS, PROJECTIONS
+from kit.recipe.model import EMBEDDINGS, PROJECTIONS
 from kit.support.errors import UsageError, did_you_mean
 
 # Unsloth's rule: every linear layer inside one of these blocks. A test compares the two.

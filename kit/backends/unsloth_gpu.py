@@ -14,7 +14,7 @@ from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
 from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
-from kit.recipe.fields import EMBEDDINGS
+from kit.recipe.model import EMBEDDINGS
 from kit.support import hub
 from kit.support.environment import STANDBY
 from kit.support.errors import KitError

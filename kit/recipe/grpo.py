@@ -1,0 +1,138 @@
+"""How a recipe trains."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from kit.recipe import passthrough
+from kit.recipe.frozen import Part
+from kit.recipe.kinds import Count, NonNegative, Positive
+from kit.support.errors import UsageError
+
+
+class GRPO(Part):
+    """How to train. Any other field of TRL's GRPOConfig, such as `report_to`, is passed through."""
+
+    model_config = ConfigDict(extra="allow")
+
+    steps: Count = 250
+    """Optimiser steps."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Completions sampled for each prompt."""
+    prompts_per_step: Count = 2
+    """Prompts in each step, over all processes."""
+    max_prompt_tokens: Count = 512
+    """The longest prompt, chat template included."""
+    max_new_tokens: Count = 512
+    """The longest completion. In an episode of several turns, it covers them all, and what answered them."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 3407
+    """Seeds the adapter, the order of the data and the sampling."""
+
+    temperature: Annotated[float, Field(gt=0, lt=10)] = 1.0
+    """The sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling. 1: off."""
+    top_k: Annotated[int, Field(ge=0)] = 0
+    """Sample among this many tokens. 0: off."""
+    steps_per_sample: Count | Literal["auto"] = 1
+    """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4."""
+    resample_tied: Annotated[int, Field(ge=0)] = 0
+    """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
+    stop: tuple[str, ...] = ()
+    """Strings that end a completion, beside the model's stop tokens. The string stays in the reply."""
+
+    max_turns: Count | None = None
+    """With tools or an environment, the most turns that the model takes. None: until its tokens run out."""
+    max_tool_tokens: Count | None = None
+    """A tool's result or a game's turn is truncated here, and says so. None: half of max_new_tokens."""
+    tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
+    """Seconds after which a call to a tool or an environment counts as hung."""
+    tool_workers: Annotated[int, Field(ge=1, le=1024)] = 32
+    """How many such calls run at once, in threads. 1 runs them in turn, on the main thread."""
+
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo"] = "dapo"
+    """Average over each completion (grpo), over all tokens (dapo) or over a constant (dr_grpo). gspo is
+    grpo with one ratio for the whole sequence."""
+    beta: NonNegative = 0.0
+    """The weight of the KL penalty."""
+    epsilon: Positive = 0.2
+    """The ratio is clipped at 1 - epsilon."""
+    epsilon_high: Positive | None = None
+    """The ratio is clipped at 1 + epsilon_high. None: the same as epsilon."""
+    num_iterations: Count = 1
+    """Updates on each batch of completions. Each counts as a step."""
+    scale_rewards: Literal["group", "batch", "none"] | None = None
+    """Whose standard deviation divides the advantages. None: "none" for dr_grpo, else "group"."""
+    mask_truncated_completions: bool = False
+    """Leave truncated completions out of the loss."""
+    skip_zero_advantage: bool = True
+    """Do not compute completions that cannot change the gradient."""
+    refresh_reference_every: Count | None = None
+    """Make the current model the KL reference every so many steps."""
+
+    learning_rate: Positive = 5e-6
+    """The peak learning rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
+    """The schedule after the warm-up."""
+    warmup_steps: NonNegative = 0.1
+    """A number of steps or, below 1, a share of them."""
+    optim: str | None = None
+    """A transformers optimiser. None: 8-bit AdamW on a GPU. A CPU runs 8-bit AdamW as plain AdamW."""
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """Adam's first decay rate."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """Adam's second decay rate."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: NonNegative = 1.0
+    """The gradient's norm is clipped at this. 0: off."""
+    micro_batch: Count | None = None
+    """Completions in one forward pass. It changes the memory, not the gradient. None: from the plan."""
+
+    save_every: Count = 50
+    """Steps between checkpoints."""
+    save_minutes: Positive = 10
+    """The longest time between checkpoints."""
+    keep_checkpoints: Count = 2
+    """How many of the latest checkpoints to keep, beside the best."""
+    reward_timeout: Positive = 60
+    """Seconds after which a call to one of your own rewards counts as hung."""
+
+    @classmethod
+    def _check_unknown(cls, name: str, value: Any) -> None:
+        passthrough.check(name, value, cls.model_fields)
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _as_trl_takes_it(cls, value: Any) -> Any:
+        return ("group" if value else "none") if isinstance(value, bool) else value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_strings(cls, value: Any) -> Any:
+        strings = (value,) if isinstance(value, str) else value or ()
+        if isinstance(strings, list | tuple) and "" in strings:
+            raise UsageError("grpo.stop holds an empty string, which would end every completion. Take it out.")
+        return strings
+
+    @model_validator(mode="after")
+    def _reference_is_used(self) -> Self:
+        if self.refresh_reference_every and not self.beta:
+            raise UsageError("grpo.refresh_reference_every does nothing at beta 0. Set grpo.beta above 0.")
+        return self
+
+    @property
+    def context(self) -> int:
+        return self.max_prompt_tokens + self.max_new_tokens
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.group_size * self.prompts_per_step
+
+    @property
+    def reward_scaling(self) -> str:
+        return self.scale_rewards or ("none" if self.loss_type == "dr_grpo" else "group")
+
+    @property
+    def passed_through(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
