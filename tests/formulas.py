@@ -88,32 +88,56 @@ def advantages(lines, grpo):
     return (centred / divisor).flatten().tolist()
 
 
-def loss(model, sampler, reference, tokenizer, lines, grpo):
-    """The batch's loss, and how many of its tokens were clipped."""
+def mismatch(token):
+    """What a sampler that is made to differ adds to the token's log-probability."""
+    return (token % 7 - 4) / 4
+
+
+def importance(sampler, tokenizer, line, grpo):
+    """Each token's probability over the one that the sampler gave, which top-k or `mismatch` makes differ."""
+    ids, settings = line["logged"]["ids"], grpo.passed_through
+    if not settings.get("vllm_importance_sampling_correction"):
+        return torch.ones(len(ids))
+    gaps = -torch.tensor([mismatch(token) for token in ids])
+    if grpo.top_k:
+        # Rounding may put the k-th token just outside, which changes the others' share by next to nothing.
+        old, sampled, nearly = (
+            log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, k)
+            for k in (None, grpo.top_k, grpo.top_k + 2)
+        )
+        gaps = old - torch.where(sampled.isinf(), nearly, sampled)
+    level, action = settings.get("vllm_importance_sampling_mode", "sequence_mask").split("_")
+    ratios = (gaps if level == "token" else gaps.sum().expand_as(gaps)).exp()
+    cap = settings.get("vllm_importance_sampling_clip_max", 3.0)
+    return ratios.clamp(max=cap) if action == "truncate" else ratios * (ratios <= cap)
+
+
+def loss(model, samplers, reference, tokenizer, lines, grpo):
+    """The batch's loss, and how many of its tokens were clipped. `samplers` has the policy of each round so far."""
     terms, clipped = [], 0
     for line, advantage in zip(lines, advantages(lines, grpo), strict=True):
         assert abs(advantage - line["advantage"]) < 1e-6
         if line["cut_off"] and grpo.mask_truncated_completions:
             continue
         ids = line["logged"]["ids"]
+        sampler = samplers[line["logged"].get("sampled_at", max(samplers))]
         own = torch.tensor(line["logged"].get("mask", [1] * len(ids))).bool()
         new, old, base = (
             log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, sampler, reference)
         )
-        weight = 1.0
-        if grpo.passed_through.get("vllm_importance_sampling_correction"):  # by token; top-k makes the mismatch
-            sampled = log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, grpo.top_k)[own]
-            # Rounding may put the k-th token just outside, which changes the others' share by next to nothing.
-            nearly = log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, grpo.top_k + 2)[own]
-            weight = (old - torch.where(sampled.isinf(), nearly, sampled)).exp()
         ratio = ((new - old).mean().expand_as(new) if grpo.loss_type == "gspo" else new - old).exp()
-        bounded = ratio.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
+        if grpo.loss_type == "cispo":  # as MiniMax-M1 states it, with no lower bound
+            bounded = ratio.clamp(max=1 + (grpo.epsilon_high or 4))
+            objective = bounded.detach() * advantage * new
+        else:
+            bounded = ratio.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
+            objective = torch.minimum(ratio * advantage, bounded * advantage)
         clipped += int((bounded * advantage < ratio * advantage).sum())
         kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
-        terms.append(-weight * torch.minimum(ratio * advantage, bounded * advantage) + grpo.beta * kl)
+        terms.append(-importance(sampler, tokenizer, line, grpo)[own] * objective + grpo.beta * kl)
     if grpo.loss_type in ("grpo", "gspo"):
         return sum(term.mean() for term in terms) / len(lines), clipped
-    tokens = sum(map(len, terms)) if grpo.loss_type == "dapo" else len(lines) * grpo.max_new_tokens
+    tokens = sum(map(len, terms)) if grpo.loss_type != "dr_grpo" else len(lines) * grpo.max_new_tokens
     return sum(term.sum() for term in terms) / tokens, clipped
 
 
@@ -125,13 +149,13 @@ def replay(run, recipe, adapter=None):
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], grpo.learning_rate)
     batches = [list(lines) for _, lines in itertools.groupby(tiny.lines(run, "rollouts"), lambda line: line["step"])]
     skipped = [line["grad_norm"] is None for line in tiny.lines(run, "metrics")]  # by float16's scaler
-    step = clipped = 0
+    step, clipped, samplers = 0, 0, {}
     for i in range(0, len(batches), grpo.steps_per_sample):
-        sampler = _frozen(model)
+        sampler = samplers[step] = _frozen(model)
         if grpo.refresh_reference_every and step % grpo.refresh_reference_every == 0:
             reference = sampler
         for lines in batches[i : i + grpo.steps_per_sample] * grpo.num_iterations:
-            value, count = loss(model, sampler, reference, tokenizer, lines, grpo)
+            value, count = loss(model, samplers, reference, tokenizer, lines, grpo)
             optimizer.zero_grad()
             value.backward()
             if not skipped[step]:

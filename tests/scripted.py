@@ -175,6 +175,34 @@ IN_TWO_TURNS = {"environment": OneMore, "rewards": [low_tokens], "grpo.max_new_t
 """The changes that give a recipe a second turn, and make it log its masks."""
 
 
+def learnable():
+    """The changes that make a recipe choose its prompts, and log the step at which each completion was sampled."""
+    first_seen = {}
+
+    def low_tokens(completion_ids, prompts, tied, log_extra, trainer_state):
+        keys = map(repr, zip(prompts, completion_ids, strict=True))
+        log_extra("sampled_at", [first_seen.setdefault(key, trainer_state.global_step) for key in keys])
+        return tiny.low_tokens(completion_ids, tied, log_extra)
+
+    return {"grpo.select": "learnable", "rewards": [low_tokens]}
+
+
+def differ_from_the_learner(sampler, monkeypatch):
+    """Make a real sampler's class report other log-probabilities than the policy's."""
+    from tests.formulas import mismatch
+
+    sample = sampler.sample
+
+    def shifted(*arguments):
+        return [
+            each._replace(log_probs=[value + mismatch(t) for t, value in zip(each.ids, each.log_probs, strict=True)])
+            for each in sample(*arguments)
+        ]
+
+    monkeypatch.setattr(sampler, "sample", shifted)
+    monkeypatch.setattr(sampler, "is_exact", False)
+
+
 def overflow_in_steps(steps, monkeypatch):
     """Make a real learner's gradient infinite in these steps. Returns the weights that each step began with."""
     from kit.backends.learning.learner import TrainerLearner

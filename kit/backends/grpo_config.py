@@ -21,7 +21,7 @@ def config_arguments(grpo: GRPO, setup: Setup, output_dir: str, on_gpu: bool) ->
         "optim": setup.optimizer,
         "loss_type": "grpo" if grpo.loss_type == "gspo" else grpo.loss_type,
         "importance_sampling_level": "sequence" if grpo.loss_type == "gspo" else "token",
-        "epsilon_high": grpo.epsilon_high or grpo.epsilon,
+        "epsilon_high": grpo.cispo_cap if grpo.loss_type == "cispo" else grpo.epsilon_high or grpo.epsilon,
         "scale_rewards": grpo.reward_scaling,
         "use_bias_correction_kl": False,  # the KL term of the GRPO paper
         "vllm_importance_sampling_correction": False,

@@ -65,7 +65,7 @@ class Episode:
     advantage: float = 0.0
 
     old_log_probs: list[float] | None = None
-    """Under the policy that sampled, as the learner computes them. None: that is the current policy."""
+    """Under the policy that sampled it, as the learner computes them. None: that is the current policy."""
     reference_log_probs: list[float] | None = None
 
     def with_model_turn(self, ids: list[int], log_probs: list[float], message: Message) -> Self:

@@ -56,6 +56,8 @@ class Sample(NamedTuple):
     log_probs: list[float]
     is_finished: bool
     """True if it ends in a stop token or a stop string, and False if it ran out of tokens."""
+    iterations: int | None = None
+    """The decode iterations from the start of the call until it was handed over. None: the sampler cannot tell."""
 
 
 class Sampler(Protocol):

@@ -1,5 +1,6 @@
 """How a recipe trains."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -9,6 +10,8 @@ from kit.recipe.frozen import Part
 from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.support.errors import UsageError
 
+_CISPO_CAP = 5.0  # ScaleRL's (arXiv 2510.13786), and Unsloth's default
+
 
 class GRPO(Part):
     """How to train. Any other field of TRL's GRPOConfig, such as `report_to`, is passed through."""
@@ -17,6 +20,8 @@ class GRPO(Part):
 
     steps: Count = 250
     """Optimiser steps."""
+    epochs: Annotated[float, Field(gt=0, le=10_000)] | None = None
+    """In place of `steps`: as many as it takes to train on one group for each prompt, this many times over."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
     prompts_per_step: Count = 2
@@ -38,6 +43,10 @@ class GRPO(Part):
     """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4."""
     resample_tied: Annotated[int, Field(ge=0)] = 0
     """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
+    select: Literal["uniform", "learnable"] = "uniform"
+    """"learnable" screens each prompt with a few samples, and finishes only the groups whose rewards vary."""
+    screen_size: Annotated[int, Field(ge=2)] | None = None
+    """The samples that screen a prompt. They stay in its group. None: half the group, from 2 to 4."""
     stop: tuple[str, ...] = ()
     """Strings that end a completion, beside the model's stop tokens. The string stays in the reply."""
 
@@ -50,15 +59,17 @@ class GRPO(Part):
     tool_workers: Annotated[int, Field(ge=1, le=1024)] = 32
     """How many such calls run at once, in threads. 1 runs them in turn, on the main thread."""
 
-    loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo"] = "dapo"
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """Average over each completion (grpo), over all tokens (dapo) or over a constant (dr_grpo). gspo is
-    grpo with one ratio for the whole sequence."""
+    grpo with one ratio for the whole sequence. cispo is dapo with the ratio as a capped weight, so that no token
+    is dropped."""
     beta: NonNegative = 0.0
     """The weight of the KL penalty."""
     epsilon: Positive = 0.2
     """The ratio is clipped at 1 - epsilon."""
     epsilon_high: Positive | None = None
-    """The ratio is clipped at 1 + epsilon_high. None: the same as epsilon."""
+    """The ratio is clipped at 1 + epsilon_high. None: the same as epsilon. For cispo, a value of 1 or more is the
+    cap itself, as in TRL, and None is a cap of 5."""
     num_iterations: Count = 1
     """Updates on each batch of completions. Each counts as a step."""
     scale_rewards: Literal["group", "batch", "none"] | None = None
@@ -120,6 +131,27 @@ class GRPO(Part):
         if self.refresh_reference_every and not self.beta:
             raise UsageError("grpo.refresh_reference_every does nothing at beta 0. Set grpo.beta above 0.")
         return self
+
+    @model_validator(mode="after")
+    def _selection_is_possible(self) -> Self:
+        if self.select == "learnable" and self.resample_tied:
+            raise UsageError('grpo.select="learnable" already leaves tied groups out. Set grpo.resample_tied=0.')
+        if self.screen_size and self.screen_size > self.group_size:
+            raise UsageError(f"grpo.screen_size is more than the whole group. Set it to {self.group_size} or less.")
+        return self
+
+    def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {"epochs": None} if "steps" in changes else {}
+
+    @property
+    def screening(self) -> int:
+        """How many samples screen a prompt."""
+        return self.screen_size or min(max(self.group_size // 2, 2), 4)
+
+    @property
+    def cispo_cap(self) -> float:
+        cap = self.epsilon_high or _CISPO_CAP
+        return cap if cap >= 1 else 1 + cap
 
     @property
     def context(self) -> int:

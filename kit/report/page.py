@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from kit.evaluation.results import Evaluation
-from kit.report import charts
+from kit.report import charts, work
 from kit.report.turns import ending_of, lines_of, question_in
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
@@ -49,6 +49,7 @@ def write_report(run: RunFolder, out: Path | None = None) -> Path:
         failures=failures[:_MOST_EVENTS],
         failure_count=len(failures),
         curves=charts.as_svg(charts.curves(metrics)) if metrics else None,
+        work=work.summarise(metrics, info),
         stages=list(stages),
         replies=list(_side_by_side(run, list(stages.values()))),
         reply_count=len(next(iter(stages.values()), [])),

@@ -15,12 +15,14 @@ def cache_folder() -> Path:
 
 
 def library_defaults() -> dict[str, str]:
-    """No usage pings, and no generated code in the current folder. A user's own value wins."""
+    """No usage pings, no generated code in the current folder, and no spinning. A user's own value wins."""
     defaults = {
         "UNSLOTH_COMPILE_LOCATION": str(cache_folder() / "unsloth_compiled_cache"),
         "UNSLOTH_DISABLE_STATISTICS": "1",
         "VLLM_NO_USAGE_STATS": "1",
     }
+    if "OMP_WAIT_POLICY" not in os.environ:  # which this would override
+        defaults["GOMP_SPINCOUNT"] = "3000"  # threads that spin for longer starve each other on a busy machine
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
 

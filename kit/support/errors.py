@@ -30,6 +30,10 @@ class OutOfMemory(KitError):
     """Nothing is left to halve."""
 
 
+class NothingToLearn(KitError):
+    """Every prompt ties."""
+
+
 class Interrupted(KitError):
     """The user or the system asked the run to stop."""
 

@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kit.core.episodes import Episode, Group, Row, episodes_of
-from kit.core.protocols import Decoding, Environment, Request, Sampler
+from kit.core.protocols import Decoding, Environment, Request, Sample, Sampler
 from kit.core.ranks import Ranks
+from kit.core.work import Work, side_by_side
 from kit.data.prompts import observed
 from kit.rewards.advantages import group_totals
 from kit.rewards.base import Batch
@@ -20,10 +21,9 @@ class Collected:
     """Scored groups, and what making them took."""
 
     groups: list[Group]
-    sample_seconds: float = 0.0
-    score_seconds: float = 0.0
+    work: Work = field(default_factory=Work)
     discarded: Sequence[Group] = ()
-    """Tied groups that dynamic sampling replaced."""
+    """Tied groups that others took the place of."""
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,33 @@ class Collector:
     ranks: Ranks
 
     def collect(self, rows: Sequence[Row], size: int, decoding: Decoding, seed: int) -> Collected:
-        """A scored group of `size` for each row. Each rank takes a shard of the rows, and all get every group."""
-        started = time.perf_counter()
+        """A scored group of `size` for each row."""
+        return self.grow([(Group(row, []), size) for row in rows], decoding, seed)
+
+    def grow(self, wanted: Sequence[tuple[Group, int]], decoding: Decoding, seed: int) -> Collected:
+        """Each group, scored, with as many episodes added as bring it to its size.
+
+        Each rank takes a shard of the groups, and all get every one.
+        """
+        started, mine = time.perf_counter(), self.ranks.shard(wanted)
         with contextlib.closing(self.environment):  # after the rewards, which may look at its instances
-            groups = play(self.ranks.shard(rows), self.environment, self.sampler, size, decoding, seed)
+            missing = [(group.row, size - len(group.episodes)) for group, size in mine]
+            added, work = play(missing, self.environment, self.sampler, decoding, seed)
             sampled = time.perf_counter()
-            groups = score(groups, self.scorer)
-        groups = self.ranks.unshard(groups)
+            groups = _scored_together([group for group, _ in mine], added, self.scorer)
+        groups, work = self.ranks.unshard(groups), side_by_side(self.ranks.all_gather(work))
         self.scorer.stop_if_failing([episode.failures for episode in episodes_of(groups)])
-        return Collected(groups, sampled - started, time.perf_counter() - sampled)
+        work = replace(work, sample_seconds=sampled - started, score_seconds=time.perf_counter() - sampled)
+        return Collected(groups, work)
 
 
 def play(
-    rows: Sequence[Row], environment: Environment, sampler: Sampler, size: int, decoding: Decoding, seed: int
-) -> list[Group]:
-    """Take turns until every episode has ended. The turns of all live episodes are sampled together."""
-    episodes = [episode for row in rows for episode in environment.start(row, size)]
+    wanted: Sequence[tuple[Row, int]], environment: Environment, sampler: Sampler, decoding: Decoding, seed: int
+) -> tuple[list[Group], Work]:
+    """So many episodes of each row. They take turns until all have ended, and each turn is sampled together."""
+    episodes = [episode for row, count in wanted if count for episode in environment.start(row, count)]
+    owners = [number for number, (_, count) in enumerate(wanted) for _ in range(count)]
+    work = Work(completions=len(episodes))
     with sampler.session():
         for turn in itertools.count():
             live = [i for i, episode in enumerate(episodes) if episode.stop_reason is None]
@@ -57,24 +68,42 @@ def play(
                 break
             requests = []
             # Within a group, episodes with the same tokens are one request, which is read once.
-            for _, alike in itertools.groupby(live, lambda i: (i // size, episodes[i].token_ids)):
+            for _, alike in itertools.groupby(live, lambda i: (owners[i], episodes[i].token_ids)):
                 first, *copies = (episodes[i] for i in alike)
                 requests.append(Request.of(first, decoding.max_new_tokens, 1 + len(copies)))
             samples = sampler.sample(requests, decoding, (seed + turn) % 2**32)
+            work += _work_of(samples)
             for i, episode in zip(live, environment.respond([episodes[i] for i in live], samples), strict=True):
                 episodes[i] = _within_budget(episode, decoding.max_new_tokens)
-    episodes = environment.finish(episodes)
-    return [Group(row, episodes[i * size : (i + 1) * size]) for i, row in enumerate(rows)]
+    ended = iter(environment.finish(episodes))
+    return [Group(row, list(itertools.islice(ended, count))) for row, count in wanted], work
 
 
-def score(groups: Sequence[Group], scorer: Scorer) -> list[Group]:
-    """An episode whose environment broke is not shown to the rewards, and abstains from all of them."""
-    whole = [Group(group.row, [e for e in group.episodes if not e.has_failed]) for group in groups]
-    results = iter(scorer(_batch(whole)) if episodes_of(whole) else [])
+def _work_of(samples: Sequence[Sample]) -> Work:
+    iterations = max((sample.iterations for sample in samples if sample.iterations is not None), default=None)
+    return Work(tokens=sum(len(sample.ids) for sample in samples), calls=1, decode_iterations=iterations)
+
+
+def _scored_together(earlier: Sequence[Group], added: Sequence[Group], scorer: Scorer) -> list[Group]:
+    """Earlier completions are scored again, since a reward may compare a group's members with each other.
+
+    An episode of several turns keeps its scores, since its environment is gone. One whose environment broke is
+    not shown to the rewards, and abstains from all of them.
+    """
+    groups = [Group(new.row, old.episodes + new.episodes) for old, new in zip(earlier, added, strict=True)]
+
+    def is_shown(episode: Episode) -> bool:
+        return not episode.has_failed and not (episode.interaction and episode.scores)
+
+    shown = [Group(group.row, list(filter(is_shown, group.episodes))) for group in groups]
+    results = iter(scorer(_batch(shown)) if episodes_of(shown) else [])
     abstention = dict.fromkeys(member.name for member in scorer.bundle)
     scored_groups = []
     for group in groups:
-        own = [Scored(abstention, e.failures, {}) if e.has_failed else next(results) for e in group.episodes]
+        own = [
+            next(results) if is_shown(episode) else Scored(episode.scores or abstention, episode.failures, episode.logged)
+            for episode in group.episodes
+        ]
         totals = group_totals(scorer.bundle, [result.scores for result in own])
         scored = [
             replace(episode, **result._asdict(), reward=total, instance=None)

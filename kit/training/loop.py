@@ -1,9 +1,10 @@
 """The training loop. It yields each step when it is done; recording and saving are the caller's."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kit.core.episodes import Group, episodes_of
 from kit.data.chat import ChatFormat
@@ -12,7 +13,10 @@ from kit.data.splits import Prompts
 from kit.data.tool_format import ToolFormat
 from kit.recipe import GRPO
 from kit.training.collect import Collected, Collector
-from kit.training.rounds import Progress, collect_round, in_batches, with_advantages
+from kit.training.learnable import Learnable
+from kit.training.progress import Progress
+from kit.training.rounds import groups_in_round, in_batches, with_advantages
+from kit.training.uniform import Uniform
 from kit.training.update import Update, Updater
 
 
@@ -32,18 +36,25 @@ def grpo_steps(
     prompts: Prompts, collector: Collector, updater: Updater, grpo: GRPO, steps_per_sample: int, progress: Progress
 ) -> Iterator[Step]:
     """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times."""
-    rows = prompts.stream(progress.drawn)
+    is_exact = collector.sampler.is_exact
+    selector: Uniform | Learnable
+    if grpo.select == "learnable":
+        with_old_log_probs = functools.partial(updater.with_old_log_probs, sampler_is_exact=is_exact)
+        selector = Learnable(prompts, collector, grpo, steps_per_sample, progress, with_old_log_probs)
+    else:
+        selector = Uniform(prompts, collector, grpo, progress)
+
     for step in range(progress.step, grpo.steps):
         started = time.perf_counter()
         updater.begin(step)
 
         collected = None
         if not progress.batches:
-            collected = collect_round(rows, collector, grpo, step, steps_per_sample)
+            collector.scorer.state.global_step, collector.scorer.state.max_steps = step, grpo.steps
+            collected, progress = selector.next_round(groups_in_round(grpo, step, steps_per_sample), progress)
             batches = in_batches(collected.groups, grpo.prompts_per_step)
             batches = [with_advantages(batch, grpo.reward_scaling) for batch in batches]
-            batches = updater.with_log_probs(batches, collector.sampler.is_exact)
-            progress = progress.with_round(batches, collected)
+            progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
 
         groups, is_first_use = progress.batch, progress.is_first_use
         update = updater.update(episodes_of(groups))

@@ -5,17 +5,17 @@ from typing import Any
 
 from kit.core.episodes import Episode, Group, Interaction
 from kit.runs import files
-from kit.training.rounds import Progress
+from kit.training.progress import Progress, Rest, Screened, Selection
 
 _NAME = "progress.json"
 
 
 def write(folder: Path, progress: Progress, micro_batch: int) -> None:
-    batches = [
-        [{"row": group.row, "rollouts": [_record(episode) for episode in group.episodes]} for group in batch]
-        for batch in progress.batches
-    ]
+    batches = [[_group_record(group) for group in batch] for batch in progress.batches]
     feed = {"drawn": progress.drawn, "used": progress.used, "round": batches}
+    if (selection := progress.selection) != Selection():
+        waiting = [{"position": position, **_group_record(group)} for position, group in selection.waiting]
+        feed["selection"] = vars(selection) | {"waiting": waiting}
     files.write_text(folder / _NAME, files.to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
 
 
@@ -23,11 +23,23 @@ def read(folder: Path) -> tuple[Progress, int]:
     """The progress, and the micro-batch that the run had come down to."""
     saved = files.read_json(folder / _NAME)
     feed = saved["feed"]  # a warm start's may hold only `drawn`
-    batches = [
-        [Group(group["row"], [_episode(record) for record in group["rollouts"]]) for group in batch]
-        for batch in feed.get("round", [])
-    ]
-    return Progress(saved["step"], feed["drawn"], batches, feed.get("used", 0)), saved["micro_batch"]
+    batches = [[_group(record) for record in batch] for batch in feed.get("round", [])]
+    selection = _selection(feed["selection"]) if "selection" in feed else Selection()
+    return Progress(saved["step"], feed["drawn"], batches, feed.get("used", 0), selection), saved["micro_batch"]
+
+
+def _selection(record: dict[str, Any]) -> Selection:
+    waiting = [Screened(group["position"], _group(group)) for group in record["waiting"]]
+    rests = {key: Rest(*rest) for key, rest in record["rests"].items()}
+    return Selection(waiting, rests, record["screened"], record["varied"])
+
+
+def _group_record(group: Group) -> dict[str, Any]:
+    return {"row": group.row, "rollouts": [_record(episode) for episode in group.episodes]}
+
+
+def _group(record: dict[str, Any]) -> Group:
+    return Group(record["row"], [_episode(episode) for episode in record["rollouts"]])
 
 
 def _record(episode: Episode) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from kit.rewards.scoring import mean
 from kit.runs.checkpoints import Checkpoints
 from kit.training import progress_file
 from kit.training.loop import Step
-from kit.training.rounds import Progress
+from kit.training.progress import Progress
 
 
 class Saver:

@@ -25,6 +25,7 @@ class Update:
     learning_rate: float
     trained: float
     """The share of the batch that could change the gradient, and was computed."""
+    trained_tokens: int
     micro_batch: int
     memory_gib: float
 
@@ -47,24 +48,29 @@ class Updater:
     def with_log_probs(self, batches: Sequence[list[Group]], sampler_is_exact: bool) -> list[list[Group]]:
         """A fresh round with what its updates compare with, recorded before the first of them."""
         episodes = [episode for batch in batches for episode in episodes_of(batch)]
-        if self._grpo.num_iterations > 1 or self._learner.corrects_for_sampler:
+        # The loss takes old log-probabilities for all of a micro-batch or for none.
+        is_mixed = any(episode.old_log_probs is not None for episode in episodes)
+        if self._grpo.num_iterations > 1 or self._learner.corrects_for_sampler or is_mixed:
             needing_old = episodes
         else:  # the first batch is used once, by the policy that sampled it
             needing_old = episodes[len(episodes_of(batches[0])) :]
-        if sampler_is_exact:
-            old = {id(episode): episode.sampler_log_probs for episode in needing_old}
-        else:
-            old = self._log_probs(needing_old, of_reference=False)
-        reference = self._log_probs(episodes, of_reference=True) if self._grpo.beta else {}
+        old = self._old_log_probs(self._contributing(needing_old), sampler_is_exact)
+        reference = self._log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
 
         def annotated(episode: Episode) -> Episode:
             return replace(episode, old_log_probs=old.get(id(episode)), reference_log_probs=reference.get(id(episode)))
 
         return [[group.map(annotated) for group in batch] for batch in batches]
 
+    def with_old_log_probs(self, groups: Sequence[Group], sampler_is_exact: bool) -> list[Group]:
+        """Groups that have no advantages yet, and that will be trained on after the policy has moved."""
+        episodes = [episode for episode in episodes_of(groups) if not self._is_masked(episode)]
+        old = self._old_log_probs(self._learner.in_order(episodes), sampler_is_exact)
+        return [group.map(lambda episode: replace(episode, old_log_probs=old.get(id(episode)))) for group in groups]
+
     def update(self, batch: Sequence[Episode]) -> Update:
         contributing = self._contributing(batch)
-        by_tokens = self._grpo.loss_type == "dapo"
+        by_tokens = self._grpo.loss_type in ("dapo", "cispo")
         whole = sum(episode.length for episode in batch if not self._is_masked(episode)) if by_tokens else len(batch)
 
         def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
@@ -85,6 +91,7 @@ class Updater:
             grad_norm=gradient.norm,
             learning_rate=gradient.learning_rate,
             trained=len(contributing) / len(batch),
+            trained_tokens=sum(episode.length for episode in contributing),
             micro_batch=self.micro_batch,
             memory_gib=gradient.memory_gib,
         )
@@ -99,11 +106,18 @@ class Updater:
             kept = [episode for episode in kept if episode.advantage]
         return self._learner.in_order(kept)
 
-    def _log_probs(self, episodes: Sequence[Episode], of_reference: bool) -> dict[int, list[float]]:
+    def _old_log_probs(self, episodes: list[Episode], sampler_is_exact: bool) -> dict[int, list[float]]:
+        """An episode that has them was sampled by an earlier policy, and keeps them."""
+        known = {id(episode): episode.old_log_probs for episode in episodes if episode.old_log_probs is not None}
+        fresh = [episode for episode in episodes if episode.old_log_probs is None]
+        if sampler_is_exact:
+            return known | {id(episode): episode.sampler_log_probs for episode in fresh}
+        return known | self._log_probs(fresh, of_reference=False)
+
+    def _log_probs(self, episodes: list[Episode], of_reference: bool) -> dict[int, list[float]]:
         """By each episode's identity."""
-        chosen = self._contributing(episodes)
-        rows = self._over_ranks(lambda micro_batches: self._learner.log_probs(micro_batches, of_reference), chosen)
-        return {id(episode): row for episode, row in zip(chosen, rows, strict=True)}
+        rows = self._over_ranks(lambda micro_batches: self._learner.log_probs(micro_batches, of_reference), episodes)
+        return {id(episode): row for episode, row in zip(episodes, rows, strict=True)}
 
     def _over_ranks(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
         """Each rank works on a stretch of the episodes, so that neighbours stay together; all get every result."""

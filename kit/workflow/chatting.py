@@ -139,7 +139,8 @@ class Conversation:
             del history[: next(asked, len(history))]  # the oldest exchange makes room
         decoding = Decoding.of(recipe.grpo, recipe.eval.temperature)
         with contextlib.closing(environment_for(recipe, chat)) as environment:
-            (group,) = play([row | {"prompt": prompt()}], environment, self._sampler, 1, decoding, secrets.randbits(32))
+            wanted = [(row | {"prompt": prompt()}, 1)]
+            (group,), _ = play(wanted, environment, self._sampler, decoding, secrets.randbits(32))
         (episode,) = group.episodes
         if episode.has_failed:
             raise KitError(f"The environment failed: {episode.failures[ENVIRONMENT]}")

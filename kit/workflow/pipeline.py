@@ -25,7 +25,7 @@ from kit.runs.snapshot import with_state_marked
 from kit.support.errors import KitError, UsageError
 from kit.support.text import redact
 from kit.training.loop import Step, grpo_steps, supervised_steps
-from kit.training.rounds import Progress
+from kit.training.progress import Progress
 from kit.training.saving import Saver
 from kit.training.update import Updater
 from kit.workflow.loaded import LoadedModel

@@ -20,13 +20,19 @@ def update_metrics(step: Step) -> dict[str, Any]:
 
 def step_metrics(step: Step) -> dict[str, Any]:
     collected, episodes = step.collected or Collected([]), episodes_of(step.groups)
-    tokens = sum(episode.length for episode in episodes_of([*collected.groups, *collected.discarded]))
+    work = collected.work
+    tied = [*collected.discarded, *(group for group in collected.groups if group.is_tied)]
     metrics = update_metrics(step) | summarise(step.groups)
     metrics |= {
-        "sample_seconds": collected.sample_seconds,
-        "score_seconds": collected.score_seconds,
-        "update_seconds": step.seconds - collected.sample_seconds - collected.score_seconds,
-        "tokens_per_second": tokens / collected.sample_seconds if tokens else None,
+        "sampled_completions": work.completions,
+        "sampled_tokens": work.tokens,
+        "tied_tokens": sum(episode.length for episode in episodes_of(tied)),
+        "sampler_calls": work.calls,
+        "decode_iterations": work.decode_iterations,
+        "sample_seconds": work.sample_seconds,
+        "score_seconds": work.score_seconds,
+        "update_seconds": step.seconds - work.sample_seconds - work.score_seconds,
+        "tokens_per_second": work.tokens / work.sample_seconds if work.tokens else None,
         "reward_failures": sum(len(episode.failures) for episode in episodes if not episode.has_failed),
         "replaced_groups": len(collected.discarded),
     }
@@ -39,7 +45,7 @@ def step_metrics(step: Step) -> dict[str, Any]:
 def gauges(metrics: dict[str, Any]) -> dict[str, float]:
     """A step's metrics as TensorBoard and its like take them."""
     flat = metrics | {f"rewards/{name}": value for name, value in metrics.get("rewards", {}).items()}
-    return {name: value for name, value in flat.items() if isinstance(value, float)}
+    return {name: value for name, value in flat.items() if isinstance(value, int | float) and name != "step"}
 
 
 def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:

@@ -43,7 +43,9 @@ class InProcessSampler:
             _merged(core, sum(request.copies for request in waves[0])),
         ):
             for wave in waves:
-                samples += _decode(core, self._policy.images, wave, Sequences(wave, decoding, self._policy, generator))
+                sequences = Sequences(wave, decoding, self._policy, generator)
+                _decode(core, self._policy.images, wave, sequences)
+                samples += sequences.samples(after=samples)
             self._policy.memory.note()
         return samples
 
@@ -125,7 +127,7 @@ class _EncoderDecoder:
         return output.logits[:, -1]
 
 
-def _decode(core: Any, images: ImageInputs, requests: Sequence[Request], sequences: Sequences) -> list[Sample]:
+def _decode(core: Any, images: ImageInputs, requests: Sequence[Request], sequences: Sequences) -> None:
     state: _EncoderDecoder | _DecoderOnly
     if core.config.is_encoder_decoder:
         state = _EncoderDecoder(core, [request.token_ids for request in requests])
@@ -138,7 +140,7 @@ def _decode(core: Any, images: ImageInputs, requests: Sequence[Request], sequenc
         in_batch = sequences.live
         tokens = sequences.extend(logits)
         if not sequences.live:
-            return sequences.samples()
+            return
         if len(sequences.live) < len(in_batch):
             going = tokens.new_tensor([in_batch.index(row) for row in sequences.live])
             state.keep(going)

@@ -40,8 +40,10 @@ class Sequences:
         self.live = [row for row in self.live if not self._has_ended(row)]
         return tokens
 
-    def samples(self) -> list[Sample]:
-        return list(map(Sample, self._ids, self._log_probs, self._is_finished))
+    def samples(self, after: Sequence[Sample]) -> list[Sample]:
+        """`after` holds the samples of the call's earlier waves."""
+        iterations = max(map(len, self._ids)) + max((sample.iterations or 0 for sample in after), default=0)
+        return [Sample(*each, iterations) for each in zip(self._ids, self._log_probs, self._is_finished, strict=True)]
 
     def _has_ended(self, row: int) -> bool:
         return self._is_finished[row] or len(self._ids[row]) == self._requests[row].max_tokens

@@ -32,11 +32,13 @@ class GenerateSampler:
         with memory.guarded("sampling"), _generating(policy.network) as core:
             for start in range(0, len(singles), self._at_once):
                 wave = singles[start : start + self._at_once]
-                samples += self._generate(core, wave, Sequences(wave, decoding, policy, generator))
+                sequences = Sequences(wave, decoding, policy, generator)
+                self._generate(core, wave, sequences)
+                samples += sequences.samples(after=samples)
             policy.memory.note()
         return samples
 
-    def _generate(self, core: Any, wave: Sequence[Request], sequences: Sequences) -> list[Sample]:
+    def _generate(self, core: Any, wave: Sequence[Request], sequences: Sequences) -> None:
         """The kit draws each token and hands it to greedy decoding, which gives it the seed and the log-probability."""
         stop = min(self._policy.stop_ids)
 
@@ -58,7 +60,6 @@ class GenerateSampler:
             pad_token_id=stop,
             **self._policy.images.of([request.images for request in wave], ids),
         )
-        return sequences.samples()
 
 
 @contextlib.contextmanager

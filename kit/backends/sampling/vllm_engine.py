@@ -51,7 +51,12 @@ class VllmSampler:
         if (longest := max(len(request.token_ids) for request in requests)) >= context:
             raise UsageError(f"That is {longest} tokens, and this run's context is {context}. Shorten it.")
         singles = [request for request in requests for _ in range(request.copies)]
-        with self.session(), memory.guarded("sampling"), _seeded(seed, network.device):
+        with (
+            self.session(),
+            memory.guarded("sampling"),
+            _seeded(seed, network.device),
+            _counting_steps(network.vllm_engine.llm_engine) as steps,
+        ):
             outputs = network.vllm_engine.generate(
                 [prompt for request in requests for prompt in [self._prompt(request)] * request.copies],
                 sampling_params=[self._parameters(request, decoding) for request in singles],
@@ -64,7 +69,7 @@ class VllmSampler:
                 "vLLM gave an image other tokens than the model's processor does. Set model.sampler=transformers."
             )
         strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
-        return [self._sample_of(output.outputs[0], strings) for output in outputs]
+        return [self._sample_of(output.outputs[0], strings, len(steps)) for output in outputs]
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         if not (request.images and (vision := self._policy.chat.vision)):
@@ -93,13 +98,13 @@ class VllmSampler:
             spaces_between_special_tokens=False,
         )
 
-    def _sample_of(self, output: Any, strings: StopStrings | None) -> Sample:
+    def _sample_of(self, output: Any, strings: StopStrings | None, iterations: int) -> Sample:
         ids = list(output.token_ids)
         log_probs = [entry[token].logprob for token, entry in zip(ids, output.logprobs, strict=True)]
         finite = [value if math.isfinite(value) else 0.0 for value in log_probs]
         # vLLM stops late when the token that completes a string also begins a character.
         end = strings.end_of(ids) if strings else None
-        return Sample(ids[:end], finite[:end], end is not None or ids[-1] in self._policy.stop_ids)
+        return Sample(ids[:end], finite[:end], end is not None or ids[-1] in self._policy.stop_ids, iterations)
 
 
 @contextlib.contextmanager
@@ -131,6 +136,23 @@ def _folded(adapter: Any, engine: Any) -> Iterator[None]:
     finally:
         _abort_requests(engine.llm_engine)
         engine._unsloth_merged_rollout_dirty = not engine.reset_prefix_cache()
+
+
+@contextlib.contextmanager
+def _counting_steps(core: Any) -> Iterator[list[None]]:
+    """The engine runs in this process, so each of its steps is one pass over the batch."""
+    steps: list[None] = []
+    step = core.step
+
+    def counted() -> Any:
+        steps.append(None)
+        return step()
+
+    core.step = counted
+    try:
+        yield steps
+    finally:
+        del core.step
 
 
 def _abort_requests(core: Any) -> None:

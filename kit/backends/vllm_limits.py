@@ -1,0 +1,34 @@
+"""How much vLLM takes on at once. Left to Unsloth, a T4 with Phi-4 decodes 8 sequences."""
+
+from kit.core.shape import Shape
+from kit.recipe import GRPO
+
+_USUAL_SEQUENCES = 255  # Unsloth takes 256 to mean that none was given
+_MOST_SEQUENCES = 512
+_LEAST_TOKENS, _MOST_TOKENS = 2048, 8192
+
+
+def most_sequences(grpo: GRPO) -> int:
+    """What memory is set aside for, before the KV cache is known."""
+    steps = 1 if grpo.steps_per_sample == "auto" else grpo.steps_per_sample
+    wanted = steps * grpo.completions_per_step
+    return _USUAL_SEQUENCES if wanted <= _USUAL_SEQUENCES else min(wanted + 1, _MOST_SEQUENCES)
+
+
+def profiling_bytes(grpo: GRPO, shape: Shape) -> int:
+    """vLLM's trial run: the logits of a full batch, and their sorting."""
+    return (most_sequences(grpo) + 1) * shape.vocabulary * 24
+
+
+def sequences(grpo: GRPO, steps_per_sample: int, kv_tokens: int) -> int:
+    """A whole round, and as many short sequences as the cache holds. vLLM holds back those that it has no room for."""
+    return min(max(steps_per_sample * grpo.completions_per_step, 4 * kv_tokens // grpo.context), most_sequences(grpo))
+
+
+def batched_tokens(grpo: GRPO, shape: Shape, kv_tokens: int) -> int | None:
+    """Prompt tokens in one iteration, whose activations stay within the trial run's memory. None: Unsloth's choice,
+    since an image has to fit whole."""
+    if shape.has_vision:
+        return None
+    affordable = profiling_bytes(grpo, shape) // (2 * 3 * (shape.hidden + shape.active_mlp))
+    return min(max(min(kv_tokens // 4, affordable) // 256 * 256, _LEAST_TOKENS), _MOST_TOKENS)

@@ -1,0 +1,79 @@
+"""How full a recipe keeps the sampler, and so how long it may take on a GPU."""
+
+import math
+from dataclasses import dataclass
+
+from kit.core.budget import Budget
+from kit.planning.speeds import Timing
+from kit.recipe import Recipe
+
+_USUAL_HELD_OUT = 128
+_UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
+
+
+@dataclass(frozen=True)
+class Fill:
+    sequences: int
+    """In one round, on one GPU."""
+    room: int
+    """How many the sampler can decode at once, if all are of the longest length."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, budget: Budget, gpus: int) -> "Fill":
+        grpo = recipe.grpo
+        sequences = budget.setup.steps_per_sample * grpo.completions_per_step
+        return cls(math.ceil(sequences / gpus), _room(budget, grpo.max_prompt_tokens, grpo.max_new_tokens, grpo.group_size))
+
+    @property
+    def share(self) -> float:
+        return self.sequences / self.room
+
+    def describe(self, recipe: Recipe, budget: Budget) -> str:
+        said = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
+        if self.share > 1:
+            return f"{said}, so long replies take up to {math.ceil(self.share)} waves."
+        said += f": it is {self.share:.0%} full."
+        if (times := self.room // self.sequences) > 1:
+            steps = budget.setup.steps_per_sample * times
+            said += (
+                f" To fill it, for little more time a round: --set grpo.prompts_per_step="
+                f"{recipe.grpo.prompts_per_step * times} with fewer steps, or --set grpo.steps_per_sample={min(steps, 4)}"
+            )
+        return said
+
+
+def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
+    """At best, prompts and a round's longest reply take half of their limits; at worst, all. Rewards take no time."""
+    grpo, setup, share = recipe.grpo, budget.setup, 0.5 if timing.at_best else 1
+    prompt, reply = share * grpo.max_prompt_tokens, share * grpo.max_new_tokens
+
+    def sampling(prompts: float, copies: int) -> float:
+        sequences = math.ceil(prompts * copies / gpus)
+        at_once = min(sequences, _room(budget, prompt, reply, copies))
+        iterations = reply * math.ceil(sequences / at_once)
+        return iterations * timing.of_iteration(at_once, prompt + reply / 2) + timing.of_passes(prompts * prompt / gpus)
+
+    groups = setup.steps_per_sample * grpo.prompts_per_step
+    rounds = math.ceil(grpo.steps / grpo.num_iterations / setup.steps_per_sample)
+    if not timing.at_best:  # most prompts tie
+        groups *= 2 if grpo.select == "learnable" else 1
+        rounds *= 1 + grpo.resample_tied
+    seconds = rounds * sampling(groups, grpo.group_size)
+
+    passes = _UPDATE_PASSES + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
+    seconds += grpo.steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
+    if warm_start := recipe.warm_start:
+        seconds += warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
+
+    if held_out := _USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
+        evaluations = 2 + bool(warm_start) + (grpo.steps // recipe.eval.every if recipe.eval.every else 0)
+        one = sampling(held_out, 1) + (sampling(held_out, recipe.eval.pass_at) if recipe.eval.pass_at else 0)
+        seconds += evaluations * one
+    return seconds / 3600
+
+
+def _room(budget: Budget, prompt: float, reply: float, copies: int) -> int:
+    """vLLM keeps a prompt once for all its copies. The other samplers' limit already counts the memory."""
+    if not budget.setup.memory_share:
+        return budget.setup.max_sequences
+    return max(min(int(budget.kv_tokens / (prompt / copies + reply)), budget.setup.max_sequences), 1)

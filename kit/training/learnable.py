@@ -1,0 +1,137 @@
+"""`grpo.select="learnable"`: screen each prompt with a few samples, and finish only the groups that vary.
+
+The call that finishes one round's groups screens the next round's prompts, as in SPEED-RL (arXiv 2506.09016).
+"""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kit.core.episodes import Group, Row
+from kit.core.protocols import Decoding
+from kit.core.work import Work
+from kit.data.splits import Prompts
+from kit.recipe import GRPO
+from kit.support.errors import NothingToLearn
+from kit.training.collect import Collected, Collector
+from kit.training.progress import Progress, Rest, Screened, Selection
+
+_MOST_TIES_IN_A_ROW = 512
+_LEAST_PASSES = 16  # over a small dataset, before everything is taken to tie
+_MOST_SCREENED_FOR_ONE = 16  # in one call
+_RESTS = (3, 7, 15)  # passes over the data that a prompt sits out, after one, two, and more ties in a row
+_MOST_REMEMBERED = 100_000
+_DECAY = 0.7  # the share that varies changes quickly, as the model learns and as tied prompts come to rest
+
+
+class Learnable:
+    def __init__(
+        self,
+        prompts: Prompts,
+        collector: Collector,
+        grpo: GRPO,
+        steps_per_sample: int,
+        progress: Progress,
+        with_old_log_probs: Callable[[Sequence[Group]], list[Group]],
+    ) -> None:
+        """`with_old_log_probs` records the current policy's, in episodes that a later one will train on."""
+        self._collector, self._grpo, self._with_old_log_probs = collector, grpo, with_old_log_probs
+        self._round = steps_per_sample * grpo.prompts_per_step
+        size = prompts.training_size or _MOST_TIES_IN_A_ROW
+        self._most_ties = min(_LEAST_PASSES * max(size, grpo.group_size), _MOST_TIES_IN_A_ROW)
+
+        # A checkpoint holds rows as JSON, so those that are still to be scored are read from the data again.
+        first = min((screened.position for screened in progress.selection.waiting), default=progress.drawn)
+        self._rows = enumerate(prompts.stream(first), first)
+        self._read_again = dict(itertools.islice(self._rows, progress.drawn - first))
+
+    def next_round(self, count: int, progress: Progress) -> tuple[Collected, Progress]:
+        waiting = [
+            Screened(position, Group(self._read_again.get(position, group.row), group.episodes))
+            for position, group in progress.selection.waiting
+        ]
+        progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
+        work, discarded, ties = Work(), [], 0
+        for call in itertools.count():
+            # Screening takes a call of its own only in the first round, and when too few prompts varied.
+            waiting = list(progress.selection.waiting)
+            is_ready = len(waiting) >= count or ties >= self._most_ties
+            if is_ready and not waiting:
+                raise NothingToLearn(self._why_nothing(discarded))
+            finishing = waiting[:count] if is_ready else []
+            collected, progress = self._call(finishing, progress, call)
+            work, discarded = work + collected.work, [*discarded, *collected.discarded]
+            if finishing:
+                break
+            ties = ties + len(collected.discarded) if len(progress.selection.waiting) == len(waiting) else 0
+
+        groups = self._with_old_log_probs([screened.group for screened in progress.selection.waiting])
+        waiting = [old._replace(group=group) for old, group in zip(progress.selection.waiting, groups, strict=True)]
+        progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
+        return Collected(collected.groups, work, discarded), progress
+
+    def _call(self, finishing: Sequence[Screened], progress: Progress, call: int) -> tuple[Collected, Progress]:
+        """Finish these, which are the oldest that wait, and screen enough others to take their places."""
+        grpo, selection = self._grpo, progress.selection
+        waiting, rests = list(selection.waiting[len(finishing) :]), dict(selection.rests)
+        drawn = self._draw(self._how_many(len(waiting), selection), rests)
+
+        wanted = [(screened.group, grpo.group_size) for screened in finishing]
+        wanted += [(Group(row, []), grpo.screening) for _, row in drawn]
+        seed = self._collector.ranks.seed_for(grpo.seed, progress.step, call)
+        collected = self._collector.grow(wanted, Decoding.of(grpo), seed)
+
+        finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
+        tied = [group for group in screened if group.is_tied]
+        for (position, row), group in zip(drawn, screened, strict=True):
+            ties = rests.pop(_key(row), Rest(0, 0)).ties
+            if group.is_tied:
+                rests[_key(row)] = Rest(ties + 1, _RESTS[min(ties, len(_RESTS) - 1)])
+            else:
+                waiting.append(Screened(position, group))
+        selection = Selection(
+            waiting,
+            dict(list(rests.items())[-_MOST_REMEMBERED:]),
+            screened=_DECAY * selection.screened + len(screened),
+            varied=_DECAY * selection.varied + len(screened) - len(tied),
+        )
+        progress = replace(progress, drawn=drawn[-1][0] + 1 if drawn else progress.drawn, selection=selection)
+        return Collected(finished, collected.work, tied), progress
+
+    def _how_many(self, waiting: int, selection: Selection) -> int:
+        """Enough to screen for a whole round to be waiting, with some to spare. The spare ones are used later."""
+        wanted = self._round + math.sqrt(self._round)
+        share = max((selection.varied + 1) / (selection.screened + 2), 1 / _MOST_SCREENED_FOR_ONE)
+        return max(math.ceil((wanted - waiting) / share), 0)
+
+    def _draw(self, count: int, rests: dict[str, Rest]) -> list[tuple[int, Row]]:
+        """The next rows that are not resting. Each that is passed over has a pass less to wait, so this ends."""
+        drawn: list[tuple[int, Row]] = []
+        while len(drawn) < count:
+            position, row = next(self._rows)
+            rest = rests.get(key := _key(row))
+            if rest and rest.passes:
+                rests[key] = rest._replace(passes=rest.passes - 1)
+            else:
+                drawn.append((position, row))
+        return drawn
+
+    def _why_nothing(self, tied: Sequence[Group]) -> str:
+        rewards = [group.episodes[0].reward for group in tied]
+        lowest, highest = f"{min(rewards):g}", f"{max(rewards):g}"
+        return (
+            f"No prompt is left to learn from: the last {len(tied)} that were screened all tied, over "
+            f"{self._grpo.screening} samples each, at a reward of "
+            f"{lowest if lowest == highest else f'{lowest} to {highest}'}. If the model solves them, use harder "
+            "prompts. If it never does, add partial credit or a warm start. If it seldom does, raise grpo.screen_size."
+        )
+
+
+def _key(row: Row) -> str:
+    """Without the seed that an environment's row gets, which is new each time."""
+    columns = {name: value for name, value in row.items() if name != "seed"}
+    text = json.dumps(columns, default=lambda value: type(value).__name__)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

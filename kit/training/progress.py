@@ -1,0 +1,61 @@
+"""Where a run stands between two steps. A checkpoint holds all of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from kit.core.episodes import Group
+
+
+class Screened(NamedTuple):
+    """A prompt's first few episodes."""
+
+    position: int
+    """Its row's, in the stream."""
+    group: Group
+
+
+class Rest(NamedTuple):
+    ties: int
+    """How many of the prompt's screenings in a row have tied."""
+    passes: int
+    """How many more times it is passed over."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What `grpo.select="learnable"` knows."""
+
+    waiting: Sequence[Screened] = ()
+    """Those whose rewards varied, oldest first."""
+    rests: Mapping[str, Rest] = field(default_factory=dict)
+    """By a digest of the row."""
+    screened: float = 0.0
+    varied: float = 0.0
+    """These two count prompts, with less weight on earlier calls."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    drawn: int = 0
+    """How many rows have been taken from the stream."""
+    batches: Sequence[list[Group]] = ()
+    """The round in hand. It is empty when the next step has to sample."""
+    used: int = 0
+    """How many steps that round has fed."""
+    selection: Selection = field(default_factory=Selection)
+
+    @property
+    def batch(self) -> list[Group]:
+        """The next step's."""
+        return self.batches[self.used % len(self.batches)]
+
+    @property
+    def is_first_use(self) -> bool:
+        return self.used < len(self.batches)
+
+    def advanced(self, num_iterations: int) -> "Progress":
+        if self.used + 1 == len(self.batches) * num_iterations:
+            return replace(self, step=self.step + 1, batches=(), used=0)
+        return replace(self, step=self.step + 1, used=self.used + 1)
