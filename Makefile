@@ -1,7 +1,7 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families lint docs lock gpu-check bench bench-learning
+TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families lint docs lock gpu-check bench bench-learning bench-selection bench-gsm8k
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := .venv/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
@@ -13,7 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 help:
 	@echo "Train:   $(RECIPES)"
-	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills test-families lint bench bench-learning"
+	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills test-families lint"
+	@echo "Time:    bench bench-learning bench-selection bench-gsm8k"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -60,6 +61,12 @@ bench: .venv/dev.ready
 
 bench-learning: .venv/dev.ready
 	@$(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-selection: .venv/dev.ready
+	@$(BIN)/python -m benchmarks.selection $(ARGS)
+
+bench-gsm8k: .venv/gpu.ready
+	@$(BIN)/python -m benchmarks.learning --recipe qwen-gsm8k-fast --target 0.77 --every 10 --seeds 1 $(ARGS)
 
 docs: .venv/dev.ready
 	$(BIN)/python docs/generate.py

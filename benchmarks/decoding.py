@@ -80,7 +80,9 @@ def main() -> None:
         steps = [call(grpo, grpo.prompts_per_step, grpo.group_size, shortest, seed) for seed in range(8)]
         for name, calls in (("a step", steps), ("an evaluation", [call(grpo, HELD_OUT, 1, shortest, 0)])):
             theirs, ours = (sum(iterations(llm, each) for each in calls) / len(calls) for llm in engines)
-            print(f"{name}, replies of {shortest} tokens or more: {ours:.0f} against {theirs:.0f}, or {ours / theirs:.2f}")
+            print(
+                f"{name}, replies of {shortest} tokens or more: {ours:.0f} against {theirs:.0f}, or {ours / theirs:.2f}"
+            )
 
 
 if __name__ == "__main__":

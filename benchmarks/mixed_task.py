@@ -8,17 +8,28 @@ import re
 
 from kit import GRPO, Data, Lora, Model, Recipe
 
-ROWS = 80
+ROWS = 64
+THINGS = "soup room staff film hotel bread music service coffee book".split()
+WORDS = {
+    "good": "great tasty lovely superb fresh friendly perfect clean warm pleasant brilliant charming delightful "
+    "excellent wonderful amazing cosy generous splendid flawless".split(),
+    "bad": "awful stale rude dreadful bland dirty boring terrible noisy slow horrible greasy dull disgusting "
+    "poor nasty useless broken filthy miserable".split(),
+}
 _pick = random.Random(0)
 
 
-def parities(tens: tuple[int, ...]) -> list[dict[str, str]]:
-    numbers = [10 * ten + unit for ten in tens for unit in range(10)]
-    return [{"prompt": f"7: odd\n4: even\n{n}:", "answer": "odd" if n % 2 else "even"} for n in numbers]
+def reviews(count: int, words: slice) -> list[dict[str, str]]:
+    rows = []
+    for answer, adjectives in WORDS.items():
+        texts = [f"The {thing} was {adjective}:" for thing in THINGS for adjective in adjectives[words]]
+        prompts = [f"Nice view: good\nCold tea: bad\n{text}" for text in _pick.sample(texts, count // 2)]
+        rows += [{"prompt": prompt, "answer": answer} for prompt in prompts]
+    return rows
 
 
 def counting(count: int) -> list[dict[str, str]]:
-    starts = _pick.sample(range(10, 90), count)
+    starts = _pick.sample([n for n in range(10, 100) if n % 10 < 3], count)  # so that none crosses a ten
     return [{"prompt": " ".join(str(start + i) for i in range(7)), "answer": str(start + 7)} for start in starts]
 
 
@@ -39,8 +50,8 @@ recipe = Recipe(
         chat_template="{{ messages[-1].content }}",
     ),
     data=Data(
-        parities((3, 6)) + counting(ROWS // 4) + products(ROWS // 2),
-        held_out_source=parities((2, 5, 7, 8)),
+        reviews(ROWS // 4, slice(0, None, 2)) + counting(ROWS // 4) + products(ROWS // 2),
+        held_out_source=reviews(48, slice(1, None, 2)),
     ),
     rewards=[first_word],
     grpo=GRPO(
@@ -48,9 +59,9 @@ recipe = Recipe(
         group_size=16,
         prompts_per_step=2,
         max_prompt_tokens=32,
-        max_new_tokens=3,
+        max_new_tokens=5,
         temperature=0.7,
-        learning_rate=2e-4,
+        learning_rate=4e-4,  # uniform's best of 2e-4, 4e-4 and 8e-4, on seed 10
         lr_scheduler_type="constant",
         warmup_steps=0,
     ),

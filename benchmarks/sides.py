@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import kit
@@ -16,7 +17,7 @@ from kit.planning.plan import plan_to_run
 from kit.recipe import Recipe
 from kit.rewards.base import Batch
 from kit.rewards.calling import call
-from kit.workflow.preflight import prepare
+from kit.workflow.preflight import Prepared, prepare
 
 ROOT = Path(__file__).parents[1]
 Steps = list[dict[str, float]]
@@ -71,6 +72,7 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
     import trl
 
     model, tokenizer = backend._network(recipe.model, grpo, setup, prepared.chat, None)  # Unsloth's, as it comes
+    tokenizer.chat_template = prepared.chat.template
     rows = grpo.completions_per_step
     micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
     arguments = config_arguments(grpo, setup, "out", on_gpu=bool(backend.gpu)) | {
@@ -103,6 +105,21 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
         {"step": end - start, "sampling": sampled, "scoring": scored, "update": end - start - sampled - scored}
         for sampled, scored, start, end in zip(sampling[1:], scoring[1:], ends, ends[1:], strict=False)
     ]
+
+
+def as_policy(network: Any, prepared: Prepared) -> Any:
+    """Enough of one to score a network with. A real Policy would speed the baseline's layers up."""
+    from kit.backends.memory import PeakMeter
+    from kit.backends.vision import ImageInputs
+
+    return SimpleNamespace(
+        network=network,
+        chat=prepared.chat,
+        stop_ids=prepared.chat.stop_ids,
+        banned_ids=[],
+        images=ImageInputs(None, network, prepared.chat.prompt_with),
+        memory=PeakMeter(network.device),
+    )
 
 
 def _step_ends() -> list[float]:

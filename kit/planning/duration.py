@@ -22,7 +22,9 @@ class Fill:
     def of(cls, recipe: Recipe, budget: Budget, gpus: int) -> "Fill":
         grpo = recipe.grpo
         sequences = budget.setup.steps_per_sample * grpo.completions_per_step
-        return cls(math.ceil(sequences / gpus), _room(budget, grpo.max_prompt_tokens, grpo.max_new_tokens, grpo.group_size))
+        return cls(
+            math.ceil(sequences / gpus), _room(budget, grpo.max_prompt_tokens, grpo.max_new_tokens, grpo.group_size)
+        )
 
     @property
     def share(self) -> float:

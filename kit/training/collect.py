@@ -101,7 +101,9 @@ def _scored_together(earlier: Sequence[Group], added: Sequence[Group], scorer: S
     scored_groups = []
     for group in groups:
         own = [
-            next(results) if is_shown(episode) else Scored(episode.scores or abstention, episode.failures, episode.logged)
+            next(results)
+            if is_shown(episode)
+            else Scored(episode.scores or abstention, episode.failures, episode.logged)
             for episode in group.episodes
         ]
         totals = group_totals(scorer.bundle, [result.scores for result in own])

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ _MOST_TIES_IN_A_ROW = 512
 _LEAST_PASSES = 16  # over a small dataset, before everything is taken to tie
 _MOST_SCREENED_FOR_ONE = 16  # in one call
 _RESTS = (3, 7, 15)  # passes over the data that a prompt sits out, after one, two, and more ties in a row
+_MOST_ROUNDS_WAITED = 4  # older samples say little about the policy, and are mostly clipped
 _MOST_REMEMBERED = 100_000
 _DECAY = 0.7  # the share that varies changes quickly, as the model learns and as tied prompts come to rest
 
@@ -40,6 +42,7 @@ class Learnable:
         """`with_old_log_probs` records the current policy's, in episodes that a later one will train on."""
         self._collector, self._grpo, self._with_old_log_probs = collector, grpo, with_old_log_probs
         self._round = steps_per_sample * grpo.prompts_per_step
+        self._longest_wait = _MOST_ROUNDS_WAITED * steps_per_sample * grpo.num_iterations
         size = prompts.training_size or _MOST_TIES_IN_A_ROW
         self._most_ties = min(_LEAST_PASSES * max(size, grpo.group_size), _MOST_TIES_IN_A_ROW)
 
@@ -50,8 +53,9 @@ class Learnable:
 
     def next_round(self, count: int, progress: Progress) -> tuple[Collected, Progress]:
         waiting = [
-            Screened(position, Group(self._read_again.get(position, group.row), group.episodes))
-            for position, group in progress.selection.waiting
+            Screened(position, step, Group(self._read_again.get(position, group.row), group.episodes))
+            for position, step, group in progress.selection.waiting
+            if progress.step - step <= self._longest_wait
         ]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
         work, discarded, ties = Work(), [], 0
@@ -74,7 +78,7 @@ class Learnable:
         return Collected(collected.groups, work, discarded), progress
 
     def _call(self, finishing: Sequence[Screened], progress: Progress, call: int) -> tuple[Collected, Progress]:
-        """Finish these, which are the oldest that wait, and screen enough others to take their places."""
+        """Finish these, which are the newest that wait, and screen enough others to take their places."""
         grpo, selection = self._grpo, progress.selection
         waiting, rests = list(selection.waiting[len(finishing) :]), dict(selection.rests)
         drawn = self._draw(self._how_many(len(waiting), selection), rests)
@@ -91,7 +95,7 @@ class Learnable:
             if group.is_tied:
                 rests[_key(row)] = Rest(ties + 1, _RESTS[min(ties, len(_RESTS) - 1)])
             else:
-                waiting.append(Screened(position, group))
+                waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,
             dict(list(rests.items())[-_MOST_REMEMBERED:]),
@@ -102,7 +106,7 @@ class Learnable:
         return Collected(finished, collected.work, tied), progress
 
     def _how_many(self, waiting: int, selection: Selection) -> int:
-        """Enough to screen for a whole round to be waiting, with some to spare. The spare ones are used later."""
+        """Enough to screen for a whole round to be waiting, with some to spare. The spare ones go on waiting."""
         wanted = self._round + math.sqrt(self._round)
         share = max((selection.varied + 1) / (selection.screened + 2), 1 / _MOST_SCREENED_FOR_ONE)
         return max(math.ceil((wanted - waiting) / share), 0)
@@ -110,13 +114,17 @@ class Learnable:
     def _draw(self, count: int, rests: dict[str, Rest]) -> list[tuple[int, Row]]:
         """The next rows that are not resting. Each that is passed over has a pass less to wait, so this ends."""
         drawn: list[tuple[int, Row]] = []
+        repeats: Counter[str] = Counter()
         while len(drawn) < count:
             position, row = next(self._rows)
             rest = rests.get(key := _key(row))
             if rest and rest.passes:
                 rests[key] = rest._replace(passes=rest.passes - 1)
-            else:
+                continue
+            # A prompt comes twice in one call only when every other has had time to wake.
+            if repeats[key] % (_RESTS[-1] + 1) == 0:
                 drawn.append((position, row))
+            repeats[key] += 1
         return drawn
 
     def _why_nothing(self, tied: Sequence[Group]) -> str:

@@ -12,6 +12,8 @@ class Screened(NamedTuple):
 
     position: int
     """Its row's, in the stream."""
+    step: int
+    """How many steps the policy that sampled them had taken."""
     group: Group
 
 
@@ -27,7 +29,7 @@ class Selection:
     """What `grpo.select="learnable"` knows."""
 
     waiting: Sequence[Screened] = ()
-    """Those whose rewards varied, oldest first."""
+    """Those whose rewards varied, newest first."""
     rests: Mapping[str, Rest] = field(default_factory=dict)
     """By a digest of the row."""
     screened: float = 0.0

@@ -14,7 +14,7 @@ def write(folder: Path, progress: Progress, micro_batch: int) -> None:
     batches = [[_group_record(group) for group in batch] for batch in progress.batches]
     feed = {"drawn": progress.drawn, "used": progress.used, "round": batches}
     if (selection := progress.selection) != Selection():
-        waiting = [{"position": position, **_group_record(group)} for position, group in selection.waiting]
+        waiting = [{"position": at, "step": step, **_group_record(group)} for at, step, group in selection.waiting]
         feed["selection"] = vars(selection) | {"waiting": waiting}
     files.write_text(folder / _NAME, files.to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
 
@@ -29,7 +29,7 @@ def read(folder: Path) -> tuple[Progress, int]:
 
 
 def _selection(record: dict[str, Any]) -> Selection:
-    waiting = [Screened(group["position"], _group(group)) for group in record["waiting"]]
+    waiting = [Screened(group["position"], group["step"], _group(group)) for group in record["waiting"]]
     rests = {key: Rest(*rest) for key, rest in record["rests"].items()}
     return Selection(waiting, rests, record["screened"], record["varied"])
 

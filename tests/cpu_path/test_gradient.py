@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import kit
+from kit.backends.sampling.in_process import InProcessSampler
+from kit.runs import files
 from tests import formulas, scripted, tiny
 
-LOSSES = ["grpo", "dapo", "dr_grpo", "gspo"]
+LOSSES = ["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 CLOSE = 2e-4
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -54,6 +56,29 @@ def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
 ])  # fmt: skip
 def test_options(recipe, changes):
     assert formulas.replay(*train(recipe, changes))[0] < 10 * CLOSE
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_screening_samples_get_the_ratio_to_the_policy_that_sampled_them(recipe, monkeypatch, is_exact):
+    monkeypatch.setattr(InProcessSampler, "is_exact", is_exact)
+    run, recipe = train(recipe, scripted.learnable() | {"grpo.steps": 4, "grpo.micro_batch": 5})
+    assert formulas.replay(run, recipe)[0] < CLOSE
+
+    as_if_fresh = [line | {"logged": {"ids": line["logged"]["ids"]}} for line in tiny.lines(run, "rollouts")]
+    files.write_lines(run.path / "rollouts.jsonl", as_if_fresh)
+    assert formulas.replay(run, recipe)[0] > 10 * CLOSE
+
+
+@pytest.mark.parametrize(("mode", "loss"), [
+    ("token_truncate", "dapo"), ("token_truncate", "cispo"), ("sequence_mask", "grpo"),
+])  # fmt: skip
+def test_importance_sampling_against_a_sampler_that_differs(recipe, monkeypatch, mode, loss):
+    scripted.differ_from_the_learner(InProcessSampler, monkeypatch)
+    changes = {"correction": True, "mode": mode, "clip_max": 1.5}
+    changes = {f"grpo.vllm_importance_sampling_{name}": value for name, value in changes.items()}
+    run, recipe = train(recipe, changes | {"grpo.loss_type": loss, "grpo.micro_batch": 5})
+    assert formulas.replay(run, recipe)[0] < CLOSE
+    assert formulas.replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}))[0] > 0.1
 
 
 def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):

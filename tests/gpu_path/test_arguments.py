@@ -120,7 +120,7 @@ def test_the_plan_knows_what_a_t4_cannot_run_under_vllm():
 
 
 @pytest.mark.only_on("t4")
-@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo"])
+@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.parametrize("scale", [None, "none", "group"])
 def test_no_loss_type_makes_unsloth_change_the_objective(recipe, loss, scale):
     import trl

@@ -153,8 +153,10 @@ def test_a_round_is_one_wave_and_the_engine_sleeps_after_it(recipe, monkeypatch,
     step, calls = LLMEngine.step, []
     monkeypatch.setattr(LLMEngine, "step", lambda engine: calls.append(None) or step(engine))
     model = loaded(recipe.replace({"grpo.group_size": 20, "grpo.prompts_per_step": 7}))
-    model.sampler.sample([Request([5, 6, 7], 1, 140)], Decoding(1), 0)
-    assert len(calls) == 1 and policies[0].network.vllm_engine.llm_engine.is_sleeping()
+    samples = model.sampler.sample([Request([5, 6, 7], 1, 140)], Decoding(1), 0)
+    scheduler = policies[0].network.vllm_engine.llm_engine.vllm_config.scheduler_config
+    assert scheduler.max_num_batched_tokens == model.plan.budget.setup.max_batched_tokens
+    assert len(calls) == samples[-1].iterations == 1 and policies[0].network.vllm_engine.llm_engine.is_sleeping()
 
 
 @not_t4

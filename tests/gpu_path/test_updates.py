@@ -36,7 +36,7 @@ def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, 
 
 @t4
 @pytest.mark.parametrize(("loss", "sampler"), [
-    ("dapo", "vllm"), ("grpo", "transformers"), ("dr_grpo", "transformers"), ("gspo", "vllm"),
+    ("dapo", "vllm"), ("grpo", "transformers"), ("dr_grpo", "transformers"), ("gspo", "vllm"), ("cispo", "vllm"),
 ])  # fmt: skip
 def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampler):
     changes = {"model.sampler": sampler, "grpo.loss_type": loss, "grpo.steps": 4, "grpo.temperature": 0.8}
@@ -80,6 +80,19 @@ def test_the_importance_correction_with_a_sampler_that_does_differ(recipe, repla
     run, recipe = train(recipe, changes | {"grpo.top_k": 100})
     assert replay(run, recipe)[0] < 0.02
     assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_correction": False}))[0] > 0.2
+
+
+@t4
+def test_screened_samples_and_truncated_importance_sampling_without_vllm(recipe, replay, close, monkeypatch):
+    from kit.backends.sampling.unsloth_generate import GenerateSampler
+
+    scripted.differ_from_the_learner(GenerateSampler, monkeypatch)
+    changes = {"correction": True, "mode": "token_truncate", "clip_max": 1.5}
+    changes = {f"grpo.vllm_importance_sampling_{name}": value for name, value in changes.items()}
+    run, recipe = train(recipe, changes | scripted.learnable() | {"model.sampler": "transformers"})
+    assert any(line["logged"]["sampled_at"] < line["step"] - 1 for line in tiny.lines(run, "rollouts"))
+    assert replay(run, recipe)[0] < 2 * close
+    assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}))[0] > 0.1
 
 
 @t4
