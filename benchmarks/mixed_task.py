@@ -61,7 +61,7 @@ recipe = Recipe(
         max_prompt_tokens=32,
         max_new_tokens=5,
         temperature=0.7,
-        learning_rate=4e-4,  # uniform's best of 2e-4, 4e-4 and 8e-4, on seed 10
+        learning_rate=2e-4,  # at twice this, uniform can collapse to one answer, which would flatter the others
         lr_scheduler_type="constant",
         warmup_steps=0,
     ),

@@ -23,7 +23,8 @@ from kit.training.progress import Progress, Rest, Screened, Selection
 _MOST_TIES_IN_A_ROW = 512
 _LEAST_PASSES = 16  # over a small dataset, before everything is taken to tie
 _MOST_SCREENED_FOR_ONE = 16  # in one call
-_RESTS = (3, 7, 15)  # passes over the data that a prompt sits out, after one, two, and more ties in a row
+_RESTS = (1, 3, 7, 15)  # passes over the data that a prompt sits out, after each tie in a row
+_NEVER_VARIED = Rest(ties=1, passes=0)  # so its first rest is longer than that of one which has
 _MOST_ROUNDS_WAITED = 4  # older samples say little about the policy, and are mostly clipped
 _MOST_REMEMBERED = 100_000
 _DECAY = 0.7  # the share that varies changes quickly, as the model learns and as tied prompts come to rest
@@ -91,10 +92,11 @@ class Learnable:
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
         tied = [group for group in screened if group.is_tied]
         for (position, row), group in zip(drawn, screened, strict=True):
-            ties = rests.pop(_key(row), Rest(0, 0)).ties
+            ties = rests.pop(_key(row), _NEVER_VARIED).ties
             if group.is_tied:
                 rests[_key(row)] = Rest(ties + 1, _RESTS[min(ties, len(_RESTS) - 1)])
             else:
+                rests[_key(row)] = Rest(ties=0, passes=0)
                 waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,
