@@ -73,9 +73,10 @@ def test_each_episode_has_the_log_probs_of_the_policy_that_sampled_it(train, scr
 
     monkeypatch.setattr(scripted.Sampler, "sample", stamped)
     train(LEARNABLE | {"grpo.steps": 8, "grpo.steps_per_sample": steps_per_sample})
-    last = trained_on(script.backwards[-2])
-    assert len({episode.old_log_probs[0] for episode in last}) > 1
-    assert all(e.old_log_probs == e.sampler_log_probs for step in script.backwards[1:] for e in trained_on(step))
+    batches = [trained_on(step) for step in script.backwards]
+    mixed = [batch for batch in batches if len({episode.sampler_log_probs[0] for episode in batch}) > 1]
+    assert len(mixed) > 3
+    assert all(episode.old_log_probs == episode.sampler_log_probs for batch in mixed for episode in batch)
 
 
 def test_a_reward_that_compares_a_groups_members_sees_the_whole_group(train):
