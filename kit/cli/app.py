@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from typer import Argument, Option
 
+from kit.cli import completion
+
 if TYPE_CHECKING:
     from kit.recipe import Recipe
 
@@ -21,9 +23,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A name from `kit recipes`, or a file.")]
+RecipeName = Annotated[
+    str, Argument(metavar="RECIPE", help="A name from `kit recipes`, or a file.", autocompletion=completion.recipes)
+]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="PATH=VALUE", help="Override a field of the recipe.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="PATH=VALUE", help="Override a field of the recipe.", autocompletion=completion.fields),
+]
+GpuName = Annotated[
+    str | None, Option(help="t4, l4, 3090, 4090, 5090, a100-40, a100-80 or h100.", autocompletion=completion.gpus)
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 Checkpoint = Annotated[str | None, Option(help="A step, best or last, in place of the final weights.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own code, as its training did.")]

@@ -2,9 +2,14 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from kit.cli.app import Json, app, show
+from kit.cli import completion
+from kit.cli.app import Json, Settings, app, show
+from kit.support.errors import UsageError
+
+_PARENT = "qwen-gsm8k"
+_TASKS = ["maths", "code", "sql", "json", "choice", "tools", "vision"]
 
 
 @app.command()
@@ -19,11 +24,33 @@ def recipes(json: Json = False) -> None:
 
 @app.command()
 def new(
-    name: str,
-    parent: Annotated[str, Option("--from", metavar="RECIPE", help="The recipe to copy.")] = "qwen-gsm8k",
-    model: Annotated[str | None, Option(help="The model to put in its place.")] = None,
+    name: Annotated[str | None, Argument(help="With --data, the file's name by default.")] = None,
+    parent: Annotated[
+        str | None,
+        Option("--from", metavar="RECIPE", help=f"Copy this, or {_PARENT}.", autocompletion=completion.recipes),
+    ] = None,
+    model: Annotated[str | None, Option(help="The model to train.")] = None,
+    task: Annotated[
+        str | None, Option(help=f"Fit a recipe to --data: {', '.join(_TASKS)}.", autocompletion=lambda: _TASKS)
+    ] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="A data file, a folder or a hub id.")] = None,
+    database: Annotated[str | None, Option(help="For sql: a SQLite file, a folder of them, or a column.")] = None,
+    tests: Annotated[str | None, Option(metavar="COLUMN", help="For code: the column with the tests.")] = None,
+    settings: Settings = None,
 ) -> None:
-    """Start a recipe of your own in ./recipes."""
-    from kit.recipe.files import new_recipe
+    """Start a recipe of your own in ./recipes: for your data, or as a copy of another."""
+    from kit.recipe.files import new_recipe, parse_settings
 
-    print(f"Wrote {new_recipe(name, parent, model)}. Edit it, then: kit check {name} && kit train {name}")
+    if task or data or database or tests or settings:
+        if parent or not (task and data):
+            raise UsageError(f"To fit a recipe to data, give --task {'|'.join(_TASKS)} and --data FILE, and no --from.")
+        from kit.workflow.drafting.writing import new_for_task
+
+        changes = parse_settings(settings or [])
+        written = new_for_task(name, task, data, model=model, database=database, tests=tests, changes=changes)
+        show(written, as_json=False)
+    elif name:
+        path = new_recipe(name, parent or _PARENT, model)
+        print(f"Wrote {path}. Edit it, then: kit check {name} && kit train {name}")
+    else:
+        raise UsageError("Give --task and --data FILE, or a name for a copy: kit new NAME --from RECIPE")

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from kit.core.episodes import images_in
-from kit.data.chat_template import AS_PARTS, PLAIN_TEMPLATE, ChatTemplate, Messages
+from kit.data.chat_template import AS_PARTS, PLAIN_TEMPLATE, STAND_IN_TEMPLATE, ChatTemplate, Messages
 from kit.data.vision import Vision
 from kit.recipe.layout import TAG_NAME
 from kit.support.errors import UsageError
@@ -90,7 +90,7 @@ class ChatFormat(ChatTemplate):
     @classmethod
     def without_tokenizer(cls, template_options: Mapping[str, Any] | None, template: str | None) -> "ChatFormat":
         variables = {**dict.fromkeys(_NAMED_TOKENS, ""), **(template_options or {})}
-        return cls(PLAIN_TEMPLATE if template is None else template, variables)
+        return cls(STAND_IN_TEMPLATE if template is None else template, variables)
 
     def with_backend(self, backend: Tokenizer) -> "ChatFormat":
         """The same format on a loaded model's tokenizer, which transformers may have rebuilt."""

@@ -22,6 +22,11 @@ PLAIN_TEMPLATE = (
     "{% else %}{{ 'User: ' + m['content'] }}{% endif %}"
     "{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+# For a model that cannot be reached, which may be one that sees.
+STAND_IN_TEMPLATE = (
+    "{% macro text_of(content) %}{% if content is string %}{{ content }}{% else %}"
+    "{% for part in content %}{{ part['text'] or '<image>' }}{% endfor %}{% endif %}{% endmacro %}"
+) + PLAIN_TEMPLATE.replace("m['content']", "text_of(m['content'])")
 AS_PARTS = (
     "{%- set parted = namespace(turns=[]) -%}{%- for turn in messages -%}"
     "{%- set parts = [{'type': 'text', 'text': turn['content']}] if turn['content'] is string else turn['content'] -%}"

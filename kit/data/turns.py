@@ -39,6 +39,8 @@ def turns_of(cell: Any, edition: int = 2, *, is_started: bool = False) -> list[M
         return []
     if isinstance(cell, str | int | float):
         return [{"role": "user", "content": clean(str(cell))}]
+    if edition > 1 and isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], list):
+        cell = cell[0]  # BFCL has a list of messages for each round
     try:
         turns = [_text_turn(turn) if edition == 1 else _turn(turn) for turn in cell]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):

@@ -106,20 +106,35 @@ def _field(recipe: Recipe, dotted: str) -> Any:
 
 def new_recipe(name: str, parent: str, model: str | None) -> Path:
     """Copy a recipe into ./recipes, to be edited."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
-        raise UsageError(f"A recipe's name is letters, digits and dashes, such as my-task; got {name!r}.")
-    if name.replace("_", "-") in recipe_files():
-        raise UsageError(f"The recipe {name!r} exists. Choose another name.")
-    source = find(parent)
+    path, source = free_path(name), find(parent)
     text = source_of(source)
     if model:
-        literal = '"' + model.encode("unicode_escape").decode().replace('"', r"\"") + '"'
         old = f'"{run_file(source).model.name}"'
         if text.count(old) == 1:
-            text = text.replace(old, literal)
+            text = text.replace(old, literal(model))
         else:
-            text += f'\nrecipe = recipe.replace({{"model.name": {literal}}})\n'
-    path = Path("recipes", f"{name.replace('-', '_')}.py")
+            text += f'\nrecipe = recipe.replace({{"model.name": {literal(model)}}})\n'
+    return write_recipe(path, text)
+
+
+def free_path(name: str) -> Path:
+    """Where a new recipe of this name goes."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
+        raise UsageError(f"A recipe's name is up to 100 letters, digits and dashes, such as my-task; got {name!r}.")
+    if name.replace("_", "-") in recipe_files():
+        raise UsageError(f"The recipe {name!r} exists. Choose another name: kit new NAME ...")
+    return Path("recipes", f"{name.replace('-', '_')}.py")
+
+
+def write_recipe(path: Path, text: str) -> Path:
     path.parent.mkdir(exist_ok=True)
     path.write_text(text, encoding="utf-8")
     return path
+
+
+def literal(value: Any) -> str:
+    """A plain value as Python source. Text is in double quotes, and all that is not printable is escaped."""
+    if not isinstance(value, str):
+        return repr(value)
+    shown = (each if each.isprintable() and each != "\\" else each.encode("unicode_escape").decode() for each in value)
+    return '"' + "".join(shown).replace('"', r"\"") + '"'

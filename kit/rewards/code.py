@@ -30,7 +30,7 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
         if not cases:
             return None
         asserts = [case for case in cases if isinstance(case, str)]
-        code = _code_in(text, row.get("entry_point") or " ".join(asserts))
+        code = code_in(text, row.get("entry_point") or " ".join(asserts))
         if not code.strip() or len(code) > LONGEST_CODE:
             return 0.0
         if asserts:
@@ -53,14 +53,17 @@ def _known_solution(row: Mapping[str, Any]) -> str | None:
     return code and (code if "```" in code else f"```python\n{code}\n```")
 
 
-def _code_in(text: str, tested: str) -> str:
-    """The last block that defines what the tests name, or else anything: examples of its use often follow it."""
+def code_in(text: str, defining: str = "") -> str:
+    """A reply's Python: the last block that defines a name in `defining`, since examples of its use often follow.
+
+    Failing that, its last block, or else all that it says outside its thinking.
+    """
     said = final_part(text)
     found = fenced(said, _LANGUAGES) or [said]
-    named = set(re.findall(r"\w+", tested))
-    defining = [code for code in found if _DEFINITION.search(code)]
-    fitting = [code for code in defining if named & set(_DEFINITION.findall(code))]
-    return (fitting or defining or found)[-1]
+    named = set(re.findall(r"\w+", defining))
+    definitions = [code for code in found if _DEFINITION.search(code)]
+    fitting = [code for code in definitions if named & set(_DEFINITION.findall(code))]
+    return (fitting or definitions or found)[-1]
 
 
 def _asserted(sandbox: Sandbox, code: str, cases: Sequence[str], question: str, row: Mapping[str, Any]) -> Score:

@@ -1,6 +1,7 @@
 """A reward for SQL that gives the gold query's rows."""
 
 import contextlib
+import functools
 import os
 import re
 import sqlite3
@@ -12,9 +13,11 @@ from typing import Any
 
 from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.rewards.fences import fenced, final_part
+from kit.rewards.made_up_rows import fill_empty_tables
 from kit.support.errors import UsageError, one_line
 
 MOST_ROWS = 1_000_000
+_SCHEMA_SECONDS = 60
 _LIMITS = {
     sqlite3.SQLITE_LIMIT_LENGTH: 1_000_000,
     sqlite3.SQLITE_LIMIT_SQL_LENGTH: 100_000,
@@ -26,14 +29,14 @@ _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\w
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
-def sql(database: str | Path, *, timeout: float = 5) -> Reward:
+def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Reward:
     """1 when the reply's query gives the same rows as the gold query, in the same order if the gold orders them.
 
     `database` is a SQLite file, which may be spelt with columns, as in "dbs/{db_id}.sqlite"; or a column that holds
     a file's name or the statements that make the tables. `timeout` is in seconds, for each query.
+    `fill` puts made-up rows in the tables that such statements leave empty.
     """
-    name = os.path.expanduser(database)  # noqa: PTH111 - a column's name must stay as it is
-    is_column = isinstance(database, str) and not re.search(r"[/{.]", name) and not Path(name).is_file()
+    name, is_column = _named(database)
     columns = [name] if is_column else _PLACEHOLDER.findall(name)
     if not 0 < timeout <= 3600:
         raise UsageError(f"sql's timeout is in seconds, over 0 and up to 3,600; got {timeout}.")
@@ -41,10 +44,12 @@ def sql(database: str | Path, *, timeout: float = 5) -> Reward:
     def score(text: str, row: Mapping[str, Any]) -> Score:
         if not row.get("answer"):
             return None
-        source = str(row[name]) if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
+        source = _source(name, is_column, row)
         gold = _query_in(str(row["answer"]))
         try:
-            with contextlib.closing(_opened(source, timeout)) as connection:
+            with contextlib.closing(_opened(source, timeout, gold if fill else None)) as connection:
+                if fill and _finds_nothing(connection, gold, timeout):
+                    return Failure("the gold query finds nothing among the made-up rows")
                 return _compared(connection, _query_in(text), gold, timeout)
         except sqlite3.Error as error:
             return Failure(f"the gold query, or its database, does not work: {one_line(error)}")
@@ -53,7 +58,35 @@ def sql(database: str | Path, *, timeout: float = 5) -> Reward:
         return f"```sql\n{_query_in(str(row.get('answer')))}\n```"
 
     options = {"database": name if is_column else Path(name).name, "timeout": timeout}  # the file may move
+    options |= {"fill": True} if fill else {}  # a run that began without the argument must still resume
     return Reward("sql", each_row(score), options, gold="text", columns=columns, is_task=True, good_reply=good_reply)
+
+
+def sql_schema(database: str | Path, row: Mapping[str, Any] | None = None) -> str:
+    """The statements that make a database's tables, to show the model. `database` is as in `sql`."""
+    try:
+        return _schema(_source(*_named(database), row or {}))
+    except KeyError as error:
+        raise UsageError(f"The database {str(database)!r} needs a row with the column {error}.") from None
+    except sqlite3.Error as error:
+        raise UsageError(f"SQLite cannot read the database {str(database)!r}: {one_line(error)}.") from None
+
+
+@functools.lru_cache(256)
+def _schema(source: str) -> str:
+    with contextlib.closing(_opened(source, _SCHEMA_SECONDS)) as connection:
+        made = connection.execute("SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view')")
+        return "\n".join(f"{text.decode(errors='replace')};" for name, text in made if not name.startswith(b"sqlite_"))
+
+
+def _named(database: str | Path) -> tuple[str, bool]:
+    """Its name, and whether that is a column's."""
+    name = os.path.expanduser(database)  # noqa: PTH111 - a column's name must stay as it is
+    return name, isinstance(database, str) and not re.search(r"[/{.]", name) and not Path(name).is_file()
+
+
+def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
+    return str(row[name]) if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
 
 
 def _query_in(text: str) -> str:
@@ -61,12 +94,14 @@ def _query_in(text: str) -> str:
     return (fenced(said, ["sql", "sqlite"]) or [said])[-1].strip()
 
 
-def _opened(source: str, timeout: float) -> sqlite3.Connection:
+def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3.Connection:
     if re.search(r"\bcreate\s", source, re.IGNORECASE):
         connection = sqlite3.connect(":memory:")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # so that the statements reach no file
         _stop_after(connection, timeout)
         connection.executescript(source)
+        if fill_for:
+            fill_empty_tables(connection, fill_for)
     elif Path(source).is_file():
         connection = sqlite3.connect(f"{Path(source).resolve().as_uri()}?mode=ro", uri=True)
     else:
@@ -92,7 +127,7 @@ def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: fl
     if len(wanted) > MOST_ROWS:
         return Failure(f"the gold query gives over {MOST_ROWS:,} rows")
     if _has_tables_but_no_rows(connection):
-        return Failure("the database has no rows, so it cannot tell queries apart. Add INSERT statements to it")
+        return Failure("the database has no rows, so it cannot tell queries apart. Add INSERT statements, or fill=True")
     _stop_after(connection, timeout)
     try:
         found = connection.execute(query)
@@ -101,6 +136,13 @@ def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: fl
         return float(_are_same(_rounded(found), wanted, _orders(gold)))
     except (sqlite3.Error, ValueError, MemoryError, OverflowError):
         return 0.0
+
+
+def _finds_nothing(connection: sqlite3.Connection, query: str, timeout: float) -> bool:
+    """No row, or a count of 0 and a sum of NULL: most wrong queries would find the same."""
+    _stop_after(connection, timeout)
+    rows = connection.execute(query).fetchmany(2)
+    return len(rows) < 2 and not any(cell for row in rows for cell in row)
 
 
 def _are_same(found: Iterator[tuple[Any, ...]], wanted: list[tuple[Any, ...]], in_order: bool) -> bool:

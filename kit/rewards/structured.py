@@ -43,7 +43,7 @@ def json_fields() -> Reward:
     """The share of the gold's fields that the reply's JSON has right. A nested object's fields count one by one."""
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
-        gold = _loaded(row.get("answer"))
+        gold = loaded(row.get("answer"))
         if gold is None:
             return None
         if not isinstance(gold, dict | list):
@@ -56,7 +56,7 @@ def json_fields() -> Reward:
         return right / (max(len(wanted), len(given)) if isinstance(gold, list) else len(wanted))
 
     def good_reply(row: Mapping[str, Any]) -> str:
-        return json.dumps(_loaded(row.get("answer")), ensure_ascii=False, default=str)
+        return json.dumps(loaded(row.get("answer")), ensure_ascii=False, default=str)
 
     return Reward("json_fields", each_row(score), gold="text", is_task=True, good_reply=good_reply)
 
@@ -70,7 +70,7 @@ def tool_call() -> Reward:
     def one(text: str, turns: Sequence[Mapping[str, Any]], row: Mapping[str, Any]) -> Score:
         if row.get("answer") is None:
             return None
-        wanted = _gold_calls(row["answer"])
+        wanted = gold_calls(row["answer"])
         if wanted is None or None in wanted:
             return Failure(f"the gold is not a list of names and arguments: {shorten(repr(row['answer']), 60)}")
         said = final_part(text)
@@ -80,12 +80,12 @@ def tool_call() -> Reward:
             return float(bool(said.strip()) and not made and not _START_OF_A_CALL.search(said))
         unmatched = list(made)
         for call in wanted:
-            if matches := [i for i, each in enumerate(unmatched) if _same(each, call)]:
+            if matches := [i for i, each in enumerate(unmatched) if _is_call(each, call)]:
                 del unmatched[matches[0]]
         return (len(made) - len(unmatched)) / max(len(made), len(wanted))
 
     def good_reply(row: Mapping[str, Any]) -> str:
-        calls = _gold_calls(row.get("answer")) or []
+        calls = list(map(_example, gold_calls(row.get("answer")) or []))
         return "\n".join(f"<tool_call>\n{json.dumps(call, default=str)}\n</tool_call>" for call in calls) or "No call."
 
     return Reward("tool_call", score, gold="text", is_task=True, good_reply=good_reply)
@@ -129,7 +129,7 @@ def _values(text: str) -> Iterator[Any]:
             yield value
 
 
-def _loaded(value: Any) -> Any:
+def loaded(value: Any) -> Any:
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads((fenced(value, ["json"]) or [value])[-1] if value.startswith("```") else value)
@@ -164,11 +164,53 @@ def _plain(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def _gold_calls(gold: Any) -> list[Any] | None:
-    gold = _loaded(gold)
+def gold_calls(gold: Any) -> list[Any] | None:
+    gold = loaded(gold)
     if isinstance(gold, str):
         return _calls_in(gold) or None
-    return [_call(each) for each in gold] if isinstance(gold, list | tuple) else [_call(gold)]
+    return [_call(each) or _open_call(each) for each in (gold if isinstance(gold, list | tuple) else [gold])]
+
+
+def _open_call(item: Any) -> dict[str, Any] | None:
+    """BFCL's spelling: {name: {argument: [each value that is right]}}, where "" allows leaving it out."""
+    if not (isinstance(item, dict) and len(item) == 1):
+        return None
+    ((name, accepted),) = item.items()
+    return {"name": name, "accepted": accepted} if _lists_values(accepted) else None
+
+
+def _lists_values(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(each, list) and each for each in value.values())
+
+
+def _is_call(given: Any, gold: Any) -> bool:
+    if given is None or "accepted" not in gold:
+        return _same(given, gold)
+    return given["name"] == gold["name"] and _is_accepted(given["arguments"], gold["accepted"])
+
+
+def _is_accepted(given: Any, gold: Any) -> bool:
+    if isinstance(gold, list):
+        return isinstance(given, list) and len(given) == len(gold) and all(map(_is_accepted, given, gold))
+    if not _lists_values(gold):
+        return _same(given, gold)
+    if not isinstance(given, dict) or given.keys() - gold.keys():
+        return False
+    return all(any(_is_accepted(given.get(key, ""), value) for value in values) for key, values in gold.items())
+
+
+def _example(call: Any) -> Any:
+    return (
+        {"name": call["name"], "arguments": _first_accepted(call["accepted"])} if "accepted" in (call or ()) else call
+    )
+
+
+def _first_accepted(gold: Any) -> Any:
+    if isinstance(gold, list):
+        return list(map(_first_accepted, gold))
+    if not _lists_values(gold):
+        return gold
+    return {key: _first_accepted(values[0]) for key, values in gold.items() if "" not in values}
 
 
 def _calls_in(text: str) -> list[Any]:
@@ -185,7 +227,7 @@ def _call(item: Any) -> dict[str, Any] | None:
         item = item["function"]
     if not isinstance(item, dict) or not isinstance(item.get("name"), str):
         return None
-    arguments = _loaded(item.get("arguments", item.get("parameters"))) or {}
+    arguments = loaded(item.get("arguments", item.get("parameters"))) or {}
     if isinstance(arguments, dict):  # Parquet gives every call every other call's arguments, as null
         arguments = {name: value for name, value in arguments.items() if value is not None}
     return {"name": item["name"], "arguments": arguments}

@@ -11,7 +11,7 @@ from kit.support.errors import UsageError
 Case = str | tuple[str, str]
 """Python that raises on a wrong solution, or a program's input and output."""
 
-_COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
+COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 _UNITTEST = """import unittest
 assert unittest.TestLoader().loadTestsFromTestCase({}).run(unittest.TestResult()).wasSuccessful()"""
@@ -22,7 +22,7 @@ assert found in {results!r} or [found] in {results!r}"""
 
 
 def cases_of(row: Mapping[str, Any], column: str | None) -> list[Case]:
-    present = [name for name in ([column] if column else _COLUMNS) if name in row]
+    present = [name for name in ([column] if column else COLUMNS) if name in row]
     if not present and (column or not ({"inputs", "outputs"} <= row.keys() or {"input", "output"} <= row.keys())):
         raise UsageError(
             f"python_tests finds no tests. The data has the columns: {', '.join(row) or 'none'}. "

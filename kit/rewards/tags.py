@@ -16,6 +16,8 @@ _THINKING = {
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command
 }
 _THINKING_MARKER = re.compile("|".join(map(re.escape, [*_THINKING, *_THINKING.values()])))
+_THOUGHTS = _THINKING | {"<reasoning>": "</reasoning>", "<|channel|>analysis<|message|>": "<|end|>"}
+_THOUGHT_MARKER = re.compile("|".join(map(re.escape, [*_THOUGHTS, *_THINKING.values()])))
 _FINAL_CHANNEL = re.compile(r"(?s).*<\|channel\|>final[^<]{0,20}(?:<\|constrain\|>[^<]{0,20})?<\|message\|>")
 _ANALYSIS_CHANNEL = re.compile(r"(?s)<\|channel\|>analysis.*?(?:<\|end\|>|<\|call\|>|\Z)")
 _WRAPPER = re.compile(r"<\|start\|>assistant|<\|(?:end|return|(?:START|END)_(?:RESPONSE|TEXT))\|>")
@@ -80,6 +82,21 @@ def without_thinking(text: str) -> str:
             said, position = [], marker.end()
     said.append(text[position:])
     return _without_reasoning(_WRAPPER.sub("", _joined(said)))
+
+
+def thinking_in(text: str) -> str:
+    """A reply's thinking, in any model's markers or in `<reasoning>`. Thinking that never closes runs to the end."""
+    thoughts, position = [], 0
+    while marker := _THOUGHT_MARKER.search(text, position):
+        if closing := _THOUGHTS.get(marker[0]):
+            close = text.find(closing, marker.end())
+            end = len(text) if close < 0 else close
+            thoughts.append(text[marker.end() : end].strip())
+            position = end + len(closing)
+        else:
+            thoughts.append(text[position : marker.start()].strip())  # the prompt began it
+            position = marker.end()
+    return _joined(thoughts)
 
 
 def _without_reasoning(text: str) -> str:

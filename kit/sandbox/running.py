@@ -1,11 +1,12 @@
 """The sandbox as rewards use it."""
 
 import contextlib
+import functools
 import signal
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from kit.sandbox.inside import values
@@ -29,6 +30,8 @@ class Outcome:
     """What the function returned, after `call`."""
     error: str = ""
     """What went wrong, in a line."""
+    cpu_seconds: float = field(default=0.0, compare=False)
+    """The processor time that its process took. The kernel counts it, so the code cannot alter it."""
 
     @property
     def ok(self) -> bool:
@@ -116,20 +119,21 @@ class Sandbox:
                     reports |= report
             except OverLimit as over:
                 limit = over.args[0]
-            (exit_status,) = server.end()
-            output = process.output()
+            ((exit_status, seconds),) = server.end()
+            stdout, stderr = process.output()
+        outcome = functools.partial(Outcome, stdout=stdout, stderr=stderr, cpu_seconds=seconds)
         if exit_status == -signal.SIGXFSZ:
             limit = "output"
         elif reports.get("memory"):
             limit = "memory"
         if limit:
-            return Outcome(limit, *output, error=f"it passed the sandbox's limit: {limit}")
+            return outcome(limit, error=f"it passed the sandbox's limit: {limit}")
         if exit_status or (job == "call" and "value" not in reports):
-            return Outcome("error", *output, error=str(reports.get("error", f"it ended with status {exit_status}")))
+            return outcome("error", error=str(reports.get("error", f"it ended with status {exit_status}")))
         try:
-            return Outcome("ok", *output, value=values.decode(reports.get("value")))
+            return outcome("ok", value=values.decode(reports.get("value")))
         except Exception:
-            return Outcome("error", *output, error="its result is not plain data")
+            return outcome("error", error="its result is not plain data")
 
     def _order(self, job: str, parts: int = 1) -> dict[str, Any]:
         memory, output = int(self.memory_mb * _MIB), int(self.output_mb * _MIB)

@@ -73,8 +73,8 @@ class Server:
         """Fork a process, whose descriptors 0, 1, 2 and so on are these."""
         socket.send_fds(self._socket, [json.dumps(order).encode()], descriptors)
 
-    def end(self) -> list[int]:
-        """Kill what still runs, and empty the scratch folder. Returns each process's exit status."""
+    def end(self) -> list[tuple[int, float]]:
+        """Kill what still runs, and empty the scratch folder. Returns each process's exit status and CPU seconds."""
         statuses = self._exchange({})
         if any(self._scratch.iterdir()):  # shutil.rmtree recurses, so deep enough folders would defeat it
             subprocess.run(["find", self._scratch, "-mindepth", "1", "-delete"], check=True)

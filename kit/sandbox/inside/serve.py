@@ -66,11 +66,13 @@ def main() -> None:
         host.send(json.dumps(statuses).encode())
 
 
-def _end(child: int) -> int:
+def _end(child: int) -> tuple[int, float]:
+    """Its exit status, and its processor time."""
     os.kill(child, signal.SIGKILL)
     with contextlib.suppress(OSError):  # with no isolation, it may have children
         os.killpg(child, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    _, status, usage = os.wait4(child, 0)
+    return os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
 
 
 def _be_the_child(order: dict[str, Any], descriptors: list[int], parent: int, is_confined: bool) -> NoReturn:
