@@ -1,5 +1,6 @@
 """What a recipe's own rewards are built from, and the shipped recipes that use it."""
 
+import itertools
 import runpy
 import sqlite3
 
@@ -72,6 +73,17 @@ def test_a_gold_call_may_list_the_values_that_are_right(arguments, expected):
 def test_the_sandbox_counts_processor_time_that_the_code_cannot_hide():
     code = "import time\nwhile time.process_time() < 0.05: pass\ntime.process_time = lambda: 0"
     assert kit.Sandbox().run(code).cpu_seconds >= 0.05
+
+
+def test_a_noisy_reward_is_not_accused_of_liking_padding(recipe):
+    calls = itertools.count()
+
+    def levels(reward):
+        changed = recipe.replace({"rewards": [reward], "data.good_reply": lambda row: "Done."})
+        return {finding.level for finding in kit.check(changed, model=False).findings}
+
+    assert "error" not in levels(lambda completion: ("Done." in completion) * (1 + next(calls) / 100))
+    assert "error" in levels(lambda completion: ("Done." in completion) * (1 + len(completion) / 100))
 
 
 def test_a_sudoku_earns_only_for_digits_that_fit():

@@ -55,6 +55,11 @@ class Probe:
                 self._said_at = time.monotonic()
         return [self._known[key, text] for text in texts]
 
+    def is_repeatable(self, row: Row, tried: Tried, name: str | None) -> bool:
+        """Whether a reply earns the same again. One that is timed, or plays a random game, does not."""
+        (scored,) = self._scorer(Batch.of([row], [tried.text], [self._chat.rough_ids(tried.text)]))
+        return self.value(Tried(tried.text, scored), name) == self.value(tried, name)
+
     def value(self, tried: Tried, name: str | None) -> float:
         """A reward's score, or the total if `name` is None."""
         return total(self._bundle, tried.scored.scores) if name is None else tried.scored.scores[name] or 0.0

@@ -188,7 +188,13 @@ class Trial:
         found = {kind: tried for kind, tried in junk.items() if probe.best(tried, name) >= best - ROUNDING}
         tops = zip(self._rows, (probe.top(tried, name).text for tried in self._ideal), strict=True)
         padded = [probe.score(row, [f"{text}\n{replies.FILLER}"]) for row, text in tops]
-        return found | ({_PADDED: padded} if probe.best(padded, name) > best + ROUNDING else {})
+        if probe.best(padded, name) <= best + ROUNDING:
+            return found
+        # A noisy reward favours either of two equal replies half the time, which is no evidence.
+        is_noise = not all(
+            probe.is_repeatable(row, each[0], name) for row, each in zip(self._rows, padded, strict=True)
+        )
+        return found if is_noise else found | {_PADDED: padded}
 
     # The faults of rewards that read a maths answer.
 

@@ -115,6 +115,6 @@ def _room_for_prompts(recipe: Recipe, task: str) -> int:
     """Half as much again as all but the longest in a hundred take, since one long prompt should not set the memory."""
     lengths = sorted(row["tokens"] for row in preview(recipe, rows=None).rows)
     usual = lengths[len(lengths) * 99 // 100]
-    if task == "vision" and not chat_format_or_guess(recipe)[0].vision:
-        usual += _IMAGE_TOKENS  # with no processor to ask, they were not counted
+    if not chat_format_or_guess(recipe)[0].backend:  # an estimate, which is low for digits and leaves images out
+        usual += usual // 2 + (_IMAGE_TOKENS if task == "vision" else 0)
     return min(128 * math.ceil(1.5 * usual / 128), _MOST_PROMPT_TOKENS)
