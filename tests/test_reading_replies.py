@@ -57,6 +57,14 @@ def test_a_schema_has_the_tables_and_none_of_their_rows():
     assert rewards.sql_schema("a.db") == rewards.sql_schema("{name}.db", {"name": "a"}) == f"{table};"
     with pytest.raises(kit.KitError, match="column 'name'"):
         rewards.sql_schema("{name}.db")
+    script = "-- one; only\nCREATE TABLE t(a TEXT DEFAULT ';'); INSERT INTO t VALUES ('; CREATE TABLE b'); USE t"
+    assert rewards.sql_schema("db", {"db": script}) == script.partition(" INSERT")[0]
+
+
+@pytest.mark.parametrize("schema", [None, " ", HEADS + "\0", "CREATE SCHEMA other"])
+def test_a_row_whose_database_is_blank_or_broken_abstains(schema):
+    rewards.sql_schema("schema", {"schema": schema})
+    assert score(rewards.sql("schema", fill=True), OLD, answer=OLD, schema=schema) is None
 
 
 @pytest.mark.parametrize(("arguments", "expected"), [

@@ -24,10 +24,12 @@ def recipes(json: Json = False) -> None:
 
 @app.command()
 def new(
-    name: Annotated[str | None, Argument(help="With --data, the file's name by default.")] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="With --data, the file's name by default.")] = None,
     parent: Annotated[
         str | None,
-        Option("--from", metavar="RECIPE", help=f"Copy this, or {_PARENT}.", autocompletion=completion.recipes),
+        Option(
+            "--from", metavar="RECIPE", help=f"What to copy: {_PARENT} by default.", autocompletion=completion.recipes
+        ),
     ] = None,
     model: Annotated[str | None, Option(help="The model to train.")] = None,
     task: Annotated[

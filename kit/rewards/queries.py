@@ -26,6 +26,8 @@ _LIMITS = {
 }
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\w+|[()]""", re.DOTALL)
+_STATEMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|--[^\n]*|[^;])++""")
+_MAKES_A_TABLE = re.compile(r"(?:--[^\n]*+\s*+|/\*.*?\*/\s*+)*+create\s+(?:\w+\s+)?(?:table|view)\b", re.I | re.S)
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -45,13 +47,15 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
         if not row.get("answer"):
             return None
         source = _source(name, is_column, row)
+        if not source.strip():
+            return Failure("the row names no database")
         gold = _query_in(str(row["answer"]))
         try:
             with contextlib.closing(_opened(source, timeout, gold if fill else None)) as connection:
                 if fill and _finds_nothing(connection, gold, timeout):
                     return Failure("the gold query finds nothing among the made-up rows")
                 return _compared(connection, _query_in(text), gold, timeout)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, ValueError) as error:
             return Failure(f"the gold query, or its database, does not work: {one_line(error)}")
 
     def good_reply(row: Mapping[str, Any]) -> str:
@@ -74,9 +78,16 @@ def sql_schema(database: str | Path, row: Mapping[str, Any] | None = None) -> st
 
 @functools.lru_cache(256)
 def _schema(source: str) -> str:
+    if _is_a_script(source) or not source.strip():  # not run, so that one in another dialect costs only its own row
+        statements = (each.strip() for each in _STATEMENT.findall(source))
+        return "\n".join(f"{each};" for each in statements if _MAKES_A_TABLE.match(each))
     with contextlib.closing(_opened(source, _SCHEMA_SECONDS)) as connection:
         made = connection.execute("SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view')")
         return "\n".join(f"{text.decode(errors='replace')};" for name, text in made if not name.startswith(b"sqlite_"))
+
+
+def _is_a_script(source: str) -> bool:
+    return bool(re.search(r"\bcreate\s", source, re.IGNORECASE))
 
 
 def _named(database: str | Path) -> tuple[str, bool]:
@@ -86,7 +97,7 @@ def _named(database: str | Path) -> tuple[str, bool]:
 
 
 def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
-    return str(row[name]) if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
+    return str(row[name] or "") if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
 
 
 def _query_in(text: str) -> str:
@@ -95,7 +106,7 @@ def _query_in(text: str) -> str:
 
 
 def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3.Connection:
-    if re.search(r"\bcreate\s", source, re.IGNORECASE):
+    if _is_a_script(source):
         connection = sqlite3.connect(":memory:")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # so that the statements reach no file
         _stop_after(connection, timeout)

@@ -100,7 +100,7 @@ class Server:
                 return True
         return size > limit
 
-    def _exchange(self, message: dict[str, Any]) -> list[int]:
+    def _exchange(self, message: dict[str, Any]) -> list[tuple[int, float]]:
         try:
             self._socket.send(json.dumps(message).encode())
             return json.loads(self._socket.recv(4096))

@@ -30,8 +30,8 @@ class Draft:
 
     def source(self, about: str, max_prompt_tokens: int) -> str:
         summary = literal(f"Teach {self.model.rpartition('/')[2]} to {self.goal}, from {about}.")
-        grpo = {"steps": 250, "group_size": 8, "prompts_per_step": 4, "max_prompt_tokens": max_prompt_tokens}
-        grpo |= {"max_new_tokens": 512, "learning_rate": 1e-5} | self.grpo
+        grpo: dict[str, Any] = {"steps": 250, "group_size": 8, "prompts_per_step": 4, "learning_rate": 1e-5}
+        grpo |= {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": 512} | self.grpo
         data = {name: value for name, value in self.data.items() if value is not None}
         parts = [
             _call("model=Model", self.model, bits=self.bits),

@@ -108,7 +108,7 @@ class Sample:
             missing = {"prompt": not prompt, "answer": not gold}
             options = " ".join(f"--set data.{name}=COLUMN" for name in missing if missing[name])
             problem = "The prompt's column cannot be told." if gold else f"No column clearly holds {what}."
-            raise self.refusal(problem, options)
+            raise self.refusal(problem, f"{options}. If the file lacks that column, or a header, give it one.")
         return Columns(prompt, gold)
 
     def reader(self, columns: Columns) -> Reader:

@@ -117,4 +117,5 @@ def _room_for_prompts(recipe: Recipe, task: str) -> int:
     usual = lengths[len(lengths) * 99 // 100]
     if not chat_format_or_guess(recipe)[0].backend:  # an estimate, which is low for digits and leaves images out
         usual += usual // 2 + (_IMAGE_TOKENS if task == "vision" else 0)
-    return min(128 * math.ceil(1.5 * usual / 128), _MOST_PROMPT_TOKENS)
+    least = 1024 if task == "tools" else 512  # so that another model's chat template fits too
+    return min(max(256 * math.ceil(1.5 * usual / 256), least), _MOST_PROMPT_TOKENS)
