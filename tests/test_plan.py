@@ -160,7 +160,7 @@ def test_the_repository_is_the_one_that_unsloth_loads():
 @pytest.mark.parametrize("arguments", [["phi4-aha"], ["llama-gsm8k"], ["demo", "--set", "model.name=new/Model-8B-it"]])
 def test_a_big_recipe_on_a_cpu_points_to_the_demo(cli, arguments):
     result = cli("train", *arguments)
-    assert result.code == 1 and "make demo" in result.err and not Path("runs").exists()
+    assert result.code == 1 and "kit train demo" in result.err and not Path("runs").exists()
 
 
 @pytest.fixture

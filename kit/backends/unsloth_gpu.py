@@ -134,7 +134,7 @@ class UnslothVllm(UnslothGpu):
             return f"vLLM cannot run {name} models in float16, and the {self.gpu.name} has no bfloat16"
         missing = [module for module in ("vllm", "vllm_bnb_plugin") if importlib.util.find_spec(module) is None]
         if missing and self.gpu.is_here:
-            return f"{missing[0]} is not installed (`make install` or `pip install '.[gpu]'` adds it)"
+            return f"{missing[0]} is not installed (install grpo-kit with its [gpu] extra)"
         return None
 
     def environment(self) -> dict[str, str]:

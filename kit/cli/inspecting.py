@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import kit
-from kit.cli.app import Json, RecipeName, Settings, app, recipe_from, show_result
+from kit.cli.app import GpuName, Json, RecipeName, Settings, app, recipe_from, show_result
 
 
 @app.command()
@@ -48,7 +48,7 @@ def check(
 @app.command()
 def plan(
     recipe: RecipeName,
-    gpu: Annotated[str | None, Option(help="t4, l4, 3090, 4090, 5090, a100-40, a100-80 or h100.")] = None,
+    gpu: GpuName = None,
     vram: Annotated[float | None, Option(help="A GPU's memory in GiB.")] = None,
     settings: Settings = None,
     json: Json = False,

@@ -114,7 +114,7 @@ def installed(package: str) -> str | None:
 
 def _gpu(gpu: GPU | None) -> Iterator[Item]:
     if gpu is None:
-        yield Item("card", "warning", "no NVIDIA GPU", "small models train on the CPU: make demo")
+        yield Item("card", "warning", "no NVIDIA GPU", "small models train on the CPU: kit train demo")
         return
     found = f"{gpu.name}, {gpu.memory_gib:.1f} GiB, compute capability {gpu.capability}"
     if gpu.capability >= 7.5:
@@ -205,7 +205,7 @@ def _imports(gpu: GPU | None) -> Iterator[Item]:
         has_xformers = worker.call("import_unsloth", gpu, timeout=_IMPORT_SECONDS)
     except KitError as error:
         pins = " ".join(f"{package}=={tested_versions()[package]}" for package in ("unsloth", "unsloth-zoo"))
-        yield Item("import unsloth", "error", str(error), f"make install, or: pip install --force-reinstall {pins}")
+        yield Item("import unsloth", "error", str(error), f"pip install --force-reinstall {pins}")
         return
     finally:
         worker.close()

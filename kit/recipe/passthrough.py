@@ -20,7 +20,8 @@ _SIMPLE_TYPES: dict[str, tuple[type, ...]] = {
 
 # Settings whose work the kit does itself: passing them on would change nothing, without a word.
 _INSTEAD = {
-    "set grpo.steps": "max_steps num_train_epochs",
+    "set grpo.steps": "max_steps",
+    "set grpo.epochs": "num_train_epochs",
     "set grpo.group_size": "num_generations",
     "set grpo.prompts_per_step": "gradient_accumulation_steps generation_batch_size",
     "set grpo.micro_batch": "per_device_train_batch_size auto_find_batch_size",
@@ -40,11 +41,13 @@ _INSTEAD = {
     "use --out and --resume": "output_dir resume_from_checkpoint ignore_data_skip",
     "use kit export --push, with the token in HF_TOKEN": "push_to_hub hub_*",
     "read rollouts.jsonl or the report": "log_completions* log_unique_prompts num_completions_to_print",
-    "set temperature, top_p, top_k, min_p or repetition_penalty": "generation_kwargs cache_implementation",
+    "set temperature, top_p, top_k, min_p, repetition_penalty or stop": (
+        "generation_kwargs cache_implementation vllm_sampling_params"
+    ),
     "leave it out, as the GPU decides it": (
         "bf16* fp16* use_vllm vllm_mode* vllm_server_* vllm_enable_sleep_mode vllm_tensor_parallel_size "
         "vllm_max_model_length vllm_structured_outputs_regex use_transformers_* gradient_checkpointing* "
-        "model_init_kwargs pad_to_multiple_of dataloader_* remove_unused_columns"
+        "model_init_kwargs pad_to_multiple_of dataloader_* remove_unused_columns unsloth_num_chunks"
     ),
     "leave it out, as Unsloth's trainer does not support it": "use_adaptive_entropy use_liger_kernel",
     "leave it out, as only plain data parallelism is supported": "fsdp* deepspeed parallelism_config",
@@ -57,7 +60,7 @@ def check(name: str, value: Any, own_fields: Iterable[str]) -> None:
             if name == pattern or (pattern.endswith("*") and name.startswith(pattern[:-1]) and name in _known()):
                 raise UsageError(f"The kit manages GRPOConfig's {name!r}: {advice}.")
     if name not in _known():
-        hint = did_you_mean(name, {*own_fields, *_known()}, otherwise="See docs/fields.md.")
+        hint = did_you_mean(name, {*own_fields, *_known()}, otherwise=f"GRPO's own: {', '.join(own_fields)}.")
         raise UsageError(f"Neither GRPO nor TRL's GRPOConfig has a field {name!r}. {hint}")
     kinds = _known()[name].split(" | ")
     if set(kinds) <= _SIMPLE_TYPES.keys() and not any(type(value) in _SIMPLE_TYPES[kind] for kind in kinds):
