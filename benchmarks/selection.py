@@ -15,7 +15,7 @@ from kit.recipe.files import parse_settings
 from kit.workflow.preflight import Prepared
 
 TARGET = 0.9
-PATIENCE = 5  # a side gives up after this many times what "learnable" took
+PATIENCE = 4.5  # a side gives up after this many times what "learnable" took
 MOST_SECONDS = 600  # for "learnable" itself
 PLAIN = "plain script"
 SIDES = {

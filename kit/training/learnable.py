@@ -23,8 +23,7 @@ from kit.training.progress import Progress, Rest, Screened, Selection
 _MOST_TIES_IN_A_ROW = 512
 _LEAST_PASSES = 16  # over a small dataset, before everything is taken to tie
 _MOST_SCREENED_FOR_ONE = 16  # in one call
-_RESTS = (1, 3, 7, 15)  # passes over the data that a prompt sits out, after each tie in a row
-_NEVER_VARIED = Rest(ties=1, passes=0)  # so its first rest is longer than that of one which has
+_FIRST_REST, _LONGEST_REST = 3, 31  # passes over the data
 _MOST_ROUNDS_WAITED = 4  # older samples say little about the policy, and are mostly clipped
 _MOST_REMEMBERED = 100_000
 _DECAY = 0.7  # the share that varies changes quickly, as the model learns and as tied prompts come to rest
@@ -92,11 +91,8 @@ class Learnable:
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
         tied = [group for group in screened if group.is_tied]
         for (position, row), group in zip(drawn, screened, strict=True):
-            ties = rests.pop(_key(row), _NEVER_VARIED).ties
-            if group.is_tied:
-                rests[_key(row)] = Rest(ties + 1, _RESTS[min(ties, len(_RESTS) - 1)])
-            else:
-                rests[_key(row)] = Rest(ties=0, passes=0)
+            rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), group.is_tied)
+            if not group.is_tied:
                 waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,
@@ -124,7 +120,7 @@ class Learnable:
                 rests[key] = rest._replace(passes=rest.passes - 1)
                 continue
             # A prompt comes twice in one call only when every other has had time to wake.
-            if repeats[key] % (_RESTS[-1] + 1) == 0:
+            if repeats[key] % (_LONGEST_REST + 1) == 0:
                 drawn.append((position, row))
             repeats[key] += 1
         return drawn
@@ -138,6 +134,14 @@ class Learnable:
             f"{lowest if lowest == highest else f'{lowest} to {highest}'}. If the model solves them, use harder "
             "prompts. If it never does, add partial credit or a warm start. If it seldom does, raise grpo.screen_size."
         )
+
+
+def _after_screening(rest: Rest, is_tied: bool) -> Rest:
+    """A prompt that has varied often ties by chance, so its rests grow by one pass where others' double."""
+    if not is_tied:
+        return Rest(has_varied=True)
+    length = min(rest.length + 1 if rest.has_varied else max(2 * rest.length + 1, _FIRST_REST), _LONGEST_REST)
+    return Rest(length, length, rest.has_varied)
 
 
 def _key(row: Row) -> str:

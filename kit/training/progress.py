@@ -18,10 +18,12 @@ class Screened(NamedTuple):
 
 
 class Rest(NamedTuple):
-    ties: int
-    """How many of the prompt's screenings in a row have tied."""
-    passes: int
-    """How many more times it is passed over."""
+    """How long a prompt that tied sits out, in passes over the data."""
+
+    length: int = 0
+    passes: int = 0
+    """Those that are left."""
+    has_varied: bool = False
 
 
 @dataclass(frozen=True)
