@@ -28,6 +28,8 @@ RESTART = "Restart the notebook's kernel (in Colab, from the Runtime menu), or u
 @dataclass(frozen=True)
 class Backend(ABC):
     gpu: GPU | None
+    world_size: int = 1
+    """How many processes train, each on a device like this one."""
 
     sampler_name: ClassVar[str] = "transformers"
     """As `model.sampler` spells it."""

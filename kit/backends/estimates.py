@@ -105,14 +105,15 @@ def with_generate(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micr
     """Lookups in RAM are slower, so the embedding goes there only if the smallest micro-batch would lack room."""
     least = _generating(backend, model, grpo, shape, grpo.micro_batch or 1, judges, offload=False)
     lacks_room = least.verdict != "fits" or least.update_peak > ROOMY * least.capacity
-    return _generating(backend, model, grpo, shape, micro_batch, judges, lacks_room and _can_offload(model, shape))
+    offload = lacks_room and backend.world_size == 1 and _can_offload(model, shape)
+    return _generating(backend, model, grpo, shape, micro_batch, judges, offload)
 
 
 def _can_offload(model: Model, shape: Shape) -> bool:
     """Unsloth declines for a tied embedding and for several ranks, and one in training needs the GPU."""
     assert model.lora
     is_trained = "embed_tokens" in (model.lora.targets or ())
-    return shape.offloadable_weights > 0 and not is_trained and int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return shape.offloadable_weights > 0 and not is_trained
 
 
 def _generating(
@@ -156,7 +157,9 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     gpu = backend.gpu
     trained = shape.adapter_weights(model.lora.rank, model.lora.targets) if model.lora else shape.weights
     weights = weight_bytes(shape, model.bits, on_gpu=gpu is not None, unquantised=4)
-    optimiser = _optimiser_bytes(trained, backend.optimizer(grpo))
+    # Full tuning shards the optimiser's state by whole tensors, so some rank holds at least the largest.
+    shard = max(math.ceil(trained / backend.world_size), shape.vocabulary * shape.hidden, shape.largest_matrix)
+    optimiser = _optimiser_bytes(trained if model.lora else shard, backend.optimizer(grpo))
     # With an adapter: it and its gradient. Without: the gradient, and on a CPU the starting weights too.
     state = trained * (8 if model.lora or not gpu else 4)
     other = (_CUDA_CONTEXT if gpu else _PYTHON) + judges

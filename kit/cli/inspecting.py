@@ -55,9 +55,12 @@ def plan(
     measure: Annotated[
         bool, Option("--measure", help="Also run one worst-case step here, with random weights and that much memory.")
     ] = False,
+    gpus: Annotated[int | None, Option(help="How many such GPUs train, with a process on each.")] = None,
 ) -> None:
     """Find out whether a recipe fits. The exit status is 1 if it does not."""
-    result = show_result(lambda: kit.plan(recipe_from(recipe, settings), gpu=gpu, vram=vram, measure=measure), json)
+    result = show_result(
+        lambda: kit.plan(recipe_from(recipe, settings), gpu=gpu, vram=vram, measure=measure, gpus=gpus), json
+    )
     raise typer.Exit(0 if result.fits else 1)
 
 

@@ -1,1 +1,24 @@
 """The command that starts a sampling server."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kit.cli.app import RecipeName, Settings, app, recipe_from
+
+
+@app.command()
+def serve(
+    recipe: RecipeName,
+    extra: Annotated[
+        list[str] | None, Argument(metavar="[-- VLLM_ARGUMENTS]", help="More arguments for `vllm serve`.")
+    ] = None,
+    host: Annotated[
+        str | None, Option(help="The address to listen on. Any but loopback needs a key in VLLM_API_KEY.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Start the vLLM server that the URL in model.sampler names."""
+    from kit.workflow import serving
+
+    serving.serve(recipe_from(recipe, settings), host, extra or [])

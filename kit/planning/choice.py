@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kit.backends.base import Backend
 from kit.backends.plain import Transformers, UnslothCpu
+from kit.backends.served import ServedCpu, ServedGpu
 from kit.backends.unsloth_gpu import UnslothGpu, UnslothVllm
 from kit.core.shape import Shape
 from kit.recipe import Model
@@ -24,7 +25,9 @@ def choose_backend(model: Model, shape: Shape, gpu: GPU | None) -> Choice:
         raise KitError(f"The {gpu.name} has compute capability {gpu.capability}; torch and vLLM need 7.5 or more.")
 
     backend: Backend
-    if model.lora is None:
+    if model.has_server:
+        backend, why_not_vllm = ServedGpu(gpu, model=model) if gpu else ServedCpu(None, model=model), ""
+    elif model.lora is None:
         backend, why_not_vllm = Transformers(gpu), "Unsloth runs vLLM only with LoRA"
     elif shape.encoder_layers:
         backend, why_not_vllm = Transformers(gpu), "Unsloth runs no encoder-decoder model under vLLM"

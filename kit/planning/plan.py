@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kit.backends.base import Backend
@@ -55,7 +56,7 @@ class Plan(Shown):
 
     @property
     def sampler(self) -> str:
-        """ "vllm" or "transformers"."""
+        """ "vllm", "transformers", or a server's URL."""
         return self.backend.sampler_name
 
     @functools.cached_property
@@ -95,6 +96,7 @@ class Plan(Shown):
             "lora_coverage": None if coverage is None else round(coverage, 4),
             "sampler": self.sampler,
             "why_not_vllm": self.why_not_vllm,
+            "gpus": self.backend.world_size,
             **{f"{name}_gib": round(size / GIB, 4) for name, size in sizes.items()},
             "kv_bytes_per_token": self.shape.cache.of_tokens(context) // context,
             "state_bytes_per_sequence": self.shape.cache.state,
@@ -134,10 +136,11 @@ class Plan(Shown):
         sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
         if setup.memory_share:
             sampling += f", memory share {setup.memory_share}"
+        gpus = self.backend.world_size
         rows = [
             ("weights", budget.weights, f"{self.backend.repository(model)}, {self._held_in()}"),
             ("adapter" if model.lora else "gradients", budget.adapter + budget.training_state, "with all its copies"),
-            ("optimiser", budget.optimiser, ""),
+            ("optimiser", budget.optimiser, f"sharded over {gpus} processes" if gpus > 1 and not model.lora else ""),
             ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, {kept}"),
             ("activations", budget.activations, micro_batch),
             ("logits", budget.logits, ""),
@@ -155,7 +158,9 @@ class Plan(Shown):
             blocks.append(Note(without_vllm(self.why_not_vllm), "yellow"))
         device = f"{gpu.name if gpu else 'this CPU'} ({budget.capacity / GIB:.1f} GiB)"
         style = {"fits": "bold green", "does not fit": "bold red"}.get(self.verdict, "bold yellow")
-        blocks.append(Note(f"{self.recipe.name} on {device}: {self.verdict}.", style))
+        blocks.append(Note(f"{self.recipe.name} on {f'{gpus} x ' if gpus > 1 else ''}{device}: {self.verdict}.", style))
+        if gpus > self.recipe.grpo.prompts_per_step:
+            blocks.append(Note(f"Each process needs a prompt. Set grpo.prompts_per_step={gpus} or more.", "yellow"))
         if self.verdict != "fits":
             blocks.append(self.advice)
         if gpu is None:
@@ -184,10 +189,12 @@ def gpu_for(recipe: Recipe) -> GPU | None:
     return None if recipe.model.device == "cpu" else find_gpu()
 
 
-def make_plan(recipe: Recipe, gpu: GPU | None) -> Plan:
+def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
+    """For each of `gpus` processes; by default, as many as the launcher started."""
     model = recipe.model
     shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
     backend, why_not_vllm = choose_backend(model, shape, gpu)
+    backend = replace(backend, world_size=gpus or int(os.environ.get("WORLD_SIZE", 1)))
     judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
     budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
     return Plan(recipe, shape, budget, backend, why_not_vllm)
@@ -247,7 +254,7 @@ def _smallest_changes(plan: Plan) -> dict[str, Any]:
     for combination in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
         changes = {path: value for _, change in combination for path, value in change.items()}
         try:
-            verdict = make_plan(plan.recipe.replace(changes), plan.backend.gpu).budget.verdict
+            verdict = make_plan(plan.recipe.replace(changes), plan.backend.gpu, plan.backend.world_size).budget.verdict
         except UsageError:  # no backend runs that combination
             continue
         if verdict not in (plan.budget.verdict, "does not fit"):
@@ -279,5 +286,5 @@ def _options(plan: Plan) -> list[list[Option]]:
         halvings("grpo.max_new_tokens", grpo.max_new_tokens, 128, 1.2),
         [(0.1, {"grpo.micro_batch": None})] if grpo.micro_batch else [],
         [(0.1, {"model.memory_share": None})] if model.memory_share else [],
-        [(7, {"model.sampler": "transformers"})] if plan.backend.gpu else [],
+        [(7, {"model.sampler": "transformers"})] if plan.backend.gpu and not model.has_server else [],
     ]

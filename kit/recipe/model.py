@@ -1,9 +1,11 @@
 """What a recipe trains."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from kit.recipe.frozen import Part
 from kit.recipe.kinds import Count, Location
@@ -11,6 +13,8 @@ from kit.support.errors import UsageError
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 EMBEDDINGS = ("embed_tokens", "lm_head")  # as targets, Unsloth trains these whole
+_SAMPLERS = ("auto", "vllm", "transformers")
+_SERVER = re.compile(r"https?://(?:[\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\])(?::\d{1,5})?(?:/v1)?/?", re.ASCII)
 
 
 class Lora(Part):
@@ -44,9 +48,14 @@ class Model(Part):
     """"auto" takes the NVIDIA GPU if there is one. "cpu" insists on the CPU, whatever the model's size."""
     memory_share: Annotated[float, Field(gt=0, le=0.95)] | None = None
     """The share of the GPU's free memory that vLLM gets. None: what `kit plan` works out."""
-    sampler: Literal["auto", "vllm", "transformers"] = "auto"
+    sampler: str = "auto"
     """"transformers" samples without vLLM; with LoRA on a GPU, that is Unsloth's own generation. "auto" takes
-    vLLM where Unsloth supports it for the model, its precision and the GPU, and otherwise says why not."""
+    vLLM where Unsloth supports it for the model, its precision and the GPU, and otherwise says why not; "vllm" insists.
+    A URL, such as "http://127.0.0.1:8000", samples from the vLLM server that `kit serve` starts."""
+    sampler_timeout: Annotated[float, Field(gt=0, le=86_400)] = 180
+    """Seconds that such a server may be down or silent. After that and three tries, the run is saved and stopped."""
+    sampler_folder: Location | None = None
+    """Where adapters are written for the server, which must see it at the same path. None: in the kit's cache."""
     chat_template: str | Path | None = None
     """A Jinja chat template, or a `Path` to one, in place of the model's."""
     processor_options: dict[str, Any] | None = None
@@ -55,6 +64,21 @@ class Model(Part):
     def __init__(self, name: Any = None, **fields: Any) -> None:
         super().__init__(name=name, **fields)
 
+    @property
+    def has_server(self) -> bool:
+        return self.sampler not in _SAMPLERS
+
+    @field_validator("sampler", mode="before")
+    @classmethod
+    def _is_a_name_or_a_server(cls, value: Any) -> Any:
+        """What was given is never quoted, since it may hold a key."""
+        if value in _SAMPLERS or _is_server(value):
+            return value
+        raise UsageError(
+            "model.sampler should be 'auto', 'vllm', 'transformers' or a URL such as http://127.0.0.1:8000, with no "
+            "path, query or credentials. A server's key goes in the environment, as VLLM_API_KEY."
+        )
+
     @model_validator(mode="after")
     def _full_tuning_is_possible(self) -> Self:
         if self.lora is None and self.bits == 4:
@@ -62,3 +86,10 @@ class Model(Part):
         if self.lora is None and self.adapter:
             raise UsageError("model.adapter needs model.lora. For full tuning, start from a merged export.")
         return self
+
+
+def _is_server(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and bool(_SERVER.fullmatch(value)) and urlsplit(value).port != 0
+    except ValueError:  # a port or an address that is out of range
+        return False

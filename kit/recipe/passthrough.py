@@ -47,7 +47,9 @@ _INSTEAD = {
         "model_init_kwargs pad_to_multiple_of dataloader_* remove_unused_columns"
     ),
     "leave it out, as Unsloth's trainer does not support it": "use_adaptive_entropy use_liger_kernel",
-    "leave it out, as only plain data parallelism is supported": "fsdp* deepspeed parallelism_config",
+    "leave it out. Under torchrun or accelerate, full tuning shards the optimiser's state (docs/several-gpus.md)": (
+        "fsdp* deepspeed parallelism_config"
+    ),
 }
 
 

@@ -41,7 +41,8 @@ class Saver:
         self._held_out = metrics.get("held_out")
         number, grpo = step.progress.step, self._grpo
         is_due = number % grpo.save_every == 0 or time.monotonic() - self._saved_at > 60 * grpo.save_minutes
-        if must_save or is_due or number == grpo.steps or "held_out" in metrics:
+        # The ranks save together, and their clocks differ.
+        if self._ranks.broadcast(must_save or is_due or number == grpo.steps or "held_out" in metrics):
             self._save(step)
 
     @contextlib.contextmanager
@@ -56,11 +57,12 @@ class Saver:
             raise
 
     def _save(self, step: Step) -> None:
+        gathered = self._learner.gather_state()
         if self._ranks.rank == 0:
             self._sync_logs()  # a checkpoint must never be ahead of the logs
             number, reward = step.progress.step, mean(self._rewards)
             with self._checkpoints.writing(number, reward=reward, held_out=self._held_out) as folder:
-                self._learner.save(folder)
+                self._learner.save(folder, gathered)
                 progress_file.write(folder, step.progress, step.update.micro_batch)
             self._checkpoints.prune(self._grpo.keep_checkpoints)
         self._unsaved, self._rewards = None, []

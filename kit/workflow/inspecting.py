@@ -34,19 +34,32 @@ from kit.workflow.loaded import load_model
 from kit.workflow.preflight import chat_format_or_guess, prepare, start_judges
 
 _LENGTH_SAMPLE = 2000
+_MOST_GPUS = 4096
 _RESETS = 8  # each may be slow
 
 
-def plan(recipe: RecipeLike, *, gpu: str | None = None, vram: float | None = None, measure: bool = False) -> Plan:
+def plan(
+    recipe: RecipeLike,
+    *,
+    gpu: str | None = None,
+    vram: float | None = None,
+    measure: bool = False,
+    gpus: int | None = None,
+) -> Plan:
     """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json.
 
     `measure` also runs one worst-case step here, with random weights and at most that much memory.
+    With `gpus`, the figures are for each of that many, with a training process on each.
     """
     recipe = load_recipe(recipe)
     if vram is not None and (gpu or not 0 < vram < 10_000):
         raise UsageError("Give either --gpu with a GPU's name, or --vram with its memory in GiB, such as 24.")
+    if gpus is not None and not (isinstance(gpus, int) and 1 <= gpus <= _MOST_GPUS):
+        raise UsageError(f"--gpus is how many GPUs train, from 1 to {_MOST_GPUS:,}; got {gpus!r}.")
+    if measure and gpus not in (None, 1):
+        raise UsageError("--measure runs one process, so it cannot answer for several. Leave out it or --gpus.")
     wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
-    planned = make_plan(recipe, wanted or gpu_for(recipe))
+    planned = make_plan(recipe, wanted or gpu_for(recipe), gpus)
     return replace(planned, measured=measuring.measure(recipe, wanted)) if measure else planned
 
 

@@ -22,6 +22,7 @@ from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Decoding, Request
 from kit.data.chat import ChatFormat
 from kit.planning import toy_model
+from kit.planning.choice import choose_backend
 from kit.planning.descriptions import in_worker
 from kit.planning.measurement import Measurement
 from kit.planning.plan import Plan, gpu_for, make_plan, require_small_on_a_cpu
@@ -50,7 +51,8 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         memory, capability = min(gpu.memory_gib, wanted.memory_gib), min(gpu.capability, wanted.capability)
         gpu = dataclasses.replace(gpu, memory_gib=memory, capability=capability)
     if gpu is None:
-        recipe = recipe.replace({"model.sampler": "auto"})
+        if recipe.model.sampler == "vllm":
+            recipe = recipe.replace({"model.sampler": "auto"})
         require_small_on_a_cpu(recipe)
     plan = make_plan(recipe, gpu)
     budget, grpo = plan.budget, recipe.grpo
@@ -67,6 +69,9 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
     groups = budget.setup.steps_per_sample * grpo.prompts_per_step
     if not budget.setup.memory_share:
         groups = max(groups, math.ceil(budget.kv_tokens / grpo.context / grpo.group_size))
+    backend = plan.backend
+    if recipe.model.has_server:  # which does not hold the random weights, so the update alone is measured
+        backend, groups = choose_backend(recipe.model.replace(sampler="transformers"), plan.shape, gpu).backend, 0
     planned = Measurement(
         device=gpu.name if gpu else "this CPU",
         on_gpu=gpu is not None,
@@ -82,7 +87,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         print("Measuring one step...", file=sys.stderr)
         with contextlib.closing(Worker(__name__)) as worker:
             try:
-                found = worker.call("one_step", plan.backend, model, grpo, budget.setup, groups, limit)
+                found = worker.call("one_step", backend, model, grpo, budget.setup, groups, limit)
             except OutOfMemory as error:
                 found = {"ran_out": str(error)}
     return dataclasses.replace(planned, **found)
@@ -138,7 +143,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         loading_seconds = time.perf_counter() - started
 
         updater = Updater(learner, policy.ranks, grpo, setup.micro_batch, warn=print)
-        longest = _longest_groups(grpo, policy.chat, groups)
+        longest = _longest_groups(grpo, policy.chat, groups or grpo.prompts_per_step)
 
         def update(batch: list[Group]) -> float:
             (batch,) = updater.with_log_probs([batch], sampler.is_exact)
@@ -149,7 +154,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
 
         started = time.perf_counter()
         requests = [Request(group.episodes[0].prompt_ids, grpo.max_new_tokens, grpo.group_size) for group in longest]
-        samples = sampler.sample(requests, Decoding.of(grpo), grpo.seed)
+        samples = sampler.sample(requests, Decoding.of(grpo), grpo.seed) if groups else []
         sampling_seconds = time.perf_counter() - started
 
         started = time.perf_counter()

@@ -33,3 +33,15 @@ def install(name):
     kernels.install()
     # The GPU check's trials and the plan's measured step run in workers, which need the GPU too.
     gpu_check.Worker = measuring.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
+
+
+def install_for_serving(name):
+    """`kit serve` only looks at the GPU, and then becomes vLLM's command, which installs the rest."""
+    from kit.support.gpu import named_gpu
+    from kit.workflow import serving
+    from tests.rehearsal import nvml
+
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ["REHEARSED_GPU"] = name
+    nvml.install([named_gpu(name)])
+    serving.VLLM_COMMAND = "tests.rehearsal.vllm_command"

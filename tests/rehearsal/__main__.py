@@ -10,6 +10,7 @@ from tests import rehearsal
 if __name__ == "__main__":
     if len(sys.argv) < 3 or sys.argv[1] not in GPUS:
         sys.exit(f"Usage: python -m tests.rehearsal GPU COMMAND..., where GPU is one of: {', '.join(GPUS)}")
+    install = rehearsal.install_for_serving if sys.argv[2] == "serve" else rehearsal.install
     with quietly():
-        rehearsal.install(sys.argv.pop(1))
+        install(sys.argv.pop(1))
     main()

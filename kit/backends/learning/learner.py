@@ -116,11 +116,14 @@ class TrainerLearner(ABC):
         assert self.steps_taken is not None
         self._trainer.report(self.steps_taken, metrics)
 
-    def save(self, folder: Path) -> None:
+    def gather_state(self) -> object:
+        return self._trainer.gather_optimizer()
+
+    def save(self, folder: Path, gathered: object) -> None:
         trainer, scaler = self._trainer, self._trainer.accelerator.scaler
         self._policy.save(folder)
         state = {
-            "optimizer": trainer.optimizer.state_dict(),
+            "optimizer": gathered,
             "schedule": trainer.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
         }
@@ -132,9 +135,11 @@ class TrainerLearner(ABC):
     def restore(self, folder: Path, step: int) -> None:
         trainer, ranks = self._trainer, self._policy.ranks
         self._policy.load(folder)
-        saved = ranks.broadcast(_read_state(folder) if ranks.rank == 0 else {})
+        saved = _read_state(folder) if ranks.rank == 0 else {}
+        optimizer = saved.pop("optimizer", None)
+        saved = ranks.broadcast(saved)
         self._reference = saved.get("reference") or self._reference
-        trainer.optimizer.load_state_dict(saved["optimizer"])
+        trainer.restore_optimizer(optimizer, ranks)
         if trainer.accelerator.scaler and saved["scaler"]:
             trainer.accelerator.scaler.load_state_dict(saved["scaler"])
         schedule = trainer.lr_scheduler

@@ -11,7 +11,9 @@ import datasets
 import transformers
 import trl
 
+from kit.backends.learning.sharded import ShardedOptimizer
 from kit.backends.policy import Policy
+from kit.core.ranks import Ranks
 from kit.support.environment import restoring
 
 # TRL sets these for vLLM. The next trainer in this process would take itself for one rank of a launch.
@@ -24,6 +26,7 @@ class Trainer(trl.GRPOTrainer):
     control: Any
 
     def __init__(self, policy: Policy, args: Any) -> None:
+        self.is_sharded = not policy.has_adapter and policy.ranks.world_size > 1  # an adapter's state is small
         weights = [parameter.data for parameter in policy.parameters]
         args._n_gpu = min(args.n_gpu, 1)  # a process trains on one GPU, however many it sees
         beta, args.beta = args.beta, 0.0  # or TRL adds a reference model of its own
@@ -45,10 +48,27 @@ class Trainer(trl.GRPOTrainer):
     def _inner_training_loop(self, *_: Any, **__: Any) -> None:
         """Only what the loop starts with. The model is not wrapped in DDP, whose reduction would need every
         rank to run equally many micro-batches."""
-        self.optimizer = self.accelerator.prepare(self.create_optimizer())
+        optimizer = self.create_optimizer()
+        if self.is_sharded:
+            kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            # Not through accelerate, whose wrapper serves only float16's scaler. Full tuning never has one.
+            self.optimizer = ShardedOptimizer(optimizer.param_groups, kind, **options)
+        else:
+            self.optimizer = self.accelerator.prepare(optimizer)
         self.create_scheduler(self.args.max_steps)
         self.state.max_steps = self.args.max_steps
         self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+
+    def gather_optimizer(self) -> dict[str, Any] | None:
+        """Its whole state, on rank 0 at least. Every rank calls this."""
+        return self.optimizer.gather() if self.is_sharded else self.optimizer.state_dict()
+
+    def restore_optimizer(self, state: dict[str, Any] | None, ranks: Ranks) -> None:
+        """From rank 0's `state`. Every rank calls this."""
+        if self.is_sharded:
+            self.optimizer.scatter(state)
+        else:
+            self.optimizer.load_state_dict(ranks.broadcast(state))
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
         self.state.global_step = step

@@ -1,0 +1,199 @@
+"""HTTP to a vLLM server: its key, many requests at once, and how long a failure is borne."""
+
+import contextlib
+import ipaddress
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import anyio
+import anyio.from_thread
+import httpx
+
+from kit.support.errors import KitError, UsageError, one_line
+from kit.support.text import REDACTED, printable, shorten
+
+T = TypeVar("T")
+KEY = "VLLM_API_KEY"
+
+_LEAST_TRIES = 3
+_LONGEST_PAUSE = 5.0
+_BRIEF_SECONDS = 10.0
+_SECONDS_PER_TOKEN = 0.1  # an answer comes whole, so a long completion is silent for long
+_MOST_REQUESTS = 256  # at once
+
+
+class Unavailable(Exception):
+    """A failure that may pass."""
+
+
+class Missing(Unavailable):
+    """The server has no such route, model or adapter. It forgets its adapters when it restarts."""
+
+
+class ServedModel(NamedTuple):
+    name: str
+    context: int
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def api_key() -> str:
+    """Empty if there is none."""
+    key = os.environ.get(KEY, "")
+    if not all("!" <= character <= "~" for character in key):  # a library's own complaint would quote it
+        raise UsageError(f"{KEY} may hold only ASCII letters, digits and punctuation. Take out any space or newline.")
+    return key
+
+
+class Client:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url, self._timeout, self._key = url, timeout, api_key()
+        self._brief = min(timeout, _BRIEF_SECONDS)
+        self._may_proxy = not is_loopback(urlsplit(url).hostname or "")
+        self._tls = httpx.create_ssl_context()  # slow to make
+
+    def first_contact(self) -> ServedModel:
+        """A wrong URL should not take as long to show as a restart may take."""
+        try:
+            return _within(self._brief, self.base_model, int)
+        except Unavailable as error:
+            raise KitError(
+                f"No vLLM server answers at {self.url} ({error}). Start one with `kit serve RECIPE`, and wait until "
+                "it says that its startup is complete."
+            ) from None
+
+    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
+        """The time and the tries are counted afresh after an attempt that raised `progress`."""
+        try:
+            return _within(self._timeout, attempt, progress)
+        except Unavailable as error:
+            raise KitError(
+                f"The vLLM server at {self.url} kept failing for {self._timeout:g} s or more ({error}). "
+                "Start it again with `kit serve RECIPE`; if it is only slow, raise model.sampler_timeout."
+            ) from None
+
+    def base_model(self) -> ServedModel:
+        listing = self._one("models", None, self._brief)
+        try:
+            base = listing.json()["data"][0]
+            return ServedModel(str(base["id"]), int(base["max_model_len"]))
+        except (ValueError, LookupError, TypeError):
+            raise UsageError(f"What answers at {self.url} is not a vLLM server. Check model.sampler.") from None
+
+    def load(self, name: str, folder: str) -> None:
+        try:
+            self._one("load_lora_adapter", {"lora_name": name, "lora_path": folder}, self._timeout)
+        except Missing as error:
+            raise UsageError(
+                f"The server at {self.url} cannot load the adapter ({error}). Start it with `kit serve RECIPE`. On "
+                "another machine, set model.sampler_folder to a folder that both have at the same path."
+            ) from None
+        except UsageError as error:
+            if "already been loaded" not in str(error):  # by a try whose answer was lost
+                raise
+
+    def unload(self, name: str) -> None:
+        """Once, and briefly: a server that has gone holds nothing."""
+        with contextlib.suppress(Unavailable, KitError):
+            self._one("unload_lora_adapter", {"lora_name": name}, self._brief)
+
+    def complete(self, bodies: dict[int, dict[str, Any]], into: dict[int, httpx.Response]) -> None:
+        """What has been answered is in `into` even after a failure, and need not be asked for again."""
+        longest = max((body["max_tokens"] for body in bodies.values()), default=0)
+        self._send("completions", bodies, into, self._timeout + _SECONDS_PER_TOKEN * longest)
+
+    def _one(self, route: str, body: dict[str, Any] | None, silence: float) -> httpx.Response:
+        answers: dict[int, httpx.Response] = {}
+        self._send(route, {0: body}, answers, silence)
+        return answers[0]
+
+    def _send(self, route: str, bodies: dict[int, Any], into: dict[int, httpx.Response], silence: float) -> None:
+        """The event loop has a thread of its own, since a notebook's has one already. Ctrl-C cancels every request,
+        and vLLM stops work on one whose connection closes."""
+        with anyio.from_thread.start_blocking_portal() as portal:
+            failures = portal.call(self._send_all, route, bodies, into, silence)
+        if failures:
+            raise failures[0]
+
+    async def _send_all(
+        self, route: str, bodies: dict[int, Any], into: dict[int, httpx.Response], silence: float
+    ) -> Sequence[Exception]:
+        """It ends at the first failure, or when none has been answered for `silence` seconds."""
+        failures: list[Exception] = []
+        slots = anyio.Semaphore(_MOST_REQUESTS)
+
+        async def send(http: httpx.AsyncClient, index: int, scope: anyio.CancelScope) -> None:
+            body = bodies[index]
+            try:
+                async with slots:
+                    answer = await http.request("POST" if body else "GET", route, json=body)
+            except httpx.HTTPError as error:
+                failures.append(Unavailable(self._quotable(one_line(error))))
+            else:
+                if answer.is_success:
+                    into[index], scope.deadline = answer, anyio.current_time() + silence
+                    return
+                failures.append(self._failure(answer))
+            scope.cancel()
+
+        with anyio.move_on_after(silence) as scope:
+            async with self._http() as http, anyio.create_task_group() as tasks:
+                for index in bodies:
+                    tasks.start_soon(send, http, index, scope)
+        if failures or bodies.keys() <= into.keys():
+            return failures
+        return [Unavailable(f"no answer within {silence:g} s")]
+
+    def _http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            base_url=urlsplit(self.url)._replace(path="/v1/").geturl(),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            trust_env=self._may_proxy,
+            verify=self._tls,
+            timeout=None,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    def _failure(self, answer: httpx.Response) -> Exception:
+        status = answer.status_code
+        try:
+            message = answer.json()["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = answer.text
+        said = self._quotable(f"{status} {message}")
+        if status in (401, 403):
+            return UsageError(f"The server at {self.url} wants its key. Set {KEY} to what it was started with.")
+        if status == 404:
+            return Missing(said)
+        # vLLM reports an adapter that it can never take as an internal error, just as it does a dead engine.
+        if status in (408, 429) or (status >= 500 and "max_lora_rank" not in said):
+            return Unavailable(said)
+        return UsageError(f"The server at {self.url} refused ({said}). Start it with this recipe: kit serve RECIPE")
+
+    def _quotable(self, text: str) -> str:
+        blanked = text.replace(self._key, REDACTED) if self._key else text
+        return shorten(printable(" ".join(blanked.split())), 300)
+
+
+def _within(seconds: float, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
+    """The time runs from the first failure."""
+    tries, deadline, reached = 0, 0.0, progress()
+    while True:
+        try:
+            return attempt()
+        except Unavailable as error:
+            if tries == 0 or progress() > reached:
+                tries, deadline, reached = 0, time.monotonic() + seconds, progress()
+            tries, left = tries + 1, max(deadline - time.monotonic(), 0)
+            if tries >= _LEAST_TRIES and not left:
+                raise
+            print(f"The vLLM server failed ({error}). Trying again.")  # into the log
+            time.sleep(min(0.1 * tries**2, _LONGEST_PAUSE, left))

@@ -1,0 +1,17 @@
+"""Middleware that `kit serve` gives vLLM, whose key guards only some of its routes."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+
+class OnlyGuardedRoutes:
+    """Without it, POST /adapters loads an adapter and POST /invocations samples, and neither asks for the key."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        is_open = scope["type"] == "lifespan" or scope["path"] == "/health" or scope["path"].startswith("/v1/")
+        app = self._app if is_open else JSONResponse({"error": "kit serve answers only /v1/ and /health."}, 404)
+        await app(scope, receive, send)
