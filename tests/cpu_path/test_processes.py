@@ -1,9 +1,14 @@
 """Two real processes, on the CPU."""
 
+import json
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
 
 import kit
 from tests import formulas, tiny
@@ -22,7 +27,7 @@ recipe = recipe.replace({"rewards": [low_tokens], "data.source": rows})
 """
 
 
-def launch(launcher, *arguments):
+def launch(launcher, *arguments, program=("kit", "train")):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
@@ -47,7 +52,7 @@ def launch(launcher, *arguments):
         ],
     }[launcher]
     return subprocess.run(
-        [sys.executable, "-m", *command, "-m", "kit", "train", *map(str, arguments)],
+        [sys.executable, "-m", *command, "-m", *program, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=600,
@@ -72,3 +77,53 @@ def test_two_processes_stop_together_resume_and_give_one_processs_gradient(model
     assert min(line["trained"] for line in run.metrics) <= 0.5 and run.evaluation.record["n"] == 3
     assert formulas.replay(run, kit.load_recipe(file))[0] < 2e-4
     assert not Path("runs").exists()
+
+
+FULL = {"model.lora": None, "grpo.steps": 4, "grpo.learning_rate": 1e-3, "grpo.prompts_per_step": 2, "data.held_out": 0}
+# The same completions whichever rank samples them, so that one process and two can be compared.
+SCRIPTED = """
+import random
+from kit.backends.sampling.in_process import InProcessSampler
+from kit.core.protocols import Sample
+
+def sample(sampler, requests, decoding, seed):
+    picks = [random.Random(f"{request.token_ids} {i}") for request in requests for i in range(request.copies)]
+    return [Sample([*pick.choices(range(5, 200), k=5), 2], [0.0] * 6, True) for pick in picks]
+"""
+
+
+def test_full_tuning_shards_the_optimiser_and_resumes_under_any_number_of_processes(model, tmp_path, monkeypatch):
+    from kit.backends.sampling.in_process import InProcessSampler
+    from kit.training.update import Updater
+
+    monkeypatch.setattr(InProcessSampler, "sample", InProcessSampler.sample)  # to be put back
+    file = tiny.recipe_file(tmp_path, model, FULL, f"{SCRIPTED}\nInProcessSampler.sample = sample")
+    whole = kit.train(file, "whole", check=False)
+    with monkeypatch.context() as patch, pytest.raises(kit.KitError, match="Step 2 is saved"):
+        patch.setattr(Updater, "begin", lambda updater, step: 1 / (2 - step))
+        kit.train(file, "from-one", check=False)
+    by_one = torch.load("from-one/checkpoints/step-2/optimizer.pt")["optimizer"]
+
+    launched = launch("torchrun", file, program=["tests.cpu_path.two_ranks"])
+    assert launched.returncode == 0 and Path("done-1").exists(), launched.stderr[-5000:]
+
+    # An error on every rank saves the step, in the format of one process.
+    by_two = torch.load("from-two/checkpoints/step-2/optimizer.pt")["optimizer"]
+    torch.testing.assert_close(by_two["state"], by_one["state"], atol=1e-6, rtol=1e-3)
+    assert by_two["param_groups"] == by_one["param_groups"]
+    held = [json.loads(Path(f"held-{rank}.json").read_text()) for rank in range(2)]
+    assert sum(held) == sum(value.numel() for state in by_one["state"].values() for value in state.values())
+    assert max(held) < 0.55 * sum(held)
+
+    # With a rank dead, its share of step 3 is lost, and the last checkpoint stands.
+    assert kit.Run("bereft").status == "failed" and len(kit.Run("bereft").metrics) == 3
+    assert [path.name for path in Path("bereft/checkpoints").iterdir()] == ["step-2"]
+
+    kit.train(file, "from-two", resume=True, check=False)
+    start, wanted = (flat_weights(folder) for folder in (model, whole.path / "model"))
+    for resumed in ("from-one", "from-two"):
+        assert (flat_weights(f"{resumed}/model") - wanted).norm() < 1e-3 * (wanted - start).norm()
+
+
+def flat_weights(folder):
+    return torch.cat([value.flatten() for _, value in sorted(load_file(Path(folder, "model.safetensors")).items())])

@@ -1,9 +1,11 @@
-"""What a server must say of a few fixed texts, if it holds the trainer's model and applies its adapter."""
+"""What a server must predict after a few fixed texts, if it holds the trainer's model and applies its adapter."""
 
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +13,9 @@ from kit.backends import memory
 from kit.backends.policy import Policy
 from kit.core.budget import Precision
 from kit.support.environment import restoring
+
+LIKELIEST = 20
+"""How many next tokens are compared. vLLM gives no more unless it is told to."""
 
 _TEXTS = (
     "The ferry left at dawn, and by noon the passengers had run out of things to say about the weather, so they "
@@ -20,12 +25,30 @@ _TEXTS = (
     "Question: A crate holds 24 pears. How many are in 7 crates?\nAnswer: 24 * 7 = 168, so there are 168 pears.",
 )
 _MOST_TOKENS = 40  # of each
-# The first two are in standard deviations of the texts' log-probabilities. docs/several-gpus.md has the figures.
+_PROMPTS_PER_TEXT = 4
+# The first two are in standard deviations of a prompt's log-probabilities. docs/several-gpus.md has the figures.
 _ALLOWED_GAP = 0.07
 _WANTED_EFFECT = 0.2
 _ALLOWED_SHARE_OF_EFFECT = 0.25
 _NOISES = [0.001 * 2**doublings for doublings in range(12)]
 _HIDDEN_STATES = "UNSLOTH_RETURN_HIDDEN_STATES"  # its loss may leave this set, and `logits` are then no logits
+
+Likeliest = list[dict[int, float]]
+"""After each prompt, the likeliest tokens and their log-probabilities."""
+
+
+class Expected(NamedTuple):
+    log_probs: torch.Tensor
+    """Of every token, after each prompt."""
+    allowed_gap: float
+
+    def gap(self, theirs: Likeliest) -> float:
+        """The mean difference. A token that this model lacks is infinitely far."""
+        return statistics.fmean(
+            abs(float(ours[token]) - value) if token < len(ours) else math.inf
+            for ours, likeliest in zip(self.log_probs, theirs, strict=True)
+            for token, value in likeliest.items()
+        )
 
 
 class Proof:
@@ -33,41 +56,40 @@ class Proof:
 
     def __init__(self, policy: Policy, precision: Precision, context: int) -> None:
         self._policy, self._precision = policy, precision
-        self.rows: list[list[int]] = [
-            policy.tokenizer.encode(text)[: min(_MOST_TOKENS, context - 1)] for text in _TEXTS
-        ]
-        self.base = self._log_probs()
-        self._spread = float(torch.tensor(self.base).std())
-        self.allowed_gap = _ALLOWED_GAP * self._spread
+        self._rows = [policy.tokenizer.encode(text)[: min(_MOST_TOKENS, context - 1)] for text in _TEXTS]
+        self.prompts: list[list[int]] = [row[:end] for row in self._rows for end in _ends(row)]
+        log_probs = self._log_probs()
+        self._spread = float(log_probs.std(-1).mean())
+        self.base = Expected(log_probs, _ALLOWED_GAP * self._spread)
 
     @contextlib.contextmanager
-    def perturbed(self) -> Iterator[tuple[list[float], float]]:
+    def perturbed(self) -> Iterator[Expected]:
         """A new adapter is zero, so the policy gets a random one for a while, just strong enough to stand out from
-        rounding. Yields the log-probabilities under it, and how far from them a server may be."""
-        policy = self._policy
+        rounding."""
+        policy, base = self._policy, self.base.log_probs
+        likeliest = base.topk(min(LIKELIEST, base.shape[1])).indices
         with policy.using(policy.initial):
             for noise in _NOISES:
                 policy.set_weights(policy.initial)
                 policy.perturb(noise)
                 adapted = self._log_probs()
-                if (effect := gap(adapted, self.base)) >= _WANTED_EFFECT * self._spread:
+                effect = float((adapted - base).gather(1, likeliest).abs().mean())
+                if effect >= _WANTED_EFFECT * self._spread:
                     break
-            yield adapted, _ALLOWED_SHARE_OF_EFFECT * effect
+            yield Expected(adapted, _ALLOWED_SHARE_OF_EFFECT * effect)
 
     @torch.no_grad()
-    def _log_probs(self) -> list[float]:
-        """Of each row's tokens after its first."""
-        network, device, values = self._policy.network, self._policy.ranks.device, []
+    def _log_probs(self) -> torch.Tensor:
+        network, device, logits = self._policy.network, self._policy.ranks.device, []
         autocast = torch.autocast(device.type, getattr(torch, self._precision), self._precision != "float32")
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
         with memory.guarded("checking the server"), restoring([_HIDDEN_STATES]), generators, autocast:
             os.environ[_HIDDEN_STATES] = "0"
-            for row in self.rows:
-                ids = torch.tensor([row], device=device)
-                logits = network(input_ids=ids, use_cache=False).logits[0, :-1].float()
-                values += logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
-        return values
+            for row in self._rows:
+                output = network(input_ids=torch.tensor([row], device=device), use_cache=False)
+                logits.append(output.logits[0, [end - 1 for end in _ends(row)]].float().cpu())
+        return torch.cat(logits).log_softmax(-1)
 
 
-def gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return math.fsum(abs(one - other) for one, other in zip(ours, theirs, strict=True)) / len(ours)
+def _ends(row: list[int]) -> list[int]:
+    return [math.ceil(len(row) * part / _PROMPTS_PER_TEXT) for part in range(1, _PROMPTS_PER_TEXT + 1)]

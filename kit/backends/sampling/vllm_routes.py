@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 
 class OnlyGuardedRoutes:
-    """Without it, POST /adapters loads an adapter and POST /invocations samples, and neither asks for the key."""
+    """Without it, POST /adapters, /invocations and /scale_elastic_ep, among others, ask for no key."""
 
     def __init__(self, app: Any) -> None:
         self._app = app

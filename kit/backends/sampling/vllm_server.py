@@ -11,7 +11,7 @@ from typing import Any
 
 from kit.backends.policy import Policy
 from kit.backends.sampling.vllm_client import Client, Unavailable
-from kit.backends.sampling.vllm_proof import Proof, gap
+from kit.backends.sampling.vllm_proof import LIKELIEST, Likeliest, Proof
 from kit.backends.served import NO_IMAGES
 from kit.core.budget import Precision
 from kit.core.protocols import Decoding, Request, Sample
@@ -41,9 +41,8 @@ class ServerSampler:
         _remove_abandoned(self._folder)
 
         self._proof = Proof(policy, precision, self._base.context)
-        with self._proof.perturbed() as (ours, allowed), self.session():
-            theirs = _prompt_log_probs(self._complete(self._scoring()), self._proof.rows)
-        found = gap(ours, theirs)
+        with self._proof.perturbed() as expected, self.session():
+            found, allowed = expected.gap(_likeliest(self._complete(self._scoring()))), expected.allowed_gap
         if not found <= allowed:
             raise UsageError(
                 f"The server at {model.sampler} does not apply the adapter as the trainer does: log-probabilities "
@@ -161,16 +160,17 @@ class ServerSampler:
     def _require_same_model(self) -> None:
         bodies, answers = self._scoring(), dict[int, Any]()
         self._ask({i: body | {"model": self._base.name} for i, body in enumerate(bodies)}, answers)
-        found = gap(self._proof.base, _prompt_log_probs(_choices(bodies, answers), self._proof.rows))
-        if not found <= self._proof.allowed_gap:
+        found, allowed = self._proof.base.gap(_likeliest(_choices(bodies, answers))), self._proof.base.allowed_gap
+        if not found <= allowed:
             raise UsageError(
                 f"The server at {self._client.url} holds another model than {self._policy.repository}, or holds it in "
-                f"other bits: log-probabilities differ by {found:.3f} a token, and {self._proof.allowed_gap:.3f} is "
-                f"allowed. {_FIX}"
+                f"other bits: log-probabilities differ by {found:.3f} a token, and {allowed:.3f} is allowed. {_FIX}"
             )
 
     def _scoring(self) -> list[Json]:
-        return [{"prompt": row, "n": 1, "max_tokens": 1, "prompt_logprobs": 0} for row in self._proof.rows]
+        """By the path that sampling takes. vLLM's `prompt_logprobs` is another, and can crash an engine with LoRA."""
+        plain = {"logprobs": LIKELIEST, "return_tokens_as_token_ids": True, "logit_bias": None}
+        return [self._body(Request(prompt, 1), Decoding(1), seed=0) | plain for prompt in self._proof.prompts]
 
     def _ask(self, bodies: dict[int, Json], answers: dict[int, Any]) -> None:
         self._client.complete({i: body | {"return_token_ids": True} for i, body in bodies.items()}, answers)
@@ -185,20 +185,17 @@ def _choices(bodies: Sequence[Json], answers: dict[int, Any]) -> list[list[Json]
     return found
 
 
-def _prompt_log_probs(answers: list[list[Json]], rows: list[list[int]]) -> list[float]:
+def _likeliest(answers: list[list[Json]]) -> Likeliest:
     with _reading():
-        return [
-            float(entry[str(token)]["logprob"])
-            for (choice,), row in zip(answers, rows, strict=True)
-            for token, entry in zip(row[1:], choice["prompt_logprobs"][1:], strict=True)
-        ]
+        tables = [choice["logprobs"]["top_logprobs"][0] for (choice,) in answers]
+        return [{int(key.removeprefix("token_id:")): value for key, value in table.items()} for table in tables]
 
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise KitError(f"The server's answer lacks the tokens or log-probabilities asked for. {_FIX}") from error
 
 
