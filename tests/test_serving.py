@@ -11,8 +11,10 @@ from kit.planning.choice import choose_backend
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPUS
 from kit.workflow import serving
-from tests import scripted, servers
+from tests import scripted, servers, tiny
+from tests.families import picture
 from tests.rehearsal import nvml
+from tests.test_images import TEMPLATE
 
 URL, KEY = "http://127.0.0.1:8123", "short"
 MODELS = 200, {"data": [{"id": "base", "max_model_len": 50}]}
@@ -40,7 +42,8 @@ def test_a_url_is_the_plans_sampler(url):
 
 @pytest.mark.parametrize("url", [
     "http://me:hunter2@host:1", "http://hunter2@host", "http://host:1?key=hunter2", "http://host/hunter2", "hunter2",
-    "host:8000", "ftp://host", "http://", "http://host:99999", "http://host:0", "http://[1.2]:1", "http://a\n", None, [],
+    "host:8000", "ftp://host", "http://", "http://host:99999", "http://host:0", "http://[1.2]:1", "http://a\n",
+    None, [],
 ])  # fmt: skip
 def test_any_other_sampler_is_refused_and_not_quoted(url):
     with pytest.raises(UsageError, match="or a URL such as") as error:
@@ -57,6 +60,15 @@ def test_any_other_sampler_is_refused_and_not_quoted(url):
 def test_what_a_server_cannot_sample_is_refused_by_the_plan(name, changes, reason):
     with pytest.raises(UsageError, match=reason):
         kit.plan(served(name, **changes), gpu="h100")
+
+
+def test_images_are_refused_before_the_server_or_the_model_is_asked_for(recipe, monkeypatch):
+    monkeypatch.setattr("kit.data.vision._extra_tokens", lambda source, prompt, size: 4)
+    model = tiny.weightless("sighted", vision_config={"patch_size": 8})
+    tiny.tokenizer(model, TEMPLATE)
+    rows = [row | {"image": picture(0)} for row in tiny.ROWS]
+    with pytest.raises(UsageError, match="prompts with images"):
+        kit.train(recipe.replace({"model.name": model, "model.sampler": servers.free_url(), "data.source": rows}))
 
 
 def test_the_trainer_keeps_no_cache():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from tests import tiny
+from tests import servers, tiny
 
 IN_4_BITS = {
     "quant_method": "bitsandbytes",
@@ -74,3 +74,8 @@ def test_the_random_checkpoint_loads_whole(config, tmp_path, monkeypatch):
     assert logits.isfinite().all() and logits.std() > 0
     quantised = [layer for layer in network.modules() if type(layer).__name__ == "Linear4bit"]
     assert len(quantised) == (11 if "quantization_config" in config else 0)
+
+
+def test_with_a_server_the_update_alone_is_measured(recipe):
+    measured = kit.plan(recipe.replace({"model.sampler": servers.free_url()}), measure=True).measured
+    assert (measured.sequences, measured.sampled_tokens) == (0, 0) and measured.update_seconds > 0

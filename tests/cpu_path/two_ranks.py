@@ -29,7 +29,8 @@ def fail():
     raise kit.KitError("On every rank.")
 
 
-def note_the_state_held():
+@contextlib.contextmanager
+def noting_the_state_held():
     step = ShardedOptimizer.step
 
     def noted(optimizer):
@@ -39,6 +40,8 @@ def note_the_state_held():
         Path(f"held-{RANK}.json").write_text(json.dumps(held))
 
     ShardedOptimizer.step = noted
+    yield
+    ShardedOptimizer.step = step
 
 
 def resume_in_8_bits():
@@ -67,8 +70,7 @@ def resume_in_8_bits():
 
 if __name__ == "__main__":
     recipe = kit.load_recipe(sys.argv[1])
-    note_the_state_held()
-    with before_step(3, fail):
+    with noting_the_state_held(), before_step(3, fail):
         kit.train(recipe, "from-two", check=False)
     kit.train(recipe, "from-one", resume=True, check=False)
     resume_in_8_bits()

@@ -7,6 +7,7 @@ GPU, sets the environment and imports Unsloth itself. docs/gpu.md says what this
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 
 def install(name):
@@ -43,5 +44,7 @@ def install_for_serving(name):
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ["REHEARSED_GPU"] = name
+    root = str(Path(__file__).parents[2])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     nvml.install([named_gpu(name)])
     serving.VLLM_COMMAND = "tests.rehearsal.vllm_command"

@@ -11,7 +11,6 @@ import datasets
 import transformers
 import trl
 
-from kit.backends.learning.sharded import ShardedOptimizer
 from kit.backends.policy import Policy
 from kit.core.ranks import Ranks
 from kit.support.environment import restoring
@@ -50,6 +49,8 @@ class Trainer(trl.GRPOTrainer):
         rank to run equally many micro-batches."""
         optimizer = self.create_optimizer()
         if self.is_sharded:
+            from kit.backends.learning.sharded import ShardedOptimizer  # PyTorch's is slow to import
+
             kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
             # Not through accelerate, whose wrapper serves only float16's scaler. Full tuning never has one.
             self.optimizer = ShardedOptimizer(optimizer.param_groups, kind, **options)

@@ -23,6 +23,8 @@ _LONGEST_PAUSE = 5.0
 _BRIEF_SECONDS = 10.0
 _SECONDS_PER_TOKEN = 0.1  # an answer comes whole, so a long completion is silent for long
 _MOST_REQUESTS = 256  # at once
+# vLLM reports an adapter that it can never take as an internal error, just as it does a dead engine.
+_UNFIT_ADAPTER = ("max_lora_rank", "expected target modules")
 
 
 class Unavailable(Exception):
@@ -57,7 +59,8 @@ class Client:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout, self._key = url, timeout, api_key()
         self._brief = min(timeout, _BRIEF_SECONDS)
-        self._may_proxy = not is_loopback(urlsplit(url).hostname or "")
+        host = urlsplit(url).hostname or ""
+        self._may_proxy = not (is_loopback(host) or host in ("0.0.0.0", "::"))
         self._tls = httpx.create_ssl_context()  # slow to make
 
     def first_contact(self) -> ServedModel:
@@ -173,8 +176,7 @@ class Client:
             return UsageError(f"The server at {self.url} wants its key. Set {KEY} to what it was started with.")
         if status == 404:
             return Missing(said)
-        # vLLM reports an adapter that it can never take as an internal error, just as it does a dead engine.
-        if status in (408, 429) or (status >= 500 and "max_lora_rank" not in said):
+        if status in (408, 429) or (status >= 500 and not any(sign in str(message) for sign in _UNFIT_ADAPTER)):
             return Unavailable(said)
         return UsageError(f"The server at {self.url} refused ({said}). Start it with this recipe: kit serve RECIPE")
 

@@ -37,10 +37,10 @@ class ServerSampler:
         self._adapter: str | None = None
         """The open session's name for the weights."""
         self._is_loaded = False
-        self._base = self._client.retrying(self._client.base_model)
+        self._context = self._client.retrying(self._client.base_model).context
         _remove_abandoned(self._folder)
 
-        self._proof = Proof(policy, precision, self._base.context)
+        self._proof = Proof(policy, precision, self._context)
         with self._proof.perturbed() as expected, self.session():
             found, allowed = expected.gap(_likeliest(self._complete(self._scoring()))), expected.allowed_gap
         if not found <= allowed:
@@ -72,7 +72,7 @@ class ServerSampler:
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         if any(request.images for request in requests):
             raise UsageError(NO_IMAGES)
-        context = self._base.context
+        context = self._context
         if (longest := max(len(request.token_ids) for request in requests)) >= context:
             raise UsageError(f"That is {longest} tokens, and the server's context is {context}. Shorten it.")
         seeds = random.Random(seed)  # far apart, since vLLM counts up from a request's seed for its copies
@@ -102,7 +102,7 @@ class ServerSampler:
             "prompt": request.token_ids,
             "n": request.copies if decoding.temperature else 1,  # vLLM refuses greedy copies
             "seed": seed,
-            "max_tokens": min(request.max_tokens, self._base.context - len(request.token_ids)),
+            "max_tokens": min(request.max_tokens, self._context - len(request.token_ids)),
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,
             "top_k": decoding.top_k,
@@ -152,14 +152,13 @@ class ServerSampler:
     def _load(self) -> None:
         """The model is checked each time, since another server may have taken this one's place."""
         assert self._adapter
-        self._base = self._client.base_model()
-        self._require_same_model()
+        self._require_same_model(self._client.base_model().name)
         self._client.load(self._adapter, str(self._folder / self._adapter))
         self._is_loaded = True
 
-    def _require_same_model(self) -> None:
+    def _require_same_model(self, name: str) -> None:
         bodies, answers = self._scoring(), dict[int, Any]()
-        self._ask({i: body | {"model": self._base.name} for i, body in enumerate(bodies)}, answers)
+        self._ask({i: body | {"model": name} for i, body in enumerate(bodies)}, answers)
         found, allowed = self._proof.base.gap(_likeliest(_choices(bodies, answers))), self._proof.base.allowed_gap
         if not found <= allowed:
             raise UsageError(
