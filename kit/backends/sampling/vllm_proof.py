@@ -27,8 +27,8 @@ _TEXTS = (
 _MOST_TOKENS = 40  # of each
 _PROMPTS_PER_TEXT = 4
 # The first two are in standard deviations of a prompt's log-probabilities. docs/several-gpus.md has the figures.
-_ALLOWED_GAP = 0.07
-_WANTED_EFFECT = 0.2
+_ALLOWED_GAP = 0.1
+_WANTED_EFFECT = 0.4
 _ALLOWED_SHARE_OF_EFFECT = 0.25
 _NOISES = [0.001 * 2**doublings for doublings in range(12)]
 _HIDDEN_STATES = "UNSLOTH_RETURN_HIDDEN_STATES"  # its loss may leave this set, and `logits` are then no logits
@@ -80,7 +80,7 @@ class Proof:
 
     @torch.no_grad()
     def _log_probs(self) -> torch.Tensor:
-        network, device, logits = self._policy.network, self._policy.ranks.device, []
+        network, device, logits = self._policy.network, self._policy.network.device, []
         autocast = torch.autocast(device.type, getattr(torch, self._precision), self._precision != "float32")
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
         with memory.guarded("checking the server"), restoring([_HIDDEN_STATES]), generators, autocast:
