@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import kit
-from kit.cli.app import Checkpoint, Json, RecipeName, RunPath, Settings, app, recipe_from, show_result
+from kit.cli.app import Checkpoint, Json, RecipeName, Settings, app, recipe_from, show_result
 
 
 @app.command()
@@ -16,6 +16,8 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on from the last whole checkpoint.")] = False,
     no_check: Annotated[bool, Option("--no-check", help="Skip the model-free checks.")] = False,
     settings: Settings = None,
+    parent: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from this run's weights.")] = None,
+    checkpoint: Annotated[str | None, Option(help="With --from: a step, best or last.")] = None,
 ) -> None:
     """Train a recipe."""
     from kit.workflow.training import train_from_command
@@ -23,20 +25,32 @@ def train(
     command = ["train", recipe, *(part for setting in settings or [] for part in ("--set", setting))]
     if no_check:
         command.append("--no-check")
-    train_from_command(recipe_from(recipe, settings), out, resume, not no_check, command)
+    # A run remembers its parent, so the command that resumes it has no --from.
+    train_from_command(recipe_from(recipe, settings), out, resume, not no_check, command, parent, checkpoint)
 
 
 @app.command("eval")
 def evaluate(
-    run: RunPath,
+    run: Annotated[str, Argument(metavar="RUN|RECIPE", help="A run folder, or a recipe's name or file.")],
     data: Annotated[str | None, Option(help="Other prompts: a file or a hub id.")] = None,
     checkpoint: Checkpoint = None,
     recipe: Annotated[str | None, Option(help="Take the rewards and any tools from this recipe.")] = None,
     settings: Settings = None,
     json: Json = False,
 ) -> None:
-    """Score the base and the trained model again. This executes the run's recipe.py."""
+    """Score a recipe's untrained model, or a run before and after training (which executes its recipe.py)."""
     from kit.recipe.files import parse_settings
 
     changes = parse_settings(settings or [])
     show_result(lambda: kit.evaluate(run, data=data, checkpoint=checkpoint, recipe=recipe, changes=changes), json)
+
+
+@app.command()
+def runs(
+    folder: Annotated[Path | None, Argument(help="Where to look, at any depth. By default, ./runs.")] = None,
+    json: Json = False,
+) -> None:
+    """List run folders, with their status, step, metric and age."""
+    from kit.workflow.overview import list_runs
+
+    show_result(lambda: list_runs(folder), json)

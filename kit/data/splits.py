@@ -19,6 +19,7 @@ from kit.data.prompts import PromptMaker, system_prompt
 from kit.data.questions import NO_SUCH_CHOICE, Reader
 from kit.data.store import RowStore
 from kit.data.tool_schemas import NO_SUCH_ENVIRONMENT
+from kit.data.trained import TrainedPrompts, Wording
 from kit.data.turns import MEDIA, Dropped
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
@@ -56,8 +57,12 @@ class Prompts:
         avoid: Sequence[Row] = (),
         avoided_as: str = _ALSO_HELD_OUT,
         finish: Callable[[Row], Row] = lambda row: row,
+        trained: TrainedPrompts | None = None,
     ) -> None:
-        """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row."""
+        """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row.
+
+        The prompts that the starting weights were `trained` on may be trained on again, but are never held out.
+        """
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
         self.columns: set[str] = set()
@@ -69,6 +74,7 @@ class Prompts:
         self._store = RowStore()
         self._digest = hashlib.sha256()
         self._adds_seeds = False
+        self._trained, self._wording = trained, Wording.of(recipe)
 
         usable = self._usable_rows(data)
         is_generated = callable(data.source) and not data.limit
@@ -78,30 +84,30 @@ class Prompts:
         self._rest = usable if len(keys) == head else None
 
         self._adds_seeds = recipe.environment is not None and "seed" not in self.columns
-        self._replays = 0
-        """How many held-out episodes there are, where they are the training rows under other seeds."""
+        replays = 0
         avoided = [self._key(row) for row in avoid]
         if data.held_out_source is not None or data.held_out_split:
             test_keys = [self._keep(row) for row in self._held_out_rows(wanted)]
-            self._held = choose(test_keys, len(keys), wanted)
+            self._held = self._choose(test_keys, len(keys), wanted)
             if data.held_out_source is not None:
                 avoided += test_keys  # chosen or not, so that the whole source can be scored later
-                self._check_held_out(wanted)
+                self._check_held_out(wanted, len(test_keys))
         elif self._adds_seeds and len(set(keys)) < _USUAL_SHARE:
-            self._held, self._replays = [], wanted
+            self._held, replays = [], wanted
         else:
-            self._held = choose(keys, 0, self._affordable(len(set(keys))))
+            self._held = self._choose(keys, 0, self._affordable(len(set(keys))))
         self._avoided = KeySet([*(self._key(self._store[i]) for i in self._held), *avoided])
         self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
             self.dropped[avoided_as] += repeats
         self.columns |= {"seed"} if self._adds_seeds else set()
+        self._replays = self._new_replays(replays)
+        """The held-out episodes' seeds and places, where they are the training rows under other seeds."""
         self._report_losses()
 
     @property
     def held_out(self) -> list[Row]:
-        places = itertools.islice(itertools.cycle(self._train), self._replays) if self._replays else self._held
-        return [self._seeded(self._store[i], number) for number, i in enumerate(places)]
+        return [self._seeded(self._store[i], seed) for seed, i in self._replays or enumerate(self._held)]
 
     @property
     def differs_only_by_seed(self) -> bool:
@@ -133,6 +139,34 @@ class Prompts:
         """Training rows without end, from the `start`-th on. The order depends on the seed alone."""
         for number, row in enumerate(self._stream(start), start):
             yield self._seeded(row, self._training_seed(number))
+
+    def _choose(self, keys: Sequence[Key], offset: int, count: int) -> list[int]:
+        """Rows are tried in the order in which they would be held out, and no further than is needed."""
+        size = count
+        while True:
+            places = choose(keys, offset, size)
+            new = [i for i in places if self._is_new(self._store[i])]
+            if len(new) >= count or len(places) < size:
+                break
+            size *= 4
+        self._report_few_new(len(new), min(count, len(places)))
+        return [new[i] for i in choose([keys[i - offset] for i in new], 0, count)]
+
+    def _new_replays(self, count: int) -> list[tuple[int, int]]:
+        episodes = enumerate(itertools.islice(itertools.cycle(self._train), count))
+        new = [(seed, i) for seed, i in episodes if self._is_new(self._seeded(self._store[i], seed))]
+        self._report_few_new(len(new), count)
+        return new
+
+    def _is_new(self, row: Row) -> bool:
+        return not (self._trained and self._trained.include(row, self._wording))
+
+    def _report_few_new(self, found: int, wanted: int) -> None:
+        if self._trained and found < wanted:
+            self._warn(
+                f"{found:,} prompts are held out and not {wanted:,}, since an earlier run trained these weights on "
+                "the others. For more, give new prompts in data.held_out_source."
+            )
 
     def _seeded(self, row: Row, seed: int) -> Row:
         return row | {"seed": seed} if self._adds_seeds else row
@@ -249,8 +283,8 @@ class Prompts:
             return usual
         return asked
 
-    def _check_held_out(self, wanted: int) -> None:
-        if wanted and not self._held:
+    def _check_held_out(self, wanted: int, usable: int) -> None:
+        if wanted and not usable:
             raise UsageError(f"data.held_out_source has no usable row. Dropped: {self._losses()}")
         if self._held and "answer" in self.columns and not any("answer" in row for row in self.held_out):
             self._warn("data.held_out_source has no gold, though the training rows do. Name its column `answer`.")

@@ -10,7 +10,7 @@ from kit.evaluation.groups import record_of
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers import final_gold, grade
-from kit.rewards.base import PART, Batch, Score
+from kit.rewards.base import PART, Batch
 from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import Scorer, score_named, total
@@ -82,6 +82,13 @@ def has_answers(recipe: Recipe, rows: Sequence[Row]) -> bool:
     return is_read and bool(recipe.rewards.layout) and all(final_gold(row.get("answer")) for row in rows)
 
 
+def marks_in(groups: Sequence[Group], recipe: Recipe) -> list[list[float | None]] | None:
+    """Each sample's score on what decides the verdict. None where that is the total reward."""
+    if metric := metric_of(recipe):
+        return _scores(groups, metric)
+    return _grades(recipe, groups, lenient=False) if has_answers(recipe, [group.row for group in groups]) else None
+
+
 def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
     """A part's name is known only once its reward has returned it."""
     if metric and PART in metric:
@@ -94,23 +101,31 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
 
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:
     """For each group, whether any of its replies has full marks."""
-    scores = [[score_named(metric, each.scores, each.failures) for each in group.episodes] for group in groups]
+    scores = _scores(groups, metric)
     return [_any_right([None if each is None else float(each >= 1 - ROUNDING) for each in group]) for group in scores]
+
+
+def _scores(groups: Sequence[Group], metric: str) -> list[list[float | None]]:
+    return [[score_named(metric, each.scores, each.failures) for each in group.episodes] for group in groups]
 
 
 def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]:
     """For each group, whether any of its replies is right."""
+    return [_any_right(grades) for grades in _grades(recipe, groups, lenient)]
+
+
+def _grades(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[list[float | None]]:
     bare = any(reward.options.get("bare") for reward in built_ins(recipe.rewards.functions))
     size = len(groups[0].episodes)
     texts = [episode.text for group in groups for episode in group.episodes]
     golds = [group.row.get("answer") for group in groups for _ in range(size)]
     graded = zip(episodes_of(groups), grade(texts, golds, bare=bare, lenient=lenient), strict=True)
-    grades = [None if episode.has_failed else score for episode, score in graded]
-    return [_any_right(grades[i : i + size]) for i in range(0, len(grades), size)]
+    grades = [score if isinstance(score, float) and not episode.has_failed else None for episode, score in graded]
+    return [grades[i : i + size] for i in range(0, len(grades), size)]
 
 
-def _any_right(grades: Sequence[Score]) -> float | None:
+def _any_right(grades: Sequence[float | None]) -> float | None:
     """None when a reply that could not be graded might have been the right one."""
     if 1.0 in grades:
         return 1.0
-    return 0.0 if all(isinstance(grade, float) for grade in grades) else None
+    return None if None in grades else 0.0

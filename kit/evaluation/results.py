@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kit.evaluation.intervals import paired_interval, span_of
@@ -12,7 +13,7 @@ from kit.support.display import Block, Note, Shown, Table, number
 
 Change = dict[str, Any]
 UNSURE, UNCHANGED, NO_VERDICT = "too few prompts to tell", "no clear change", "no verdict"
-_MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off", "turns", "tool_calls")
+MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off", "turns", "tool_calls")
 _MOST_LOST = 0.2  # of the prompts; those that fail are seldom a fair sample
 _SMALL = 0.05  # of a score's span
 
@@ -22,7 +23,7 @@ def compare_replies(stages: Stages, metric: str | None = None) -> dict[str, Any]
     first, count = stages["before"][0], len(stages["before"])
     names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
     decisive = pair_headline(stages, metric)
-    overall = {name: _change(pair_overall(stages, name)) for name in _MEASURES if name in first}
+    overall = {name: _change(pair_overall(stages, name)) for name in MEASURES if name in first}
     if metric:
         overall.setdefault(metric, _change(decisive))  # where programs look the headline up
     return {
@@ -92,6 +93,43 @@ def gain_text(change: Change) -> str:
     return f"{change['gain']:+.3f} ({change['gain_low']:+.3f} to {change['gain_high']:+.3f})"
 
 
+def label_of(measure: str, pass_at: int | None = None) -> str:
+    special = {
+        "reward": "total reward",
+        "pass_at_k": f"pass@{pass_at}",
+        "length": "length in tokens",
+        "cut_off": "truncated",
+    }
+    return special.get(measure, measure.replace("_", " "))
+
+
+def about_the_run(info: Mapping[str, Any], is_result: bool = True) -> dict[str, Any]:
+    """From run.json, what a reader of its evaluation must know. `is_result`: its own weights on its own prompts."""
+    record = {}
+    if parent := info.get("parent"):
+        record["parent"] = {key: parent[key] for key in ("run", "step", "warnings")}
+    if is_result and info.get("picked"):
+        record["picked"] = info["picked"] | {"steps": info["recipe"]["grpo"]["steps"]}
+    return record
+
+
+def _about_picking(picked: Mapping[str, Any]) -> list[str]:
+    sentences = []
+    if picked["last_step"] < picked["steps"]:
+        sentences.append(
+            f"Training ended at step {picked['last_step']:,} of {picked['steps']:,}, since the held-out score had "
+            "stopped rising (eval.patience)."
+        )
+    if picked["evaluations"] > 1:
+        sentences.append(
+            f"The result is step {picked['step']:,}, picked as the best of {picked['evaluations']:,} on these same "
+            "held-out prompts, so the gain is optimistic. For a fair figure, give `kit eval` other prompts with --data."
+        )
+    elif picked["step"] != picked["last_step"]:
+        sentences.append(f"The result is step {picked['step']:,}, the only one that was evaluated.")
+    return sentences
+
+
 @dataclass(frozen=True)
 class Evaluation(Shown):
     record: Mapping[str, Any]
@@ -106,6 +144,12 @@ class Evaluation(Shown):
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
+        if picked := self.record.get("picked"):
+            sentences += _about_picking(picked)
+        if parent := self.record.get("parent"):  # by its name alone, since a model card may be published
+            start = f"step {parent['step']:,} of {Path(parent['run']).name}"
+            sentences += [f'"Before" is {start}, from which this run started, and not the base model.']
+            sentences += parent["warnings"]
         sentences += [f"Left out: {reason} ({count:,})." for reason, count in self.record.get("dropped", {}).items()]
         return sentences + self.record.get("warnings", [])
 
@@ -141,7 +185,7 @@ class Evaluation(Shown):
         return sentences
 
     def _table(self) -> Table:
-        overall = [(self._label(name), change) for name, change in self.record["overall"].items() if name in _MEASURES]
+        overall = [(self._label(name), change) for name, change in self.record["overall"].items() if name in MEASURES]
         changes = [*self.record["metrics"].items(), *overall]
         is_staged = "stages" in changes[0][1]
         stages = ["before", "warm_start", "after"] if is_staged else ["before", "after"]
@@ -153,13 +197,7 @@ class Evaluation(Shown):
         return Table(header, rows)
 
     def _label(self, name: str) -> str:
-        special = {
-            "reward": "total reward",
-            "pass_at_k": f"pass@{self.record.get('pass_at')}",
-            "length": "length in tokens",
-            "cut_off": "truncated",
-        }
-        return special.get(name, name.replace("_", " "))
+        return label_of(name, self.record.get("pass_at"))
 
     def _blocks(self) -> Sequence[Block]:
         first, *rest = self._sentences()

@@ -29,8 +29,8 @@ class Eval(Part):
     """The reward, or its part as "name/part", behind the verdict, pass@k (a score of 1 passes) and the best
     checkpoint. None: accuracy, or the built-in reward for the task, or else the total."""
     patience: Count | None = None
-    """End the run after this many evaluations in a row that do not beat the best, and keep the best checkpoint as
-    the result. It needs `every`."""
+    """End the run after this many evaluations in a row that do not beat the best. However it ends, the best
+    checkpoint is the result. It needs `every`."""
 
     @model_validator(mode="after")
     def _patience_has_evaluations(self) -> Self:

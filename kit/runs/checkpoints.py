@@ -55,6 +55,12 @@ class Checkpoints:
                 return max(scores, key=lambda step: (scores[step], step))
         return None
 
+    def best_whole(self) -> int | None:
+        """By held-out score alone."""
+        scores = {step: score for step in self.steps() if (score := self._manifest(step).get("held_out")) is not None}
+        ranked = sorted(scores, key=lambda step: (scores[step], step), reverse=True)
+        return next(filter(self.is_whole, ranked), None)
+
     def prune(self, keep: int) -> None:
         for step in set(self.steps()[:-keep]) - {self.best()}:
             remove(self.path(step))

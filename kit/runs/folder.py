@@ -31,6 +31,9 @@ class RunFolder:
         self.report_file = self.path / "report.html"
         self.log_file = self.path / "train.log"
         self.warm_start = self.path / "warm_start"
+        self.examples_file = self.warm_start / "examples.jsonl"
+        self.parent_weights = self.path / "parent" / "weights"
+        self.parent_prompts_file = self.path / "parent" / "trained_on.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._lock_file = self.path / ".lock"
 
@@ -103,8 +106,26 @@ class RunFolder:
 
     @property
     def has_final_weights(self) -> bool:
-        shards = list(self.final_weights.glob("*.safetensors"))
-        return bool(shards) and all(map(_is_whole, shards))
+        return _has_whole_weights(self.final_weights)
+
+    @property
+    def has_parent_weights(self) -> bool:
+        return _has_whole_weights(self.parent_weights)
+
+    def starting_weights(self) -> Path | None:
+        """The run's copy of those that it took from another run. None if it started from the base model."""
+        if not (parent := self.info().get("parent")):
+            return None
+        if not self.has_parent_weights:
+            raise UsageError(
+                f"{self.parent_weights} is damaged or missing. Restore it from a copy, or from the weights of step "
+                f"{parent['step']} of {parent['run']}."
+            )
+        return self.parent_weights
+
+    def has_never_trained(self) -> bool:
+        """Whether it failed before its first step, so that any recipe may start it afresh."""
+        return self.info()["status"] == "failed" and not (self.metrics() or self.warm_start.exists())
 
     def held_out(self) -> list[Record]:
         rows = list(files.read_lines(self.held_out_file))
@@ -130,6 +151,15 @@ class RunFolder:
             raise KitError(f"The checkpoint {self.checkpoints.path(step)} is damaged. Choose another.")
         return self.checkpoints.path(step)
 
+    def step_of(self, weights: Path) -> int:
+        """How many steps trained the final weights, or a checkpoint's."""
+        if weights != self.final_weights:
+            return int(weights.name.removeprefix("step-"))
+        info = self.info()
+        if picked := info.get("picked"):
+            return picked["step"]
+        return max((line["step"] for line in self.metrics()), default=info["recipe"]["grpo"]["steps"])
+
     def any_weights(self) -> Path | None:
         """A whole folder of weights that the run has saved. They all hold the same layers."""
         if self.has_final_weights:
@@ -137,7 +167,7 @@ class RunFolder:
         for checkpoints in (self.checkpoints, Checkpoints(self.warm_start / "checkpoints")):
             if (step := checkpoints.latest(lambda _: None)) is not None:
                 return checkpoints.path(step)
-        return self.warm_start / "weights" if (self.warm_start / "weights").exists() else None
+        return next((folder for folder in (self.warm_start / "weights", self.parent_weights) if folder.exists()), None)
 
     def is_empty(self) -> bool:
         """True also for what a kill leaves before run.json is in place."""
@@ -169,7 +199,7 @@ class RunFolder:
             files.drop_steps_after(log, step)
 
     def sync(self) -> None:
-        for log in (self.metrics_file, self.rollouts_file, self.events_file):
+        for log in (self.metrics_file, self.rollouts_file, self.events_file, self.examples_file):
             files.sync(log)
 
     def _is_locked(self) -> bool:
@@ -180,6 +210,11 @@ class RunFolder:
         except OSError as error:  # a read-only folder cannot be locked either
             return isinstance(error, Timeout)
         return False
+
+
+def _has_whole_weights(folder: Path) -> bool:
+    shards = list(folder.glob("*.safetensors"))
+    return bool(shards) and all(map(_is_whole, shards))
 
 
 def _is_whole(weights: Path) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
-from kit.data.prompts import identity
 from kit.data.splits import Prompts
 from kit.data.tool_schemas import with_schemas
+from kit.data.trained import TrainedPrompts, Wording
+from kit.data.turns import Dropped
+from kit.evaluation.baseline import Baseline
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import Evaluation, compare_replies
+from kit.evaluation.results import Evaluation, about_the_run, compare_replies
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe, run_file
 from kit.rewards.calling import require_columns
@@ -19,37 +21,69 @@ from kit.rewards.measure import metric_of
 from kit.runs import files, pictures
 from kit.runs.folder import RunFolder
 from kit.runs.log import quietly
-from kit.support.errors import UsageError
-from kit.support.listing import source_of
+from kit.support.errors import UsageError, did_you_mean
+from kit.support.listing import recipe_files, source_of
 from kit.support.text import REDACTED, is_redacted
+from kit.workflow import history
+from kit.workflow.baseline import baseline
 from kit.workflow.loaded import load_base_of
 from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pass_at, start_judges
-from kit.workflow.run import RunLike, recorded_recipe
+from kit.workflow.run import Run, RunLike, recorded_recipe
 
 _TRAINED_ON = "prompt was trained on"
 
 
 def evaluate(
-    run: RunLike,
+    run: RunLike | RecipeLike,
     *,
     data: Any = None,
     checkpoint: int | str | None = None,
     recipe: RecipeLike | None = None,
     changes: Mapping[str, Any] | None = None,
-) -> Evaluation:
-    """Score the base and the trained model again, and keep the result under the run's evals/.
+) -> Evaluation | Baseline:
+    """Score a run's model before and after training again, and keep the result under its evals/. Given a recipe,
+    its name or its file, score the untrained model, and say whether GRPO has anything to work with.
 
     `data` is any source of other prompts; those that the run trained on are left out. `checkpoint` is a
     step, "best" or "last". `recipe` gives other rewards; without it, the run's copy of its recipe file is
     executed for them. `changes` sets fields by dotted path, such as `{"eval.pass_at": 8}`.
     """
-    folder = RunFolder.open(run)
-    weights = folder.weights(checkpoint)
     changes = dict(changes or {})
-    if data is not None:
-        is_same = isinstance(data, str) and data == folder.info()["recipe"]["data"]["source"]
-        reset = dict.fromkeys(["data.split", "data.limit", *([] if is_same else ["data.config"])])
-        changes = {"data.source": data, **reset, **changes}
+    if not isinstance(run, Recipe) and not _names_a_recipe(run):
+        return _evaluate_run(run, data, checkpoint, recipe, changes)
+    if checkpoint is not None or recipe is not None:
+        raise UsageError("--checkpoint and --recipe go with a run folder, and this is a recipe. Leave them out.")
+    own = load_recipe(run if isinstance(run, Recipe) else Path(run))
+    return baseline(own.replace(_reading(data, own.data.source) | changes), has_other_prompts=data is not None)
+
+
+def _names_a_recipe(given: RunLike) -> bool:
+    """A run folder comes before a recipe of the same name."""
+    path = Path(given).expanduser()
+    if isinstance(given, Run) or RunFolder(path).info_file.exists():
+        return False
+    if str(given).replace("_", "-") in recipe_files() or (path.suffix == ".py" and not path.is_dir()):
+        return True
+    if path.exists() or len(path.parts) > 1:
+        return False
+    hint = did_you_mean(str(given), recipe_files(), "`kit runs` and `kit recipes` list those that there are.")
+    raise UsageError(f"{path} is not a run folder, nor a recipe. {hint}")
+
+
+def _reading(data: Any, own_source: Any) -> dict[str, Any]:
+    """The changes that put other prompts in place of a recipe's."""
+    if data is None:
+        return {}
+    is_same = isinstance(data, str) and isinstance(own_source, str) and data == own_source
+    return {"data.source": data} | dict.fromkeys(["data.split", "data.limit", *([] if is_same else ["data.config"])])
+
+
+def _evaluate_run(
+    run: RunLike, data: Any, checkpoint: int | str | None, recipe: RecipeLike | None, changes: dict[str, Any]
+) -> Evaluation:
+    folder = RunFolder.open(run)
+    weights, start = folder.weights(checkpoint), folder.starting_weights()
+    changes = _reading(data, folder.info()["recipe"]["data"]["source"]) | changes
     warnings: list[str] = []
     code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
     settings = recorded_recipe(folder, trust_remote_code=True)
@@ -61,7 +95,7 @@ def evaluate(
         own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
         own["eval.metric"] = recorded["eval"].get("metric")
     settings = settings.replace(own | changes)
-    if any(path.startswith("data.") for path in changes):
+    if has_other_prompts := any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
     else:
         rows, dropped = folder.held_out(), {}
@@ -76,6 +110,8 @@ def evaluate(
     with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
         start_judges(settings)
         model = load_base_of(folder, settings)
+        if start:
+            model.policy.load(start)
         stages = {"before": reply_to(model.collector(settings), settings, rows)}
         for stage, place in (("warm_start", folder.warm_start / "weights"), ("after", weights)):
             if place.exists():
@@ -84,6 +120,8 @@ def evaluate(
         judged = side_by_side(stages, settings, rows)
     record = compare_replies(judged, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
+    is_result = not has_other_prompts and folder.step_of(weights) == folder.step_of(folder.final_weights)
+    record |= about_the_run(folder.info(), is_result)
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
     record |= {"warnings": warnings} if warnings else {}
@@ -114,16 +152,13 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
 
 
 def _other_rows(folder: RunFolder, settings: Recipe, chat: ChatFormat) -> tuple[list[Row], dict[str, int]]:
-    trained_on = [
-        line["columns"] | {"prompt": line["prompt"], "answer": line["answer"]}
-        for line in files.read_lines(folder.rollouts_file)
-        if "columns" in line
-    ]
+    trained, wording = TrainedPrompts(history.recorded_marks(folder)), Wording.of(settings)
+
+    def if_new(row: Row) -> Row:
+        if trained.include(row, wording):
+            raise Dropped(_TRAINED_ON)
+        return row
+
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
-    prompts = Prompts(settings, chat, data, avoid=trained_on, avoided_as=_TRAINED_ON)
-    rows = [row for row, _ in prompts.in_source_order()]
-    # The first release blanked whatever looked like a key in the prompts that it recorded.
-    blanked = {text for line in trained_on if REDACTED in (text := identity(line["prompt"]))}
-    kept = [row for row in rows if not any(is_redacted(text, of=identity(row["prompt"])) for text in blanked)]
-    prompts.dropped[_TRAINED_ON] += len(rows) - len(kept)
-    return kept, dict(+prompts.dropped)
+    prompts = Prompts(settings, chat, data, finish=if_new)
+    return [row for row, _ in prompts.in_source_order()], dict(+prompts.dropped)

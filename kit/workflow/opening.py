@@ -17,6 +17,7 @@ from kit.runs.snapshot import differences, with_defaults, with_state_of
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
+from kit.workflow.forking import Parent
 from kit.workflow.preflight import Prepared
 
 _RUNS = Path("runs")
@@ -48,11 +49,14 @@ def has_begun(recipe: Recipe, out: str | Path | None) -> bool:
     return bool(run and run.any_weights())
 
 
-def _begun(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
+def to_resume(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
     out = out or _latest_run(recipe)
-    if out is None or not (run := RunFolder(out)).info_file.exists() or _never_trained(run):
-        return None
-    return run
+    return run if out is not None and (run := RunFolder(out)).info_file.exists() else None
+
+
+def _begun(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
+    run = to_resume(recipe, out)
+    return None if run is None or run.has_never_trained() else run
 
 
 def _latest_run(recipe: Recipe) -> Path | None:
@@ -70,19 +74,22 @@ def refuse_overwriting(run: RunFolder, resume: bool) -> None:
             raise UsageError(f"{run.path} already holds a run. Add --resume to go on with it, or use another --out.")
 
 
-def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
+def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Parent | None = None) -> bool:
     """Write or renew run.json, with `record` as its recipe. False when the run is already complete."""
     recipe, plan = prepared.recipe, prepared.plan
     identity = {"recipe": record, "data_fingerprint": fingerprint_of(prepared)}
     if run.info_file.exists():
         old = run.info()
-        if _never_trained(run):  # so any recipe may start it afresh
+        if run.has_never_trained():
             files.remove(run.replies_file("before"))
             files.remove(run.events_file)
+            if parent and parent.weights_to_copy:
+                files.remove(run.parent_weights.parent)
         else:
             _refuse_changes(run, old, identity)
             identity["recipe"] = with_state_of(old["recipe"], record)
             is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
+            is_finished = is_finished and _patience(old["recipe"]) == recipe.eval.patience
             if is_finished and _has_all_results(run, prepared):
                 return False
     gpu = plan.backend.gpu
@@ -93,6 +100,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any]) -> bool:
         if run.info_file.exists()
         else datetime.now(UTC).isoformat(timespec="seconds"),
         **identity,
+        **({"parent": parent.record} if parent else {}),
         seed=recipe.grpo.seed,
         system_prompt=system_prompt(recipe),
         chat_template=prepared.chat.template,
@@ -133,8 +141,8 @@ def fingerprint_of(prepared: Prepared) -> str:
     return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
 
 
-def _never_trained(run: RunFolder) -> bool:
-    return run.info()["status"] == "failed" and not (run.metrics() or run.warm_start.exists())
+def _patience(record: dict[str, Any]) -> int | None:
+    return record["eval"].get("patience")
 
 
 def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
@@ -163,7 +171,7 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
         return
     if not run.has_final_weights:
         raise UsageError(f"{run.path} has lost its weights, and has no whole checkpoint. Restore them from a copy.")
-    if steps_are > steps_were:
+    if steps_are > steps_were or _patience(old["recipe"]) != _patience(new["recipe"]):
         raise UsageError(
-            f"{run.path} has no whole checkpoint to go on from. Start a new run with model.adapter set to its adapter."
+            f"{run.path} has no whole checkpoint to go on from. Start a new run from its weights, with --from."
         )

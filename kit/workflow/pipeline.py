@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
 from kit.core.episodes import ENVIRONMENT, Group
+from kit.evaluation.baseline import headline_text
 from kit.evaluation.pairs import Reply, Stages, pair_headline
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import compare_replies
+from kit.evaluation.results import about_the_run, compare_replies
 from kit.recipe import GRPO
 from kit.report.live import View
 from kit.rewards.measure import metric_of, watched_metric
@@ -28,6 +29,7 @@ from kit.training.loop import Step, grpo_steps, supervised_steps
 from kit.training.rounds import Progress
 from kit.training.saving import Saver
 from kit.training.update import Updater
+from kit.workflow import history, patience
 from kit.workflow.loaded import LoadedModel
 from kit.workflow.opening import fingerprint_of
 from kit.workflow.preflight import Prepared
@@ -52,11 +54,13 @@ class Pipeline:
         self._watch = Watch(watched_metric(self._recipe))
         self._step = self._first_step = 0
         self._warned: set[str] = set()
+        self._scores: list[float] = []
 
     def run(self, notes: list[str]) -> None:
         if len(set(self._ranks.all_gather(fingerprint_of(self._prepared)))) > 1:
             raise UsageError("The processes read different prompts. Give each the same data, and data.edition.")
-        start, is_trained = self._latest(self._run.checkpoints), self._ranks.broadcast(self._is_trained())
+        start = self._latest(self._run.checkpoints)
+        is_trained = self._ranks.broadcast(patience.has_result(self._run, self._recipe))  # so it needs no checkpoint
         files.remove(self._run.eval_file)  # it is written again at the end
         if not is_trained:
             if start is None and self._run.metrics_file.exists():
@@ -66,17 +70,24 @@ class Pipeline:
         for note in notes:
             self._warn(note)
 
-        stages = {"before": self._replies("before")}
         reference = self._policy.initial
+        if self._run.info().get("parent"):
+            self._policy.load(self._run.parent_weights)
+            reference = self._policy.copy_weights()
+        stages = {"before": self._replies("before")}
+        self._say_score("Before training", stages["before"])
         if self._prepared.examples or self._prepared.adapter:
             self._warm_start()
             reference = self._policy.copy_weights()
             stages["warm_start"] = self._replies("warm_start")
+            self._say_score(
+                "After the warm start" if self._prepared.examples else "With the adapter", stages["warm_start"]
+            )
         if is_trained:
             self._policy.load(self._run.final_weights)
         else:
             self._train(reference, start)
-            self._save_weights(self._run.final_weights)
+            self._keep_result()
         if self._held_out:
             stages["after"] = self._replies("after", reuse=False)
             self._write_evaluation(self._side_by_side(stages))
@@ -90,11 +101,21 @@ class Pipeline:
         for stage, replies in stages.items():
             files.write_lines(self._run.replies_file(stage), replies)
         decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
-        files.write_json(self._run.eval_file, compare_replies(stages, metric_of(self._recipe)) | decoding)
+        record = compare_replies(stages, metric_of(self._recipe)) | decoding | about_the_run(self._run.info())
+        files.write_json(self._run.eval_file, record)
 
-    def _is_trained(self) -> bool:
-        """Whether only the evaluation is left, which then needs no checkpoint."""
-        return self._run.has_final_weights and len(self._run.metrics()) == self._recipe.grpo.steps
+    def _say_score(self, when: str, replies: list[Reply]) -> None:
+        if replies and (score := headline_text(replies, metric_of(self._recipe))):
+            self._view.say(f"{when}, {score}.")
+
+    def _keep_result(self) -> None:
+        """run.json is told first, so that it describes the final weights whenever they exist."""
+        if self._recipe.eval.patience:
+            picked = self._ranks.broadcast(patience.pick(self._run))
+            if picked["step"] != picked["last_step"]:
+                self._policy.load(self._run.checkpoints.path(picked["step"]))
+            self._run.update(picked=picked)
+        self._save_weights(self._run.final_weights)
 
     def _warm_start(self) -> None:
         """Leaves the policy at the warm-started weights."""
@@ -116,29 +137,40 @@ class Pipeline:
                 return supervised_steps(examples, self._policy.chat, updater, grpo.steps, settings.batch_size, progress)
 
             def record(step: Step) -> Metrics:
+                history.record_examples(self._run, step.progress.step, [group.row for group in step.groups])
                 self._view.step(metrics := update_metrics(step))
                 return metrics
 
             start = self._latest(Checkpoints(folder / "checkpoints"))
+            files.drop_steps_after(self._run.examples_file, start or 0)
             self._take_steps("Warm start", grpo, self._policy.initial, folder, start, steps, record)
         self._save_weights(folder / "weights")
         files.remove(folder / "checkpoints")
 
     def _train(self, reference: "Weights", start: int | None) -> None:
         grpo, run, prompts = self._recipe.grpo, self._run, self._prepared.prompts
-        for metrics in files.read_lines(run.metrics_file):
+        for metrics in (earlier := run.metrics()):
             self._watch(metrics)
             self._view.remember(metrics)
+        self._scores = patience.held_out_scores(earlier)
         self._step = self._first_step = start or 0
-        if self._step < grpo.steps:  # with more steps, these would describe an earlier end
-            for outdated in (run.replies_file("after"), run.final_weights):
-                files.remove(outdated)
+        for outdated in (run.replies_file("after"), run.final_weights):  # they would describe an earlier end
+            files.remove(outdated)
+        if run.info().get("picked"):
+            run.update(picked=None)
 
         def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
             collector, setup = self._model.collector(self._recipe), self._model.plan.budget.setup
-            return grpo_steps(prompts, collector, updater, grpo, setup.steps_per_sample, progress)
+            remaining = grpo_steps(prompts, collector, updater, grpo, setup.steps_per_sample, progress)
+            while not self._has_stalled() and (step := next(remaining, None)):
+                yield step
 
         self._take_steps("Training", grpo, reference, run.path, start, steps, self._record)
+
+    def _has_stalled(self) -> bool:
+        """As rank 0 sees it, which alone knows the scores from before a resume."""
+        wait = self._recipe.eval.patience
+        return bool(wait) and self._ranks.broadcast(patience.has_stalled(self._scores, wait))
 
     def _take_steps(
         self,
@@ -175,8 +207,10 @@ class Pipeline:
             self._run.update(recipe=with_state_marked(self._run.info()["recipe"], self._recipe))
         self._step = step.progress.step
         metrics, every = step_metrics(step), self._recipe.eval.every
-        if every and self._step % every == 0 and self._held_out:
+        may_be_picked = self._recipe.eval.patience and self._step == self._recipe.grpo.steps
+        if every and (self._step % every == 0 or may_be_picked) and self._held_out:
             metrics |= self._held_out_metrics()
+            self._scores += patience.held_out_scores([metrics])
         if step.is_first_use:
             pictures.keep_thumbnails(self._run.path, [group.row for group in step.groups])
             files.append_lines(self._run.rollouts_file, rollout_lines(self._step, step.groups))

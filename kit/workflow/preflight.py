@@ -15,6 +15,7 @@ from kit.data.jinja import BadTemplate, template_text
 from kit.data.splits import Prompts
 from kit.data.stop_strings import require_few_and_short
 from kit.data.tool_format import ToolFormat
+from kit.data.trained import TrainedPrompts
 from kit.data.vision import WORKER, Vision
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
@@ -41,15 +42,18 @@ class Prepared:
         return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
 
 
-def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
-    """`now` is the time that the chat template is told, where that is not the present."""
+def prepare(plan: Plan, now: datetime | None = None, trained: TrainedPrompts | None = None) -> Prepared:
+    """`now` is the time that the chat template is told, where that is not the present.
+
+    `trained` holds the prompts that the starting weights know, where those come from another run.
+    """
     recipe = plan.recipe
     require_few_and_short(recipe.grpo.stop)
     chat = chat_format(recipe, plan.backend.repository(recipe.model))
     chat = replace(chat, now=now or chat.now)
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
-    prompts = Prompts(recipe, chat)
+    prompts = Prompts(recipe, chat, trained=trained)
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None

@@ -27,27 +27,40 @@ from kit.runs.snapshot import snapshot, with_state_marked
 from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
 from kit.support.hub import is_disk_full
 from kit.support.text import redact
-from kit.workflow import opening
+from kit.workflow import forking, opening, patience
 from kit.workflow.loaded import load_model, plan_for_saved
 from kit.workflow.pipeline import Pipeline
 from kit.workflow.preflight import Prepared, prepare, start_judges
-from kit.workflow.run import Run
+from kit.workflow.run import Run, RunLike
 from kit.workflow.stopping import Stopper
 
-_COMPLETE = "This run is already complete. To go further, raise grpo.steps."
 
-
-def train(recipe: RecipeLike, out: str | Path | None = None, *, resume: bool = False, check: bool = True) -> Run:
+def train(
+    recipe: RecipeLike,
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    check: bool = True,
+    parent: RunLike | None = None,
+    checkpoint: int | str | None = None,
+) -> Run:
     """Train a recipe, and write its run folder to `out` (by default, under ./runs).
 
     `resume` goes on from the folder's last whole checkpoint, and starts afresh if there is no run there yet.
     `check=False` skips the model-free checks.
+    `parent` is a run to start from: its final weights, or its `checkpoint`, which is a step, "best" or "last".
     """
-    return train_from_command(recipe, out, resume, check, ())
+    return train_from_command(recipe, out, resume, check, (), parent, checkpoint)
 
 
 def train_from_command(
-    source: RecipeLike, out: str | Path | None, resume: bool, check: bool, command: Sequence[str]
+    source: RecipeLike,
+    out: str | Path | None,
+    resume: bool,
+    check: bool,
+    command: Sequence[str],
+    start_from: RunLike | None = None,
+    checkpoint: int | str | None = None,
 ) -> Run:
     """`command` is the command line so far, from which the one that resumes is made."""
     recipe = load_recipe(source)
@@ -62,24 +75,37 @@ def train_from_command(
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
         recipe, now = opening.as_it_began(recipe, out) if resume else (recipe, datetime.now())
+        parent = forking.find_parent(opening.to_resume(recipe, out) if resume else None, start_from, checkpoint)
+        recipe, notes = forking.fitted_to(parent, recipe) if parent else (recipe, [])
         record = snapshot(recipe)  # before any reward is called, and changes its own state
-        has_begun = resume and opening.has_begun(recipe, out)
-        prepared = prepare(plan_for_saved(plan_to_run, recipe) if has_begun else plan_to_run(recipe), now)
-        notes = _preflight(prepared, check)
+        has_weights = parent or (resume and opening.has_begun(recipe, out))
+        plan = plan_for_saved(plan_to_run, recipe) if has_weights else plan_to_run(recipe)
+        prepared = prepare(plan, now, parent.trained if parent else None)
+        notes += _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         if not held.enter_context(run.locked()):
             notes.append(f"The filesystem of {run.path} has no locks, so take care that no second run writes to it.")
-        if opening.begin(run, prepared, record):
+        if opening.begin(run, prepared, record, parent):
+            if parent and is_rank_0:
+                forking.keep_copy(parent, run)
             how = f"kit.train(recipe, {str(run.path)!r}, resume=True)"
             if command:
                 how = shlex.join([*_program(processes), *command, "--out", str(run.path), "--resume"])
             _carry_out(prepared, run, notes, is_rank_0, how)
         elif processes > 1:  # the others are waiting for this one, and the launcher ends them only on an error
-            raise UsageError(_COMPLETE)
+            raise UsageError(_complete(run, recipe))
         else:
-            print(_COMPLETE)
+            print(_complete(run, recipe))
             write_report(run)
     return Run(run.path, recipe)
+
+
+def _complete(run: RunFolder, recipe: Recipe) -> str:
+    metrics = run.metrics()
+    limits = ["grpo.steps"] if len(metrics) == recipe.grpo.steps else []
+    if patience.has_stalled(patience.held_out_scores(metrics), recipe.eval.patience):
+        limits.append("eval.patience")
+    return f"This run is already complete. To go further, raise {' and '.join(limits) or 'grpo.steps'}."
 
 
 def _program(processes: int) -> list[str]:
@@ -97,6 +123,8 @@ def _program(processes: int) -> list[str]:
 def _preflight(prepared: Prepared, check: bool) -> list[str]:
     """What the user should hear before training. An error stops it here."""
     recipe, plan = prepared.recipe, prepared.plan
+    if recipe.eval.patience and not prepared.prompts.held_out:
+        raise UsageError("eval.patience watches the held-out prompts, and there are none. Set data.held_out.")
     findings = prepared.findings() if check else []
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         clues = [str(f) for f in findings if f.level == "warning" and f.reward and not f.by_design]
@@ -107,6 +135,8 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
     notes += notes_on(prepared.examples) if prepared.examples else []
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
+    if (wait := recipe.eval.patience) and recipe.grpo.steps <= (wait + 1) * (recipe.eval.every or 1):
+        notes.append("eval.patience cannot end so short a run early, and only picks the best. Lower eval.every.")
     if recipe.data.edition == 1:
         notes.append("This run reads its rows by data.edition=1, as it began. A new run may get other prompts.")
     if plan.shape.why_rough:
@@ -151,8 +181,10 @@ def _introduction(prepared: Prepared, run: RunFolder) -> str:
     gpu, prompts = prepared.plan.backend.gpu, prepared.prompts
     size = "generated" if prompts.training_size is None else f"{prompts.training_size:,}"
     dropped = "".join(f"; {count:,} dropped: {reason}" for reason, count in prompts.dropped.items() if count)
+    parent = run.info().get("parent")
+    start = f", from step {parent['step']} of {parent['run']}" if parent else ""
     return (
-        f"{prepared.recipe.name} on {gpu.name if gpu else 'the CPU'}, in {run.path}\n"
+        f"{prepared.recipe.name} on {gpu.name if gpu else 'the CPU'}, in {run.path}{start}\n"
         f"Prompts: {size} to train on, {len(prompts.held_out)} held out{dropped}"
     )
 
