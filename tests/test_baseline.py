@@ -86,7 +86,7 @@ def test_a_judge_that_compares_has_no_score_alone_but_its_groups_count(baseline,
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, scripted.IN_TWO_TURNS, {"tools": [kit.tools.calculator], "grpo.max_prompt_tokens": 2000}]
+    "changes", [{}, scripted.IN_TWO_TURNS, {"tools": [kit.tools.python()], "grpo.max_prompt_tokens": 2000}]
 )
 def test_it_is_the_before_of_training_which_prints_it_first(recipe, monkeypatch, capsys, changes):
     scripted.install(monkeypatch)

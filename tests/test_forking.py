@@ -198,15 +198,31 @@ def shapes(i):
     ]
     context = {"template": "{context}: {prompt}"}
     return {
-        "a column is the task": ({"prompt": "Sum up.", "context": f"text {i}"}, context, {"template": "{prompt} {context}"}),
-        "twice": ({"prompt": f"what is {i}"}, {"template": "A {prompt} B {prompt} C"}, {"template": "{prompt}\n{prompt}"}),
+        "a column is the task": (
+            {"prompt": "Sum up.", "context": f"text {i}"},
+            context,
+            {"template": "{prompt} {context}"},
+        ),
+        "twice": (
+            {"prompt": f"what is {i}"},
+            {"template": "A {prompt} B {prompt} C"},
+            {"template": "{prompt}\n{prompt}"},
+        ),
         "choices": ({"prompt": "Which?"} | choices, {}, {"template": "{prompt} {choices[0]} or {choices[1]}"}),
         "alpaca": ({"instruction": "Add.", "input": f"{i}"}, {}, {"template": "{input}: {instruction}"}),
-        "shortened": ({"article": f"{i} " + "word " * 200}, {"shorten": True}, {"shorten": True, "template": "Do sum up this: {prompt}"}),
-        "mapped": ({"question": f"<{i}>"}, {"map": lambda row: row | {"prompt": f"So {row['question']}"}}, {}),
+        "shortened": (
+            {"article": f"{i} " + "word " * 200},
+            {"shorten": True},
+            {"shorten": True, "template": "Do sum up this: {prompt}"},
+        ),
+        "mapped": (
+            {"question": f"<{i}>"},
+            {"map": lambda row: row | {"prompt": f"So {row['question']}"}, "prompt": "prompt"},
+            {},
+        ),
         "own system": ({"prompt": "Go.", "system": f"Task {i}."}, {"system": "Ours."}, {"system": "Theirs."}),
         "chat": ({"messages": chat}, {"example": ("q", "a")}, {"template": "Now {prompt}"}),
-    }  # fmt: skip
+    }
 
 
 @pytest.mark.parametrize("shape", shapes(0))

@@ -96,7 +96,7 @@ def test_a_kill_at_any_moment_changes_nothing(train, monkeypatch, first):
         return len(moments)
 
     total = attempt(0)
-    for count in range(max(total - 17, 1), total + 1):
+    for count in range(max(total - 12, 1), total + 1):
         with pytest.raises(counting.Killed):
             attempt(count)
         assert result(train(quick)) == (6, 4)

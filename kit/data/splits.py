@@ -84,6 +84,8 @@ class Prompts:
         self._rest = usable if len(keys) == head else None
 
         self._adds_seeds = recipe.environment is not None and "seed" not in self.columns
+        self._replays: list[tuple[int, int]] = []
+        """The held-out episodes' seeds and places, where they are the training rows under other seeds."""
         replays = 0
         avoided = [self._key(row) for row in avoid]
         if data.held_out_source is not None or data.held_out_split:
@@ -102,7 +104,6 @@ class Prompts:
             self.dropped[avoided_as] += repeats
         self.columns |= {"seed"} if self._adds_seeds else set()
         self._replays = self._new_replays(replays)
-        """The held-out episodes' seeds and places, where they are the training rows under other seeds."""
         self._report_losses()
 
     @property

@@ -1,6 +1,7 @@
 """Knowing a prompt that an earlier run trained on, though its template, system prompt or example has changed."""
 
 import contextlib
+import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,14 +41,19 @@ class Wording:
 
     system: str
     example: Sequence[str] | None
-    data: Data
-    """Its template, and what finds the prompt's column."""
+    template: str | None
+    prompt_column: str | None
     has_environment: bool
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Wording":
-        data = Data([], answer=False, **recipe.data.model_dump(include={"prompt", "template", "edition"}))
-        return cls(system_prompt(recipe), recipe.data.example, data, recipe.environment is not None)
+        data = recipe.data
+        return cls(system_prompt(recipe), data.example, data.template, data.prompt, recipe.environment is not None)
+
+    @functools.cached_property
+    def finder(self) -> Data:
+        """What finds the column that a prompt was made from. One called `prompt` now holds the messages."""
+        return Data([], answer=False, prompt=None if self.prompt_column == "prompt" else self.prompt_column)
 
 
 class TrainedPrompts:
@@ -84,7 +90,7 @@ def marks_of(row: Row, wording: Wording) -> Iterator[Mark]:
     """The less of the prompt that a mark holds, the more columns must agree, or "Summarise." would be every row."""
     turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
     always = {_SYSTEM, *([_WHOLE_ROW, "seed"] if wording.has_environment else [])}
-    shown = {name.lower() for name in template.names(wording.data.template or "")}
+    shown = {name.lower() for name in template.names(wording.template or "")}
     shown -= {_prompt_column(row, wording).lower()}
     for form, names in (
         (turns, always),
@@ -104,7 +110,7 @@ def _own_turns(row: Row, wording: Wording) -> Messages:
 
 
 def _untemplated(turns: Messages, row: Row, wording: Wording) -> Messages | None:
-    if not (text := wording.data.template):
+    if not (text := wording.template):
         return None
     has_prompt = "prompt" in template.paths(text)
     gaps = {"prompt": _GAP} if has_prompt else {_prompt_column(row, wording): _GAP}
@@ -131,10 +137,10 @@ def _as_in_source(turns: Messages, row: Row, wording: Wording) -> Messages | Non
 
 
 def _prompt_column(row: Row, wording: Wording) -> str:
-    """Empty where the source called it `prompt`, since the messages have taken its place."""
+    """Empty if the row no longer has it."""
     columns = {name: value for name, value in row.items() if name not in _NO_COLUMNS}
     with contextlib.suppress(UsageError):
-        return find_columns(wording.data, list(columns), [columns]).prompt
+        return find_columns(wording.finder, list(columns), [columns]).prompt
     return ""
 
 

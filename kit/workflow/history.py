@@ -95,6 +95,5 @@ def _data_record(run: RunFolder, of_warm_start: bool) -> Record:
 
 def _wording(run: RunFolder, of_warm_start: bool = False) -> Wording:
     info, record = run.info(), _data_record(run, of_warm_start)
-    data = Data([], answer=False, prompt=record["prompt"], template=record["template"], edition=record["edition"])
-    has_environment = bool(info["recipe"].get("environment"))
-    return Wording(info["system_prompt"], info["recipe"]["data"]["example"], data, has_environment)
+    example, has_environment = info["recipe"]["data"]["example"], bool(info["recipe"].get("environment"))
+    return Wording(info["system_prompt"], example, record["template"], record["prompt"], has_environment)
