@@ -55,7 +55,8 @@ def test_a_run_ends_early_keeps_the_best_and_says_so_everywhere(train, capsys):
     for text in (capsys.readouterr().out, run.report().read_text(), str(kit.evaluate(run))):
         assert "ended at step 8 of 12" in text and "the gain is optimistic" in " ".join(text.split())
     for other in ({"data": [{"prompt": "new"}]}, {"checkpoint": "last"}):
-        assert "picked" not in kit.evaluate(run, **other).record
+        assert "picked" not in json.dumps(kit.evaluate(run, **other).record)
+    assert "picked on 4 of these prompts" in str(kit.evaluate(run, data=tiny.ROWS))
     train()
     assert "already complete. To go further, raise eval.patience." in capsys.readouterr().out
 

@@ -135,7 +135,7 @@ def _verdict(record: Mapping[str, Any]) -> str:
     varied = groups["varied"]
     if varied["n"] < (1 - _FEW) * record["n"]:
         return NO_VERDICT
-    if solved and solved["always"]["mean"] >= _NEARLY_ALL:
+    if solved and solved["always"]["mean"] * solved["always"]["n"] >= _NEARLY_ALL * varied["n"] - ROUNDING:
         return SOLVED
     if not varied["mean"]:
         return NOTHING

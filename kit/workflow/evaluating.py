@@ -120,8 +120,10 @@ def _evaluate_run(
         judged = side_by_side(stages, settings, rows)
     record = compare_replies(judged, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
-    is_result = not has_other_prompts and folder.step_of(weights) == folder.step_of(folder.final_weights)
-    record |= about_the_run(folder.info(), is_result)
+    is_picked = bool(folder.info().get("picked")) and folder.step_of(weights) == folder.step_of(folder.final_weights)
+    record |= about_the_run(folder.info(), is_picked and not has_other_prompts)
+    if is_picked and has_other_prompts and (count := history.count_held_out(folder, rows, Wording.of(settings))):
+        warnings.append(f"These weights were picked on {count:,} of these prompts, so the gain is optimistic.")
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
     record |= {"warnings": warnings} if warnings else {}

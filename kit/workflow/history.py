@@ -8,7 +8,7 @@ from pathlib import Path
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY, TURNS, as_conversations
 from kit.data.splits import Prompts
-from kit.data.trained import Mark, Wording, marks_of
+from kit.data.trained import Mark, TrainedPrompts, Wording, marks_of
 from kit.recipe import Data, Recipe
 from kit.recipe.files import run_file
 from kit.runs import files
@@ -38,6 +38,13 @@ def recorded_marks(run: RunFolder, last_step: int | None = None) -> Iterator[Mar
     for line in files.read_lines(run.examples_file):
         for row in line["rows"]:
             yield from marks_of(row, wording)
+
+
+def count_held_out(run: RunFolder, rows: Iterable[Row], wording: Wording) -> int:
+    """How many of these rows are among those that the run held out."""
+    own = _wording(run)
+    held_out = TrainedPrompts(mark for row in run.held_out() for mark in marks_of(row, own))
+    return sum(held_out.include(row, wording) for row in rows)
 
 
 def inherited_marks(run: RunFolder) -> list[Mark]:
