@@ -142,16 +142,17 @@ def replay(run, recipe, adapter=None):
 
 
 def replay_warm_start(run, recipe, adapter=None):
-    """One step of cross-entropy on the examples' replies, against the run's warm-started weights."""
+    """One step of cross-entropy on the examples' replies, against the run's warm-started weights; and its loss."""
     model, tokenizer = start(recipe, adapter)
     first = _frozen(model)
     replies = []
     for row in recipe.warm_start.data.source:
         ids = [*tokenizer(row["solution"]).input_ids, tokenizer.eos_token_id]
         replies.append(log_probs(model, tokenizer, [{"role": "user", "content": row["prompt"]}], ids))
-    (-torch.cat(replies).mean()).backward()
+    loss = -torch.cat(replies).mean()
+    loss.backward()
     torch.optim.SGD([p for p in model.parameters() if p.requires_grad], recipe.warm_start.learning_rate).step()
-    return distance(Path(run, "warm_start/weights/adapter_model.safetensors"), model, first)
+    return distance(Path(run, "warm_start/weights/adapter_model.safetensors"), model, first), loss.item()
 
 
 def greedy(recipe, adapter, messages):

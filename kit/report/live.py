@@ -124,6 +124,8 @@ class View:
         return blocks
 
     def _gauges(self) -> str:
+        if "rewards" not in self._latest:  # the warm start. GRPO's own loss says nothing
+            return f"loss {number(self._latest['loss'])}"
         formats = {
             "tied": "tied {:.0%}",
             "cut_off": "truncated {:.0%}",

@@ -54,8 +54,8 @@ def grpo_steps(
 def supervised_steps(
     examples: Prompts, chat: ChatFormat, updater: Updater, steps: int, batch_size: int, progress: Progress
 ) -> Iterator[Step]:
-    """The warm start. With an advantage of 1 for every example, the token-averaged GRPO gradient is exactly
-    that of cross-entropy on the reply, so it needs no loss of its own."""
+    """The warm start. With an advantage of 1 for every example, the libraries' CISPO loss is exactly the
+    cross-entropy on the reply, in value and in gradient, so it needs no loss of its own."""
     rows, tool_format = examples.stream(progress.drawn), ToolFormat(chat)
     for step in range(progress.step, steps):
         started = time.perf_counter()

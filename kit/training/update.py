@@ -64,7 +64,7 @@ class Updater:
 
     def update(self, batch: Sequence[Episode]) -> Update:
         contributing = self._contributing(batch)
-        by_tokens = self._grpo.loss_type == "dapo"
+        by_tokens = self._grpo.loss_type in ("dapo", "cispo")
         whole = sum(episode.length for episode in batch if not self._is_masked(episode)) if by_tokens else len(batch)
 
         def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:

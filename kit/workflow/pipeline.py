@@ -130,8 +130,9 @@ class Pipeline:
                 steps=settings.steps,
                 learning_rate=settings.learning_rate,
                 warmup_steps=settings.steps // 10,
+                epsilon_high=2.0,  # CISPO's cap on the ratio, which here is always 1
                 **self._recipe.grpo.model_dump(include=_SHARED_WITH_WARM_START),
-            )
+            ).model_copy(update={"loss_type": "cispo"})  # no recipe may ask for it; see supervised_steps
 
             def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
                 return supervised_steps(examples, self._policy.chat, updater, grpo.steps, settings.batch_size, progress)

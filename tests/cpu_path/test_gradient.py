@@ -63,11 +63,12 @@ def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):
     assert formulas.replay(run, recipe, first.path / "adapter")[0] < CLOSE
 
 
-def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(recipe):
+def test_the_warm_start_is_cross_entropy_on_the_reply_and_becomes_the_reference(recipe, capsys):
     examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
     stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
     run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
-    assert formulas.replay_warm_start(run, recipe) < CLOSE
+    distance, loss = formulas.replay_warm_start(run, recipe)
+    assert distance < CLOSE and f"step 1/1  loss {loss:.3f}" in capsys.readouterr().out
     assert formulas.replay(run, recipe, run.path / "warm_start/weights")[0] < CLOSE
 
 

@@ -49,11 +49,13 @@ def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampl
     assert error < min(0.1, unclipped / 3)  # rounding can move a token across the bound
 
 
-def test_the_warm_start_is_cross_entropy_and_becomes_the_reference(recipe, replay, close):
+def test_the_warm_start_is_cross_entropy_and_becomes_the_reference(recipe, replay, close, capsys):
     examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
     stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
     run, recipe = train(recipe, {"warm_start": stage, "grpo.beta": 0.5})
-    assert replay(run, recipe, "replay_warm_start") < close
+    distance, loss = replay(run, recipe, "replay_warm_start")
+    shown = capsys.readouterr().out.partition("step 1/1  loss ")[2].split()[0]
+    assert distance < close and float(shown) == pytest.approx(loss, rel=0.01)
     assert replay(run, recipe, start=run.path / "warm_start/weights")[0] < close
 
 

@@ -72,7 +72,8 @@ class TrainerLearner(ABC):
                 loss = self._loss(episodes)
             trainer.accelerator.backward(loss)
         logged = trainer.take_metrics()
-        return Losses(loss.item(), share * logged["clip_ratio/region_mean"], share * logged.get("kl", 0.0))
+        clipped = logged["cispo_clip_ratio" if trainer.loss_type == "cispo" else "clip_ratio/region_mean"]
+        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0))
 
     def discard_gradient(self) -> None:
         self._policy.network.zero_grad()
