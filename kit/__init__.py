@@ -13,14 +13,15 @@ if TYPE_CHECKING:
     from kit.workflow.evaluating import evaluate
     from kit.workflow.exporting import export
     from kit.workflow.inspecting import check, plan, preview
+    from kit.workflow.overview import list_runs
     from kit.workflow.rescoring import score
     from kit.workflow.run import Run, compare
     from kit.workflow.training import train
 
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
-    "check", "compare", "doctor", "evaluate", "export", "load_recipe", "plan", "preview", "rewards", "score",
-    "tools", "train",
+    "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "preview", "rewards",
+    "score", "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
@@ -34,6 +35,7 @@ _HOMES = {
     "doctor": "planning.doctor",
     "evaluate": "workflow.evaluating",
     "export": "workflow.exporting",
+    "list_runs": "workflow.overview",
     "plan": "workflow.inspecting",
     "preview": "workflow.inspecting",
     "score": "workflow.rescoring",
