@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from kit.workflow.inspecting import check, plan, preview
     from kit.workflow.rescoring import score
     from kit.workflow.run import Run, compare
+    from kit.workflow.sweeping import sweep
     from kit.workflow.training import train
 
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
     "check", "compare", "doctor", "evaluate", "export", "load_recipe", "plan", "preview", "rewards", "score",
-    "tools", "train",
+    "sweep", "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
@@ -37,6 +38,7 @@ _HOMES = {
     "plan": "workflow.inspecting",
     "preview": "workflow.inspecting",
     "score": "workflow.rescoring",
+    "sweep": "workflow.sweeping",
     "train": "workflow.training",
 }
 

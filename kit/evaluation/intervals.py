@@ -1,8 +1,13 @@
-"""A 95% interval for a mean of paired differences."""
+"""95% intervals for a mean of paired differences: over prompts, and over seeds as well."""
 
 import math
 import statistics
 from collections.abc import Sequence
+
+import numpy as np
+
+BySeed = Sequence[Sequence[float]]
+"""For each seed, the scores of the same prompts."""
 
 
 def span_of(scores: Sequence[float]) -> float:
@@ -15,6 +20,38 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
     low, high = _unbounded(before, after)
     span = span_of([*before, *after])
     return max(low, -span), min(high, span)
+
+
+def interval_over_seeds(before: BySeed, after: BySeed, same_runs: bool) -> tuple[float, float]:
+    """The interval over prompts for the seeds' average, widened by how far the seeds disagree.
+
+    `same_runs` says that each row of `after` is the run of that row of `before`, as for a gain.
+    """
+    old, new = np.array(before, dtype=float), np.array(after, dtype=float)
+    centre = float(new.mean() - old.mean())
+    low, high = _unbounded(old.mean(axis=0).tolist(), new.mean(axis=0).tolist())
+    margin = _margin_of_seeds([new - old] if same_runs else [old, new])
+    span = span_of([*old.flat, *new.flat])
+    return max(centre - math.hypot(centre - low, margin), -span), min(centre + math.hypot(high - centre, margin), span)
+
+
+def _margin_of_seeds(samples: Sequence[np.ndarray]) -> float:
+    """Welch's margin for the seeds' means, less the noise of single replies, which the prompts' interval holds."""
+    from scipy.special import stdtrit
+
+    variance = noise = weight = 0.0
+    for scores in samples:
+        seeds, prompts = scores.shape
+        if seeds == 1:
+            continue
+        of_mean = scores.mean(axis=1).var(ddof=1) / seeds
+        variance += of_mean
+        weight += of_mean**2 / (seeds - 1)
+        residuals = scores - scores.mean(axis=0) - scores.mean(axis=1, keepdims=True) + scores.mean()
+        noise += (residuals**2).sum() / ((seeds - 1) * max(prompts - 1, 1)) / scores.size
+    if variance <= noise or not weight:
+        return 0.0
+    return float(stdtrit(variance**2 / weight, 0.975)) * math.sqrt(variance - noise)
 
 
 def _unbounded(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:

@@ -1,13 +1,14 @@
-"""A run's curves, for the report and for notebooks."""
+"""Runs' curves, for the pages and for notebooks."""
 
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from kit.rewards.scoring import mean
-from kit.support.text import printable
+from kit.support.text import printable, shorten
 
 _HEALTH = {
     "held_out": "held-out score",
@@ -24,6 +25,11 @@ _HEALTH = {
 }
 _COLUMNS = 3
 _MOST_POINTS = 500
+_OVERLAID_POINTS = 40
+_MOST_REWARDS = 12
+_TIME_UNITS = [("hours of training", 3600), ("minutes of training", 60), ("seconds of training", 1)]
+
+Metrics = Sequence[dict[str, Any]]
 
 
 def curves(metrics: Sequence[dict[str, Any]]) -> Any:
@@ -46,6 +52,56 @@ def curves(metrics: Sequence[dict[str, Any]]) -> Any:
     return figure
 
 
+def overlaid(settings: Sequence[tuple[str, Sequence[Metrics]]], by_time: bool) -> Any:
+    """A Figure with every run in each panel. A setting is a colour and its runs' metrics; the first is drawn on top."""
+    from matplotlib.collections import LineCollection
+    from matplotlib.figure import Figure
+
+    runs = [(colour, metrics) for colour, seeds in settings for metrics in seeds][::-1]
+    places = [_seconds(metrics) if by_time else [line["step"] for line in metrics] for _, metrics in runs]
+    longest = max((along[-1] for along in places if along), default=0)
+    unit, size = "step", 1
+    if by_time:
+        unit, size = next((each for each in _TIME_UNITS if longest >= 3 * each[1]), _TIME_UNITS[-1])
+
+    def of_reward(name: str) -> list[list[Any]]:
+        return [[line.get("rewards", {}).get(name) for line in metrics] for _, metrics in runs]
+
+    def of_key(key: str) -> list[list[Any]]:
+        return [[line.get(key) for line in metrics] for _, metrics in runs]
+
+    names = list({name: None for _, metrics in runs[::-1] for line in metrics for name in line.get("rewards", {})})
+    panels = [("total reward", of_key("reward")), (_HEALTH["held_out"], of_key("held_out"))]
+    panels += [(name, of_reward(name)) for name in names[:_MOST_REWARDS] if len(names) > 1]
+    panels += [(_HEALTH[key], of_key(key)) for key in ("tied", "length", "cut_off", "kl", "entropy")]
+    panels = [(title, values) for title, values in panels if any(v is not None for run in values for v in run)]
+
+    rows = max(-(-len(panels) // _COLUMNS), 1)
+    figure = Figure(figsize=(11, 2.8 * rows))
+    figure.subplots_adjust(left=0.05, right=0.99, top=1 - 0.11 / rows, bottom=0.16 / rows, hspace=0.45)
+    for index, (title, values) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, index)
+        lines, colours = [], []
+        for (colour, _), along, own in zip(runs, places, values, strict=True):
+            points = [(place / size, value) for place, value in zip(along, own, strict=True) if value is not None]
+            if len(points) == 1:
+                axes.plot(*points[0], marker=".", color=colour)
+            elif points:
+                lines.append(list(zip(*_averaged(points, -(-len(points) // _OVERLAID_POINTS)), strict=True)))
+                colours.append(colour)
+        axes.add_collection(LineCollection(lines, colors=colours, linewidths=1.3, alpha=0.85))
+        axes.autoscale_view()
+        axes.set_title(printable(shorten(title, 40)), loc="left", fontsize=10, parse_math=False)
+        axes.set_xlabel(unit, fontsize=8)
+        _tidy(axes)
+    return figure
+
+
+def _seconds(metrics: Metrics) -> list[float]:
+    """The steps' own time, so that loading, evaluation and a pause before resuming do not count."""
+    return list(itertools.accumulate(line.get("seconds") or 0 for line in metrics))
+
+
 def as_svg(figure: Any) -> str:
     import matplotlib
 
@@ -58,15 +114,20 @@ def as_svg(figure: Any) -> str:
 
 
 def _draw(axes: Any, points: list[tuple[int, float]], colour: str) -> None:
-    def averaged(size: int) -> list[list[float | None]]:
-        chunks = [points[i : i + size] for i in range(0, len(points), size)]
-        return [[mean(point[axis] for point in chunk) for chunk in chunks] for axis in (0, 1)]
-
     is_smoothed = len(points) >= 20
-    raw = averaged(-(-len(points) // _MOST_POINTS))
+    raw = _averaged(points, -(-len(points) // _MOST_POINTS))
     axes.plot(*raw, color=colour, linewidth=1, alpha=0.3 if is_smoothed else 1, marker="" if is_smoothed else ".")
     if is_smoothed:
-        axes.plot(*averaged(max(len(points) // 25, 4)), color=colour, linewidth=1.8)
+        axes.plot(*_averaged(points, max(len(points) // 25, 4)), color=colour, linewidth=1.8)
+    _tidy(axes)
+
+
+def _averaged(points: Sequence[tuple[float, float]], size: int) -> list[list[float | None]]:
+    chunks = [points[i : i + size] for i in range(0, len(points), size)]
+    return [[mean(point[axis] for point in chunk) for chunk in chunks] for axis in (0, 1)]
+
+
+def _tidy(axes: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.tick_params(labelsize=8)

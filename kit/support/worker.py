@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import loky
@@ -26,9 +26,11 @@ _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 class Worker:
     """It starts on first use and again after a crash, does one call at a time, and never outlives this process."""
 
-    def __init__(self, module: str, prepare: Callable[[], None] | None = None) -> None:
-        """`module` is imported only in the worker, after `prepare` has run there."""
-        self._module, self._prepare = module, prepare
+    def __init__(
+        self, module: str, prepare: Callable[[], None] | None = None, variables: Mapping[str, str] | None = None
+    ) -> None:
+        """`module` is imported only in the worker, after `prepare` has run there. `variables` join its environment."""
+        self._module, self._prepare, self._variables = module, prepare, dict(variables or {})
         self._lock = threading.Lock()
         self._pool: loky.ProcessPoolExecutor | None = None
         self._log: Any = None
@@ -53,16 +55,21 @@ class Worker:
             raise problem
         return result
 
-    def close(self) -> None:
+    def close(self, kill: bool = True) -> None:
+        """Without `kill`, this waits for the worker to exit, so that its libraries can flush and clean up."""
         pool, self._pool = self._pool, None
         if pool:
-            pool.shutdown(kill_workers=True)
+            pool.shutdown(kill_workers=kill)
             self._log.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process starts a worker of its own."""
+        return Worker, (self._module, self._prepare, self._variables)
 
     def _start(self) -> loky.ProcessPoolExecutor:
         self._log = tempfile.NamedTemporaryFile("w+", errors="replace")  # noqa: SIM115 - `close` closes it
         settings = (os.getpid(), self._log.name, self._prepare)
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=settings)
+        self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=settings, env=self._variables)
         atexit.register(_close_if_alive, weakref.ref(self))  # later, loky's own clean-up finds its modules gone
         return self._pool
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Asking a run to stop: Ctrl-C, SIGTERM, and a sweep that wants a look at it."""
 
 import contextlib
 import os
@@ -10,6 +10,17 @@ from typing import Any
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _replaced: dict[int, Any] = {}
 """While a Stopper listens, the handlers that were there before it."""
+_conditions: list[Callable[[], bool]] = []
+
+
+@contextlib.contextmanager
+def stopping_when(condition: Callable[[], bool]) -> Iterator[None]:
+    """A run in this block saves and stops, as for Ctrl-C, after the first step at which the condition holds."""
+    _conditions.append(condition)
+    try:
+        yield
+    finally:
+        _conditions.remove(condition)
 
 
 class Stopper:
@@ -17,9 +28,13 @@ class Stopper:
     there is then nothing that the last checkpoint does not hold."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self.is_asked = False
+        self._has_signal = False
         self._can_wait = False
         self._say = say
+
+    @property
+    def is_asked(self) -> bool:
+        return self._has_signal or any(condition() for condition in _conditions)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -42,12 +57,12 @@ class Stopper:
             self._can_wait = False
 
     def _on_signal(self, number: int, _: object) -> None:
-        if self.is_asked and number == signal.SIGTERM:  # launchers pass on a signal that we also get ourselves
+        if self._has_signal and number == signal.SIGTERM:  # launchers pass on a signal that we also get ourselves
             return
-        if self.is_asked or not self._can_wait:
-            self.is_asked = True
+        if self._has_signal or not self._can_wait:
+            self._has_signal = True
             raise KeyboardInterrupt
-        self.is_asked = True
+        self._has_signal = True
         # From a thread, since the signal may have arrived in the middle of a write to the same stream.
         threading.Thread(target=self._say, args=["Saving after this step. Press Ctrl-C again to stop at once."]).start()
 

@@ -1,0 +1,109 @@
+"""For `kit compare`: which runs are seeds of one setting, and how the settings stand."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kit.evaluation import standings
+from kit.evaluation.standings import Scores
+from kit.recipe.grid import label_of
+from kit.runs.files import to_json
+from kit.runs.folder import Record, RunFolder
+from kit.runs.snapshot import differences
+
+_NOT_A_SETTING = {
+    "file", "grpo.seed", "grpo.save_every", "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.report_to",
+    "grpo.run_name",
+}  # fmt: skip
+_MOST_IN_A_LABEL = 4
+
+
+@dataclass(eq=False)
+class _Group:
+    identity: str
+    recipe: Record
+    """By dotted path."""
+    runs: dict[int, RunFolder] = field(default_factory=dict)
+    """By seed."""
+    scores: list[Scores] = field(default_factory=list)
+    headline: str | None = None
+    rewards: Record = field(default_factory=dict)
+
+
+def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Record]:
+    """As `kit compare --json` has them, from the best down. `recipes` are the runs', by dotted path."""
+    groups = _grouped(runs, recipes)
+    for group in groups:
+        _score(group)
+    rivals = _most_that_compare([group for group in groups if group.scores])
+    prompts = standings.shared_prompts(scores for group in rivals for scores in group.scores)
+    rivals = sorted(rivals, key=lambda group: -standings.mean_of(group.scores, prompts)) if prompts else []
+
+    paths = {path: None for group in groups for path in group.recipe}
+    differing = [path for path in paths if len({repr(group.recipe.get(path)) for group in groups}) > 1]
+    records = []
+    for group in [*rivals, *(group for group in groups if group not in rivals)]:
+        own = prompts if group in rivals else standings.shared_prompts(group.scores)
+        is_behind = group in rivals[1:]
+        records.append(
+            {
+                "settings": {path: group.recipe.get(path) for path in differing},
+                "runs": [str(run.path) for run in group.runs.values()],
+                "seeds": len(group.scores),
+                "measure": group.headline,
+                "n": len(own),
+                "result": standings.gain_over_seeds(group.scores, own) if own else None,
+                "is_best": len(rivals) > 1 and group is rivals[0],
+                "against_best": standings.lead_over(rivals[0].scores, group.scores, own) if is_behind else None,
+            }
+        )
+    return [{"label": label} | record for label, record in zip(_labels(records), records, strict=True)]
+
+
+def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Group]:
+    """A repeat of a seed is no new seed, and may hide a change that no record shows, so it starts a group."""
+    groups: list[_Group] = []
+    for run, recipe in {run.path.resolve(): (run, recipe) for run, recipe in zip(runs, recipes, strict=True)}.values():
+        info, seed = run.info(), recipe["grpo.seed"]
+        settings = {path: value for path, value in recipe.items() if path not in _NOT_A_SETTING}
+        identity = to_json([sorted(settings.items()), info["data_fingerprint"], info.get("parent")])
+        group = next((each for each in groups if each.identity == identity and seed not in each.runs), None)
+        if group is None:
+            groups.append(group := _Group(identity, settings))
+        group.runs[seed] = run
+    return groups
+
+
+def _score(group: _Group) -> None:
+    for run in group.runs.values():
+        metric, headline = standings.measure_of(run)
+        if headline and run.evaluation() and (scores := standings.scores_of(run, metric)):
+            group.scores.append(scores)
+            group.headline = headline
+            group.rewards = standings.rewards_behind(metric, headline, run.info()["recipe"]["rewards"])
+
+
+def _most_that_compare(groups: Sequence[_Group]) -> list[_Group]:
+    """The largest set with one measure, and mostly the same prompts."""
+    sets: list[list[_Group]] = []
+    for group in (group for group in groups if not standings.is_relative(group.rewards)):
+        if found := next((each for each in sets if _compares(each[0], group)), None):
+            found.append(group)
+        else:
+            sets.append([group])
+    return max(sets, key=len, default=[])
+
+
+def _compares(one: _Group, other: _Group) -> bool:
+    both = [*one.scores, *other.scores]
+    has_same_prompts = 2 * len(standings.shared_prompts(both)) >= max(len(scores.after) for scores in both)
+    return one.headline == other.headline and has_same_prompts and not differences(one.rewards, other.rewards)
+
+
+def _labels(records: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings that differ; or the first run's name, where they are too many or tell nothing apart."""
+    labels = [label_of(record["settings"]) if len(record["settings"]) <= _MOST_IN_A_LABEL else "" for record in records]
+    counts = Counter(labels)
+    named = zip(labels, records, strict=True)
+    return [label if label and counts[label] == 1 else record["runs"][0] for label, record in named]
