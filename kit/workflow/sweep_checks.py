@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kit.evaluation.picking import Halves
 from kit.evaluation.replies import has_answers
@@ -15,6 +16,8 @@ from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import differences, snapshot
 from kit.runs.sweeps import SweepFolder
 from kit.support.errors import KitError, UsageError
+from kit.support.listing import source_of
+from kit.support.text import redact
 from kit.workflow.opening import fingerprint_of
 from kit.workflow.preflight import prepare
 
@@ -99,6 +102,14 @@ def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dic
                     f"{sweep.path} cannot go on, since this differs from its trial {trial.name}:{listed}\n"
                     "Undo that, or use another --out."
                 )
+
+
+def was_edited(sweep: SweepFolder, names: Sequence[str], file: Path | None) -> bool:
+    """Whether a trial began from another text of the recipe's file. No record holds its globals."""
+    if not (file and file.is_file()):
+        return False
+    text, runs = redact(source_of(file)), map(sweep.trial, names)
+    return any(_has_begun(run) and run.recipe_file.exists() and source_of(run.recipe_file) != text for run in runs)
 
 
 def _has_begun(run: RunFolder) -> bool:

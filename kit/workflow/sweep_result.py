@@ -17,6 +17,7 @@ from kit.workflow.run import Run
 from kit.workflow.sweep_checks import Checked
 
 _UNSCORED = "Over a fifth of its held-out prompts went unscored. Its events.jsonl has each failure."
+_PICKED_TWICE = "eval.patience picked its checkpoints on all the held-out prompts, which flatters that gain."
 
 
 class Sweep(Shown):
@@ -59,6 +60,7 @@ class Sweep(Shown):
         ]
         if result["gain_low"] <= 0:
             sentences.append("That does not show that training helped.")
+        sentences += record["warnings"]
         leads = [(group["label"], group["against_best"]) for group in groups if group["against_best"]]
         fewest = min(group["trials"]["finished"] for group in groups if group["score"] is not None)
         sentences += standings.on_the_best(best["label"], leads, fewest)
@@ -142,6 +144,7 @@ def conclude(
         "reported_on": len(reporting),
         "left_out": max(len(each.prompts) for each in checked.values()) - len(picking) - len(reporting),
         "result": standings.gain_over_seeds(finished[best], reporting),
+        "warnings": [_PICKED_TWICE] if winner.recipe.eval.patience else [],
         "groups": groups,
         "trials": list(records.values()),
     }

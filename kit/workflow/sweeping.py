@@ -57,6 +57,11 @@ def sweep(
         _say(f"{len(names)} trials in {folder.path}, {len(slots)} at a time{f'; {done} are finished' if done else ''}.")
         if others := set(folder.begun()) - set(names):
             _say(f"Trials of an earlier grid stay there, and take no part: {len(others)}.")
+        if sweep_checks.was_edited(folder, names, base.file):
+            _say(
+                f"Warning: {base.file} was edited since some trials began. Its settings and rewards are the same, "
+                "but if a global or another function that they use is not, use another --out."
+            )
         launcher = Launcher(sent, folder, slots, check, _say)
         alive = {place: settings[place] for place in checked}
         try:
@@ -89,9 +94,9 @@ def _slots(settings: Sequence[Setting], checked: Mapping[int, Checked]) -> list[
     if not any(each.has_gpu for each in checked.values()):
         return [{}]
     torch = sys.modules.get("torch")
-    if torch and (held := torch.cuda.memory_reserved() / 2**30) > 1:
+    if torch and torch.cuda.memory_reserved() > 2**30:
         _say(
-            f"Warning: this process holds {held:.1f} GiB of the GPU, which the trials cannot use. If they run out "
+            "Warning: this process holds a model on the GPU, which leaves less for the trials. If they run out "
             "of memory, restart it and run the sweep before anything that loads a model."
         )
     if any("://" in setting.trials[0].recipe.model.sampler for setting in settings):

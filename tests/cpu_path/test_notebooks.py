@@ -1,3 +1,4 @@
+import json
 import shlex
 from pathlib import Path
 
@@ -44,6 +45,12 @@ recipe = recipe.replace({changes!r}, rewards=recipe.rewards + [faint])
     assert any("image/svg+xml" in output.get("data", {}) for output in outputs)
     assert not any("<reasoning>" in page for page in pages)
     assert not any("Unsloth" in output.get("text", "") for output in outputs)
+    if name == "your_own_task":
+        assert any("Best: learning_rate=" in page for page in pages) and not any("failed" in page for page in pages)
+        assert (tmp_path / "city-model" / "adapter_model.safetensors").exists()
+        # A trial knows a cell's reward by its source, as the notebook's own run does.
+        records = [json.loads(file.read_text())["recipe"]["rewards"] for file in tmp_path.rglob("run.json")]
+        assert len(records) == 3 and records[0] == records[1] == records[2]
 
 
 def test_what_the_notebooks_say_of_a_t4_is_what_the_plan_says():

@@ -1,0 +1,96 @@
+"""A sweep's real processes, from a script with no __main__ guard."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import kit
+from kit.support.worker import Worker
+from tests import climbing, tiny
+
+SCRIPT = """
+import os, time, pytest, kit
+from tests import climbing
+
+def scripted():
+    climbing.install(pytest.MonkeyPatch())
+
+class Height:
+    def __call__(self, completion_ids, trainer_state, **_):
+        WHEREVER_IT_GOES
+        if trainer_state.global_step == 2 and os.path.exists("hold"):
+            open("held", "w").write(str(os.getpid()))
+            while os.path.exists("hold"):
+                time.sleep(0.05)
+        return climbing.height(completion_ids)
+
+class Backend:
+    def __reduce__(self):
+        return scripted, ()
+
+WHEREVER_IT_GOES = Backend()
+scripted()
+print("the script runs")
+recipe = climbing.recipe(MODEL).replace(rewards=[Height()])
+try:
+    print(kit.sweep(recipe, {"grpo.learning_rate": [1, 20]}, "s", check=False).best)
+except kit.KitError as error:
+    print(error)
+"""
+
+
+def start():
+    return subprocess.Popen([sys.executable, "-u", "script.py"], stdout=subprocess.PIPE, text=True)
+
+
+def when_held():
+    """The script, and its trial in the middle of a step."""
+    Path("held").unlink(missing_ok=True)
+    Path("hold").touch()
+    script = start()
+    while not (Path("held").exists() and Path("held").read_text()):
+        assert script.poll() is None, script.stdout.read()
+        time.sleep(0.05)
+    return script, psutil.Process(int(Path("held").read_text()))
+
+
+def test_kills_and_ctrl_c_lose_nothing_and_leave_no_process(model, monkeypatch):
+    climbing.install(monkeypatch)
+    unbroken = kit.train(climbing.recipe(model).replace({"grpo.learning_rate": 1}), "unbroken", check=False)
+    Path("script.py").write_text(SCRIPT.replace("MODEL", repr(model)))
+    first = kit.Run("s/learning_rate=1.0_seed=0")
+
+    script, trial = when_held()
+    children = psutil.Process(script.pid).children(recursive=True)
+    script.kill()
+    script.communicate()
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert trial in children and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+    assert first.status == "crashed"
+
+    script, trial = when_held()
+    script.send_signal(signal.SIGINT)
+    assert any("Saving after this step" in line for line in script.stdout)
+    time.sleep(1)  # for the signal to be passed on
+    Path("hold").unlink()
+    assert "To go on, run the same sweep again" in script.communicate()[0] and not trial.is_running()
+    assert first.status == "stopped" and (first.path / "checkpoints/step-3").exists()
+
+    script, trial = when_held()  # the second trial, since the first is past that step
+    os.kill(trial.pid, signal.SIGKILL)
+    said = script.communicate()[0]
+    assert "Its process died" in said and said.endswith("{'grpo.learning_rate': 1.0}\n")
+    assert said.count("the script runs") == 1 and tiny.weights(first) == tiny.weights(unbroken)
+    assert json.loads(Path("s/sweep.json").read_text())["result"]["trials"][1]["status"] == "failed"
+
+
+def test_a_worker_gets_its_own_variables():
+    worker = Worker("os", variables={"CUDA_VISIBLE_DEVICES": "GPU-8f6a"})
+    assert worker.call("getenv", "CUDA_VISIBLE_DEVICES") == "GPU-8f6a" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    worker.close(kill=False)
