@@ -95,9 +95,9 @@ def on_the_best(best: str, others: Sequence[tuple[str, Change]], fewest_seeds: i
     close = [label for label, lead in others if lead["gain_high"] >= 0]
     sentences = []
     if close:
-        more = f" and {len(close) - 3} more" if len(close) > 3 else ""
+        more = f", nor from {len(close) - 1} more" if len(close) > 1 else ""
         sentences.append(
-            f"The best, {best}, cannot be told from {'; '.join(close[:3])}{more}. "
+            f"The best, {best}, cannot be told from {close[0]}{more}. "
             "More seeds or held-out prompts would narrow the intervals."
         )
     elif others:

@@ -18,6 +18,7 @@ from kit.support.text import shorten
 
 MOST_TRIALS = 1000
 _LONGEST_NAME = 100
+_LONGEST_VALUE = 60
 _QUOTING = """Write a value that holds a comma as JSON, as in --try 'PATH="Yes, please","No"' or 'PATH=["a","b"],[]'."""
 
 
@@ -79,7 +80,7 @@ def settings_of(
 
 def label_of(values: Mapping[str, Any]) -> str:
     """With each path cut to its end, where that says which it is."""
-    return ", ".join(f"{_short(path, values)}={shorten(_spelt(value), 60)}" for path, value in values.items())
+    return ", ".join(f"{_short(path, values)}={_brief(value)}" for path, value in values.items())
 
 
 def _split(path: str, text: str) -> list[str]:
@@ -166,7 +167,7 @@ def _folder_name(values: Mapping[str, Any], seed: int) -> str:
     name = "_".join(f"{path}={value}" for path, value in words)
     safe = re.sub(r"[^a-z0-9_.=+-]+", "-", name.lower())[:_LONGEST_NAME]  # some filesystems ignore case
     if safe != name or any("=" in value or value == "null" for _, value in words):  # the name could be another's
-        safe += "_" + hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+        safe += "_" + _digest(values)
     return f"{safe}_seed={seed}".lstrip("_")
 
 
@@ -175,6 +176,16 @@ def _short(path: str, among: Iterable[str]) -> str:
         return path.removeprefix("rewards.")
     end = path.rpartition(".")[2]
     return end if sum(other.rpartition(".")[2] == end for other in among) == 1 else path
+
+
+def _brief(value: Any) -> str:
+    """Two long prompts may differ only at their ends."""
+    text = _spelt(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{shorten(text, _LONGEST_VALUE - 10)} ({_digest(value)[:6]})"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _spelt(value: Any) -> str:
