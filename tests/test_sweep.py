@@ -119,6 +119,29 @@ def test_a_failure_costs_its_own_trial_which_is_tried_again(recipe, started, hal
         kit.sweep(recipe, {"grpo.weight_decay": [0.1]}, "s")
 
 
+def test_a_leader_that_fails_later_does_not_keep_the_others_stopped(recipe):
+    def diverges(completion_ids, trainer_state, **_):
+        if trainer_state.global_step == 2 and completion_ids[0][0] > 40:
+            raise SystemExit("diverged")
+        return climbing.height(completion_ids)
+
+    result = kit.sweep(recipe.replace(rewards=[diverges]), {RATE: [30, 1]}, "s", halving=True)
+    assert [trial["status"] for trial in result.as_json()["trials"]] == ["failed", "finished"]
+
+
+def test_episodes_that_share_a_prompt_are_told_apart(recipe):
+    class Game:
+        def reset(self, seed, **_):
+            return f"level {seed}"
+
+        def step(self, reply):
+            return None
+
+    game = recipe.replace(environment=Game, data=kit.Data([{"prompt": ""}], held_out=6))
+    result = kit.sweep(game, {RATE: [1, 20]}, "s", halving=True).as_json()
+    assert (result["best"], result["picked_on"], result["reported_on"]) == ({RATE: 20}, 3, 3)
+
+
 def test_a_grid_may_change_but_the_recipe_may_not(recipe, started, capsys):
     kit.sweep(recipe, {RATE: [1, 20]}, "s")
     started.clear()

@@ -116,7 +116,8 @@ def conclude(
         )
 
     order = ranked(finished, picking)
-    best, groups = order[0], []
+    best = order[0]
+    groups: list[Record] = []
     for place in [*order, *(place for place in range(len(settings)) if place not in finished)]:
         statuses = [records[trial.name]["status"] for trial in settings[place].trials]
         lead = None

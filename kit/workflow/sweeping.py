@@ -63,14 +63,12 @@ def sweep(
                 "but if a global or another function that they use is not, use another --out."
             )
         launcher = Launcher(sent, folder, slots, check, _say)
-        alive = {place: settings[place] for place in checked}
+        runnable = {place: settings[place] for place in checked}
         try:
-            metric = next(iter(checked.values())).metric
-            for rung in RUNGS if halving else ():
-                if len(alive) > 1:
-                    errors |= launcher.run(_to_train(folder, alive.values(), errors, rung), rung)
-                    alive = _survivors(folder, alive, errors, rung, metric, halves)
-            errors |= launcher.run(_to_train(folder, alive.values(), errors))
+            if halving:
+                errors |= _halve(launcher, folder, runnable, next(iter(checked.values())).metric, halves)
+            else:
+                errors |= launcher.run(_to_train(folder, runnable.values(), errors))
         except KeyboardInterrupt:
             raise Interrupted(f"Stopped. {folder.path} keeps the trials. To go on, run the same sweep again.") from None
         result = conclude(folder, settings, checked, halves, errors)
@@ -83,7 +81,7 @@ def _checked(settings: Sequence[Setting]) -> tuple[dict[int, Checked], dict[str,
     checked, problems = sweep_checks.check_settings(settings)
     if not checked:
         raise problems[0]
-    errors = {}
+    errors: dict[str, str] = {}
     for place, problem in problems.items():
         _say(f"{settings[place].label} cannot run, and is left out: {problem}")
         errors |= {trial.name: redact(str(problem)) for trial in settings[place].trials}
@@ -102,6 +100,28 @@ def _slots(settings: Sequence[Setting], checked: Mapping[int, Checked]) -> list[
     if any("://" in setting.trials[0].recipe.model.sampler for setting in settings):
         return [{}]  # a vLLM server samples for one run at a time
     return gpu_slots()
+
+
+def _halve(
+    launcher: Launcher, folder: SweepFolder, settings: Mapping[int, Setting], metric: str | None, halves: Halves
+) -> dict[str, str]:
+    """Returns the errors by trial."""
+    errors: dict[str, str] = {}
+    while True:
+        alive = dict(settings)
+        for rung in RUNGS:
+            if len(alive) > 1:
+                errors |= launcher.run(_to_train(folder, alive.values(), errors, rung), rung)
+                alive = _survivors(folder, alive, errors, rung, metric, halves)
+        errors |= launcher.run(_to_train(folder, alive.values(), errors))
+        standing = {place: setting for place, setting in settings.items() if not _has_failed(setting, errors)}
+        if len(standing) == len(settings):
+            return errors
+        settings = standing  # a leader that failed later must not keep the others stopped
+
+
+def _has_failed(setting: Setting, errors: Mapping[str, str]) -> bool:
+    return all(trial.name in errors for trial in setting.trials)
 
 
 def _to_train(
@@ -127,18 +147,17 @@ def _survivors(
     halves: Halves,
 ) -> dict[int, Setting]:
     """A setting with a trial that has no score at the rung, as when it was trained past it, is not judged there."""
-    judged, failed = {}, []
+    judged = {}
+    alive = {place: setting for place, setting in alive.items() if not _has_failed(setting, errors)}
     for place, setting in alive.items():
         runs = [folder.trial(trial.name) for trial in setting.trials if trial.name not in errors]
         scores = [found for run in runs if (found := scores_of(run, metric, rung_stage(rung)))]
-        if not runs:
-            failed.append(place)
-        elif len(scores) == len(runs):
+        if len(scores) == len(runs):
             judged[place] = scores
     losers = clear_losers(judged, halves)
     for place in losers:
         _say(f"{alive[place].label} is clearly behind after {rung:.0%} of its steps, and goes no further.")
-    return {place: setting for place, setting in alive.items() if place not in [*losers, *failed]}
+    return {place: setting for place, setting in alive.items() if place not in losers}
 
 
 def _is_finished(run: RunFolder) -> bool:

@@ -42,7 +42,7 @@ def run_trial(sent: Sent, changes: Mapping[str, Any], out: Path, check: bool, ru
             train(recipe, out, resume=True, check=check)
         elif _train_to(rung, recipe, run, check):
             _answer_at(rung, recipe, run)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause, _, last_line = (message := one_line(error)).rpartition("\n")
         return cause if "To go on: " in last_line else message  # the sweep has its own way to go on
     return None
