@@ -1,6 +1,7 @@
 """A sweep's real processes, from a script with no __main__ guard."""
 
 import json
+import linecache
 import os
 import signal
 import subprocess
@@ -9,8 +10,11 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import kit
+from kit.recipe.sending import SentFile, SentObject
+from kit.runs.snapshot import snapshot
 from kit.support.worker import Worker
 from tests import climbing, tiny
 
@@ -88,6 +92,27 @@ def test_kills_and_ctrl_c_lose_nothing_and_leave_no_process(model, monkeypatch):
     assert "Its process died" in said and said.endswith("{'grpo.learning_rate': 1.0}\n")
     assert said.count("the script runs") == 1 and tiny.weights(first) == tiny.weights(unbroken)
     assert json.loads(Path("s/sweep.json").read_text())["result"]["trials"][1]["status"] == "failed"
+
+
+def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model):
+    """Or a trial could not be resumed from the notebook, nor a change to a cell be seen."""
+    cell = "def from_a_cell(completion, bonus=2):\n    return bonus\n"
+    linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(keepends=True), "<cell 1>")
+    exec(compile(cell, "<cell 1>", "exec"), names := {"__name__": "__main__"})
+    code = "class Own:\n    def __call__(self, completion):\n        return 1\nrecipe = recipe.replace(rewards=[Own()])"
+    recipe = kit.load_recipe(tiny.recipe_file(".", model, code=code))
+    recipe = recipe.replace(rewards=recipe.rewards + [names["from_a_cell"], kit.rewards.judge(model)])  # noqa: RUF005
+    sent, worker = SentObject(recipe), Worker("operator")
+    assert worker.call("call", lambda: snapshot(sent.open({}))) == snapshot(recipe)
+    worker.close()
+
+
+def test_a_file_that_is_edited_during_a_sweep_is_not_used(model):
+    sent = SentFile(file := tiny.recipe_file(".", model))
+    assert sent.open({"grpo.steps": 7}).grpo.steps == 7
+    tiny.recipe_file(".", model, {"grpo.beta": 0.1})
+    with pytest.raises(kit.KitError, match=f"{file} was edited"):
+        sent.open({})
 
 
 def test_a_worker_gets_its_own_variables():
