@@ -1,6 +1,8 @@
 """A recipe on its way to another process."""
 
+import io
 import linecache
+import marshal
 import sys
 import types
 from collections.abc import Mapping
@@ -42,13 +44,14 @@ class SentObject:
         # A cell's source is in no file, which linecache marks by giving it no time.
         self._cells = {name: entry for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
         try:
-            self._pickled = cloudpickle.dumps(recipe)
+            _Pickler(pickled := io.BytesIO()).dump(recipe)
         except Exception as error:
             raise UsageError(
                 f"The recipe cannot be sent to a trial's process ({one_line(error)}). Open connections and locks "
                 "inside the function that uses them, and give data.source a generator's function, not its result. "
                 "Or put the recipe in a file, and give the sweep its path."
             ) from None
+        self._pickled = pickled.getvalue()
 
     def open(self, changes: Mapping[str, Any]) -> Recipe:
         linecache.cache.update(self._cells)
@@ -56,6 +59,13 @@ class SentObject:
         for name, file in self._files.items():  # where inspect looks for a class's source
             sys.modules.setdefault(name, types.ModuleType(name)).__file__ = file
         return recipe.replace(changes)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle drops its file's name, by which its source is found
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 Sent = SentFile | SentObject
