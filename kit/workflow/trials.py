@@ -100,7 +100,7 @@ class Launcher:
             try:
                 while running or (waiting and not stopper.is_asked):
                     while waiting and free and not stopper.is_asked:
-                        process = self._announced(waiting.popleft(), free.popleft(), len(waiting))
+                        process = self._announced(waiting.popleft(), free.popleft(), rung, len(waiting))
                         arguments = (self._sent, process.trial.changes, process.folder.path, self._check, rung)
                         running[threads.submit(process.run, *arguments)] = process
                     for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
@@ -122,9 +122,10 @@ class Launcher:
             raise KeyboardInterrupt
         return errors
 
-    def _announced(self, trial: Trial, slot: Slot, waiting: int) -> _Process:
+    def _announced(self, trial: Trial, slot: Slot, rung: float | None, waiting: int) -> _Process:
         where = f" on GPU {slot['CUDA_VISIBLE_DEVICES']}" if slot else ""
-        self._say(f"Training {trial.name}{where} ({waiting} waiting)...")
+        how_far = f" to {rung:.0%} of its steps" if rung else ""
+        self._say(f"Training {trial.name}{how_far}{where} ({waiting} waiting)...")
         return _Process(trial, self._sweep.trial(trial.name), slot)
 
     def _tell_progress(self, processes: Sequence[_Process]) -> None:
