@@ -1,5 +1,6 @@
 """A sweep's real processes, from a script with no __main__ guard."""
 
+import inspect
 import json
 import linecache
 import os
@@ -94,8 +95,9 @@ def test_kills_and_ctrl_c_lose_nothing_and_leave_no_process(model, monkeypatch):
     assert json.loads(Path("s/sweep.json").read_text())["result"]["trials"][1]["status"] == "failed"
 
 
-def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model):
+def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
     """Or a trial could not be resumed from the notebook, nor a change to a cell be seen."""
+    monkeypatch.delattr(sys.modules["__main__"], "__file__")  # as in a notebook
     cell = "def from_a_cell(completion, bonus=2):\n    return bonus\n"
     linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(keepends=True), "<cell 1>")
     exec(compile(cell, "<cell 1>", "exec"), names := {"__name__": "__main__"})
@@ -104,6 +106,7 @@ def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model):
     recipe = recipe.replace(rewards=recipe.rewards + [names["from_a_cell"], kit.rewards.judge(model)])  # noqa: RUF005
     sent, worker = SentObject(recipe), Worker("operator")
     assert worker.call("call", lambda: snapshot(sent.open({}))) == snapshot(recipe)
+    assert worker.call("call", lambda: len(inspect.stack()))  # importing torch does this, and reads every __file__
     worker.close()
 
 

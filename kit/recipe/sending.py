@@ -57,7 +57,11 @@ class SentObject:
         linecache.cache.update(self._cells)
         recipe = cloudpickle.loads(self._pickled)
         for name, file in self._files.items():  # where inspect looks for a class's source
-            sys.modules.setdefault(name, types.ModuleType(name)).__file__ = file
+            names = vars(sys.modules.setdefault(name, types.ModuleType(name)))
+            if file:
+                names["__file__"] = file
+            else:
+                names.pop("__file__", None)  # a notebook has none, and None would break inspect
         return recipe.replace(changes)
 
 
