@@ -4,6 +4,7 @@ import inspect
 import json
 import linecache
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -108,6 +109,16 @@ def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
     assert worker.call("call", lambda: snapshot(sent.open({}))) == snapshot(recipe)
     assert worker.call("call", lambda: len(inspect.stack()))  # importing torch does this, and reads every __file__
     worker.close()
+
+
+def test_rewards_that_hold_workers_or_a_client_can_be_sent(model):
+    from kit.rewards.endpoint import Endpoint
+
+    isolated = kit.rewards.reward(climbing.brevity, isolated=True)
+    (copy,) = SentObject(tiny.recipe(model).replace(rewards=[isolated])).open({}).rewards.functions
+    assert copy.is_isolated and copy(completions=["abc"]) == [0.25]
+    endpoint = Endpoint("judge", "http://judge.invalid/v1", "JUDGE_KEY", 1, 1, 0)
+    assert endpoint._client.base_url == pickle.loads(pickle.dumps(endpoint))._client.base_url
 
 
 def test_a_file_that_is_edited_during_a_sweep_is_not_used(model):

@@ -27,6 +27,10 @@ class Endpoint:
         self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
         self._decoding = {"temperature": 0}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A sweep's trial opens a client of its own."""
+        return Endpoint, (self._model, self._url, self._key_variable, self._concurrency, self._timeout, self._retries)
+
     def ask_all(self, chats: Sequence[list[Message]]) -> list[str | Failure]:
         """Each reply, without its thinking."""
         with ThreadPoolExecutor(self._concurrency) as pool:

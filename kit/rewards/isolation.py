@@ -36,6 +36,10 @@ class Isolated:
         for _ in range(_WORKERS):
             self._idle.put(Worker(__name__))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A sweep's trial gets the function, and starts workers of its own."""
+        return Isolated, (self._name, self._function)
+
     def __call__(self, batch: Batch) -> list[Score]:
         pieces = [range(i, i + 1) for i in range(len(batch))] if is_per_sample(self._function) else batch.groups
         with ThreadPoolExecutor(_WORKERS) as pool:
