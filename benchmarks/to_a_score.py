@@ -51,8 +51,8 @@ class Race:
             raise sides.Enough
 
     def __str__(self) -> str:
-        ending = "" if self.has_arrived else ", and gave up"
-        return f"{self.score:.0%} after {self.steps} steps, {self.completions:,} completions and {self.seconds:.0f} s{ending}"
+        said = f"{self.score:.0%} after {self.steps} steps, {self.completions:,} completions and {self.seconds:.0f} s"
+        return said if self.has_arrived else f"{said}, and gave up"
 
 
 def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:

@@ -1,6 +1,8 @@
 """The training loop, through `kit.train`, on a scripted Sampler and Learner."""
 
+import itertools
 import signal
+from collections import Counter
 
 import pytest
 
@@ -67,6 +69,25 @@ def test_tied_groups_are_replaced_with_fresh_prompts(recipe, script):
     run = train(recipe, {"grpo.steps": 2, "grpo.resample_tied": 3, "data.shuffle": False})
     assert [(line["tied"], line["replaced_groups"]) for line in run.metrics] == [(0, 2), (0, 1)]
     assert [line["answer"] for line in tiny.lines(run, "rollouts")[::4]] == ["5", "2", "3", "6", "9", "8"]
+
+
+def test_epochs_are_passes_over_the_prompts_and_more_can_follow(recipe, script):
+    recipe = recipe.replace(data=kit.Data(tiny.ROWS[:6]))
+    run = train(recipe, {"grpo.epochs": 2})
+    assert Counter(line["answer"] for line in tiny.lines(run, "rollouts")[::4]) == dict.fromkeys("012345", 2)
+    assert RunFolder(run.path).info()["recipe"]["grpo"]["steps"] == len(run.metrics) == 4
+    assert len(train(recipe, {"grpo.epochs": 2.1}).metrics) == 5
+    assert len(train(recipe, {"grpo.epochs": 1, "grpo.num_iterations": 2}, "reused").metrics) == 4
+    assert recipe.replace({"grpo.epochs": 2}).replace({"grpo.steps": 7}).grpo.epochs is None
+    assert kit.plan(recipe.replace({"grpo.epochs": 3, "data.held_out": 0})).recipe.grpo.steps == 6
+
+
+def test_epochs_need_data_that_ends_and_no_steps(recipe, script):
+    endless = kit.Data(lambda: ({"prompt": str(i), "tied": False} for i in itertools.count()))
+    with pytest.raises(kit.KitError, match=r"Set data\.limit"):
+        train(recipe.replace(data=endless), {"grpo.epochs": 1})
+    with pytest.raises(kit.KitError, match="only one of them"):
+        kit.GRPO(steps=10, epochs=1)
 
 
 def test_out_of_memory_halves_the_micro_batch_and_loses_no_episode(recipe, script):

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import kit
+from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted, tiny
 
@@ -127,6 +128,19 @@ def test_data_on_which_everything_ties_ends_with_a_message(train, script, rows):
     with pytest.raises(kit.KitError, match=r"No prompt is left to learn from.*all tied.*harder prompts"):
         train(LEARNABLE, rows=rows)
     assert len(script.requests) < 15
+
+
+def test_a_run_that_has_learnt_all_there_is_ends_as_a_finished_one(train, capsys):
+    def until_step_3(completion, completion_ids, trainer_state):
+        return 1.0 if trainer_state.global_step >= 3 else float(completion_ids[0] % 2)
+
+    changes = LEARNABLE | {"rewards": [until_step_3], "data": kit.Data(ROWS[:6], held_out=2)}
+    run = train(changes)
+    assert run.status == "finished" and 3 <= len(run.metrics) < 9 and run.evaluation
+    assert RunFolder(run.path).checkpoints.steps()[-1] == len(run.metrics)
+    assert f"Training ended at step {len(run.metrics)} of 30. No prompt is left" in run.report().read_text()
+    train(changes)
+    assert "already complete: no prompt was left" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -55,7 +55,6 @@ def test_any_other_sampler_is_refused_and_not_quoted(url):
     ("qwen-gsm8k", {"model__lora": None, "model__bits": 16}, "full tuning"),
     ("t5-summary", {}, "encoder-decoder"),
     ("qwen-gsm8k", {"model__lora__rank": 513}, "up to 512"),
-    ("qwen-gsm8k", {"grpo__vllm_importance_sampling_correction": True}, "does not work with a vLLM server"),
 ])  # fmt: skip
 def test_what_a_server_cannot_sample_is_refused_by_the_plan(name, changes, reason):
     with pytest.raises(UsageError, match=reason):

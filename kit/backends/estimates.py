@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from kit.backends import vllm_limits
 from kit.backends.base import Backend
 from kit.core.budget import GIB, ROOMY, Budget, Setup
 from kit.core.shape import Shape
@@ -23,8 +24,6 @@ _CUDA_GRAPHS = 0.15 * GIB
 _PYTHON = 1.2 * GIB  # the imported libraries, in RAM
 _MOST_SHARE = 0.9
 _MOST_STEPS_PER_SAMPLE = 4
-_MOST_VLLM_SEQUENCES = 255  # Unsloth takes 256 to mean that none was given
-_USUAL_VLLM_SEQUENCES = 128  # the held-out prompts of most runs
 _SEQUENCES_WITHOUT_VLLM = 64
 _UNSLOTH_SPARE_TOKENS = 512  # its generation grows the KV cache by this much at a time
 _MOST_ACTIVATIONS = 2 * GIB  # past this, gradient checkpointing is worth its time
@@ -51,7 +50,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     between_steps = 4 * trained + optimiser
     slots = 2 * shape.full_adapter_weights(max(8, 2 ** math.ceil(math.log2(model.lora.rank))))
     graphs = max(_CUDA_GRAPHS, 172 * 4 * shape.hidden * shape.layers)
-    profiling = 256 * shape.vocabulary * 24  # vLLM's trial run: the logits of a full batch, and their sorting
+    profiling = vllm_limits.profiling_bytes(grpo, shape)
 
     # Unsloth cuts the context by its own, rougher sum, so whichever of the two is larger binds.
     by_unsloth = weight_bytes(shape, model.bits, quantised=_UNSLOTH_4BIT_BYTES) * 1.002
@@ -79,12 +78,17 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     least_engine = before_cache + grpo.context * per_token
 
     steps = _steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.prompts_per_step))
-    # A whole round at once, since vLLM holds back what its cache cannot take; and more, for evaluation, where
-    # the cache has room for sequences of half the longest length.
-    roomy = min(2 * kv_tokens // grpo.context, _USUAL_VLLM_SEQUENCES)
-    sequences = min(max(steps * grpo.completions_per_step, roomy), _MOST_VLLM_SEQUENCES)
+    setup = Setup(
+        backend.precision,
+        backend.optimizer(grpo),
+        micro_batch,
+        steps,
+        vllm_limits.sequences(grpo, steps, kv_tokens),
+        memory_share=share,
+        max_batched_tokens=vllm_limits.batched_tokens(grpo, shape, kv_tokens),
+    )
     return Budget(
-        setup=Setup(backend.precision, backend.optimizer(grpo), micro_batch, steps, sequences, memory_share=share),
+        setup=setup,
         capacity=capacity,
         weights=weights,
         adapter=2 * trained,

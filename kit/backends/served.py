@@ -41,8 +41,6 @@ class Served(Backend):
 
     def budget(self, model: Model, grpo: GRPO, shape: Shape, judges: float = 0) -> Budget:
         """The trainer's alone, which keeps no KV cache."""
-        if grpo.passed_through.get("vllm_importance_sampling_correction"):
-            raise UsageError("grpo.vllm_importance_sampling_correction does not work with a vLLM server. Unset it.")
         own, steps = super().budget(model, grpo, shape, judges), grpo.steps_per_sample
         if steps == "auto":
             steps = max(min(MOST_SEQUENCES // grpo.completions_per_step, _MOST_STEPS_PER_SAMPLE), 1)

@@ -152,6 +152,7 @@ class UnslothVllm(UnslothGpu):
             "max_lora_rank": min(rank for rank in _VLLM_RANKS if rank >= model.lora.rank),
             "gpu_memory_utilization": setup.memory_share,
             "max_num_seqs": setup.max_sequences,
+            "max_num_batched_tokens": setup.max_batched_tokens,
         }
 
     def start(self) -> None:

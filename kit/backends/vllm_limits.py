@@ -3,7 +3,8 @@
 from kit.core.shape import Shape
 from kit.recipe import GRPO
 
-_USUAL_SEQUENCES = 255  # Unsloth takes 256 to mean that none was given
+_UNSET = 256  # Unsloth takes this many sequences to mean that no limit was given
+_USUAL_SEQUENCES = _UNSET - 1
 _MOST_SEQUENCES = 512
 _LEAST_TOKENS, _MOST_TOKENS = 2048, 8192
 
@@ -22,7 +23,8 @@ def profiling_bytes(grpo: GRPO, shape: Shape) -> int:
 
 def sequences(grpo: GRPO, steps_per_sample: int, kv_tokens: int) -> int:
     """A whole round, and as many short sequences as the cache holds. vLLM holds back those that it has no room for."""
-    return min(max(steps_per_sample * grpo.completions_per_step, 4 * kv_tokens // grpo.context), most_sequences(grpo))
+    wanted = max(steps_per_sample * grpo.completions_per_step, 4 * kv_tokens // grpo.context)
+    return min(wanted + 1 if wanted == _UNSET else wanted, most_sequences(grpo))
 
 
 def batched_tokens(grpo: GRPO, shape: Shape, kv_tokens: int) -> int | None:

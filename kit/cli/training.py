@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kit
+from kit.cli import completion
 from kit.cli.app import Checkpoint, Json, RecipeName, Settings, app, recipe_from, show_result
 
 
@@ -31,7 +32,12 @@ def train(
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[str, Argument(metavar="RUN|RECIPE", help="A run folder, or a recipe's name or file.")],
+    run: Annotated[
+        str,
+        Argument(
+            metavar="RUN|RECIPE", help="A run folder, or a recipe's name or file.", autocompletion=completion.recipes
+        ),
+    ],
     data: Annotated[str | None, Option(help="Other prompts: a file or a hub id.")] = None,
     checkpoint: Checkpoint = None,
     recipe: Annotated[str | None, Option(help="Take the rewards and any tools from this recipe.")] = None,

@@ -26,6 +26,8 @@ class Setup:
     """For a sampler that takes its memory beforehand, as vLLM does."""
     offload_embedding: bool = False
     """Whether the input embedding stays in RAM."""
+    max_batched_tokens: int | None = None
+    """For vLLM: the most prompt tokens in one iteration. None: Unsloth's choice."""
 
 
 @dataclass(frozen=True)

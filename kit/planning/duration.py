@@ -30,17 +30,14 @@ class Fill:
     def share(self) -> float:
         return self.sequences / self.room
 
-    def describe(self, recipe: Recipe, budget: Budget) -> str:
+    def describe(self, recipe: Recipe) -> str:
         said = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
         if self.share > 1:
             return f"{said}, so long replies take up to {math.ceil(self.share)} waves."
         said += f": it is {self.share:.0%} full."
         if (times := self.room // self.sequences) > 1:
-            steps = budget.setup.steps_per_sample * times
-            said += (
-                f" To fill it, for little more time a round: --set grpo.prompts_per_step="
-                f"{recipe.grpo.prompts_per_step * times} with fewer steps, or --set grpo.steps_per_sample={min(steps, 4)}"
-            )
+            prompts = recipe.grpo.prompts_per_step * times
+            said += f" To fill it, take fewer and larger steps: --set grpo.prompts_per_step={prompts}"
         return said
 
 
@@ -72,6 +69,12 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
         one = sampling(held_out, 1) + (sampling(held_out, recipe.eval.pass_at) if recipe.eval.pass_at else 0)
         seconds += evaluations * one
     return seconds / 3600
+
+
+def hours_in_words(best: float, worst: float) -> str:
+    if worst < 1.5:
+        return f"{max(round(60 * best), 1)} to {math.ceil(60 * worst)} minutes"
+    return " to ".join(f"{value:.1f}" if value < 3 else f"{value:,.0f}" for value in (best, worst)) + " hours"
 
 
 def _room(budget: Budget, prompt: float, reply: float, copies: int) -> int:

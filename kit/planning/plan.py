@@ -14,8 +14,10 @@ from kit.backends.unsloth_tables import mirror
 from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
 from kit.planning.choice import choose_backend
+from kit.planning.duration import Fill, hours, hours_in_words
 from kit.planning.measurement import Measurement
 from kit.planning.shapes import known_shape, shape_of
+from kit.planning.speeds import Timing, speed_of
 from kit.recipe import Lora, Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
@@ -65,6 +67,28 @@ class Plan(Shown):
         return {} if self.budget.verdict == "fits" else _smallest_changes(self)
 
     @property
+    def hours(self) -> tuple[float, float] | None:
+        """An estimate, at best and at worst. None on a CPU."""
+        if not (gpu := self.backend.gpu):
+            return None
+        timing = functools.partial(Timing, gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers")
+        best, worst = (hours(self.recipe, self.budget, timing(b), self.backend.world_size) for b in (True, False))
+        return best, worst
+
+    @functools.cached_property
+    def faster_in_16_bits(self) -> bool:
+        """Whether this 4-bit recipe would also fit in 16 bits, and take less time."""
+        if not (self.hours and self.recipe.model.bits == 4):
+            return False
+        if weight_bytes(self.shape, 16) > self.budget.capacity:  # which spares a look at another repository
+            return False
+        try:
+            other = make_plan(self.recipe.replace({"model.bits": 16}), self.backend.gpu, self.backend.world_size)
+        except KitError:
+            return False
+        return other.verdict == "fits" and other.hours is not None and other.hours[1] < 0.9 * self.hours[1]
+
+    @property
     def advice(self) -> str:
         if self.changes:
             settings = " ".join(f"--set {path}={value}" for path, value in self.changes.items())
@@ -104,6 +128,10 @@ class Plan(Shown):
             "micro_batch": budget.setup.micro_batch,
             "steps_per_sample": budget.setup.steps_per_sample,
             "max_sequences": budget.setup.max_sequences,
+            "max_batched_tokens": budget.setup.max_batched_tokens,
+            "sampler_fill": round(self._fill.share, 4),
+            "hours": self.hours and [float(f"{value:.3g}") for value in self.hours],
+            "faster_in_16_bits": self.faster_in_16_bits,
             "offload_embedding": budget.setup.offload_embedding,
             "changes": self.changes,
             "measured": asdict(self.measured) if self.measured else None,
@@ -112,6 +140,29 @@ class Plan(Shown):
     @property
     def _lora_coverage(self) -> float | None:
         return self.shape.lora_coverage if self.recipe.model.lora else None
+
+    @property
+    def _fill(self) -> Fill:
+        return Fill.of(self.recipe, self.budget, self.backend.world_size)
+
+    @property
+    def _is_in_4_bits(self) -> bool:
+        return self.recipe.model.bits == 4 or self.shape.is_stored_in_4_bits
+
+    def _about_the_time(self) -> list[Block]:
+        if not (self.backend.gpu and self.hours and self.fits):
+            return []
+        grpo = self.recipe.grpo
+        said = (
+            f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}. That is an estimate, for "
+            f"longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} tokens, without rewards' time."
+        )
+        if speed_of(self.backend.gpu) is None:
+            said += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
+        blocks: list[Block] = [self._fill.describe(self.recipe), said]
+        if self.faster_in_16_bits:
+            blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
+        return blocks
 
     def _about_the_model(self) -> str:
         shape, coverage = self.shape, self._lora_coverage
@@ -125,7 +176,7 @@ class Plan(Shown):
     def _held_in(self) -> str:
         shape, setup = self.shape, self.budget.setup
         held_in: str = setup.precision
-        if self.recipe.model.bits == 4 or shape.is_stored_in_4_bits:
+        if self._is_in_4_bits:
             held_in = f"{shape.quantised_weights(on_gpu=self.backend.gpu is not None) / shape.weights:.0%} in 4 bits"
         return f"{held_in}, the embedding in RAM" if setup.offload_embedding else held_in
 
@@ -163,6 +214,7 @@ class Plan(Shown):
             blocks.append(Note(f"Each process needs a prompt. Set grpo.prompts_per_step={gpus} or more.", "yellow"))
         if self.verdict != "fits":
             blocks.append(self.advice)
+        blocks += self._about_the_time()
         if gpu is None:
             blocks.append("To plan for a GPU, add --gpu t4 or --vram 24.")
         if self.measured:

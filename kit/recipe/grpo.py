@@ -1,5 +1,6 @@
 """How a recipe trains."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +11,7 @@ from kit.recipe.frozen import Part
 from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.support.errors import UsageError
 
+_STEPS = 250
 _CISPO_CAP = 5.0  # ScaleRL's (arXiv 2510.13786), and Unsloth's default
 
 
@@ -18,10 +20,11 @@ class GRPO(Part):
 
     model_config = ConfigDict(extra="allow")
 
-    steps: Count = 250
+    steps: Count = _STEPS
     """Optimiser steps."""
     epochs: Annotated[float, Field(gt=0, le=10_000)] | None = None
-    """In place of `steps`: as many as it takes to train on one group for each prompt, this many times over."""
+    """In place of `steps`: as many as it takes to train on one group for each prompt, this many times over. With
+    `select` or `resample_tied`, those steps read further through the data."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
     prompts_per_step: Count = 2
@@ -133,6 +136,12 @@ class GRPO(Part):
         return self
 
     @model_validator(mode="after")
+    def _length_is_clear(self) -> Self:
+        if self.epochs and self.steps != _STEPS:
+            raise UsageError("grpo.epochs takes the place of grpo.steps. Set only one of them.")
+        return self
+
+    @model_validator(mode="after")
     def _selection_is_possible(self) -> Self:
         if self.select == "learnable" and self.resample_tied:
             raise UsageError('grpo.select="learnable" already leaves tied groups out. Set grpo.resample_tied=0.')
@@ -141,7 +150,20 @@ class GRPO(Part):
         return self
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        if changes.get("epochs"):
+            return {"steps": _STEPS}
         return {"epochs": None} if "steps" in changes else {}
+
+    def in_steps(self, prompts: int | None) -> "GRPO":
+        """With `epochs` turned into steps, for so many training prompts. None stands for a generator."""
+        if not self.epochs:
+            return self
+        if prompts is None:
+            raise UsageError(
+                "grpo.epochs needs data that ends, not a generator. Set data.limit, or grpo.steps."
+            )
+        batches = math.ceil(round(self.epochs * prompts / self.prompts_per_step, 6))  # 0.1 * 30 is over 3
+        return self.replace(steps=max(batches, 1) * self.num_iterations)
 
     @property
     def screening(self) -> int:

@@ -17,6 +17,7 @@ _SOURCES = [
 _SIMPLE_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,), "int": (int,), "float": (int, float), "str": (str,), "None": (type(None),),
 }  # fmt: skip
+_IMPORTANCE_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 # Settings whose work the kit does itself: passing them on would change nothing, without a word.
 _INSTEAD = {
@@ -64,6 +65,8 @@ def check(name: str, value: Any, own_fields: Iterable[str]) -> None:
     if name not in _known():
         hint = did_you_mean(name, {*own_fields, *_known()}, otherwise=f"GRPO's own: {', '.join(own_fields)}.")
         raise UsageError(f"Neither GRPO nor TRL's GRPOConfig has a field {name!r}. {hint}")
+    if name == "vllm_importance_sampling_mode" and value not in _IMPORTANCE_MODES:
+        raise UsageError(f"GRPO.{name} cannot be {value!r}. {did_you_mean(str(value), _IMPORTANCE_MODES)}")
     kinds = _known()[name].split(" | ")
     if set(kinds) <= _SIMPLE_TYPES.keys() and not any(type(value) in _SIMPLE_TYPES[kind] for kind in kinds):
         raise UsageError(f"GRPO.{name} should be {' or '.join(kinds)}; got {value!r}.")

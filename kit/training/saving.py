@@ -37,7 +37,8 @@ class Saver:
     def after(self, step: Step, metrics: dict[str, Any], must_save: bool) -> None:
         """Called with each step once it is in the logs."""
         self._unsaved = step
-        self._rewards.append(metrics.get("reward"))
+        if self._grpo.select == "uniform":  # chosen groups' rewards do not tell a better policy from a worse
+            self._rewards.append(metrics.get("reward"))
         self._held_out = metrics.get("held_out")
         number, grpo = step.progress.step, self._grpo
         is_due = number % grpo.save_every == 0 or time.monotonic() - self._saved_at > 60 * grpo.save_minutes

@@ -46,7 +46,8 @@ def plan(
     measure: bool = False,
     gpus: int | None = None,
 ) -> Plan:
-    """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json.
+    """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json, and
+    with `grpo.epochs` the data.
 
     `measure` also runs one worst-case step here, with random weights and at most that much memory.
     With `gpus`, the figures are for each of that many, with a training process on each.
@@ -59,6 +60,9 @@ def plan(
     if measure and gpus not in (None, 1):
         raise UsageError("--measure runs one process, so it cannot answer for several. Leave out it or --gpus.")
     wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
+    if recipe.grpo.epochs:  # the hours depend on how much data there is
+        prompts = Prompts(recipe, chat_format_or_guess(recipe)[0])
+        recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     planned = make_plan(recipe, wanted or gpu_for(recipe), gpus)
     return replace(planned, measured=measuring.measure(recipe, wanted)) if measure else planned
 

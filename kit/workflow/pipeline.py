@@ -23,7 +23,7 @@ from kit.runs import files, pictures
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_state_marked
-from kit.support.errors import KitError, UsageError
+from kit.support.errors import KitError, NothingToLearn, UsageError
 from kit.support.text import redact
 from kit.training.loop import Step, grpo_steps, supervised_steps
 from kit.training.progress import Progress
@@ -130,9 +130,9 @@ class Pipeline:
                 steps=settings.steps,
                 learning_rate=settings.learning_rate,
                 warmup_steps=settings.steps // 10,
-                epsilon_high=2.0,  # CISPO's cap on the ratio, which here is always 1
+                loss_type="cispo",  # see supervised_steps
                 **self._recipe.grpo.model_dump(include=_SHARED_WITH_WARM_START),
-            ).model_copy(update={"loss_type": "cispo"})  # no recipe may ask for it; see supervised_steps
+            )
 
             def steps(updater: Updater, progress: Progress) -> Iterator[Step]:
                 return supervised_steps(examples, self._policy.chat, updater, grpo.steps, settings.batch_size, progress)
@@ -166,7 +166,12 @@ class Pipeline:
             while not self._has_stalled() and (step := next(remaining, None)):
                 yield step
 
-        self._take_steps("Training", grpo, reference, run.path, start, steps, self._record)
+        try:
+            self._take_steps("Training", grpo, reference, run.path, start, steps, self._record)
+        except NothingToLearn as error:
+            if not self._step:
+                raise
+            self._warn(f"Training ended at step {self._step:,} of {grpo.steps:,}. {error}")
 
     def _has_stalled(self) -> bool:
         """As rank 0 sees it, which alone knows the scores from before a resume."""

@@ -54,6 +54,9 @@ def prepare(plan: Plan, now: datetime | None = None, trained: TrainedPrompts | N
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
     prompts = Prompts(recipe, chat, trained=trained)
+    if recipe.grpo.epochs:
+        recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
+        plan = replace(plan, recipe=recipe)
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None

@@ -99,6 +99,6 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         model=Model(**record["model"]),
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**record["grpo"]),
+        grpo=GRPO(**record["grpo"] | {"epochs": None}),
         eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
     )

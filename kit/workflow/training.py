@@ -81,6 +81,7 @@ def train_from_command(
         has_weights = parent or (resume and opening.has_begun(recipe, out))
         plan = plan_for_saved(plan_to_run, recipe) if has_weights else plan_to_run(recipe)
         prepared = prepare(plan, now, parent.trained if parent else None)
+        recipe, record["grpo"]["steps"] = prepared.recipe, prepared.recipe.grpo.steps  # epochs are steps by now
         notes += _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
         if not held.enter_context(run.locked()):
@@ -101,11 +102,13 @@ def train_from_command(
 
 
 def _complete(run: RunFolder, recipe: Recipe) -> str:
-    metrics = run.metrics()
-    limits = ["grpo.steps"] if len(metrics) == recipe.grpo.steps else []
+    metrics, length = run.metrics(), "grpo.epochs" if run.info()["recipe"]["grpo"].get("epochs") else "grpo.steps"
+    limits = [length] if len(metrics) == recipe.grpo.steps else []
     if patience.has_stalled(patience.held_out_scores(metrics), recipe.eval.patience):
         limits.append("eval.patience")
-    return f"This run is already complete. To go further, raise {' and '.join(limits) or 'grpo.steps'}."
+    if not limits and recipe.grpo.select == "learnable":
+        return "This run is already complete: no prompt was left to learn from. For harder data, use --from."
+    return f"This run is already complete. To go further, raise {' and '.join(limits) or length}."
 
 
 def _program(processes: int) -> list[str]:

@@ -38,7 +38,9 @@ class TrainerLearner(ABC):
         self._needs_entropy = bool(args.entropy_coef) or args.top_entropy_quantile < 1
         self.steps_taken: int | None = 0
         self.has_other_terms = bool(grpo.beta or self._needs_entropy or args.router_aux_loss_coef)
-        self.corrects_for_sampler = bool(args.use_vllm and args.vllm_importance_sampling_correction)
+        self.corrects_for_sampler = bool(grpo.passed_through.get("vllm_importance_sampling_correction"))
+        if self.corrects_for_sampler:  # the losses correct only what they take to have come from vLLM
+            self._trainer.use_vllm = self._trainer.vllm_importance_sampling_correction = True
 
     @abstractmethod
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]: ...

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from kit.backends.learning.learner import TrainerLearner
+from kit.backends.learning.learner import Inputs, TrainerLearner
 from kit.backends.learning.prefix_tree import LogProbs, Pair
 from kit.backends.policy import Policy, Weights
 from kit.core.budget import Setup
@@ -41,6 +42,9 @@ class TrlLearner(TrainerLearner):
             gap = reference - log_probs.detach()
             inputs["ref_per_token_logps"] = torch.where(gap.expm1() - gap > _KL_CAP, log_probs.detach(), reference)
 
+        if self.corrects_for_sampler:
+            inputs["importance_sampling_ratio"] = _importance(inputs, self._trainer.args)
+
         # The loss asks for these by calling the model, and gets the tree's in their place.
         computed = log_probs, entropies, log_probs.new_zeros(())
         self._trainer._get_per_token_logps_and_entropies = lambda *_, **__: computed
@@ -53,3 +57,14 @@ class TrlLearner(TrainerLearner):
         pairs = [Pair(episode.prompt_ids, episode.completion_ids, episode.images) for episode in episodes]
         with self._trainer.accelerator.autocast():
             return self._tree(pairs, self._trainer.temperature, self._needs_entropy)
+
+
+def _importance(inputs: Inputs, args: Any) -> torch.Tensor:
+    """Each token's weight for the sampler's mismatch. TRL works it out while it samples, which here it does not."""
+    level, action = args.vllm_importance_sampling_mode.split("_")
+    lowest, highest = args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max
+    own = inputs.get("tool_mask", inputs["completion_mask"])
+    gaps = (inputs["old_per_token_logps"] - inputs["sampling_per_token_logps"]) * own
+    ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
+    bounded = ratios.clamp(lowest, highest)
+    return bounded if action == "truncate" else torch.where(bounded == ratios, ratios, 0.0)
