@@ -14,8 +14,8 @@ from benchmarks.to_a_score import Race, on_the_kit, on_the_plain_script
 from kit.recipe.files import parse_settings
 from kit.workflow.preflight import Prepared
 
-TARGET = 0.9
-PATIENCE = 4.5  # a side gives up after this many times what "learnable" took
+TARGET = 0.8  # beyond it the training prompts are solved, and far more than three quarters tie
+PATIENCE = 5  # a side gives up after this many times what "learnable" took
 MOST_SECONDS = 600  # for "learnable" itself
 PLAIN = "plain script"
 SIDES = {
@@ -40,11 +40,11 @@ def chance_of_the_gold(network: Any, prepared: Prepared) -> float:
     return statistics.fmean(math.exp(each.sum()) for each in log_probs.split([len(pair.ids) for pair in pairs]))
 
 
-def races_of(seed: int, names: list[str], changes: dict[str, Any]) -> dict[str, Race]:
+def races_of(seed: int, names: list[str], changes: dict[str, Any], target: float) -> dict[str, Race]:
     races: dict[str, Race] = {}
     for name in names:
         recipe = mixed_task.recipe.replace(changes | SIDES[name] | {"grpo.seed": seed})
-        race = Race(TARGET, most_seconds=PATIENCE * races["learnable"].seconds if races else MOST_SECONDS)
+        race = Race(target, most_seconds=PATIENCE * races["learnable"].seconds if races else MOST_SECONDS)
         with (
             tempfile.TemporaryDirectory() as scratch,
             contextlib.chdir(scratch),
@@ -53,19 +53,20 @@ def races_of(seed: int, names: list[str], changes: dict[str, Any]) -> dict[str, 
             races[name] = (on_the_plain_script if name == PLAIN else on_the_kit)(recipe, chance_of_the_gold, race)
         print(f"seed {seed}, {name}: {race}", flush=True)
     if not races["learnable"].has_arrived:
-        sys.exit(f"With seed {seed}, learnable never reached {TARGET:.0%}, so there is no ratio.")
+        sys.exit(f"With seed {seed}, learnable never reached {target:.0%}, so there is no ratio.")
     return races
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--target", type=float, default=TARGET)
     parser.add_argument("--set", action="append", default=[], dest="settings", help="for every side")
     parser.add_argument("--no-plain", action="store_true", help="leave out the plain script, which takes longest")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     names = [name for name in SIDES if not (options.no_plain and name == PLAIN)]
-    seeds = [races_of(seed, names, parse_settings(options.settings)) for seed in options.seeds]
+    seeds = [races_of(seed, names, parse_settings(options.settings), options.target) for seed in options.seeds]
 
     def median(name: str, figure: str) -> float:
         return statistics.median(getattr(races[name], figure) for races in seeds)

@@ -159,9 +159,7 @@ class GRPO(Part):
         if not self.epochs:
             return self
         if prompts is None:
-            raise UsageError(
-                "grpo.epochs needs data that ends, not a generator. Set data.limit, or grpo.steps."
-            )
+            raise UsageError("grpo.epochs needs data that ends, not a generator. Set data.limit, or grpo.steps.")
         batches = math.ceil(round(self.epochs * prompts / self.prompts_per_step, 6))  # 0.1 * 30 is over 3
         return self.replace(steps=max(batches, 1) * self.num_iterations)
 
