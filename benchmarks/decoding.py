@@ -4,6 +4,7 @@ The engine, its scheduler and its KV cache's bookkeeping are the real ones, held
 Phi-4. No count depends on which tokens come, so the model's forward pass is left out.
 """
 
+import os
 import random
 import tempfile
 from concurrent.futures import Future
@@ -71,6 +72,7 @@ def main() -> None:
     plan = kit.plan("phi4-aha", gpu="t4")
     grpo, budget = plan.recipe.grpo, plan.budget
     kits = (budget.setup.max_sequences, budget.setup.max_batched_tokens)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     vllm_on_cpu.install()
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.decoder(f"{scratch}/model", max_position_embeddings=grpo.context + 1)

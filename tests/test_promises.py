@@ -14,6 +14,7 @@ import typer
 
 import kit
 from kit.cli.commands import app
+from kit.workflow import trial_worker, trials
 from tests import tiny
 
 HERE = Path(__file__).parent
@@ -79,6 +80,7 @@ def full_run(model):
 @pytest.mark.torch
 def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, monkeypatch):
     monkeypatch.setattr(kit, "doctor", functools.partial(kit.doctor, imports=False), raising=False)
+    monkeypatch.setattr(trials._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))  # quicker
     commands = {
         "recipes": [],
         "data": ["full.py"],
@@ -91,12 +93,15 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
         "report": ["run"],
         "chat": ["run", "--prompt", "1 + 1"],
         "export": ["run", "--out", "out"],
+        "runs": ["."],
+        "sweep": ["full.py", "--try", "grpo.beta=0,0.1", "--set", "data.held_out=4", "--out", "sweep", "--no-check"],
     }
     assert commands.keys() == {name[4:] for name, flags in surface().items() if "--json" in flags}
     found = {
         f"kit {name} --json": sorted(key_paths(json.loads(cli(name, *arguments, "--json").out)))
         for name, arguments in commands.items()
     }
+    found["kit eval RECIPE --json"] = sorted(key_paths(json.loads(cli("eval", "full.py", "--json").out)))
 
     check, doctor = kit.check("full.py", groups=1), kit.doctor()
     results = {
@@ -107,9 +112,12 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
         "kit.doctor": doctor,
         "kit.doctor.items": doctor.items[0],
         "kit.evaluate": full_run.evaluation,
+        "kit.evaluate(recipe)": kit.evaluate("full.py"),
+        "kit.list_runs": kit.list_runs("."),
         "kit.plan": kit.plan("full.py"),
         "kit.preview": kit.preview("full.py"),
         "kit.score": kit.score("full.py", "run"),
+        "kit.sweep": kit.sweep("full.py", {"grpo.beta": [0, 0.1]}, "sweep", changes={"data.held_out": 4}, check=False),
         "kit.train": full_run,
         "kit.Run.replies": full_run.replies(),
     }
