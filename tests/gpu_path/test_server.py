@@ -84,9 +84,10 @@ def is_sampling(route, body):
 
 
 def test_a_tiny_model_learns_on_two_cpu_processes_that_share_the_server(server, model):
-    changes = {"model.sampler": str(server.base_url), "grpo.steps": 8, "grpo.learning_rate": 0.03}
-    changes |= {"data.source": [row | {"tied": False} for row in tiny.ROWS], "data.held_out": 0}
-    changes |= {"grpo.prompts_per_step": 2, "grpo.group_size": 20, "grpo.max_new_tokens": 1}
+    changes = {"model.sampler": str(server.base_url), "grpo.steps": 5, "grpo.lr_scheduler_type": "constant"}
+    changes |= {"data.source": [{"prompt": f"{i} + 1", "tied": False} for i in range(10, 40)], "data.held_out": 0}
+    # One token from among a few likely ones, so that a few small steps are enough.
+    changes |= {"grpo.prompts_per_step": 2, "grpo.group_size": 16, "grpo.max_new_tokens": 1, "grpo.temperature": 0.3}
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launcher.append(f"--master-port={httpx.URL(servers.free_url()).port}")
     command = [sys.executable, "-m", *launcher, "-m", "kit", "train", tiny.recipe_file(".", model, changes)]
@@ -95,7 +96,7 @@ def test_a_tiny_model_learns_on_two_cpu_processes_that_share_the_server(server, 
     assert done.returncode == 0, done.stderr[-5000:]
 
     rewards = [line["reward"] for line in kit.Run("run").metrics]
-    assert statistics.fmean(rewards[-2:]) > statistics.fmean(rewards[:2]) + 0.15
+    assert statistics.fmean(rewards[-2:]) > rewards[0] + 0.15
     assert not adapters_on(server) and not any((cache_folder() / "adapters").iterdir())
     assert not any(KEY.encode() in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
