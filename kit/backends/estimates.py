@@ -105,12 +105,12 @@ def with_generate(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micr
     """Lookups in RAM are slower, so the embedding goes there only if the smallest micro-batch would lack room."""
     least = _generating(backend, model, grpo, shape, grpo.micro_batch or 1, judges, offload=False)
     lacks_room = least.verdict != "fits" or least.update_peak > ROOMY * least.capacity
-    offload = lacks_room and backend.world_size == 1 and _can_offload(model, shape)
+    offload = lacks_room and backend.world_size == 1 and _can_offload(model, shape)  # Unsloth declines for several
     return _generating(backend, model, grpo, shape, micro_batch, judges, offload)
 
 
 def _can_offload(model: Model, shape: Shape) -> bool:
-    """Unsloth declines for a tied embedding and for several ranks, and one in training needs the GPU."""
+    """Unsloth declines for a tied embedding, and one in training needs the GPU."""
     assert model.lora
     is_trained = "embed_tokens" in (model.lora.targets or ())
     return shape.offloadable_weights > 0 and not is_trained
