@@ -125,7 +125,10 @@ class Learner:
     def report(self, metrics):
         self.script.reported.append(metrics)
 
-    def save(self, folder):
+    def gather_state(self):
+        return None
+
+    def save(self, folder, gathered):
         self.policy.save(folder)
         (folder / "reference.json").write_text(json.dumps(self.reference))
 

@@ -142,8 +142,11 @@ class Learner(Protocol):
     def report(self, metrics: dict[str, float]) -> None:
         """Hand the last step's metrics to whatever `grpo.report_to` names."""
 
-    def save(self, folder: Path) -> None:
-        """Write the weights and the state. It needs no other rank, so it works when one has died."""
+    def gather_state(self) -> object:
+        """What `save` needs from the ranks, all of which call this. If it needs one that has failed, it raises."""
+
+    def save(self, folder: Path, gathered: object) -> None:
+        """Write the weights and the state. Rank 0 alone calls this."""
 
     def restore(self, folder: Path, step: int) -> None:
         """Every rank calls this, and rank 0 reads the folder."""

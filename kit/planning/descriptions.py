@@ -69,6 +69,10 @@ def in_worker(function: str, *arguments: Any, timeout: float | None = None) -> A
         _idle.start()
 
 
+def close_worker() -> None:
+    _worker.close()
+
+
 @functools.cache
 def _versions() -> list[str]:
     """Of all that an answer depends on, the kit's own counting included."""

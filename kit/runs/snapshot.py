@@ -21,7 +21,7 @@ _MAY_CHANGE = {
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
-    "grpo.tool_timeout", "grpo.tool_workers",
+    "grpo.tool_timeout", "grpo.tool_workers", "model.sampler_timeout", "model.sampler_folder",
 }  # fmt: skip
 _CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
 _STATE = "(changes as the run goes)"

@@ -54,7 +54,7 @@ def plan_for_saved(planner: Callable[[Recipe], Plan], recipe: Recipe) -> Plan:
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
-    if gpu is None:
+    if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
     plan = plan_for_saved(lambda recipe: make_plan(recipe, gpu), recipe)
     trained_on = info.get("loaded_repository")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from kit.backends.served import NO_IMAGES
 from kit.backends.unsloth_tables import mirror
 from kit.checks.findings import Finding
 from kit.checks.rewards import model_free
@@ -56,6 +57,8 @@ def prepare(plan: Plan, now: datetime | None = None) -> Prepared:
     if recipe.model.processor_options and not chat.vision:
         raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")
     WORKER.close()  # it has counted the images' tokens, and holds torch
+    if recipe.model.has_server and prompts.most_images:
+        raise UsageError(NO_IMAGES)
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
     return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))

@@ -85,8 +85,10 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         raise UsageError(
             f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code."
         )
+    model = Model(**record["model"])
     return Recipe(
-        model=Model(**record["model"]),
+        # Its server may be gone, and a folder must not decide where this machine's key is sent.
+        model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
         grpo=GRPO(**record["grpo"]),
