@@ -13,6 +13,8 @@ from kit.support.hub import causes
 _SIGNS = (
     "out of memory",
     "can't allocate memory",
+    "Cannot allocate memory",
+    "std::bad_alloc",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "No available memory",
     "Free memory on device",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kit.backends.base import Backend
 from kit.backends.plain import UnslothCpu
 from kit.backends.unsloth_gpu import UnslothGpu
+from kit.backends.vllm_limits import LORA_RANKS
 from kit.core.budget import Budget, Setup
 from kit.core.protocols import Sampler
 from kit.core.shape import Shape
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from kit.backends.policy import Policy
 
 NO_IMAGES = "A vLLM server is sent token ids alone, so it cannot sample prompts with images. Set model.sampler=auto."
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-"""The sizes that vLLM's slots for adapters come in."""
 MOST_SEQUENCES = 256
 """How many `kit serve` decodes at once."""
 _MOST_STEPS_PER_SAMPLE = 4

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kit.backends import estimates, unsloth_loader, unsloth_tables
 from kit.backends.base import RESTART, Backend, is_patched_for_gpu, located
+from kit.backends.vllm_limits import LORA_RANKS
 from kit.core.budget import Budget, Precision, Setup
 from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from kit.backends.policy import Policy, Weights
 
 _MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM's own list, which a plan needs where vLLM is not installed. A test compares the two.
 NO_FLOAT16_IN_VLLM = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})
 # Unsloth builds the model that it trains out of vLLM's, and has no rule for these families' state-space layers.
@@ -119,8 +119,8 @@ class UnslothVllm(UnslothGpu):
             return "vLLM ignores model.revision"
         if model.trust_remote_code:
             return "Unsloth does not run a model's own code (model.trust_remote_code) under vLLM"
-        if model.lora.rank > _VLLM_RANKS[-1]:
-            return f"vLLM takes LoRA ranks up to {_VLLM_RANKS[-1]}"
+        if model.lora.rank > LORA_RANKS[-1]:
+            return f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}"
         if set(model.lora.targets or ()) & set(EMBEDDINGS):
             return "vLLM cannot follow an embedding that is trained"
         lacks_tower = shape.has_vision and not types & unsloth_tables.vision_in_vllm()
@@ -149,7 +149,7 @@ class UnslothVllm(UnslothGpu):
         assert model.lora
         return {
             "fast_inference": True,
-            "max_lora_rank": min(rank for rank in _VLLM_RANKS if rank >= model.lora.rank),
+            "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= model.lora.rank),
             "gpu_memory_utilization": setup.memory_share,
             "max_num_seqs": setup.max_sequences,
             "max_num_batched_tokens": setup.max_batched_tokens,

@@ -3,6 +3,8 @@
 from kit.core.shape import Shape
 from kit.recipe import GRPO
 
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""The sizes that its slots for adapters come in."""
 _UNSET = 256  # Unsloth takes this many sequences to mean that no limit was given
 _USUAL_SEQUENCES = _UNSET - 1
 _MOST_SEQUENCES = 512

@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 
 from kit.backends.base import located
 from kit.backends.sampling.vllm_client import KEY, api_key, is_loopback
-from kit.backends.served import LORA_RANKS, MOST_SEQUENCES
+from kit.backends.served import MOST_SEQUENCES
 from kit.backends.unsloth_gpu import NO_FLOAT16_IN_VLLM
 from kit.backends.unsloth_tables import needs_bfloat16
+from kit.backends.vllm_limits import LORA_RANKS
 from kit.data.stop_strings import MOST_STRINGS
 from kit.planning import descriptions
 from kit.planning.plan import Plan, make_plan

@@ -38,6 +38,7 @@ def test_a_step_is_measured_from_a_config_alone_and_held_to_the_memory_given(cli
     Path("model/config.json").write_text(json.dumps(config))
     changes = {"grpo.max_new_tokens": 140, "grpo.group_size": 8, "grpo.prompts_per_step": 1, "grpo.micro_batch": 8}
     result = cli("plan", tiny.recipe_file(".", "model", changes), "--vram", "1.6", "--measure", "--json")
+    assert result.out, result.err
     measured = json.loads(result.out)["measured"]
     assert measured["ran_out"] is None and measured["limit_gib"] == 1.6
     assert 0.3 < measured["peak_gib"] <= 1.6 < measured["estimated_peak_gib"]
