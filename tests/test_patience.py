@@ -51,7 +51,8 @@ def test_only_a_new_best_starts_the_count_again(scores, stalled):
 def test_a_run_ends_early_keeps_the_best_and_says_so_everywhere(train, capsys):
     run = train()
     assert result(run) == (8, 4)
-    assert run.evaluation.record["picked"] == {"step": 4, "last_step": 8, "evaluations": 4, "steps": 12}
+    picked = {"step": 4, "last_step": 8, "evaluations": 4, "stalled": True, "steps": 12}
+    assert run.evaluation.record["picked"] == picked
     for text in (capsys.readouterr().out, run.report().read_text(), str(kit.evaluate(run))):
         assert "ended at step 8 of 12" in text and "the gain is optimistic" in " ".join(text.split())
     for other in ({"data": [{"prompt": "new"}]}, {"checkpoint": "last"}):

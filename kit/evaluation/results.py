@@ -115,7 +115,7 @@ def about_the_run(info: Mapping[str, Any], is_result: bool = True) -> dict[str, 
 
 def _about_picking(picked: Mapping[str, Any]) -> list[str]:
     sentences = []
-    if picked["last_step"] < picked["steps"]:
+    if picked["stalled"] and picked["last_step"] < picked["steps"]:
         sentences.append(
             f"Training ended at step {picked['last_step']:,} of {picked['steps']:,}, since the held-out score had "
             "stopped rising (eval.patience)."

@@ -1,7 +1,6 @@
 """`kit plan`: whether a recipe fits a device, and the smallest changes that would make it."""
 
 import functools
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -10,25 +9,22 @@ from typing import Any
 
 from kit.backends.base import Backend
 from kit.backends.estimates import weight_bytes
-from kit.backends.unsloth_tables import mirror
 from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
+from kit.planning.changes import smallest_changes
 from kit.planning.choice import choose_backend
 from kit.planning.duration import Fill, hours, hours_in_words
 from kit.planning.measurement import Measurement
 from kit.planning.shapes import known_shape, shape_of
 from kit.planning.speeds import Timing, speed_of
-from kit.recipe import Lora, Model, Recipe
+from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
-from kit.support.errors import KitError, UsageError
+from kit.support.errors import KitError
 from kit.support.gpu import GPU, find_gpu
 
 _MOST_CPU_WEIGHTS = 10**9
 _JUDGE_RUNTIME = 0.9 * GIB
-
-Option = tuple[float, dict[str, Any]]
-"""Changes to a recipe, after their cost: roughly how much they change about the run."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,9 @@ class Plan(Shown):
     @functools.cached_property
     def changes(self) -> dict[str, Any]:
         """The least that would move the verdict up; empty when it fits, or nothing helps."""
-        return {} if self.budget.verdict == "fits" else _smallest_changes(self)
+        if self.budget.verdict == "fits":
+            return {}
+        return smallest_changes(self.recipe, bool(self.backend.gpu), lambda other: self._for(other).budget.verdict)
 
     @property
     def hours(self) -> tuple[float, float] | None:
@@ -83,7 +81,7 @@ class Plan(Shown):
         if weight_bytes(self.shape, 16) > self.budget.capacity:  # which spares a look at another repository
             return False
         try:
-            other = make_plan(self.recipe.replace({"model.bits": 16}), self.backend.gpu, self.backend.world_size)
+            other = self._for(self.recipe.replace({"model.bits": 16}))
         except KitError:
             return False
         return other.verdict == "fits" and other.hours is not None and other.hours[1] < 0.9 * self.hours[1]
@@ -140,6 +138,10 @@ class Plan(Shown):
     @property
     def _lora_coverage(self) -> float | None:
         return self.shape.lora_coverage if self.recipe.model.lora else None
+
+    def _for(self, recipe: Recipe) -> "Plan":
+        """On the same hardware."""
+        return make_plan(recipe, self.backend.gpu, self.backend.world_size)
 
     @property
     def _fill(self) -> Fill:
@@ -299,44 +301,3 @@ def _weights_of(recipe: Recipe) -> float:
 def _judge_bytes(name: str, gpu: GPU | None) -> float:
     bytes_each = 2 if gpu and gpu.has_bfloat16 else 4
     return shape_of(name, 16, on_gpu=False).weights * bytes_each + _JUDGE_RUNTIME
-
-
-def _smallest_changes(plan: Plan) -> dict[str, Any]:
-    combinations = itertools.product(*([(0.0, {}), *options] for options in _options(plan)))
-    for combination in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
-        changes = {path: value for _, change in combination for path, value in change.items()}
-        try:
-            verdict = make_plan(plan.recipe.replace(changes), plan.backend.gpu, plan.backend.world_size).budget.verdict
-        except UsageError:  # no backend runs that combination
-            continue
-        if verdict not in (plan.budget.verdict, "does not fit"):
-            return changes
-    return {}
-
-
-def _options(plan: Plan) -> list[list[Option]]:
-    """Lists of options, of each of which at most one is taken."""
-    model, grpo = plan.recipe.model, plan.recipe.grpo
-
-    def halvings(path: str, value: int, floor: int, cost: float) -> list[Option]:
-        return [(cost * n, {path: value >> n}) for n in (1, 2, 3) if value >> n >= floor]
-
-    weights: list[Option] = []
-    in_4_bits = {"model.bits": 4} if model.bits == 16 else {}
-    if model.lora is None:
-        weights += [(5, {"model.lora.rank": Lora().rank}), (6, {"model.lora.rank": Lora().rank} | in_4_bits)]
-    elif in_4_bits:
-        weights.append((1.5, in_4_bits))
-    dynamic = mirror(model.name, 4)
-    plain = dynamic.replace("unsloth-bnb-4bit", "bnb-4bit")
-    if model.lora and plan.backend.gpu and plain != dynamic and mirror(plain, 16) != plain:
-        weights.append((2, {"model.name": plain} | in_4_bits))
-    return [
-        weights,
-        halvings("model.lora.rank", model.lora.rank, 8, 1) if model.lora else [],
-        halvings("grpo.max_prompt_tokens", grpo.max_prompt_tokens, 128, 1.1),
-        halvings("grpo.max_new_tokens", grpo.max_new_tokens, 128, 1.2),
-        [(0.1, {"grpo.micro_batch": None})] if grpo.micro_batch else [],
-        [(0.1, {"model.memory_share": None})] if model.memory_share else [],
-        [(7, {"model.sampler": "transformers"})] if plan.backend.gpu and not model.has_server else [],
-    ]

@@ -111,7 +111,7 @@ class Pipeline:
     def _keep_result(self) -> None:
         """run.json is told first, so that it describes the final weights whenever they exist."""
         if self._recipe.eval.patience:
-            picked = self._ranks.broadcast(patience.pick(self._run))
+            picked = self._ranks.broadcast(patience.pick(self._run)) | {"stalled": self._has_stalled()}
             if picked["step"] != picked["last_step"]:
                 self._policy.load(self._run.checkpoints.path(picked["step"]))
             self._run.update(picked=picked)
