@@ -58,7 +58,8 @@ class Learnable:
             if progress.step - step <= self._longest_wait
         ]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
-        work, discarded, ties = Work(), [], 0
+        work, ties = Work(), 0
+        discarded: list[Group] = []
         for call in itertools.count():
             # Screening takes a call of its own only in the first round, and when too few prompts varied.
             waiting = list(progress.selection.waiting)

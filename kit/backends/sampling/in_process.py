@@ -31,7 +31,8 @@ class InProcessSampler:
         return contextlib.nullcontext()
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        core, samples = self._core, []
+        core = self._core
+        samples: list[Sample] = []
         generator = torch.Generator(core.device).manual_seed(seed)
         waves = _waves(requests, self._setup.max_sequences)
         with (

@@ -26,7 +26,8 @@ class GenerateSampler:
         return contextlib.nullcontext()
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        policy, samples = self._policy, []
+        policy = self._policy
+        samples: list[Sample] = []
         generator = torch.Generator(policy.network.device).manual_seed(seed)
         singles = [request._replace(copies=1) for request in requests for _ in range(request.copies)]
         with memory.guarded("sampling"), _generating(policy.network) as core:
