@@ -56,6 +56,14 @@ def train(model, monkeypatch):
     return trained
 
 
+def test_a_default_and_the_same_value_after_an_override_are_one_setting(train, model):
+    as_written = climbing.recipe(model).replace(grpo=kit.GRPO(steps=2, max_new_tokens=100))
+    kit.train(as_written, "a", check=False)
+    kit.train(as_written.replace({"grpo.seed": 1}), "b", check=False)
+    compared = kit.compare("a", "b")
+    assert list(compared.runs[0]["settings"]) == ["grpo.seed"] and [g["seeds"] for g in compared.groups] == [2]
+
+
 def test_seeds_are_grouped_and_each_setting_is_set_against_the_best(train):
     runs = [train(f"{rate}-{seed}", rate, seed) for rate in (1, 20, 19.9) for seed in (0, 1, 2)]
     comparison = kit.compare(*runs, runs[0])

@@ -1,5 +1,7 @@
 """The plan's hours, and how full it keeps the sampler."""
 
+import re
+
 import pytest
 
 import kit
@@ -72,11 +74,14 @@ def test_the_plan_says_that_it_estimates_and_when_16_bits_are_faster():
     assert "speed is not known" in str(kit.plan("phi4-aha", vram=24))
 
 
-def test_the_setting_that_the_plan_names_fills_the_sampler():
-    empty = plan("qwen-gsm8k", "4090")
-    assert empty.as_json()["sampler_fill"] < 0.2 and "grpo.prompts_per_step=14" in str(empty)
-    full = plan("qwen-gsm8k", "4090", prompts_per_step=14).as_json()
-    assert 0.8 < full["sampler_fill"] <= 1 and full["fits"]
+@pytest.mark.parametrize("gpu", ["t4", "4090", "h100"])
+def test_the_settings_that_the_plan_names_fill_the_sampler_and_save_time(gpu):
+    empty = plan("qwen-gsm8k", gpu)
+    changes = {field: int(value) for field, value in re.findall(r"--set\s+grpo\.(\w+)=(\d+)", str(empty))}
+    fuller = plan("qwen-gsm8k", gpu, **changes)
+    assert changes == {"prompts_per_step": 8, "steps": 125} and "--set" not in str(fuller)
+    assert fuller.as_json()["sampler_fill"] == pytest.approx(4 * empty.as_json()["sampler_fill"], abs=1e-3)
+    assert fuller.fits and fuller.hours[1] < 0.7 * empty.hours[1]
 
 
 @pytest.mark.parametrize("prompts", [1, 16, 20])

@@ -294,3 +294,9 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(cli, shape, options
     Path("empty.db").touch()
     result = cli("new", "--data", tiny.data_file(map(SHAPES[shape][1], N)), *options.split())
     assert result.code == 2 and message in result.err and not Path("recipes").exists()
+
+
+def test_golds_that_python_printed_are_named_as_the_cause(cli):
+    file = saved([{"text": f"{n} owls", "seen": str({"bird": "owl", "n": n})} for n in N], "rows.csv")
+    result = cli("new", "birds", "--task", "json", "--data", file, "--set", "data.answer=seen")
+    assert result.code == 2 and "double quotes" in result.err and not list(Path().glob("recipes/*"))

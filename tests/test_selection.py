@@ -100,7 +100,7 @@ def test_resuming_is_exact(train, script, monkeypatch, stop_after, source):
     changes = LEARNABLE | {"grpo.steps": 9, "grpo.steps_per_sample": 2, "grpo.beta": 0.1, "rewards": [priced]}
     if source == "two turns":
         changes = scripted.IN_TWO_TURNS | changes
-    given = (lambda: (row for _ in range(99) for row in rows)) if source == "generator" else rows
+    given = (lambda: (row for _ in range(30) for row in rows)) if source == "generator" else rows
     unbroken = train(changes, "unbroken", given)
     step, before = scripted.Learner.step, len(script.backwards)
 
@@ -143,6 +143,14 @@ def test_a_run_that_has_learnt_all_there_is_ends_as_a_finished_one(train, capsys
     assert "already complete: no prompt was left" in capsys.readouterr().out
 
 
+def test_the_chosen_groups_rewards_pass_for_no_measure_of_the_model(train, capsys):
+    run = train(LEARNABLE | {"grpo.steps": 2})
+    assert "more left out" in capsys.readouterr().out
+    assert "those of the groups that were kept" in run.report().read_text()
+    with pytest.raises(kit.KitError, match=r"no best checkpoint.*eval\.every.*Choose from: 2, last"):
+        RunFolder(run.path).weights("best")
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_smallest_groups(train, size):
     run = train(LEARNABLE | {"grpo.group_size": size, "grpo.steps": 4})
@@ -154,6 +162,8 @@ def test_settings_that_contradict_each_other_are_refused():
         kit.GRPO(select="learnable", resample_tied=2)
     with pytest.raises(kit.KitError, match="Set it to 8 or less"):
         kit.GRPO(select="learnable", screen_size=9)
+    with pytest.raises(kit.KitError, match="does nothing"):
+        kit.GRPO(screen_size=4)
 
 
 def test_the_counts_are_of_all_that_was_sampled_and_the_report_names_the_setting(train, script):

@@ -9,7 +9,7 @@ from kit.evaluation.results import gain_of, gain_text, is_fair
 from kit.evaluation.seed_groups import groups_of
 from kit.evaluation.standings import is_relative, measure_of, on_the_best, rewards_behind
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, flatten, with_defaults
+from kit.runs.snapshot import differences, differing_paths, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number
 
 _MOST_COLUMNS = 6
@@ -84,8 +84,7 @@ class Comparison(Shown):
 
 def compare_runs(runs: Sequence[RunFolder]) -> Comparison:
     recipes = [dict(flatten(with_defaults(run.info()["recipe"]))) for run in runs]
-    paths = {path: None for recipe in recipes for path in recipe if path != "file"}
-    differing = [path for path in paths if len({repr(recipe.get(path)) for recipe in recipes}) > 1]
+    differing = differing_paths(recipes)
     records = [
         {
             "run": str(run.path),

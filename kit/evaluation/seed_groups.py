@@ -10,7 +10,7 @@ from kit.evaluation.standings import Scores
 from kit.recipe.grid import label_of
 from kit.runs.files import to_json
 from kit.runs.folder import Record, RunFolder
-from kit.runs.snapshot import differences
+from kit.runs.snapshot import comparable, differences, differing_paths
 
 _NOT_A_SETTING = {
     "file", "grpo.seed", "grpo.save_every", "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.report_to",
@@ -40,8 +40,7 @@ def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Reco
     prompts = standings.shared_prompts(scores for group in rivals for scores in group.scores)
     rivals = sorted(rivals, key=lambda group: -standings.mean_of(group.scores, prompts)) if prompts else []
 
-    paths = {path: None for group in groups for path in group.recipe}
-    differing = [path for path in paths if len({repr(group.recipe.get(path)) for group in groups}) > 1]
+    differing = differing_paths([group.recipe for group in groups])
     records = []
     for group in [*rivals, *(group for group in groups if group not in rivals)]:
         own = prompts if group in rivals else standings.shared_prompts(group.scores)
@@ -67,7 +66,8 @@ def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Grou
     for run, recipe in {run.path.resolve(): (run, recipe) for run, recipe in zip(runs, recipes, strict=True)}.values():
         info, seed = run.info(), recipe["grpo.seed"]
         settings = {path: value for path, value in recipe.items() if path not in _NOT_A_SETTING}
-        identity = to_json([sorted(settings.items()), info["data_fingerprint"], info.get("parent")])
+        values = sorted((path, comparable(value)) for path, value in settings.items())
+        identity = to_json([values, info["data_fingerprint"], info.get("parent")])
         group = next((each for each in groups if each.identity == identity and seed not in each.runs), None)
         if group is None:
             groups.append(group := _Group(identity, settings))

@@ -8,6 +8,8 @@ from kit.planning.speeds import Timing
 from kit.recipe import Recipe
 
 _USUAL_HELD_OUT = 128
+_FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
+_FEWEST_STEPS = 100
 _UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
 
 
@@ -34,10 +36,14 @@ class Fill:
         said = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
         if self.share > 1:
             return f"{said}, so long replies take up to {math.ceil(self.share)} waves."
-        said += f": it is {self.share:.0%} full."
-        if (times := self.room // self.sequences) > 1:
-            prompts = recipe.grpo.prompts_per_step * times
-            said += f" To fill it, take fewer and larger steps: --set grpo.prompts_per_step={prompts}"
+        said += f": it is {self.share:.0%} full{', before screening' if recipe.grpo.select == 'learnable' else ''}."
+        grpo = recipe.grpo
+        if (times := min(min(self.room, _FULL_ENOUGH) // self.sequences, grpo.steps // _FEWEST_STEPS)) > 1:
+            said += (
+                " The same completions take less time in fewer and larger steps, which may need a higher learning "
+                f"rate: --set grpo.prompts_per_step={grpo.prompts_per_step * times} "
+                f"--set grpo.steps={math.ceil(grpo.steps / times)}"
+            )
         return said
 
 
@@ -55,8 +61,9 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
     groups = setup.steps_per_sample * grpo.prompts_per_step
     rounds = math.ceil(grpo.steps / grpo.num_iterations / setup.steps_per_sample)
     if not timing.at_best:  # most prompts tie
-        groups *= 2 if grpo.select == "learnable" else 1
         rounds *= 1 + grpo.resample_tied
+        if grpo.select == "learnable":  # so screening doubles a call, and often takes one of its own
+            groups, rounds = 2 * groups, math.ceil(1.5 * rounds)
     seconds = rounds * sampling(groups, grpo.group_size)
 
     passes = _UPDATE_PASSES + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
@@ -72,6 +79,8 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
 
 
 def hours_in_words(best: float, worst: float) -> str:
+    if worst < 2 / 60:
+        return "a minute or two"
     if worst < 1.5:
         return f"{max(round(60 * best), 1)} to {math.ceil(60 * worst)} minutes"
     return " to ".join(f"{value:.1f}" if value < 3 else f"{value:,.0f}" for value in (best, worst)) + " hours"

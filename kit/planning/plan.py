@@ -20,7 +20,7 @@ from kit.planning.speeds import Timing, speed_of
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
-from kit.support.errors import KitError
+from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, find_gpu
 
 _MOST_CPU_WEIGHTS = 10**9
@@ -161,6 +161,7 @@ class Plan(Shown):
         )
         if speed_of(self.backend.gpu) is None:
             said += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
+            said += "" if self.backend.gpu.is_here else " To name one, use --gpu."
         blocks: list[Block] = [self._fill.describe(self.recipe), said]
         if self.faster_in_16_bits:
             blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
@@ -212,8 +213,6 @@ class Plan(Shown):
         device = f"{gpu.name if gpu else 'this CPU'} ({budget.capacity / GIB:.1f} GiB)"
         style = {"fits": "bold green", "does not fit": "bold red"}.get(self.verdict, "bold yellow")
         blocks.append(Note(f"{self.recipe.name} on {f'{gpus} x ' if gpus > 1 else ''}{device}: {self.verdict}.", style))
-        if gpus > self.recipe.grpo.prompts_per_step:
-            blocks.append(Note(f"Each process needs a prompt. Set grpo.prompts_per_step={gpus} or more.", "yellow"))
         if self.verdict != "fits":
             blocks.append(self.advice)
         blocks += self._about_the_time()
@@ -237,6 +236,13 @@ def _in_words(count: int) -> str:
         if count >= size:
             return f"{count / size:,.1f} {word}"
     return f"{count:,}"
+
+
+def require_a_prompt_each(recipe: Recipe, processes: int) -> None:
+    if recipe.grpo.prompts_per_step < processes:
+        raise UsageError(
+            f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
+        )
 
 
 def gpu_for(recipe: Recipe) -> GPU | None:

@@ -145,6 +145,8 @@ class GRPO(Part):
     def _selection_is_possible(self) -> Self:
         if self.select == "learnable" and self.resample_tied:
             raise UsageError('grpo.select="learnable" already leaves tied groups out. Set grpo.resample_tied=0.')
+        if self.screen_size and self.select == "uniform":
+            raise UsageError('grpo.screen_size does nothing without grpo.select="learnable". Set that, or unset it.')
         if self.screen_size and self.screen_size > self.group_size:
             raise UsageError(f"grpo.screen_size is more than the whole group. Set it to {self.group_size} or less.")
         return self

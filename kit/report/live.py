@@ -137,6 +137,8 @@ class View:
             "memory_gib": "memory {:.1f} GiB",
             "held_out": "held-out {:.3f}",
         }
+        if self._latest.get("replaced_groups"):
+            formats["tied"] += f" ({self._latest['replaced_groups']} more left out)"
         return "  ".join(
             text.format(self._latest[key]) for key, text in formats.items() if self._latest.get(key) is not None
         )

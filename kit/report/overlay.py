@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from kit.report import charts
+from kit.report import charts, work
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
@@ -40,6 +40,7 @@ def write_overlay(comparison: Any, runs: Sequence[RunFolder], out: Path) -> None
         sentences=comparison._sentences(),
         standings=comparison._standings(),
         runs=comparison._by_row(),
+        caveat=work.caveat([run.info() for run in runs]),
         curves=curves,
     )
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -49,6 +49,7 @@ def write_report(run: RunFolder, out: Path | None = None) -> Path:
         failures=failures[:_MOST_EVENTS],
         failure_count=len(failures),
         curves=charts.as_svg(charts.curves(metrics)) if metrics else None,
+        caveat=work.caveat([info]),
         work=work.summarise(metrics, info),
         stages=list(stages),
         replies=list(_side_by_side(run, list(stages.values()))),

@@ -33,6 +33,17 @@ def summarise(metrics: Sequence[Record], info: Record) -> Summary | None:
     )
 
 
+def caveat(infos: Sequence[Record]) -> str | None:
+    """For the curves of these runs."""
+    settings = [info["recipe"]["grpo"] for info in infos]
+    if not any(grpo.get("select") == "learnable" or grpo.get("resample_tied") for grpo in settings):
+        return None
+    return (
+        "With grpo.select or grpo.resample_tied, the rewards and the share of tied groups are those of the groups "
+        "that were kept, and not the model's level. For a curve of that, train with eval.every."
+    )
+
+
 def _facts(lines: Sequence[Record], info: Record, is_partial: bool) -> Iterator[str]:
     if not (tokens := _total(lines, "sampled_tokens")):
         return
@@ -45,11 +56,6 @@ def _facts(lines: Sequence[Record], info: Record, is_partial: bool) -> Iterator[
         room = f", and has room for {most}" if (most := info["plan"].get("max_sequences")) else ""
         iterations = _total(lines, "decode_iterations")
         yield f"In {iterations:,} decode iterations, the sampler averaged {at_once:.1f} sequences at once{room}."
-    if info["recipe"]["grpo"].get("select") == "learnable":
-        yield (
-            "The reward curves are of the groups that were chosen, which always hold a better and a worse reply, so "
-            "they understate progress. The held-out score (eval.every) shows it."
-        )
 
 
 def _advice(lines: Sequence[Record], info: Record, shares: dict[str, float]) -> Iterator[str]:

@@ -41,8 +41,10 @@ class RunFolder:
     def open(cls, path: str | PathLike[str]) -> "RunFolder":
         run = cls(Path(path))
         if not run.info_file.is_file():
+            inside = min(run.path.glob("*/run.json"), default=None)
+            example = f", such as {inside.parent}" if inside else ""
             raise UsageError(
-                f"{run.path} is not a run folder: it has no run.json. Give the folder that training wrote."
+                f"{run.path} is not a run folder: it has no run.json. Give the folder that training wrote{example}."
             )
         run.info()
         return run
@@ -144,6 +146,11 @@ class RunFolder:
         name = Path(str(checkpoint)).name.removeprefix("step-")
         step = {"best": self.checkpoints.best(), "last": max(steps, default=None)}.get(name)
         step = int(name) if name.isdecimal() else step
+        if name == "best" and steps and step is None:
+            raise UsageError(
+                f"{self.path} has no best checkpoint, since nothing ranks them: that takes eval.every where "
+                f"grpo.select chooses the groups. Choose from: {', '.join(map(str, steps))}, last."
+            )
         if step is None or step not in steps:
             known = ", ".join([*map(str, steps), "best", "last"]) if steps else "none"
             raise UsageError(f"{self.path} has no checkpoint {checkpoint}. It has: {known}.")

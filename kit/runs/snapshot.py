@@ -1,7 +1,7 @@
 """A recipe as run.json holds it, and what differs between two."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +96,17 @@ def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def comparable(value: Any) -> str:
+    """A setting as text that is equal for equal values. A default of 30 is recorded as 30.0 once it is validated."""
+    return to_json(float(value) if type(value) is int else value)
+
+
+def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Of flattened recipes."""
+    paths = {path: None for recipe in recipes for path in recipe if path != "file"}
+    return [path for path in paths if len({comparable(recipe.get(path)) for recipe in recipes}) > 1]
 
 
 def _is_same(old: Any, new: Any) -> bool:

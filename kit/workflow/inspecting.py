@@ -19,7 +19,7 @@ from kit.data.splits import Prompts
 from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS
 from kit.environments.multi_turn import MultiTurn
-from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run
+from kit.planning.plan import Plan, gpu_for, make_plan, plan_to_run, require_a_prompt_each
 from kit.planning.shapes import positions_of
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
@@ -59,6 +59,7 @@ def plan(
         raise UsageError(f"--gpus is how many GPUs train, from 1 to {_MOST_GPUS:,}; got {gpus!r}.")
     if measure and gpus not in (None, 1):
         raise UsageError("--measure runs one process, so it cannot answer for several. Leave out it or --gpus.")
+    require_a_prompt_each(recipe, gpus or 1)
     wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
     if recipe.grpo.epochs:  # the hours depend on how much data there is
         prompts = Prompts(recipe, chat_format_or_guess(recipe)[0])

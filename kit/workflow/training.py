@@ -15,7 +15,7 @@ from pathlib import Path
 from kit.data.examples import notes_on
 from kit.evaluation.results import Evaluation
 from kit.planning.doctor import build_tools
-from kit.planning.plan import plan_to_run, rough, without_vllm
+from kit.planning.plan import plan_to_run, require_a_prompt_each, rough, without_vllm
 from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.report.live import View
@@ -65,10 +65,7 @@ def train_from_command(
     """`command` is the command line so far, from which the one that resumes is made."""
     recipe = load_recipe(source)
     processes, is_rank_0 = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
-    if recipe.grpo.prompts_per_step < processes:
-        raise UsageError(
-            f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
-        )
+    require_a_prompt_each(recipe, processes)
     with contextlib.ExitStack() as held:
         if is_rank_0:
             run = opening.choose_folder(recipe, out, resume)

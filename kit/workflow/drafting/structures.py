@@ -7,6 +7,8 @@ from kit.data.tool_schemas import tools_column
 from kit.recipe.files import literal
 from kit.rewards.answers import final_gold
 from kit.rewards.structured import gold_calls, loaded
+from kit.support.errors import UsageError
+from kit.support.text import shorten
 from kit.workflow.drafting.draft import Draft
 from kit.workflow.drafting.sample import Sample, most
 
@@ -18,8 +20,15 @@ def records(sample: Sample) -> Draft:
     named = sample.named("schema", "json_schema")
     schema = named if most(sample.cells(named), _is_a_schema) else None
     columns = sample.prompt_and_gold("JSON", _is_a_record, schema)
+    golds = sample.golds(columns)
+    if not most(golds, _is_a_record):
+        raise UsageError(
+            f"The golds in {columns.answer!r} are not JSON objects or lists: {shorten(repr(golds[:1]), 80)}. "
+            "JSON has double quotes, where Python prints single ones. Put each row's whole record in one column, "
+            "with json.dumps."
+        )
     shape: Any = None
-    for gold in sample.golds(columns):
+    for gold in golds:
         shape = _joined(shape, loaded(gold))
     shown = json.dumps(shape, ensure_ascii=False)
     system = "Reply with JSON alone."
