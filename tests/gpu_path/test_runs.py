@@ -178,7 +178,7 @@ def test_what_unsloth_only_prints_is_an_error(recipe, monkeypatch, fault, messag
 
     def faulty(**arguments):
         if fault.get("fast_inference") is False:
-            del arguments["max_num_seqs"]
+            del arguments["max_num_seqs"], arguments["max_num_batched_tokens"]
         return load(**arguments | fault)
 
     monkeypatch.setattr(FastLanguageModel, "from_pretrained", faulty)
