@@ -89,3 +89,7 @@ def test_a_round_and_an_evaluation_are_one_wave_where_the_cache_holds_them(promp
     found = plan("qwen-gsm8k", "4090", prompts_per_step=prompts).as_json()
     assert found["max_sequences"] >= max(16 * prompts, 128)
     assert found["max_sequences"] != 256  # which Unsloth takes to mean that none was given
+
+
+def test_screening_has_room_beside_the_round():
+    assert plan("qwen-gsm8k-fast", "4090").as_json()["max_sequences"] > 1.5 * 320

@@ -14,7 +14,7 @@ _LEAST_TOKENS, _MOST_TOKENS = 2048, 8192
 def most_sequences(grpo: GRPO) -> int:
     """What memory is set aside for, before the KV cache is known."""
     steps = 1 if grpo.steps_per_sample == "auto" else grpo.steps_per_sample
-    wanted = steps * grpo.completions_per_step
+    wanted = _in_a_call(grpo, steps)
     return _USUAL_SEQUENCES if wanted <= _USUAL_SEQUENCES else min(wanted + 1, _MOST_SEQUENCES)
 
 
@@ -25,7 +25,7 @@ def profiling_bytes(grpo: GRPO, shape: Shape) -> int:
 
 def sequences(grpo: GRPO, steps_per_sample: int, kv_tokens: int) -> int:
     """A whole round, and as many short sequences as the cache holds. vLLM holds back those that it has no room for."""
-    wanted = max(steps_per_sample * grpo.completions_per_step, 4 * kv_tokens // grpo.context)
+    wanted = max(_in_a_call(grpo, steps_per_sample), 4 * kv_tokens // grpo.context)
     return min(wanted + 1 if wanted == _UNSET else wanted, most_sequences(grpo))
 
 
@@ -36,3 +36,8 @@ def batched_tokens(grpo: GRPO, shape: Shape, kv_tokens: int) -> int | None:
         return None
     affordable = profiling_bytes(grpo, shape) // (2 * 3 * (shape.hidden + shape.active_mlp))
     return min(max(min(kv_tokens // 4, affordable) // 256 * 256, _LEAST_TOKENS), _MOST_TOKENS)
+
+
+def _in_a_call(grpo: GRPO, steps_per_sample: int) -> int:
+    """Screening can double a round."""
+    return steps_per_sample * grpo.completions_per_step * (2 if grpo.select == "learnable" else 1)
