@@ -19,13 +19,16 @@ _SIGNS = (
     "No available memory",
     "Free memory on device",
 )
+_ONEDNN = "could not create a primitive"  # for its scratch space. An operation that it lacks has a longer message
 
 
 def _is_exhausted(error: BaseException) -> bool:
-    return any(
-        isinstance(cause, torch.OutOfMemoryError | MemoryError) or any(sign in str(cause) for sign in _SIGNS)
-        for cause in causes(error)
-    )
+    for cause in causes(error):
+        if isinstance(cause, torch.OutOfMemoryError | MemoryError) or str(cause) == _ONEDNN:
+            return True
+        if any(sign in str(cause) for sign in _SIGNS):
+            return True
+    return False
 
 
 @contextlib.contextmanager
