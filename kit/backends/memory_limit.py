@@ -21,6 +21,9 @@ class GpuLimit:
         self._ballast = torch.empty(max(int(total - limit), 0), dtype=torch.uint8, device="cuda")
         self._taken = free - torch.cuda.mem_get_info()[0]
 
+    def after_loading(self) -> None:
+        """It has held from the start."""
+
     def peak_gib(self, noted_gib: float) -> float:
         """`noted_gib` is what a PeakMeter saw."""
         return noted_gib - self._taken / GIB
@@ -30,14 +33,16 @@ class CpuLimit:
     """Has the kernel refuse allocations past the limit, and watches for the peak between a PeakMeter's moments."""
 
     def __init__(self, limit: float) -> None:
-        self._process = psutil.Process()
-        now = self._process.memory_info()
-        if now.rss >= limit:
-            raise OutOfMemory(f"The libraries alone take {now.rss / GIB:.1f} GiB.")
-        self._peak = now.rss
+        self._process, self._limit = psutil.Process(), limit
+        self._peak = self._process.memory_info().rss
         threading.Thread(target=self._watch, daemon=True).start()
-        # The kernel counts what is reserved, so what the imports reserved and never touched is allowed on top.
-        allowed, hard = int(now.data + limit - now.rss), resource.getrlimit(resource.RLIMIT_DATA)[1]
+
+    def after_loading(self) -> None:
+        """Not before: libraries reserve far more than they use as they start, and the kernel counts that too."""
+        now = self._process.memory_info()
+        if (peak := max(self._peak, now.rss)) >= self._limit:
+            raise OutOfMemory(f"The libraries and the model alone take {peak / GIB:.1f} GiB.")
+        allowed, hard = int(now.data + self._limit - now.rss), resource.getrlimit(resource.RLIMIT_DATA)[1]
         resource.setrlimit(resource.RLIMIT_DATA, (allowed if hard < 0 else min(allowed, hard), hard))
 
     def peak_gib(self, noted_gib: float) -> float:

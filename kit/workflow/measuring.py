@@ -141,6 +141,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         sampler = backend.sampler(policy, setup)
         learner = backend.learner(policy, grpo, setup, policy.initial, Path(model.name).parent / "trainer")
         loading_seconds = time.perf_counter() - started
+        held.after_loading()
 
         updater = Updater(learner, policy.ranks, grpo, setup.micro_batch, warn=print)
         longest = _longest_groups(grpo, policy.chat, groups or grpo.prompts_per_step)
