@@ -14,6 +14,7 @@ SETTINGS = {
     "as shipped": {},
     'select="learnable"': {"grpo.select": "learnable"},
     'steps_per_sample="auto"': {"grpo.steps_per_sample": "auto"},
+    "that, with cispo": {"grpo.steps_per_sample": "auto", "grpo.loss_type": "cispo"},
 }
 
 

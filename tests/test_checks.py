@@ -234,6 +234,7 @@ def test_with_the_model(recipe):
     (lambda step: {"varied": {"strict_format": 0, "correctness": 1, "repetition": 0}}, ["flat:strict_format"]),
     (lambda step: {"tied": 0.9}, ["tied"]),
     (lambda step: {"cut_off": 0.8}, ["cut_off"]),
+    (lambda step: {"clipped": 0.03}, ["clipped"]),
     (lambda step: {"kl": 1.3**step / 1000}, ["kl"]),
     (lambda step: {"entropy": 1 + step / 10}, ["entropy"]),
     (lambda step: {"entropy": 0.7**step}, ["entropy"]),

@@ -16,7 +16,7 @@ from kit.rewards.scoring import mean
 WINDOW = 10  # steps
 TIED_REMEDY = (
     "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
-    "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.resample_tied, also helps."
+    "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.select, also helps."
 )
 TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
 NO_CALLS_REMEDY = "Tell it to in data.system, or show it how with a warm start on conversations that hold calls."
@@ -65,6 +65,13 @@ class Watch:
             yield (
                 "tool_errors",
                 f"{errors / calls:.0%} of recent tool calls failed. The report shows what each returned.",
+            )
+        if (clipped := self._now("clipped")) > 0.01:
+            yield (
+                "clipped",
+                f"{clipped:.1%} of recent tokens were clipped, and those can hold most of the gradient: the policy "
+                "moves far between sampling and training. grpo.loss_type=cispo keeps them; or lower "
+                "grpo.learning_rate, grpo.steps_per_sample or grpo.num_iterations.",
             )
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
             yield (

@@ -69,7 +69,7 @@ def _advice(lines: Sequence[Record], info: Record, shares: dict[str, float]) -> 
     if plan.get("hours") and shares["sampling"] > _MUCH and at_once and at_once < _NEARLY_EMPTY * most:
         yield (
             "The GPU decodes many sequences in little more time than a few. To fill it, raise grpo.prompts_per_step "
-            "(and take fewer steps), or grpo.steps_per_sample."
+            "and take fewer steps."
         )
     if shares["scoring"] > _MUCH:
         yield "The rewards take much of the time. One that waits on a server or a program can be an `async def`."
