@@ -43,7 +43,8 @@ class GRPO(Part):
     top_k: Annotated[int, Field(ge=0)] = 0
     """Sample among this many tokens. 0: off."""
     steps_per_sample: Count | Literal["auto"] = 1
-    """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4."""
+    """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4. Above 1, the later
+    steps' samples are stale, and `loss_type="cispo"` learns better from them."""
     resample_tied: Annotated[int, Field(ge=0)] = 0
     """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
     select: Literal["uniform", "learnable"] = "uniform"
