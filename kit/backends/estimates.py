@@ -77,7 +77,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     kv_tokens = int(kv_cache / per_token)
     least_engine = before_cache + grpo.context * per_token
 
-    steps = _steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.prompts_per_step))
+    steps = steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.prompts_per_step))
     setup = Setup(
         backend.precision,
         backend.optimizer(grpo),
@@ -137,7 +137,7 @@ def _generating(
     prefill_each = 2 * grpo.max_prompt_tokens * (4 * shape.hidden + 3 * shape.active_mlp)
     each = cache_each + prefill_each + 24 * shape.vocabulary
     sequences = max(min(int((_MOST_SHARE * capacity - resident) / each), _SEQUENCES_WITHOUT_VLLM), 1)
-    steps = _steps_per_sample(grpo, sequences // grpo.completions_per_step)
+    steps = steps_per_sample(grpo, sequences // grpo.completions_per_step)
     return Budget(
         setup=Setup(
             backend.precision, backend.optimizer(grpo), micro_batch, steps, sequences, offload_embedding=offload
@@ -174,7 +174,7 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     checkpointing = layers * one_layer > _MOST_ACTIVATIONS
     logit_rows = micro_batch * grpo.max_new_tokens if shape.encoder_layers else 128
 
-    steps = _steps_per_sample(grpo, _SEQUENCES_WITHOUT_VLLM // grpo.completions_per_step)
+    steps = steps_per_sample(grpo, _SEQUENCES_WITHOUT_VLLM // grpo.completions_per_step)
     sequences = max(min(steps * grpo.completions_per_step, _SEQUENCES_WITHOUT_VLLM), grpo.group_size)
     kv_cache = 2 * sequences * shape.cache.of_sequence(grpo.context)  # in float32
     merged = 4 * shape.linear_weights if model.lora and shape.linear_weights <= MOST_MERGED_WEIGHTS else 0
@@ -223,7 +223,7 @@ def _optimiser_bytes(trained: int, optimizer: str) -> int:
     return trained * (2 if "8bit" in optimizer else 8)
 
 
-def _steps_per_sample(grpo: GRPO, room: int) -> int:
+def steps_per_sample(grpo: GRPO, room: int) -> int:
     if grpo.steps_per_sample == "auto":
         return max(min(room, _MOST_STEPS_PER_SAMPLE), 1)
     return grpo.steps_per_sample

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kit.backends.base import Backend
+from kit.backends.estimates import steps_per_sample
 from kit.backends.plain import UnslothCpu
 from kit.backends.unsloth_gpu import UnslothGpu
 from kit.backends.vllm_limits import LORA_RANKS
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 NO_IMAGES = "A vLLM server is sent token ids alone, so it cannot sample prompts with images. Set model.sampler=auto."
 MOST_SEQUENCES = 256
 """How many `kit serve` decodes at once."""
-_MOST_STEPS_PER_SAMPLE = 4
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ class Served(Backend):
 
     def budget(self, model: Model, grpo: GRPO, shape: Shape, judges: float = 0) -> Budget:
         """The trainer's alone, which keeps no KV cache."""
-        own, steps = super().budget(model, grpo, shape, judges), grpo.steps_per_sample
-        if steps == "auto":
-            steps = max(min(MOST_SEQUENCES // grpo.completions_per_step, _MOST_STEPS_PER_SAMPLE), 1)
+        own = super().budget(model, grpo, shape, judges)
+        steps = steps_per_sample(grpo, MOST_SEQUENCES // grpo.completions_per_step)
         return replace(
             own,
             setup=replace(own.setup, steps_per_sample=steps, max_sequences=MOST_SEQUENCES),

@@ -24,7 +24,7 @@ from kit.data.turns import MEDIA, Dropped
 from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
 
-_USUAL_HELD_OUT = 128
+USUAL_HELD_OUT = 128
 _USUAL_SHARE = 5  # a fifth
 _ROWS_FOR_COLUMNS = 20
 _ROWS_FOR_CHOICES = 2000
@@ -78,7 +78,7 @@ class Prompts:
 
         usable = self._usable_rows(data)
         is_generated = callable(data.source) and not data.limit
-        wanted = _USUAL_HELD_OUT if data.held_out is None else data.held_out
+        wanted = USUAL_HELD_OUT if data.held_out is None else data.held_out
         head = max(_USUAL_SHARE * wanted, _ROWS_FOR_COLUMNS) if is_generated else None
         keys = [self._keep(row) for row in itertools.islice(usable, head)]
         self._rest = usable if len(keys) == head else None
@@ -277,7 +277,7 @@ class Prompts:
 
     def _affordable(self, distinct: int) -> int:
         asked = self._data.held_out
-        usual = min(distinct // _USUAL_SHARE, _USUAL_HELD_OUT)
+        usual = min(distinct // _USUAL_SHARE, USUAL_HELD_OUT)
         if asked is None or (asked and asked >= distinct):
             if asked and distinct:
                 self._warn(f"data.held_out is {asked}, but there are only {distinct} prompts: holding out {usual}.")

@@ -3,17 +3,16 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
 from kit.core.episodes import ROUNDING, Group, varies
 from kit.evaluation.groups import summarise
 from kit.evaluation.pairs import Paired, Reply, headline_of, pair_headline, pair_overall, pair_reward
-from kit.evaluation.results import MEASURES, NO_VERDICT, label_of
+from kit.evaluation.results import MEASURES, NO_VERDICT, Result, label_of
 from kit.rewards.base import PART
 from kit.rewards.scoring import mean
-from kit.support.display import Block, Note, Shown, Table, number
+from kit.support.display import Block, Note, Table, number
 
 Level = dict[str, Any]
 Scores = Sequence[float | None]
@@ -142,18 +141,8 @@ def _verdict(record: Mapping[str, Any]) -> str:
     return LITTLE if varied["mean"] < _FEW or groups["headline_varied"] == 0 else CAN_LEARN
 
 
-@dataclass(frozen=True)
-class Baseline(Shown):
+class Baseline(Result):
     """What `kit.evaluate` returns for a recipe."""
-
-    record: Mapping[str, Any]
-
-    @property
-    def verdict(self) -> str:
-        return self.record["verdict"]
-
-    def as_json(self) -> Mapping[str, Any]:
-        return self.record
 
     def _blocks(self) -> Sequence[Block]:
         first, *rest = self._sentences()

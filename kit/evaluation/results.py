@@ -131,9 +131,10 @@ def _about_picking(picked: Mapping[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Evaluation(Shown):
+class Result(Shown):
+    """A record that holds a verdict."""
+
     record: Mapping[str, Any]
-    """As in eval.json."""
 
     @property
     def verdict(self) -> str:
@@ -141,6 +142,10 @@ class Evaluation(Shown):
 
     def as_json(self) -> Mapping[str, Any]:
         return self.record
+
+
+class Evaluation(Result):
+    """Its record is as in eval.json."""
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from kit.core.budget import Budget
+from kit.data.splits import USUAL_HELD_OUT
 from kit.planning.speeds import Timing
 from kit.recipe import Recipe
 
-_USUAL_HELD_OUT = 128
 _FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
 _FEWEST_STEPS = 100
 _UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
@@ -71,7 +71,7 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
     if warm_start := recipe.warm_start:
         seconds += warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
 
-    if held_out := _USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
+    if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
         evaluations = 2 + bool(warm_start) + (grpo.steps // recipe.eval.every if recipe.eval.every else 0)
         one = sampling(held_out, 1) + (sampling(held_out, recipe.eval.pass_at) if recipe.eval.pass_at else 0)
         seconds += evaluations * one
