@@ -55,6 +55,18 @@ def test_the_shares_and_pass_at_k_are_those_of_the_samples(baseline):
     assert record["groups"]["varied"]["mean"] == 0.25 and "pass@3" in str(result)
 
 
+def test_no_interval_passes_the_limit_on_tokens_or_turns(recipe, monkeypatch):
+    rows = [{"prompt": f"Question {i}", "tied": False} for i in range(4)]
+    scripted.install(monkeypatch, lambda chat, request, copy: [7] * request.max_tokens)
+    overall = kit.evaluate(recipe, data=rows).record["overall"]
+    assert overall["length"]["low"] < overall["length"]["high"] == recipe.grpo.max_new_tokens
+
+    scripted.install(monkeypatch, lambda chat, request, copy: [7, 2])
+    game = recipe.replace(scripted.IN_TWO_TURNS | {"grpo.max_turns": 2})
+    turns = kit.evaluate(game, data=rows).record["overall"]["turns"]
+    assert turns["low"] < turns["mean"] == turns["high"] == 2
+
+
 @pytest.mark.parametrize(("rights", "rewards", "metric", "verdict", "never", "says"), [
     ([4] * 5, [RIGHT], None, "already solved", 0, "harder"),
     ([0] * 5, [RIGHT], None, "nothing to learn from", 1, "partial credit"),

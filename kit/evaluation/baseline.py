@@ -10,6 +10,7 @@ from kit.core.episodes import ROUNDING, Group, varies
 from kit.evaluation.groups import summarise
 from kit.evaluation.pairs import Paired, Reply, headline_of, pair_headline, pair_overall, pair_reward
 from kit.evaluation.results import MEASURES, NO_VERDICT, Result, label_of
+from kit.recipe import GRPO
 from kit.rewards.base import PART
 from kit.rewards.scoring import mean
 from kit.support.display import Block, Note, Table, number
@@ -60,13 +61,16 @@ def headline_text(replies: Sequence[Reply], metric: str | None) -> str | None:
 
 
 def describe(
-    replies: Sequence[Reply], groups: Sequence[Group], marks: Sequence[Scores] | None, metric: str | None
+    replies: Sequence[Reply], groups: Sequence[Group], marks: Sequence[Scores] | None, metric: str | None, grpo: GRPO
 ) -> dict[str, Any]:
     """`groups` are sampled as in training. `marks` has each sample's accuracy or metric, if the task has one."""
     stage, first = {"now": replies}, replies[0]
     names = {name: None for reply in replies for name in reply["rewards"]} | dict.fromkeys(filter(None, [metric]))
     decisive = pair_headline(stage, metric)
     overall = {name: _level(pair_overall(stage, name)) for name in MEASURES if name in first}
+    for name, most in (("length", grpo.max_new_tokens), ("turns", grpo.max_turns)):
+        if most and name in overall and overall[name]["n"]:
+            overall[name]["high"] = min(overall[name]["high"], float(most))
     if metric:
         overall.setdefault(metric, _level(decisive))  # where programs look the headline up
     record = {

@@ -37,7 +37,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
         replies = reply_to(model.collector(recipe), recipe, rows)
         seed = model.policy.ranks.seed_for(grpo.seed, "evaluation")
         groups = model.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), seed).groups
-    record = describe(replies, groups, marks_in(groups, recipe), metric_of(recipe))
+    record = describe(replies, groups, marks_in(groups, recipe), metric_of(recipe), grpo)
     record["groups"]["temperature"] = grpo.temperature
     record |= recipe.eval.model_dump(include={"temperature", "pass_at"})
     dropped = dict(+prompts.dropped) if has_other_prompts else {}
