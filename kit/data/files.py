@@ -20,9 +20,9 @@ def files_named(names: Sequence[str]) -> list[str]:
     for name in names:
         files = matches(name)
         if not files and is_glob(name):
-            raise UsageError(f"No data file matches {Path(name).absolute()}. Check data.source.")
+            raise UsageError(f"No data file matches {Path(name).absolute()}. Check the pattern.")
         if not files:
-            raise UsageError(f"There is no data file {Path(name).resolve()}. Check data.source.")
+            raise UsageError(f"There is no data file {Path(name).resolve()}. Check the path.")
         found += files
     for path in map(Path, found):
         if suffix_of(path) not in (TEXT_SUFFIXES if path.suffix.lower() == ".gz" else DATA_SUFFIXES):

@@ -33,7 +33,7 @@ def python_rows(data: Data, split: str | None) -> Iterator[Any]:
     except KitError:
         raise
     except Exception as error:
-        raise UsageError(f"Reading data.source failed: {one_line(error)}") from error
+        raise UsageError(f"Reading the data failed: {one_line(error)}") from error
 
 
 def with_lists(value: Any, of_numbers: bool = False, depth: int = 8) -> Any:

@@ -221,7 +221,7 @@ class Prompts:
         rows = sources.read(read_as, expected_names(data), self._warn, split, sees=bool(self._chat.vision))
         head = list(itertools.islice(rows, _ROWS_FOR_COLUMNS))
         if not head:
-            raise UsageError("The data has no rows. Check data.source.")
+            raise UsageError("The data has no rows. Check that it is the right source and split.")
         if is_other:
             data = self._for_other_columns(data, head)
         has_images = self._chat.vision and first_of([data.image or "image", "images"], head)
