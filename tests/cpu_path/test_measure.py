@@ -31,19 +31,19 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_step_is_measured_from_a_config_alone_and_held_to_the_memory_given(cli):
-    """Four completions at once take about 2 GiB with the libraries, and eight take 2.4."""
+    """Sixteen completions at once take over 3 GiB, and the libraries about 1.5. The limit is far from both."""
     Path("model").mkdir()
     config = {"model_type": "t5", "d_model": 16, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 1}
     config |= {"vocab_size": 100_000, "is_encoder_decoder": True, "decoder_start_token_id": 0}
     Path("model/config.json").write_text(json.dumps(config))
-    changes = {"grpo.max_new_tokens": 140, "grpo.group_size": 8, "grpo.prompts_per_step": 1, "grpo.micro_batch": 8}
-    result = cli("plan", tiny.recipe_file(".", "model", changes), "--vram", "2.15", "--measure", "--json")
+    changes = {"grpo.max_new_tokens": 140, "grpo.group_size": 16, "grpo.prompts_per_step": 1, "grpo.micro_batch": 16}
+    result = cli("plan", tiny.recipe_file(".", "model", changes), "--vram", "2.5", "--measure", "--json")
     assert result.out, result.err
     measured = json.loads(result.out)["measured"]
-    assert measured["ran_out"] is None and measured["limit_gib"] == 2.15
-    assert 0.3 < measured["peak_gib"] <= 2.15 < measured["estimated_peak_gib"]
-    assert measured["micro_batch"] < measured["planned_micro_batch"] == 8
-    assert measured["sampled_tokens"] > 800 and measured["update_seconds"] > 0
+    assert measured["ran_out"] is None and measured["limit_gib"] == 2.5
+    assert 0.3 < measured["peak_gib"] <= 2.5 < measured["estimated_peak_gib"]
+    assert measured["micro_batch"] < measured["planned_micro_batch"] == 16
+    assert measured["sampled_tokens"] > 1600 and measured["update_seconds"] > 0
 
 
 def test_what_cannot_be_measured_is_refused_before_any_weights_are_written(recipe):
