@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import signal
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +29,8 @@ class Script:
     """The most episodes in a micro-batch that do not run out of memory."""
     overflows: object = ()
     may_overflow: bool = False
+    interrupts_at: int | None = None
+    """Ctrl-C comes once `backwards` has this many steps."""
     sessions: int = 0
     requests: list = field(default_factory=list)
     backwards: list = field(default_factory=list)
@@ -121,6 +124,8 @@ class Learner:
                 self.policy.weight += share * (1 + episode.advantage * sum(seen) % 1)
         self.script.backwards.append(self.pending)
         self.pending, self.steps_taken = [], self.steps_taken + 1
+        if len(self.script.backwards) == self.script.interrupts_at:
+            signal.raise_signal(signal.SIGINT)
 
     def report(self, metrics):
         self.script.reported.append(metrics)

@@ -1,7 +1,6 @@
 """The training loop, through `kit.train`, on a scripted Sampler and Learner."""
 
 import itertools
-import signal
 from collections import Counter
 
 import pytest
@@ -125,19 +124,13 @@ def test_weights_that_an_error_left_half_changed_are_not_saved(recipe, script, m
 
 @pytest.mark.parametrize("turns", [1, 2])
 @pytest.mark.parametrize("stop_after", range(1, 9))
-def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script, monkeypatch, stop_after, turns):
+def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script, stop_after, turns):
     changes = ROUNDS | {"grpo.resample_tied": 1, "grpo.refresh_reference_every": 3}
     changes |= {"warm_start": kit.WarmStart(working="answer", steps=2, batch_size=3)}
     changes |= scripted.IN_TWO_TURNS if turns == 2 else {}
     unbroken = train(recipe, changes, "unbroken")
-    step, before = scripted.Learner.step, len(script.backwards)
-
-    def stopping(learner):
-        step(learner)
-        if len(script.backwards) - before == stop_after:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(scripted.Learner, "step", stopping)
+    before = len(script.backwards)
+    script.interrupts_at = before + stop_after
     with pytest.raises(Interrupted):
         train(recipe, changes)
     run = train(recipe, changes)

@@ -1,7 +1,6 @@
 """`grpo.select="learnable"`, and the counts of sampling's work, on the scripted backend."""
 
 import decimal
-import signal
 from collections import Counter
 
 import pytest
@@ -91,7 +90,7 @@ def test_a_reward_that_compares_a_groups_members_sees_the_whole_group(train):
 
 @pytest.mark.parametrize("source", ["list", "generator", "two turns"])
 @pytest.mark.parametrize("stop_after", [1, 2, 5])
-def test_resuming_is_exact(train, script, monkeypatch, stop_after, source):
+def test_resuming_is_exact(train, script, stop_after, source):
     def priced(completion, completion_ids, kind, price):
         assert isinstance(price, decimal.Decimal)  # which a checkpoint's JSON would not give back
         return by_kind(completion, completion_ids, kind)
@@ -102,14 +101,7 @@ def test_resuming_is_exact(train, script, monkeypatch, stop_after, source):
         changes = scripted.IN_TWO_TURNS | changes
     given = (lambda: (row for _ in range(30) for row in rows)) if source == "generator" else rows
     unbroken = train(changes, "unbroken", given)
-    step, before = scripted.Learner.step, len(script.backwards)
-
-    def stopping(learner):
-        step(learner)
-        if len(script.backwards) - before == stop_after:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(scripted.Learner, "step", stopping)
+    script.interrupts_at = len(script.backwards) + stop_after
     with pytest.raises(Interrupted):
         train(changes, rows=given)
     run = train(changes, rows=given)
