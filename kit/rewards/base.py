@@ -14,9 +14,11 @@ from kit.support.errors import UsageError
 
 @dataclass(frozen=True)
 class Failure:
-    """A reward could not score one sample. It counts as an abstention, and a run logs it."""
+    """A reward could not score one sample. The sample has no score, and a run logs why."""
 
     reason: str
+    is_outage: bool = False
+    """Whether the cause lies outside the reply, as when a judge's server is down."""
 
 
 class Itemised(float):
