@@ -252,7 +252,7 @@ def test_pushing_is_private_unless_asked(trained, in_process, monkeypatch, exist
     else:
         out = kit.export(trained, "out", push="mine", public=public)
         api().create_repo.assert_called_with("mine", private=not public, exist_ok=True)
-        api().upload_folder.assert_called_once_with(repo_id="me/mine", folder_path=out)
+        api().upload_folder.assert_called_once_with(repo_id="me/mine", folder_path=out, ignore_patterns="*.partial/*")
 
 
 def test_reading_a_run_executes_none_of_it(cli, trained, in_process):

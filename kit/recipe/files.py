@@ -127,8 +127,12 @@ def free_path(name: str) -> Path:
 
 
 def write_recipe(path: Path, text: str) -> Path:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError as error:
+        raise UsageError(f"{error.filename} exists, so nothing was written. Move it, or choose another name.") from None
     return path
 
 

@@ -9,7 +9,6 @@ import jinja2
 from kit.report import charts, work
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.support.errors import UsageError
 from kit.support.text import printable, shorten
 
 _COLOURS = ["#2563eb", "#d55e00", "#009e73", "#b5338a", "#e6ab02", "#56b4e9", "#5b21b6", "#7f4f24"]
@@ -18,8 +17,6 @@ _LONGEST_TEXT = 500
 
 
 def write_overlay(comparison: Any, runs: Sequence[RunFolder], out: Path) -> None:
-    if out.is_dir():
-        raise UsageError(f"{out} is a folder. Give --html a file's name, such as {out / 'compare.html'}.")
     metrics = {str(run.path): run.metrics() for run in runs}
     groups = comparison.groups
     colours = [*_COLOURS, *[_GREY] * len(groups)][: len(groups)]
@@ -43,5 +40,4 @@ def write_overlay(comparison: Any, runs: Sequence[RunFolder], out: Path) -> None
         caveat=work.caveat([run.info() for run in runs]),
         curves=curves,
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(out, page)
+    files.write_text(out.resolve(), page)

@@ -14,7 +14,7 @@ import jinja2
 from kit.evaluation.results import Evaluation
 from kit.report import charts, work
 from kit.report.turns import ending_of, lines_of, question_in
-from kit.runs import files
+from kit.runs import files, outputs
 from kit.runs.folder import Record, RunFolder
 from kit.runs.pictures import thumbnails_of
 from kit.runs.snapshot import flatten
@@ -28,7 +28,9 @@ _LONGEST_TEXT = 6000  # characters
 _MOST_EVENTS = 50
 
 
-def write_report(run: RunFolder, out: Path | None = None) -> Path:
+def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
+    is_own = not out or outputs.located(out).resolve() == run.path.resolve() / run.report_file.name
+    path = outputs.page_file(out, "--out") if out and not is_own else run.report_file
     info, metrics, record = run.info(), run.metrics(), run.evaluation()
     groups, rollout_count, stride = _sampled_groups(run)
     stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
@@ -63,8 +65,8 @@ def write_report(run: RunFolder, out: Path | None = None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    files.write_text(out or run.report_file, page)
-    return out or run.report_file
+    files.write_text(path if is_own else path.resolve(), page)
+    return path
 
 
 def _text(value: Any) -> str:

@@ -2,17 +2,21 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from kit.support.errors import UsageError
 
 PARTIAL = ".partial"
+STAGED = "staged"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -79,28 +83,76 @@ def drop_steps_after(path: Path, step: int) -> None:
         file.truncate(end)
 
 
+def dated(folder: Path, prefix: str = "", suffix: str = "") -> Path:
+    """A free name in the folder, from the time. Where this second's is taken, it is a later second's."""
+    times = (datetime.now() + timedelta(seconds=late) for late in itertools.count())
+    return next(path for at in times if not (path := folder / f"{prefix}{at:%Y%m%d-%H%M%S}{suffix}").exists())
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A place to write a file or a folder, which takes the name `path` only when it is whole and on disk."""
+    """A place to write a file or a folder, which takes the name `path` only when it is whole and on disk.
+
+    A file never takes a folder's place, and a folder takes only that of one that `remove` may delete.
+    """
+    with _partial(path) as partial:
+        yield partial
+        _sync_all(partial)
+        if path.exists() and path.is_dir() != partial.is_dir():
+            raise UsageError(f"{path} is in the way, and was left as it is. Move it, and try again.")
+        if path.is_dir():
+            remove(path)
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A place to write the files of a new or empty folder. One that exists stays, as it may be a mount or in use."""
+    with _partial(folder / STAGED if folder.is_dir() else folder) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+        _sync_all(partial)
+        if not folder.exists():
+            partial.rename(folder)
+        elif any((folder / each.name).exists() for each in partial.iterdir()):
+            raise UsageError(f"{folder} was written to meanwhile, and was left as it is. Use another folder.")
+        else:
+            for each in list(partial.iterdir()):
+                each.rename(folder / each.name)
+
+
+def meant_for(path: Path) -> str | None:
+    """The name that one of the kit's partial files was to take, or had. None for any other file."""
+    found = re.fullmatch(rf"(.+)\.\d+(?:\.old)?\{PARTIAL}", path.name)
+    return found[1] if found else None
+
+
+def remove(path: Path) -> None:
+    """Delete a file, or a folder that is partial or inside a run. No caller can delete any other folder."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif meant_for(path):
+        shutil.rmtree(path)
+    elif not (path / "run.json").exists() and any(meant_for(up) or (up / "run.json").exists() for up in path.parents):
+        # Renamed first, so that a kill half way leaves nothing that looks whole.
+        shutil.rmtree(path.rename(f"{path}.{os.getpid()}.old{PARTIAL}"))
+    else:
+        raise UsageError(f"The folder {path} is in the way, and was left as it is. Move it, and try again.")
+
+
+@contextlib.contextmanager
+def _partial(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     remove(partial)
     try:
         yield partial
-        for file in [partial] if partial.is_file() else partial.rglob("*"):
-            sync(file)
-        if path.is_dir():
-            remove(path)
-        partial.replace(path)
     finally:
         remove(partial)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir():
-        # Renamed first, so that a kill half way leaves nothing that looks whole.
-        shutil.rmtree(path if path.suffix == PARTIAL else path.rename(f"{path}.{os.getpid()}.old{PARTIAL}"))
-    else:
-        path.unlink(missing_ok=True)
+def _sync_all(path: Path) -> None:
+    for file in [path] if path.is_file() else path.rglob("*"):
+        sync(file)
 
 
 def sync(path: Path) -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-from filelock import FileLock, Timeout
 
-from kit.runs import files
+from kit.runs import files, lock, outputs
 from kit.runs.checkpoints import Checkpoints
 from kit.support.errors import KitError, UsageError
 
@@ -20,7 +19,7 @@ Record = dict[str, Any]
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = outputs.located(path)
         self.info_file = self.path / "run.json"
         self.recipe_file = self.path / "recipe.py"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -35,7 +34,6 @@ class RunFolder:
         self.parent_weights = self.path / "parent" / "weights"
         self.parent_prompts_file = self.path / "parent" / "trained_on.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self._lock_file = self.path / ".lock"
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "RunFolder":
@@ -75,7 +73,7 @@ class RunFolder:
     def status(self) -> str:
         """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""
         status = self.info()["status"]
-        return "crashed" if status == "running" and not self._is_locked() else status
+        return "crashed" if status == "running" and not lock.is_locked(self.path) else status
 
     def metrics(self) -> list[Record]:
         return list(files.read_lines(self.metrics_file))
@@ -88,6 +86,14 @@ class RunFolder:
 
     def evaluation(self) -> Record | None:
         return files.read_json(self.eval_file) if self.eval_file.exists() else None
+
+    def add_evaluation(self, record: Record) -> None:
+        """Keep a later evaluation under evals/, beside any that another process writes in the same second."""
+        (folder := self.path / "evals").mkdir(exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (file := files.dated(folder, suffix=".json")).touch(exist_ok=False)
+                return files.write_json(file, record)
 
     def replies_file(self, stage: str) -> Path:
         return self.path / "replies" / f"{stage}.jsonl"
@@ -177,27 +183,19 @@ class RunFolder:
         return next((folder for folder in (self.warm_start / "weights", self.parent_weights) if folder.exists()), None)
 
     def is_empty(self) -> bool:
-        """True also for what a kill leaves before run.json is in place."""
-        return all(p == self._lock_file or p.suffix == files.PARTIAL for p in self.path.glob("*"))
+        """Whether a new run may begin here. A path among another run's files is refused."""
+        outputs.require_usable(self.path, "--out")
+        return outputs.is_vacant(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[bool]:
-        """False where the filesystem has no locks. The system drops one when its process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._lock_file, timeout=0.5, fallback_to_soft=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UsageError(f"Another process is writing {self.path}. Wait for it, or use another --out.") from None
-        except OSError as error:
-            if error.filename:  # the file itself cannot be made
-                raise
-        try:
-            for leftover in list(self.path.rglob(f"*{files.PARTIAL}")):
-                files.remove(leftover)
-            yield lock.is_locked
-        finally:
-            lock.release()
+        """Keep other processes out, and clear away the partial files that a kill left among the run's own."""
+        with lock.locked(self.path):
+            for entry in list(self.path.iterdir()):
+                if (files.meant_for(entry) or entry.name) in outputs.RUN_NAMES:
+                    for leftover in filter(files.meant_for, [entry, *entry.rglob(f"*{files.PARTIAL}")]):
+                        files.remove(leftover)
+            yield not (self.path / ".lease").exists()
 
     def rewind(self, step: int) -> None:
         """Forget all that came after a checkpoint, so that no step is on record twice."""
@@ -208,15 +206,6 @@ class RunFolder:
     def sync(self) -> None:
         for log in (self.metrics_file, self.rollouts_file, self.events_file, self.examples_file):
             files.sync(log)
-
-    def _is_locked(self) -> bool:
-        try:
-            if self._lock_file.exists():
-                with FileLock(self._lock_file, timeout=0, fallback_to_soft=False):
-                    pass
-        except OSError as error:  # a read-only folder cannot be locked either
-            return isinstance(error, Timeout)
-        return False
 
 
 def _has_whole_weights(folder: Path) -> bool:

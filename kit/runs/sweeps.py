@@ -1,13 +1,11 @@
 """A sweep's folder: sweep.json, and a run folder for each trial."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from kit.runs import files
+from kit.runs import files, lock, outputs
 from kit.runs.folder import Record, RunFolder
 from kit.support.errors import UsageError
 
@@ -16,7 +14,7 @@ FORMAT_VERSION = 1
 
 class SweepFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = outputs.located(path)
         self.info_file = self.path / "sweep.json"
 
     def info(self) -> Record:
@@ -42,24 +40,11 @@ class SweepFolder:
 
     def refuse_overwriting(self) -> None:
         is_run = RunFolder(self.path).info_file.exists()
-        if self.path.is_file() or is_run or not (self.info() or RunFolder(self.path).is_empty()):
+        if is_run or not (self.info() or RunFolder(self.path).is_empty()):
             raise UsageError(f"{self.path} holds something other than a sweep. Give --out a new or empty folder.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", timeout=0.5, fallback_to_soft=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UsageError(f"Another sweep is writing {self.path}. Wait for it, or use another --out.") from None
-        except OSError as error:  # each trial warns of a filesystem with no locks
-            if error.filename:
-                raise
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return lock.locked(self.path)
 
 
 def rung_stage(share: float) -> str:

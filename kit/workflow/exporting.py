@@ -17,7 +17,7 @@ from kit.report.framing import Framing, redaction_warning
 from kit.report.handover import SYSTEM_PROMPT_FILE, model_card
 from kit.report.modelfile import modelfile
 from kit.report.snippet import TOOLS_FILE, snippet
-from kit.runs import files
+from kit.runs import files, outputs
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
 from kit.support.hub import model_json
@@ -62,7 +62,8 @@ def export(
 
     GGUF needs llama.cpp: a folder of it in `llama_cpp`, or `install_llama_cpp` to let Unsloth install it.
     """
-    folder, out = RunFolder.open(run), Path(out).expanduser().resolve()
+    given = outputs.located(out)
+    folder, out = RunFolder.open(run), given.resolve()
     recipe, weights, info = recorded_recipe(folder, trust_remote_code), folder.weights(checkpoint), folder.info()
     model = recipe.model
     if format not in FORMATS:
@@ -71,7 +72,8 @@ def export(
         raise UsageError("A quantisation and llama.cpp are for --format gguf.")
     if format == "adapter" and not model.lora:
         raise UsageError("This run tuned every weight, so it has no adapter. Use --format merged.")
-    if out.is_file() or any(out.glob("*")):
+    outputs.require_usable(given, "--out")
+    if not outputs.is_vacant(out):
         raise UsageError(f"{out} is not empty. Give --out a new or empty folder.")
 
     if warning := redaction_warning(info):
@@ -84,16 +86,15 @@ def export(
     if "tools" in info:
         chat = ToolFormat(chat).chat
     framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
-    out.parent.mkdir(parents=True, exist_ok=True)
 
-    with contextlib.closing(Worker("kit.backends.export_worker")) as worker, files.replacing(out) as partial:
+    with contextlib.closing(Worker("kit.backends.export_worker")) as worker, files.filling(out) as partial:
         quantization = (quantization or "q4_k_m").lower()
         tools = _llama_cpp_tools(llama_cpp, quantization, install_llama_cpp) if format == "gguf" else []
         tools = worker.call("install_llama_cpp") if tools is None else tools
         if push:
             _upload(None, push, public)  # a refusal should come before the long part
         staged = partial / "merged" if format == "gguf" else partial
-        staged.mkdir(parents=True)
+        staged.mkdir(exist_ok=True)
         for place in {partial, staged}:
             is_multimodal = worker.call(
                 "tokenizer",
@@ -208,7 +209,7 @@ def _upload(folder: Path | None, repository: str, public: bool) -> None:
         repository = api.create_repo(repository, private=not public, exist_ok=True).repo_id
         is_exposed = not (public or api.repo_info(repository).private)
         if folder and not is_exposed:
-            api.upload_folder(repo_id=repository, folder_path=folder)
+            api.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=f"*{files.PARTIAL}/*")
     except Exception as error:
         kept = f" The export is whole in {folder}." if folder else ""
         raise KitError(

@@ -32,6 +32,8 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
     """`own` is the run that is resumed, if there is one. It remembers its parent, which need not be given again."""
     if checkpoint is not None and given is None:
         raise UsageError("--checkpoint chooses among the weights of another run. Name that run with --from (parent=).")
+    if own and given is not None and Path(given).expanduser().resolve() == own.path.resolve():
+        raise UsageError(f"{own.path} cannot start from itself. To resume it, leave out --from; or use another --out.")
     if own is None or (given is not None and own.has_never_trained()):
         return None if given is None else _opened(RunFolder.open(given), checkpoint)
     record = own.info().get("parent")

@@ -12,6 +12,7 @@ from kit.report import charts
 from kit.report.overlay import write_overlay
 from kit.report.page import write_report
 from kit.report.turns import question_in, transcript_of
+from kit.runs import outputs
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_defaults
 from kit.runs.sweeps import runs_in
@@ -56,8 +57,8 @@ class Run(Shown):
         return Page([Table(["prompt", *stages], rows[:count])])
 
     def report(self, out: str | Path | None = None) -> Path:
-        """Write the HTML report, by default into the run folder."""
-        return write_report(RunFolder.open(self.path), Path(out) if out else None)
+        """Write the HTML report, by default into the run folder. It replaces no file but a page of the kit's."""
+        return write_report(RunFolder.open(self.path), out)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -81,9 +82,10 @@ def compare(*runs: str | PathLike[str], html: str | Path | None = None) -> Compa
     if not runs:
         raise UsageError("Give at least one run to compare.")
     folders = [folder for path in runs for folder in runs_in(Path(path))]
+    page = None if html is None else outputs.page_file(html, "--html")
     comparison = compare_runs(folders)
-    if html is not None:
-        write_overlay(comparison, folders, Path(html).expanduser())
+    if page:
+        write_overlay(comparison, folders, page)
     return comparison
 
 
