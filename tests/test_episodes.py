@@ -196,20 +196,27 @@ def test_a_hung_tool_times_out_and_a_loop_is_stopped(says, train, workers):
     assert stopped.acquire(timeout=20) and stopped.acquire(timeout=20)
 
 
-def test_a_tool_that_needs_the_main_thread_gets_it(says, train):
-    database = sqlite3.connect(":memory:")
+@pytest.mark.parametrize(("name", "result"), [("with_alarm", "set"), ("query", "5")])
+def test_a_tool_that_needs_the_main_thread_is_not_run_twice_and_gets_it_when_asked(says, train, name, result):
+    database, threads = sqlite3.connect(":memory:"), []
 
     @tool
     def with_alarm():
+        threads.append(threading.current_thread())
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         return "set"
 
     @tool
     def query():
+        threads.append(threading.current_thread())
         return database.execute("select 5").fetchone()[0]
 
-    says(call("with_alarm") + call("query"), "Done.")
-    assert results(train(tools=[with_alarm, query])) == ["set", "5"]
+    says(call(name), "Done.")
+    with pytest.raises(kit.KitError, match=rf"{name} works only on the main thread.*grpo.tool_workers=1"):
+        train(tools=[with_alarm, query])
+    assert threads and threading.main_thread() not in threads
+    assert results(train({"grpo.tool_workers": 1}, tools=[with_alarm, query])) == [result]
+    assert threads.count(threading.main_thread()) == 12
 
 
 def test_a_long_result_is_truncated_and_says_so(says, train):
@@ -330,15 +337,34 @@ def test_rows_that_differ_only_in_a_column_are_different_tasks(says, game):
     assert len(held_out) == 5 and RunFolder.open(run).info()["data"]["train"] == 30
 
 
-def test_a_broken_environment_costs_its_episode_alone(says, game):
+def test_a_move_that_breaks_the_environment_is_trained_on_as_its_groups_worst(says, game):
     script = says(lambda _, copy: "no number" if copy == 0 else str(copy))
     run = kit.train(game.replace({"data.held_out": 0, "grpo.max_turns": 1, "grpo.beta": 0.1}), "run")
     lines = tiny.lines(run, "rollouts")
+    broken = [line for line in lines if line["stop_reason"] == "failed"]
+    assert len(broken) == 6 and all(line["rewards"] == {"Guess": None} for line in broken)
+    assert {round(line["advantage"], 2) for line in broken} == {0, -0.5}  # 0 where no guess was right
+    assert sum(len(episodes) for episodes, _ in script.backwards[0]) == 12
+    assert "its step raised ValueError" in RunFolder.open(run).events("environment_failure")[0]["reason"]
+
+
+def test_an_outage_in_the_environment_costs_its_episode_alone(says, game):
+    class Remote(Guess):
+        async def step(self, reply):
+            if reply == "no number":
+                raise ConnectionRefusedError("the server is down")
+            return await super().step(reply)
+
+    script = says(lambda _, copy: "no number" if copy == 0 else str(copy))
+    run = kit.train(
+        game.replace({"data.held_out": 0, "grpo.max_turns": 1, "grpo.beta": 0.1}, environment=Remote), "run"
+    )
+    lines = tiny.lines(run, "rollouts")
     assert [line["stop_reason"] == "failed" for line in lines[:4]] == [True, False, False, False]
-    assert lines[0]["rewards"] == {"Guess": None} and lines[0]["advantage"] == 0
+    assert lines[0]["rewards"] == {"Remote": None} and lines[0]["advantage"] == 0
     assert {round(line["advantage"], 2) for line in lines} == {0, 1.15, -0.58}  # as in a group of three
     assert sum(len(episodes) for episodes, _ in script.backwards[0]) == 9
-    assert "its step raised ValueError" in RunFolder.open(run).events("environment_failure")[0]["reason"]
+    assert "its step raised ConnectionRefusedError" in RunFolder.open(run).events("environment_failure")[0]["reason"]
 
 
 def test_an_environment_that_always_breaks_stops_the_run_and_fails_the_check(says, game):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import kit
+from kit.core.episodes import Episode
 from kit.rewards import Bundle
 from kit.rewards.advantages import advantages, group_totals
 from kit.rewards.base import Batch
@@ -242,6 +243,6 @@ def test_logged_metrics_are_averaged_and_extras_stay_with_their_samples():
 
 def test_an_abstention_gives_no_advantage():
     bundle = Bundle([(async_sample, 2.0), async_batch])
-    group = [{"async_sample": value, "async_batch": None} for value in (5.0, None, 3.0)]
+    group = [Episode([], scores={"async_sample": value, "async_batch": None}) for value in (5.0, None, 3.0)]
     assert advantages([group_totals(bundle, group)], "none") == [[2, 0, -2]]
     assert advantages([[0.1 + 0.2, 0.3, 0.3]], "group") == [[0, 0, 0]]

@@ -77,7 +77,7 @@ class Trial:
             yield Finding("error" if is_sure else "warning", shown_as, message, disproved_above=-float("inf"))
             return
         if failure := next((each for each in probe.failures.get(name, []) if not _scores_failures(member)), None):
-            yield Finding("warning", shown_as, f"fails on {quoted(failure[0])}, where it will abstain: {failure[1]}")
+            yield Finding("warning", shown_as, f"fails on {quoted(failure[0])}, which will rank last: {failure[1]}")
         best = probe.best(self._ideal, name)
         if best <= 0:
             yield from self._earns_nothing(member, best)

@@ -60,6 +60,8 @@ class Episode:
 
     scores: Scores = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    faults: tuple[str, ...] = ()
+    """Those of the failures that the reply may have caused, and that left it without a score. They rank it last."""
     logged: dict[str, Any] = field(default_factory=dict)
     reward: float = 0.0
     advantage: float = 0.0
@@ -81,8 +83,10 @@ class Episode:
         so_far = self.interaction or Interaction()
         return self.noting(calls=so_far.calls + calls, errors=[*so_far.errors, *errors])
 
-    def failed(self, reason: str) -> Self:
-        return replace(self, stop_reason="failed", failures={ENVIRONMENT: reason})
+    def failed(self, reason: str, is_outage: bool = False) -> Self:
+        """Ended by its environment's failure. One that comes before the model's first turn is not the model's fault."""
+        faults = (ENVIRONMENT,) if self.completion_ids and not is_outage else ()
+        return replace(self, stop_reason="failed", failures={ENVIRONMENT: reason}, faults=faults)
 
     def ended(self, reason: StopReason) -> Self:
         return replace(self, stop_reason=reason)
@@ -123,6 +127,11 @@ class Episode:
     def has_failed(self) -> bool:
         return self.stop_reason == "failed"
 
+    @property
+    def is_void(self) -> bool:
+        """Whether its environment failed through no fault of the model's, which leaves it out of its group."""
+        return self.has_failed and not self.faults
+
     def _with_turn(self, messages: list[Message], ids: list[int], mask: list[int], log_probs: list[float]) -> Self:
         return replace(
             self,
@@ -142,7 +151,7 @@ class Group:
 
     @property
     def is_tied(self) -> bool:
-        return not varies(episode.reward for episode in self.episodes if not episode.has_failed)
+        return not varies(episode.reward for episode in self.episodes if not episode.is_void)
 
     def map(self, change: Callable[[Episode], Episode]) -> "Group":
         return Group(self.row, [change(episode) for episode in self.episodes])

@@ -16,6 +16,7 @@ from kit.environments.instance import Instance
 from kit.environments.runner import Job, Outcome, Runner
 from kit.recipe import Recipe
 from kit.support.errors import ToolError
+from kit.support.outage import is_outage
 from kit.support.text import redact, shorten
 
 _LONGEST_TOKEN = 200  # characters, so that a huge result is cut before it is tokenised
@@ -160,4 +161,4 @@ def _described(error: BaseException) -> str:
 
 
 def _broken(episode: Episode, method: str, error: BaseException) -> Episode:
-    return episode.failed(f"its {method} raised {shorten(_described(error), 300)}")
+    return episode.failed(f"its {method} raised {shorten(_described(error), 300)}", is_outage(error))

@@ -5,6 +5,7 @@ import ctypes
 import inspect
 import queue
 import re
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,10 +14,10 @@ from typing import Any, NamedTuple
 
 from kit.rewards.event_loop import abandon_if_blocked, resolve
 from kit.rewards.guard import Place, watched, watching, within
-from kit.support.errors import UsageError
+from kit.support.errors import UsageError, one_line
 
 _NO_LIMIT = 86_400  # seconds
-_NEEDS_THE_MAIN_THREAD = re.compile("only works in main thread|can only be used in that same thread")
+_NEEDS_THE_MAIN_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
 
 
 class Strand:
@@ -73,14 +74,7 @@ class Runner:
         if not jobs:
             return []
         with watching():
-            if self._workers == 1:
-                return list(map(self._here, jobs))
-            outcomes = self._side_by_side(jobs)
-            # TRL calls tools on the main thread, so those written for it may set alarms or share a connection.
-            return [
-                self._here(job) if _NEEDS_THE_MAIN_THREAD.search(str(outcome.error)) else outcome
-                for job, outcome in zip(jobs, outcomes, strict=True)
-            ]
+            return list(map(self._here, jobs)) if self._workers == 1 else self._side_by_side(jobs)
 
     def _side_by_side(self, jobs: Sequence[Job]) -> list[Outcome]:
         waiting, outcomes = dict(enumerate(jobs)), {}
@@ -113,6 +107,11 @@ class Runner:
         if job.strand is None:
             running.strand.close()
         error = future.exception()
+        # TRL calls tools on the main thread, so those written for it may set alarms or share a connection.
+        if isinstance(error, ValueError | sqlite3.ProgrammingError) and _NEEDS_THE_MAIN_THREAD.match(str(error)):
+            raise UsageError(
+                f"{job.place.name} works only on the main thread ({one_line(error)}). Set grpo.tool_workers=1."
+            )
         return self._failed(error) if error else Outcome(future.result())
 
     def _here(self, job: Job) -> Outcome:

@@ -3,17 +3,28 @@
 import statistics
 from collections.abc import Sequence
 
-from kit.core.episodes import ROUNDING, Scores
+from kit.core.episodes import ROUNDING, Episode
 from kit.recipe import Bundle
 from kit.rewards.scoring import mean, total
 
 _STABILISER = 1e-4  # added to the standard deviation, as in TRL
 
 
-def group_totals(bundle: Bundle, group: Sequence[Scores]) -> list[float]:
-    """Weighted totals. An abstention takes the group's mean for that reward, so it gives no advantage."""
-    means = {name: mean(scores[name] for scores in group) for name, _, _ in bundle}
-    return [total(bundle, {n: means[n] if scores[n] is None else scores[n] for n in means}) for scores in group]
+def group_totals(bundle: Bundle, group: Sequence[Episode]) -> list[float]:
+    """Weighted total rewards.
+
+    An abstention takes the group's mean for that reward, so it gives no advantage. A reply that made a reward or
+    the environment fail gets no more than the worst reply that did not, or the model would learn to cause that.
+    """
+    means = {name: mean(episode.scores[name] for episode in group) for name, _, _ in bundle}
+    filled = ({n: means[n] if each.scores[n] is None else each.scores[n] for n in means} for each in group)
+    totals = [(each, total(bundle, scores)) for each, scores in zip(group, filled, strict=True)]
+    ranked = [(each, value) for each, value in totals if not each.is_void]
+
+    def capped(episode: Episode, value: float) -> float:
+        return min([value, *(theirs for other, theirs in ranked if not set(episode.faults) <= set(other.faults))])
+
+    return [capped(episode, value) for episode, value in totals]
 
 
 def advantages(groups: Sequence[Sequence[float]], scale: str) -> list[list[float]]:

@@ -23,8 +23,8 @@ def reward(
 ) -> Reward:
     """Your function, with more said about it.
 
-    `on_failure` is the score where it raises, hangs or crashes; without one it abstains, which outranks a wrong
-    answer. `isolated` runs it in worker processes, side by side, and kills one that passes the time-out.
+    `on_failure` is the score where it raises, hangs or crashes; without one, that reply ranks last in its
+    group. `isolated` runs it in worker processes, side by side, and kills one that passes the time-out.
     `timeout` is in seconds, in place of grpo.reward_timeout.
     """
     ((own_name, _, _),) = Bundle([function])
@@ -32,7 +32,9 @@ def reward(
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w -]{0,63}", name):
         raise UsageError(f"A reward's name is up to 64 letters, digits, spaces, dashes and underscores; got {name!r}.")
     if on_failure is not None and not (isinstance(on_failure, int | float) and math.isfinite(on_failure)):
-        raise UsageError(f"on_failure is a finite score, such as 0.0, or None to abstain; got {on_failure!r}.")
+        raise UsageError(
+            f"on_failure is a finite score, such as 0.0, or None to rank that reply last; got {on_failure!r}."
+        )
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86_400):
         raise UsageError(f"A reward's timeout is in seconds, over 0 and up to 86,400; got {timeout!r}.")
     if isolated and isinstance(function, Reward):

@@ -16,6 +16,7 @@ from kit.recipe.files import MODULE_PREFIX
 from kit.rewards.base import Batch, Failure, Score
 from kit.rewards.calling import call, is_per_sample
 from kit.support.errors import KitError, UsageError, one_line
+from kit.support.outage import is_outage
 from kit.support.worker import Worker
 
 _WORKERS = min(max(os.cpu_count() or 2, 2), 8)
@@ -117,3 +118,7 @@ def _score(name: str, batch: Batch) -> tuple[list[Score], Logs]:
         return call(name, _loaded[0], replace(batch, context=context)), logs
     except SystemExit as stop:
         raise KitError(f"it called exit({stop.code!r})") from None
+    except Exception as error:
+        if not is_outage(error):
+            raise
+        return [Failure(one_line(error), is_outage=True)] * len(batch), []  # its type would be lost on the way back

@@ -17,6 +17,7 @@ from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place
 from kit.rewards.event_loop import abandon_if_blocked
 from kit.rewards.guard import in_background, watching, within
 from kit.support.errors import KitError, UsageError, one_line
+from kit.support.outage import is_outage
 from kit.support.text import redact
 
 _FAILING_BATCHES = 3  # in a row, before the run stops
@@ -26,9 +27,11 @@ _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
 class Scored(NamedTuple):
     scores: Scores
     failures: dict[str, str]
-    """Why a reward raised or hung. It then has its `on_failure` score, or abstains."""
+    """Why a reward raised or hung. It then has its `on_failure` score, or none."""
     logged: dict[str, Any]
     """What rewards passed to TRL's `log_metric` and `log_extra`."""
+    faults: tuple[str, ...] = ()
+    """The rewards that have no score because they failed, other than in an outage."""
 
 
 @dataclass
@@ -136,7 +139,7 @@ class Scorer:
             abandon_if_blocked()
             return self._hung(member)
         except (Exception, SystemExit) as error:
-            return Failure(one_line(error))
+            return Failure(one_line(error), is_outage(error))
 
     def _seconds(self, member: Member) -> float:
         return (member.function.timeout if isinstance(member.function, Reward) else None) or self._timeout
@@ -150,12 +153,14 @@ def _on_failure(function: RewardFunction) -> float | None:
     return function.on_failure if isinstance(function, Reward) else None
 
 
-def _enter_scores(member: Member, scores: Sequence[Score], results: Sequence[Scored]) -> None:
+def _enter_scores(member: Member, scores: Sequence[Score], results: list[Scored]) -> None:
     parts = {part: None for score in scores if isinstance(score, Itemised) for part in score.parts}
-    for result, score in zip(results, scores, strict=True):
+    for i, (result, score) in enumerate(zip(results, scores, strict=True)):
         has_failed = isinstance(score, Failure)
         if isinstance(score, Failure):
             result.failures[member.name] = redact(score.reason)
+            if not score.is_outage and _on_failure(member.function) is None:
+                results[i] = result._replace(faults=(*result.faults, member.name))
             score = _on_failure(member.function)
         result.scores[member.name] = None if score is None else float(score)
         own = score.parts if isinstance(score, Itemised) else dict.fromkeys(parts, score if has_failed else None)

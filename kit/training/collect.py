@@ -88,7 +88,7 @@ def _scored_together(earlier: Sequence[Group], added: Sequence[Group], scorer: S
     """Earlier completions are scored again, since a reward may compare a group's members with each other.
 
     An episode of several turns keeps its scores, since its environment is gone. One whose environment broke is
-    not shown to the rewards, and abstains from all of them.
+    not shown to the rewards, and has no scores.
     """
     groups = [Group(new.row, old.episodes + new.episodes) for old, new in zip(earlier, added, strict=True)]
 
@@ -103,15 +103,12 @@ def _scored_together(earlier: Sequence[Group], added: Sequence[Group], scorer: S
         own = [
             next(results)
             if is_shown(episode)
-            else Scored(episode.scores or abstention, episode.failures, episode.logged)
+            else Scored(episode.scores or abstention, episode.failures, episode.logged, episode.faults)
             for episode in group.episodes
         ]
-        totals = group_totals(scorer.bundle, [result.scores for result in own])
-        scored = [
-            replace(episode, **result._asdict(), reward=total, instance=None)
-            for episode, result, total in zip(group.episodes, own, totals, strict=True)
-        ]
-        scored_groups.append(Group(group.row, scored))
+        scored = [replace(e, **result._asdict(), instance=None) for e, result in zip(group.episodes, own, strict=True)]
+        totals = zip(scored, group_totals(scorer.bundle, scored), strict=True)
+        scored_groups.append(Group(group.row, [replace(episode, reward=total) for episode, total in totals]))
     return scored_groups
 
 

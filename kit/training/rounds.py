@@ -20,13 +20,13 @@ def in_batches(groups: Sequence[Group], size: int) -> list[list[Group]]:
 
 
 def with_advantages(batch: Sequence[Group], scaling: str) -> list[Group]:
-    """An episode whose environment broke has none, and no part in the others'."""
-    rewards = [[episode.reward for episode in group.episodes if not episode.has_failed] for group in batch]
+    """A void episode has none, and no part in the others'."""
+    rewards = [[episode.reward for episode in group.episodes if not episode.is_void] for group in batch]
     groups = []
     for group, values in zip(batch, advantages(rewards, scaling), strict=True):
         left = iter(values)
         episodes = [
-            episode if episode.has_failed else replace(episode, advantage=next(left)) for episode in group.episodes
+            episode if episode.is_void else replace(episode, advantage=next(left)) for episode in group.episodes
         ]
         groups.append(Group(group.row, episodes))
     return groups
