@@ -1,6 +1,7 @@
 """What the docs name exists: pages, headings, commands, flags, fields, and TRL's and Unsloth's settings."""
 
 import ast
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_fields_exist(page):
     for text in commands_in(page):
         for path in re.findall(r"(?:^|--set '?|--try '?)((?:model|data|grpo|eval|warm_start)\.[\w.]+)(?=$|=)", text):
             is_a_file = path.endswith((".json", ".jsonl", ".md", ".py"))
-            assert is_a_file or path in fields or path.removeprefix("grpo.") in passthrough._known(), text
+            assert is_a_file or path in fields or path.removeprefix("grpo.") in trl_defaults(), text
 
 
 def test_every_page_and_every_recipe_is_listed():
@@ -114,7 +115,7 @@ def test_a_scripts_arguments_are_mapped_to_real_fields(title, package, files, fu
     ("theirs", "ours"), [(name, ours[0]) for names, ours, _ in table("Settings with another name") for name in names]
 )
 def test_a_renamed_setting_is_refused_with_the_name_that_the_page_gives(theirs, ours):
-    assert theirs in {*passthrough._known(), *NO_LONGER_IN_TRL}
+    assert theirs in {*trl_defaults(), *NO_LONGER_IN_TRL}
     with pytest.raises(kit.KitError, match=f"The kit manages .*{ours}"):
         kit.GRPO(**{theirs: 1})
 
@@ -128,15 +129,29 @@ def test_the_settings_to_leave_out_are_refused():
 def test_the_settings_with_the_same_name_are_trls_and_are_taken():
     values = {"chat_template_kwargs": {}, "importance_sampling_level": "token", "report_to": "none"}
     for name in quoted(section("Settings with the same name")):
-        assert name in passthrough._known()
+        assert name in trl_defaults()
         kit.GRPO(**{name: getattr(kit.GRPO(), name, values.get(name, 1.0))})
 
 
-def test_the_defaults_that_differ():
-    theirs = {}
-    for node in (node for package, file in passthrough._SOURCES for node in source(package, file)):
+@functools.cache
+def trl_defaults():
+    """GRPOConfig's fields, from the installed source."""
+    files = [("transformers", "training_args.py"), ("trl", "trainer/base_config.py"), ("trl", "trainer/grpo_config.py")]
+    defaults = {}
+    for node in (node for package, file in files for node in source(package, file)):
         if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Call) and isinstance(node.target, ast.Name):
-            theirs[node.target.id] = {each.arg: ast.unparse(each.value) for each in node.value.keywords}.get("default")
+            keywords = {each.arg: ast.unparse(each.value) for each in node.value.keywords}
+            defaults[node.target.id] = keywords.get("default")
+    return defaults
+
+
+def test_the_passed_through_fields_are_trls_and_are_all_on_the_page():
+    listed = {name for names, _ in table("Settings that are passed through") for name in names}
+    assert listed == passthrough.ALLOWED.keys() <= trl_defaults().keys()
+
+
+def test_the_defaults_that_differ():
+    theirs = trl_defaults()
     ours = config_arguments(kit.GRPO(), kit.plan("demo", gpu="t4").budget.setup, "out", on_gpu=True)
     for (name,), (in_trl,), (in_the_kit,) in table("Defaults that differ"):
         assert (theirs[name], repr(ours[name])) == (in_trl, in_the_kit)

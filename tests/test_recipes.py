@@ -47,7 +47,7 @@ def test_a_file_as_the_source_drops_the_hubs_config_and_splits():
     ("grpo.steps=many", "GRPO.steps should be a valid integer"),
     ("grpo.learning_rate=nan", "finite"),
     ("grpo.group_size=1", "greater than or equal to 2"),
-    ("grpo.min_p=high", "should be float"),
+    ("grpo.min_p=high", "should be a valid number"),
     ("model.bits=8", "4 or 16"),
     ("grpo.num_generations=4", "set grpo.group_size"),
     ("grpo.warmup_ratio=0.1", "grpo.warmup_steps"),
@@ -62,7 +62,7 @@ def test_a_bad_setting(cli, setting, message):
 
 
 @pytest.mark.parametrize(("text", "message"), [
-    ("from kit import *\n\nGRPO(lerning_rate=1)", "line 3: Neither GRPO"),
+    ("from kit import *\n\nGRPO(lerning_rate=1)", "line 3: GRPO has no field"),
     ("x = (", "line 1: SyntaxError"),
     ("import nowhere", "ModuleNotFoundError"),
     ("x = 1", "must set `recipe"),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kit.recipe.layout import Layout
+from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError, did_you_mean
 
 RewardFunction = Callable[..., Any]
@@ -75,6 +76,7 @@ class Bundle:
             name = path.removesuffix(".weight")
             if name not in weights:
                 raise UsageError(f"rewards.{path} names no reward's weight. {did_you_mean(name, weights)}")
+            refuse_bool(f"The weight of {name}", weight)
             try:
                 weights[name] = float(weight)
             except (TypeError, ValueError):
@@ -100,6 +102,7 @@ def _with_weight(entry: Any) -> tuple[RewardFunction, float]:
         raise UsageError(f"A reward is a function or a (function, weight) pair; got {entry!r}.")
     if getattr(function, "__module__", "").startswith("kit.rewards") and not hasattr(function, "options"):
         raise UsageError(f"{function.__name__} makes a reward when called: write {function.__name__}().")
+    refuse_bool(f"The weight of {_name_of(function)}", weight)
     if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
         raise UsageError(f"The weight of {_name_of(function)} must be a finite number; got {weight!r}.")
     return function, float(weight)

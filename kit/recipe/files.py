@@ -9,9 +9,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kit.recipe import passthrough
 from kit.recipe.fields import Recipe
 from kit.recipe.frozen import Typed
+from kit.recipe.grpo import GRPO
 from kit.recipe.locations import beside
+from kit.support.arguments import reading_a_run
 from kit.support.environment import ready_for_unsloth
 from kit.support.errors import UsageError, did_you_mean, one_line
 from kit.support.listing import recipe_files, source_of
@@ -58,6 +61,7 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     """Execute a recipe file. Its imports and relative paths are also looked for in `home`, or beside it."""
     if path in _loading:
         raise UsageError(f"{path} loads itself. Give the new recipe a name of its own.")
+    is_a_runs_copy = bool(home) and path.with_name("run.json").exists()
     home = home or path.parent
     module = types.ModuleType(f"{MODULE_PREFIX}{path.stem}")
     module.__file__ = str(home / path.name)
@@ -65,6 +69,7 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     if str(home) not in sys.path:
         sys.path.append(str(home))
     _loading.append(path)
+    token = reading_a_run.set(is_a_runs_copy or reading_a_run.get())
     try:
         with contextlib.redirect_stdout(sys.stderr), ready_for_unsloth():  # a stray print must not spoil --json
             exec(compile(source_of(path), path, "exec"), vars(module))
@@ -74,9 +79,12 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
         raise UsageError(f"{path}{f', line {line}' if line else ''}: {one_line(error)}") from error
     finally:
         _loading.pop()
+        reading_a_run.reset(token)
     recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{path} must set `recipe = Recipe(...)`. `kit new NAME` writes a file to start from.")
+    if is_a_runs_copy:
+        recipe = recipe.replace(grpo=GRPO(**passthrough.in_effect(dict(recipe.grpo), GRPO.model_fields)))
     return recipe.replace({"file": path, **_paths_beside(recipe, home)})
 
 

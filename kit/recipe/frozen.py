@@ -7,6 +7,7 @@ from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
+from kit.support.arguments import plain, refuse_bool
 from kit.support.errors import UsageError, did_you_mean
 from kit.support.text import shorten
 
@@ -37,8 +38,12 @@ class Part(BaseModel):
     )
 
     def __init__(self, /, **fields: Any) -> None:
-        for name in fields.keys() - type(self).model_fields.keys():
-            self._check_unknown(name, fields[name])
+        fields = {name: plain(value) for name, value in fields.items()}
+        for name, value in fields.items():
+            if field := type(self).model_fields.get(name):
+                refuse_bool(f"{type(self).__name__}.{name}", value, field.annotation)
+            else:
+                self._check_unknown(name, value)
         try:
             super().__init__(**fields)
         except ValidationError as error:

@@ -13,6 +13,7 @@ from typing import Any
 
 from kit.recipe.fields import Recipe
 from kit.recipe.frozen import Part, Typed
+from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 
@@ -59,6 +60,7 @@ def settings_of(
     recipe: Recipe, grid: Mapping[str, Iterable[Any]], seeds: int, changes: Mapping[str, Any]
 ) -> list[Setting]:
     """Every combination, each with a trial for each seed. `changes` apply to all."""
+    refuse_bool("seeds", seeds)
     if not isinstance(seeds, int) or seeds < 1:
         raise UsageError(f"--seeds is how many seeds each setting gets: a whole number, 1 or more; got {seeds!r}.")
     if not isinstance(grid, Mapping):

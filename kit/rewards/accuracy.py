@@ -5,6 +5,7 @@ import math
 from kit.rewards.answers import grade, stated_answers
 from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.rewards.comparing import stated_quantity
+from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
 
 
@@ -36,6 +37,7 @@ def integer() -> Reward:
     return Reward("integer", each_text(score))
 
 
+@refusing_bools
 def cosine(
     max_length: int,
     *,

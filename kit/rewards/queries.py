@@ -14,6 +14,7 @@ from typing import Any
 from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.rewards.fences import fenced, final_part
 from kit.rewards.made_up_rows import fill_empty_tables
+from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError, one_line
 
 MOST_ROWS = 1_000_000
@@ -31,6 +32,7 @@ _MAKES_A_TABLE = re.compile(r"(?:--[^\n]*+\s*+|/\*.*?\*/\s*+)*+create\s+(?:\w+\s
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
+@refusing_bools
 def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Reward:
     """1 when the reply's query gives the same rows as the gold query, in the same order if the gold orders them.
 

@@ -9,6 +9,7 @@ import regex
 
 from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.rewards.tags import blocks, without_thinking
+from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
 
 _MOST_CHARACTERS = 500_000  # far past any context; it bounds the time that a reward can take
@@ -39,6 +40,7 @@ def length_similarity() -> Reward:
     return Reward("length_similarity", _against_gold(score), gold="text")
 
 
+@refusing_bools
 def repetition(*, n: int = 3, max_penalty: float = -1.0) -> Reward:
     """`max_penalty` times the share of word n-grams that repeat an earlier one."""
     if n < 1 or max_penalty > 0:
@@ -51,6 +53,7 @@ def repetition(*, n: int = 3, max_penalty: float = -1.0) -> Reward:
     return Reward("repetition", each_text(score), {"n": n, "max_penalty": max_penalty})
 
 
+@refusing_bools
 def overlong(max_length: int, *, ramp: int | None = None) -> Reward:
     """0, falling to -1 over the last `ramp` tokens before `max_length` (by default, the last fifth)."""
     width = max(max_length // 5, 1) if ramp is None else ramp

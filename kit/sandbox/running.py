@@ -12,6 +12,7 @@ from typing import Any, Literal
 from kit.sandbox.inside import values
 from kit.sandbox.process import OverLimit, Process
 from kit.sandbox.server import ISOLATIONS, Server, borrowed
+from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError
 
 Status = Literal["ok", "error", "timeout", "memory", "output", "threads"]
@@ -57,7 +58,8 @@ class Sandbox:
         packages = (self.packages,) if isinstance(self.packages, str) else tuple(self.packages)
         object.__setattr__(self, "packages", packages)
         for name, most in _MOST.items():
-            if not isinstance(value := getattr(self, name), int | float) or not 0 < value <= most:
+            refuse_bool(f"Sandbox's {name}", value := getattr(self, name))
+            if not isinstance(value, int | float) or not 0 < value <= most:
                 raise UsageError(f"Sandbox's {name} is a number over 0 and up to {most:,}; got {value!r}.")
         if self.isolation not in ("auto", *ISOLATIONS, "none"):
             raise UsageError(f"Sandbox's isolation is auto, landlock, bubblewrap or none; got {self.isolation!r}.")

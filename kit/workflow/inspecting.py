@@ -25,6 +25,7 @@ from kit.recipe import Recipe
 from kit.recipe.files import RecipeLike, load_recipe
 from kit.recipe.locations import is_local
 from kit.runs.log import quietly
+from kit.support.arguments import refusing_bools
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, named_gpu
@@ -38,6 +39,7 @@ _MOST_GPUS = 4096
 _RESETS = 8  # each may be slow
 
 
+@refusing_bools
 def plan(
     recipe: RecipeLike,
     *,
@@ -68,6 +70,7 @@ def plan(
     return replace(planned, measured=measuring.measure(recipe, wanted)) if measure else planned
 
 
+@refusing_bools
 def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
     """Whether a recipe can learn. `model=False` tries the rewards and the data alone, with no weights."""
     recipe = load_recipe(recipe)
@@ -129,6 +132,7 @@ class Preview(Shown):
         return [*blocks, Table(["prompts", ""], summary), *(Note(f"Warning: {w}", "yellow") for w in self.warnings)]
 
 
+@refusing_bools
 def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     """The first prompts as the model will see them (None: all), their lengths, and what was dropped."""
     recipe = load_recipe(recipe)

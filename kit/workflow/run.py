@@ -7,7 +7,7 @@ from typing import Any
 
 from kit.evaluation.comparison import Comparison, compare_runs
 from kit.evaluation.results import Evaluation
-from kit.recipe import GRPO, Data, Eval, Model, Recipe
+from kit.recipe import GRPO, Data, Eval, Model, Recipe, passthrough
 from kit.report import charts
 from kit.report.overlay import write_overlay
 from kit.report.page import write_report
@@ -16,6 +16,7 @@ from kit.runs import outputs
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_defaults
 from kit.runs.sweeps import runs_in
+from kit.support.arguments import refusing_bools
 from kit.support.display import Block, Page, Shown, Table
 from kit.support.errors import UsageError
 
@@ -49,6 +50,7 @@ class Run(Shown):
         figure._repr_svg_ = lambda: charts.as_svg(figure)  # so that a notebook shows it without pyplot
         return figure
 
+    @refusing_bools
     def replies(self, count: int = 5) -> Page:
         """Held-out replies before and after training, side by side."""
         folder = RunFolder.open(self.path)
@@ -103,6 +105,6 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**record["grpo"] | {"epochs": None}),
+        grpo=GRPO(**passthrough.in_effect(record["grpo"], GRPO.model_fields) | {"epochs": None}),
         eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
     )
