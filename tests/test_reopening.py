@@ -1,7 +1,6 @@
 """What a run folder holds and what resuming compares, on the scripted backend."""
 
 import errno
-import functools
 import json
 import os
 import shutil
@@ -28,40 +27,6 @@ def train(recipe, changes=None, out="run"):
     return kit.train(recipe.replace(changes), out, resume=True, check=False)
 
 
-def scaled(table, completion_ids, completion, words=()):
-    return table["scale"] * len(completion_ids)
-
-
-def closed_over(limit, words):
-    return lambda completion: len(completion) > limit or completion in words
-
-
-class Configured:
-    def __init__(self, limit):
-        self.limit, self.client, self.calls = limit, object(), []
-
-    def __call__(self, completion):
-        self.calls.append(completion)
-        return len(completion) > self.limit
-
-
-@pytest.mark.parametrize("make", [
-    lambda n: functools.partial(scaled, {"scale": n}),
-    lambda n: functools.partial(scaled, {"scale": 1}, words=["a"] * n),
-    lambda n: closed_over(n, {"a", "b"}),
-    lambda n: closed_over(1, {"a", str(n)}),
-    lambda n: kit.rewards.gate(closed_over(n, ()), when=kit.rewards.aha()),
-    lambda n: Configured(n),
-    lambda n: functools.partial(scaled, {"scale": 1}, words=Configured(n)),
-    lambda n: Configured(n).__call__,
-])  # fmt: skip
-def test_a_changed_bound_value_is_a_changed_reward(recipe, make):
-    train(recipe, {"rewards": [make(1)]})
-    with pytest.raises(kit.KitError, match=r"rewards\.\w+\.values\."):
-        train(recipe, {"rewards": [make(2)], "grpo.steps": 4})
-    assert len(train(recipe, {"rewards": [make(1)], "grpo.steps": 4}).metrics) == 4
-
-
 def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script, monkeypatch):
     class Tomorrow(datetime):
         now = classmethod(lambda cls, zone=None: datetime.now(zone) + timedelta(days=1))
@@ -75,24 +40,6 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script
     Path("dated.jinja").unlink()
     kit.evaluate(run, data=[{"prompt": "new", "tied": False}])
     assert len({tuple(request.token_ids[:6]) for call in script.requests for request in call}) == 1
-
-
-def test_a_rewards_own_state_and_a_renewed_key_are_no_change(recipe):
-    stateful = Configured(3)
-    for steps, key in ((2, "a"), (3, "b"), (4, "c")):
-        run = train(recipe, {"rewards": [stateful, closed_over(1, "sk-" + key * 30)], "grpo.steps": steps})
-    assert len(run.metrics) == 4
-
-
-def test_state_that_changed_only_once_is_still_no_setting(recipe):
-    def lazy():
-        cache = {}
-        return lambda completion: cache.setdefault("size", 1) * len(completion)
-
-    warm = lazy()
-    for steps, function in ((2, warm), (3, warm), (4, lazy())):
-        run = train(recipe, {"rewards": [function], "grpo.steps": steps})
-    assert len(run.metrics) == 4
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])

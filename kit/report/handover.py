@@ -74,7 +74,7 @@ def model_card(
     settings = []
     for path, value in flatten(recipe):
         is_text = path.startswith(_TEXTS) or value in (framing.system, info["chat_template"])
-        if value is not None and path != "file":
+        if value is not None and path != "file" and "checksum" not in path:
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
 

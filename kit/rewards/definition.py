@@ -1,29 +1,39 @@
-"""What a reward is, in a form that changes when the reward does, so that resuming can tell."""
+"""Describe a user's function by its name and digests. The values that it holds may be keys, and are never shown."""
 
 import argparse
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
 import inspect
+import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.environment import OwnReward
 from kit.rewards.base import Reward
-from kit.support.text import redact
+from kit.support.text import is_key, redact, secret_values
 
-_DEEPEST = 8  # values may refer to themselves
+_DEEPEST = 12
+_MOST_ITEMS = 10_000  # of one container
+_MOST_SETTINGS = 50  # a larger container is data, whose ids are no keys
+_COMMENTS_AND_SPACE = re.compile(r"(?<!\S)# .*|\s")
+_MUTATED = re.compile(
+    r"(\.?\w+)(?:\[.*\] *[-+]?=(?!=)| *[-+]=|\.(?:append|add|extend|update|setdefault|pop|popleft|remove|clear)\()"
+)
+_Path = tuple[str, ...]
 
 
 def describe(function: RewardFunction) -> str:
-    """Runs have this text on record, so it must stay as it is."""
+    """The function's name and the digest of its source. Runs have this text on record, so it must stay as it is."""
     if isinstance(function, Reward):
         return repr(function)
     if isinstance(function, OwnReward):
@@ -31,86 +41,126 @@ def describe(function: RewardFunction) -> str:
     if getattr(function, "__module__", None) == "kit.tools":  # whose source may change between releases
         return f"tools.{function.__name__}"
     if isinstance(function, functools.partial):
-        plain = {k: v for k, v in function.keywords.items() if isinstance(v, int | float | str | tuple | None)}
-        return f"{describe(function.func)} with {plain}"
+        return describe(function.func)
     definition = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
-    try:
-        source = inspect.getsource(definition)
-    except (OSError, TypeError):
-        source = ""
-    return f"{definition.__name__} (source {_digest(source)})"
+    return f"{definition.__name__} (source {_digest(_source(definition))})"
 
 
-def bound_values(function: RewardFunction) -> dict[str, Any]:
-    """By name, the values that its source does not show: numbers as they are, and the rest as digests.
-
-    Keys are left out, since they get renewed.
-    """
-    return {
-        name: value if type(value) in (bool, int, float) else _digest(redact(_spelt(value, _DEEPEST)))
-        for name, value in _bound(function)
-    }
+def checksum_of(values: str) -> str:
+    """Eight bits: enough to notice an edit, and too few to confirm a guess at even a short secret."""
+    return _digest(values)[:2]
 
 
 def state_of(instance: Any) -> str:
-    """Its attributes, as far as they are plain data."""
-    return _spelt(dict(_attributes(instance)), _DEEPEST)
+    """An instance's attributes, as far as they are plain data."""
+    return str(Reach(getattr(instance, "__dict__", {})).values)
 
 
-def _bound(function: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(function, Reward):
-        for part in function.parts:
-            yield from ((f"{getattr(part, '__name__', 'part')}.{name}", value) for name, value in _bound(part))
-    elif isinstance(function, functools.partial):
-        yield from _bound(function.func)
-        yield from {"arguments": function.args, "keywords": sorted(function.keywords), **function.keywords}.items()
-    elif inspect.ismethod(function):
-        yield from _bound(function.__func__)
-        yield from _attributes(function.__self__)
-    elif inspect.isfunction(function):
+class Reach:
+    """The user's own code that a function reaches, and the values that this code holds or reads.
+
+    Keys among them are left out, since they get renewed, and are blanked in all messages from then on.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.code = ""
+        self._written: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self.values = list(self._walk(function, (), False))
+
+    @property
+    def keeps_state(self) -> bool:
+        return any(self._written.intersection(path) for path, _ in self.values)
+
+    @property
+    def checksum(self) -> str:
+        """The same in every process, whatever the comments, the keys, and state such as a cache."""
+        settings = [(path, text) for path, text in self.values if not self._written.intersection(path)]
+        return f"{_digest(self.code)[:6]}-{checksum_of(str(settings))}"
+
+    def _walk(self, value: Any, path: _Path, is_data: bool) -> Iterator[tuple[_Path, str]]:
+        if isinstance(value, str) and not is_data and is_key(path[-1].lstrip(".[") if path else "", value):
+            secret_values.add(redact(value).split()[-1])  # as in "Bearer ..."
+            yield path, "a key"
+        elif isinstance(value, str | PurePath) and not is_data and os.path.isabs(value) and os.path.isdir(value):
+            yield path, "a folder"  # which may be a temporary one
+        elif isinstance(value, str | int | float | complex | bytes | range | enum.Enum | PurePath | re.Pattern | None):
+            yield path, repr(value.pattern if isinstance(value, re.Pattern) else value)
+        else:
+            named = value if isinstance(value, type) or inspect.ismodule(value) else type(value)
+            yield path, repr(value) if isinstance(value, Reward) and not value.parts else named.__name__
+            if id(value) not in self._seen and len(path) < _DEEPEST:
+                self._seen[id(value)] = value
+                inside = list(self._inside(value))
+                for name, inner in inside:
+                    yield from self._walk(inner, (*path, str(name)), is_data or len(inside) > _MOST_SETTINGS)
+
+    def _inside(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        if isinstance(value, dict):
+            return sorted(((f"[{key}", inner) for key, inner in list(value.items())[:_MOST_ITEMS]), key=itemgetter(0))
+        if isinstance(value, list | tuple | set | frozenset):
+            return enumerate((value if isinstance(value, list | tuple) else sorted(value, key=str))[:_MOST_ITEMS])
+        if hasattr(type(value), "tolist"):  # NumPy's and torch's arrays
+            return [("items", value.reshape(-1)[:_MOST_ITEMS].tolist())] if hasattr(value, "reshape") else []
+        if isinstance(value, Reward):
+            return enumerate(value.parts)
+        if isinstance(value, functools.partial):
+            return [("function", value.func), ("arguments", value.args), *sorted(value.keywords.items())]
+        if inspect.ismethod(value):
+            return [("function", value.__func__), ("self", value.__self__)]
+        if inspect.isfunction(value) and _is_own(value.__globals__.get("__name__", "")):
+            return self._read_by(value)
+        if isinstance(value, type):
+            own = [kind for kind in value.__mro__ if _is_own(kind.__module__)]
+            members = [(f".{name}", inner) for kind in own for name, inner in sorted(vars(kind).items())]
+            return [(name, inner) for name, inner in members if name[1:3] != "__" or inspect.isfunction(inner)]
+        attributes = {} if inspect.ismodule(value) else getattr(value, "__dict__", {})
+        if wrapped := value.fget if isinstance(value, property) else inspect.getattr_static(value, "__wrapped__", None):
+            return [("function", getattr(value, "__wrapped__", wrapped))]
+        is_settings = isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(value)
+        if is_settings or _is_own(type(value).__module__):  # a library's object may hold anything
+            return [("class", type(value)), *((f".{name}", inner) for name, inner in sorted(attributes.items()))]
+        return []
+
+    def _read_by(self, function: Any) -> Iterator[tuple[str, Any]]:
+        """A function's defaults, closure and globals, and what it uses of the user's own modules."""
+        source, code = _source(function.__code__), function.__code__
+        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+        # A function that was typed at a prompt has no source.
+        self.code += _COMMENTS_AND_SPACE.sub("", source) or str([(s.opname, s.argrepr.split(" at ")[0]) for s in steps])
+        self._written |= set(_MUTATED.findall(source)) - {step.argval for step in steps if step.opname == "STORE_FAST"}
+        self._written |= {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+        self._written |= {step.argval for step in steps if step.opname == "STORE_DEREF"} & set(code.co_freevars)
+        if code.co_name not in ("__init__", "__post_init__"):
+            self._written |= {f".{step.argval}" for step in steps if step.opname == "STORE_ATTR"}
+
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        yield from ((p.name, p.default) for p in parameters if p.default is not p.empty)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        read = {p.name: p.default for p in parameters if p.default is not p.empty}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable is not set yet
-                yield name, cell.cell_contents
-    else:
-        yield from _attributes(function)
+                read[name] = cell.cell_contents
+        loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
+        read |= {name: function.__globals__[name] for name in sorted(loaded) if not name.startswith("__")}
+        yield from read.items()
+        names = sorted({name for inner in _nested(code) for name in inner.co_names if not name.startswith("__")})
+        for module in (value for value in read.values() if inspect.ismodule(value) and _is_own(value.__name__)):
+            yield from ((name, vars(module)[name]) for name in names if name in vars(module))
 
 
-def _attributes(instance: Any) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in getattr(instance, "__dict__", {}).items() if not name.startswith("__"))
+def _nested(code: CodeType) -> list[CodeType]:
+    return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _nested(inner))]
 
 
-def _spelt(value: Any, depth: int) -> str:
-    """The same text in every process. A client or a model is only its type."""
-
-    def each(values: Any) -> list[str]:
-        return [_spelt(inner, depth - 1) for inner in values] if depth else []
-
-    if isinstance(value, str | int | float | complex | bytes | range | enum.Enum | PurePath | None):
-        return repr(value)
-    if isinstance(value, re.Pattern):
-        return repr((value.pattern, value.flags))
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(each(value))}]"
-    if isinstance(value, set | frozenset | Mapping):
-        return f"{{{', '.join(sorted(each(value.items() if isinstance(value, Mapping) else value)))}}}"
-    if hasattr(type(value), "tolist"):  # NumPy's and torch's arrays
-        return str(each([value.tolist()]))
-    if inspect.isroutine(value) or isinstance(value, Reward | functools.partial):
-        return f"{describe(value)} {each(_bound(value))}"
-    if _holds_settings(value):
-        return str(each(_attributes(value)))
-    return type(value).__name__
-
-
-def _holds_settings(value: Any) -> bool:
-    """A namespace, a dataclass, or an instance of the user's own class. A library's object may hold anything."""
-    if isinstance(value, SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(type(value)):
-        return True
-    module = type(value).__module__
+def _is_own(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file
+    return module.partition(".")[0] not in {"kit", *sys.stdlib_module_names} and "-packages" not in file
+
+
+def _source(definition: Any) -> str:
+    try:
+        return inspect.getsource(definition)
+    except (OSError, TypeError):
+        return ""
 
 
 def _digest(text: str) -> str:

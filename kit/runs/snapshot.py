@@ -1,6 +1,7 @@
 """A recipe as run.json holds it, and what differs between two."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from kit.data.jinja import template_text
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
 from kit.recipe.bundle import RewardFunction
-from kit.recipe.environment import class_of, factories_of, name_of
+from kit.recipe.environment import OwnReward, class_of, factories_of, name_of
 from kit.recipe.frozen import Part
 from kit.recipe.locations import recorded
-from kit.rewards.definition import bound_values, describe
+from kit.rewards.base import Reward
+from kit.rewards.calling import parts_of
+from kit.rewards.definition import Reach, describe
 from kit.runs.files import to_json
 from kit.support.text import is_redacted, redact, shorten
 
@@ -25,7 +28,7 @@ _MAY_CHANGE = {
     "model.sampler_folder",
 }  # fmt: skip
 _CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
-_STATE = "(changes as the run goes)"
+_SOURCE = re.compile(r" \(source \w{8}\)")
 _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
 }  # fmt: skip
@@ -39,33 +42,32 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
-    record["rewards"] = {name: _reward(function, weight) for name, function, weight in recipe.rewards}
+    record["rewards"] = {name: _reward(function, weight, recipe) for name, function, weight in recipe.rewards}
     if recipe.tools:
         record["tools"] = {name_of(tool): redact(describe(tool)) for tool in recipe.tools}
+    for tool in recipe.tools:
+        record.setdefault("checksums", {})[f"tools.{name_of(tool)}"] = Reach(tool).checksum
     for factory in factories_of(recipe.environment):
-        definitions = dict.fromkeys([describe(factory), describe(class_of(factory))])
-        record.setdefault("environment", {})[class_of(factory).__name__] = redact(", ".join(definitions))
+        kind = class_of(factory)
+        definitions = dict.fromkeys([describe(factory), describe(kind)])
+        record.setdefault("environment", {})[kind.__name__] = redact(", ".join(definitions))
+        record.setdefault("checksums", {})[f"environment.{kind.__name__}"] = _environment(recipe, kind.__name__)
     return json.loads(to_json(record))
 
 
 def with_state_marked(record: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """A bound value that has changed while the run went on is the reward's state, such as a cache, and no setting."""
-    rewards = dict(record["rewards"])
-    for name, function, _ in recipe.rewards:
-        if then := rewards[name].get("values"):
-            now = json.loads(to_json(bound_values(function)))
-            marked = {key: value if value == now.get(key) else _STATE for key, value in then.items()}
-            rewards[name] = rewards[name] | {"values": marked}
-    return {**record, "rewards": rewards}
+    return dict(record)
 
 
-def with_state_of(old: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
-    """What was once seen to be state stays so, though it may not change again."""
-    rewards = dict(record["rewards"])
-    for name, entry in old["rewards"].items():
-        if state := {key: value for key, value in entry.get("values", {}).items() if value == _STATE}:
-            rewards[name] = rewards[name] | {"values": rewards[name].get("values", {}) | state}
-    return {**record, "rewards": rewards}
+def settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record without the digests of the user's code, which resuming compares by other means."""
+    settings = {key: value for key, value in record.items() if key != "checksums"}
+    settings |= {part: dict.fromkeys(record[part], "given") for part in ("tools", "environment") if part in record}
+    settings["rewards"] = {
+        name: {"weight": entry["weight"], "definition": _SOURCE.sub("", entry["definition"])}
+        for name, entry in record["rewards"].items()
+    }
+    return settings
 
 
 def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,12 +83,12 @@ def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
     before, after = dict(flatten(with_defaults(old))), dict(flatten(with_defaults(new)))
-    # Format 1 began without rewards' bound values.
-    unrecorded = tuple(f"rewards.{name}.values." for name, entry in old["rewards"].items() if "values" not in entry)
+    # Earlier releases recorded other checksums, or none.
+    ignore = ignore | {path for path in before.keys() ^ after.keys() if "checksum" in path}
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}
-        if path not in ignore and not path.startswith(unrecorded) and not _is_same(before.get(path), after.get(path))
+        if path not in ignore and not _is_same(before.get(path), after.get(path))
     ]
 
 
@@ -111,15 +113,25 @@ def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _is_same(old: Any, new: Any) -> bool:
     # The first release blanked whatever looked like a key, anywhere in the record.
-    return old in (new, _STATE) or is_redacted(to_json(old), of=to_json(new))
+    return old == new or is_redacted(to_json(old), of=to_json(new))
 
 
-def _reward(function: RewardFunction, weight: float) -> dict[str, Any]:
-    record = {"weight": weight, "definition": redact(describe(function))}  # a partial's keywords may hold a key
-    return record | ({"values": values} if (values := bound_values(function)) else {})
+def _reward(function: RewardFunction, weight: float, recipe: Recipe) -> dict[str, Any]:
+    record = {"weight": weight, "definition": redact(describe(function))}  # a judge's URL may hold a key
+    if isinstance(function, OwnReward):
+        return record | {"checksum": _environment(recipe, function.__name__)}
+    is_built_in = all(isinstance(part, Reward) for part in parts_of(function))
+    return record if is_built_in else record | {"checksum": Reach(function).checksum}
+
+
+def _environment(recipe: Recipe, name: str) -> str:
+    """The checksum of an environment class, with all the factories that make it."""
+    factories = [factory for factory in factories_of(recipe.environment) if class_of(factory).__name__ == name]
+    return Reach([*factories, *map(class_of, factories)]).checksum
 
 
 def _data(data: Data) -> dict[str, Any]:
+    Reach([data.map, data.source if callable(data.source) else None])  # so that their keys are blanked too
     code = {
         "source": recorded(data.source),
         "held_out_source": recorded(data.held_out_source),

@@ -13,12 +13,13 @@ from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
 from kit.runs import files, pictures
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, with_defaults, with_state_of
+from kit.runs.snapshot import differences, settings_in, with_defaults
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
 from kit.workflow.forking import Parent
 from kit.workflow.preflight import Prepared
+from kit.workflow.resuming import code_changes
 
 _RUNS = Path("runs")
 
@@ -87,11 +88,15 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Pa
                 files.remove(run.parent_weights.parent)
         else:
             _refuse_changes(run, old, identity)
-            identity["recipe"] = with_state_of(old["recipe"], record)
+            changes, is_proven = code_changes(run, recipe, record, prepared)
+            _refuse(run, changes)
             is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
             is_finished = is_finished and _patience(old["recipe"]) == recipe.eval.patience
             if is_finished and _has_all_results(run, prepared):
                 return False
+            if not is_proven:  # the pipeline makes them again, so the verdict has both its sides from one recipe
+                for stage in ("before", "warm_start"):
+                    files.remove(run.replies_file(stage))
     gpu = plan.backend.gpu
     run.update(
         status="running",
@@ -155,8 +160,17 @@ def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
         return False
 
 
+def _refuse(run: RunFolder, changes: list[str]) -> None:
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise UsageError(
+            f"{run.path} cannot be resumed, since this differs:{listed}\nUndo that, or start a new run. "
+            f"To start it from this one's weights, add --from {run.path} --checkpoint last."
+        )
+
+
 def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:
-    changes = differences(old["recipe"], new["recipe"])
+    changes = differences(settings_in(old["recipe"]), settings_in(new["recipe"]))
     steps_were, steps_are = (record["recipe"]["grpo"]["steps"] for record in (old, new))
     if steps_are < steps_were:
         changes.append(f"grpo.steps: {steps_were} -> {steps_are} (it may only go up)")
@@ -164,9 +178,7 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
         changes.append(
             f"the data's prompts, golds or order: fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}"
         )
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise UsageError(f"{run.path} cannot be resumed, since this differs:{listed}\nUndo that, or start a new run.")
+    _refuse(run, changes)
     if old["status"] != "finished" or run.checkpoints.latest(lambda _: None) is not None:
         return
     if not run.has_final_weights:

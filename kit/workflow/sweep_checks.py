@@ -3,23 +3,22 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from kit.evaluation.picking import Halves
 from kit.evaluation.replies import has_answers
 from kit.evaluation.standings import Prompt, is_relative, prompts_of, rewards_behind
 from kit.planning.plan import plan_to_run
+from kit.recipe import Recipe
 from kit.recipe.grid import Setting
 from kit.rewards.measure import metric_of
 from kit.runs.files import to_json
-from kit.runs.folder import Record, RunFolder
-from kit.runs.snapshot import differences, snapshot
+from kit.runs.folder import RunFolder
+from kit.runs.snapshot import differences, settings_in, snapshot
 from kit.runs.sweeps import SweepFolder
 from kit.support.errors import KitError, UsageError
-from kit.support.listing import source_of
-from kit.support.text import redact
 from kit.workflow.opening import fingerprint_of
-from kit.workflow.preflight import prepare
+from kit.workflow.preflight import Prepared, prepare
+from kit.workflow.resuming import code_changes
 
 # Settings that differ in nothing else have the same prompts, so the data is read once for them all.
 _NOT_OF_THE_DATA = (
@@ -38,6 +37,7 @@ class Checked:
     headline: str
     fingerprint: str
     has_gpu: bool
+    prepared: Prepared
 
 
 def check_settings(settings: Sequence[Setting]) -> tuple[dict[int, Checked], dict[int, KitError]]:
@@ -54,7 +54,7 @@ def check_settings(settings: Sequence[Setting]) -> tuple[dict[int, Checked], dic
                 prepared = prepare(plan)
                 rows, metric = prepared.prompts.held_out, metric_of(recipe)
                 headline = metric or ("strict_accuracy" if has_answers(recipe, rows) else "reward")
-                read[key] = Checked(prompts_of(rows), metric, headline, fingerprint_of(prepared), False)
+                read[key] = Checked(prompts_of(rows), metric, headline, fingerprint_of(prepared), False, prepared)
             checked[place] = dataclasses.replace(read[key], has_gpu=plan.backend.gpu is not None)
         except KitError as error:
             problems[place] = error
@@ -96,20 +96,12 @@ def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dic
     for place, each in checked.items():
         for trial in settings[place].trials:
             run = sweep.trial(trial.name)
-            if _has_begun(run) and (changes := _changes(run.info(), snapshot(trial.recipe), each.fingerprint)):
+            if _has_begun(run) and (changes := _changes(run, trial.recipe, each)):
                 listed = "".join(f"\n  {change}" for change in changes)
                 raise UsageError(
                     f"{sweep.path} cannot go on, since this differs from its trial {trial.name}:{listed}\n"
                     "Undo that, or use another --out."
                 )
-
-
-def was_edited(sweep: SweepFolder, names: Sequence[str], file: Path | None) -> bool:
-    """Whether a trial began from another text of the recipe's file. No record holds its globals."""
-    if not (file and file.is_file()):
-        return False
-    text, runs = redact(source_of(file)), map(sweep.trial, names)
-    return any(_has_begun(run) and run.recipe_file.exists() and source_of(run.recipe_file) != text for run in runs)
 
 
 def _has_begun(run: RunFolder) -> bool:
@@ -119,13 +111,14 @@ def _has_begun(run: RunFolder) -> bool:
     return run.info()["status"] != "failed" or bool(run.metrics()) or run.warm_start.exists()
 
 
-def _changes(info: Record, record: Record, fingerprint: str) -> list[str]:
+def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
     """More than a run refuses: a longer run has another schedule than one that was that long from its start."""
-    changes = differences(info["recipe"], record)
+    info, record = run.info(), snapshot(recipe)
+    changes = differences(settings_in(info["recipe"]), settings_in(record))
     length = "epochs" if record["grpo"].get("epochs") else "steps"
     for part, name in (("grpo", length), ("eval", "patience")):
         if (old := info["recipe"][part].get(name)) != (new := record[part].get(name)):
             changes.append(f"{part}.{name}: {old} -> {new}")
-    if info["data_fingerprint"] != fingerprint:
+    if info["data_fingerprint"] != checked.fingerprint:
         changes.append("the data's prompts, golds or order")
-    return list(dict.fromkeys(changes))
+    return list(dict.fromkeys(changes)) or code_changes(run, recipe, record, checked.prepared).changes

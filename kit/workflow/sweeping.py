@@ -57,11 +57,6 @@ def sweep(
         _say(f"{len(names)} trials in {folder.path}, {len(slots)} at a time{f'; {done} are finished' if done else ''}.")
         if others := set(folder.begun()) - set(names):
             _say(f"Trials of an earlier grid stay there, and take no part: {len(others)}.")
-        if sweep_checks.was_edited(folder, names, base.file):
-            _say(
-                f"Warning: {base.file} was edited since some trials began. Its settings and rewards are the same, "
-                "but if a global or another function that they use is not, use another --out."
-            )
         launcher = Launcher(sent, folder, slots, check, _say)
         runnable = {place: settings[place] for place in checked}
         try:

@@ -23,7 +23,7 @@ from kit.report.page import write_report
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.log import noise_to
-from kit.runs.snapshot import snapshot, with_state_marked
+from kit.runs.snapshot import snapshot
 from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
 from kit.support.hub import is_disk_full
 from kit.support.text import redact
@@ -164,12 +164,12 @@ def _carry_out(prepared: Prepared, run: RunFolder, notes: list[str], is_shown: b
                 model = load_model(prepared.plan, prepared.chat, run.any_weights() or prepared.adapter)
                 run.update(loaded_repository=model.policy.repository)
                 Pipeline(prepared, model, run, view, stopper).run(notes)
-                _close(run, recipe, "finished")
+                _close(run, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)
             traceback.print_exc(file=sys.stderr)  # into the log
             with contextlib.suppress(Exception):  # the disk may be full
-                _close(run, recipe, "stopped" if isinstance(problem, Interrupted) else "failed", redact(str(problem)))
+                _close(run, "stopped" if isinstance(problem, Interrupted) else "failed", redact(str(problem)))
             saved = f"Step {steps[-1]} is saved. " if (steps := run.checkpoints.steps()) else ""
             raise type(problem)(f"{problem}\n{saved}To go on: {resume_with}") from error
         if record := run.evaluation():
@@ -189,10 +189,10 @@ def _introduction(prepared: Prepared, run: RunFolder) -> str:
     )
 
 
-def _close(run: RunFolder, recipe: Recipe, status: str, error: str | None = None) -> None:
+def _close(run: RunFolder, status: str, error: str | None = None) -> None:
     used = [line.get("memory_gib") or 0 for line in files.read_lines(run.metrics_file)]
     memory = {"estimated_peak_gib": run.info()["plan"]["peak_gib"], "measured_peak_gib": max(used, default=None)}
-    run.update(status=status, error=error, memory=memory, recipe=with_state_marked(run.info()["recipe"], recipe))
+    run.update(status=status, error=error, memory=memory)
     write_report(run)
 
 
