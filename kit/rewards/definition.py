@@ -82,7 +82,7 @@ class Reach:
         if isinstance(value, str) and not is_data and is_key(path[-1].lstrip(".[") if path else "", value):
             secret_values.add(redact(value).split()[-1])  # as in "Bearer ..."
             yield path, "a key"
-        elif isinstance(value, str | PurePath) and not is_data and os.path.isabs(value) and os.path.isdir(value):
+        elif isinstance(value, str | PurePath) and not is_data and _is_folder(str(value)):
             yield path, "a folder"  # which may be a temporary one
         elif isinstance(value, str | int | float | complex | bytes | range | enum.Enum | PurePath | re.Pattern | None):
             yield path, repr(value.pattern if isinstance(value, re.Pattern) else value)
@@ -154,6 +154,10 @@ def _nested(code: CodeType) -> list[CodeType]:
 def _is_own(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module.partition(".")[0] not in {"kit", *sys.stdlib_module_names} and "-packages" not in file
+
+
+def _is_folder(text: str) -> bool:
+    return text.startswith("/") and os.path.isdir(text)  # noqa: PTH112, as Path's raises for a long text
 
 
 def _source(definition: Any) -> str:

@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 class Drift(NamedTuple):
     kind: Literal["none", "unproven", "unreplayable", "changed"]
-    """Unproven: noise or failures hide the answer. Unreplayable: scores depend on what a run does not store."""
+    """Unproven: noise or some failures hide the answer. Unreplayable: it is down, or needs what a run does not store."""
     example: str = ""
 
 
@@ -53,7 +53,7 @@ def drift_of(member: Member, stored: Sequence[Stored], timeout: float, *, is_noi
                 keys = [key for key in old.scores if key.partition(PART)[0] == name]
                 pairs += [_Pair(b, i, key, old.scores[key], new.scores.get(key)) for key in keys]
     if failures and not pairs:
-        return Drift("changed", f"it now fails on every reply that it had scored: {failures[0]}")
+        return Drift("unreplayable", f"it now fails on every reply that it had scored: {failures[0]}")
     if not (differing := [pair for pair in pairs if not _is_close(pair.old, pair.new)]):
         return Drift("none" if is_whole else "unproven")
 

@@ -59,7 +59,7 @@ def code_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepa
         if drift.kind == "changed" and ("checksum" in now or not is_upgraded):  # a release may mend its own rewards
             changes.append(f"rewards.{member.name}: {drift.example}")
         elif drift.kind == "unreplayable" and is_edited:
-            changes.append(f"rewards.{member.name}: {_EDITED}")
+            changes.append(f"rewards.{member.name}: {drift.example or _EDITED}")
         is_proven &= drift.kind == "none"
     return CodeChanges(changes, is_proven)
 
