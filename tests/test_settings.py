@@ -35,7 +35,7 @@ def test_no_numeric_field_takes_a_bool(base):
     assert {"data.held_out", "data.edition", "grpo.learning_rate", "grpo.steps_per_sample"} <= set(NUMBERS)
     for path in [*NUMBERS, "grpo.min_p", "grpo.entropy_coef", "rewards.correctness"]:
         for value in (True, False, np.True_, *parse_settings([f"{path}=true"]).values()):
-            with pytest.raises(UsageError, match=r"number|should be \d+ or \d+"):
+            with pytest.raises(UsageError, match=r"got .*(True|False|true)"):
                 base.replace({path: value})
 
 
