@@ -9,9 +9,10 @@ import pytest
 from scipy.special import expit
 
 import kit
+from kit.evaluation.halves import half_of
 from kit.evaluation.intervals import interval_over_seeds, paired_interval
 from kit.report import charts
-from tests import climbing
+from tests import climbing, tiny
 from tests.test_report import NASTY
 
 OLD_RUN = Path(__file__).parent / "fixtures" / "run-format-1"
@@ -72,8 +73,9 @@ def test_seeds_are_grouped_and_each_setting_is_set_against_the_best(train):
         ("learning_rate=20.0", 3), ("learning_rate=19.9", 3), ("learning_rate=1.0", 3),
     ]  # fmt: skip
     finals = [run.evaluation.record["overall"]["reward"]["after"] for run in runs]
-    assert best["is_best"] and best["result"]["after"] == pytest.approx(np.mean(finals[3:6]))
-    assert far["against_best"]["gain"] == pytest.approx(np.mean(finals[:3]) - np.mean(finals[3:6]))
+    judged = [[reply["reward"] for reply in half_of(tiny.lines(run, "replies/after"), picking=False)] for run in runs]
+    assert best["is_best"] and best["result"]["after"] == pytest.approx(np.mean(judged[3:6]))
+    assert far["against_best"]["gain"] == pytest.approx(np.mean(judged[:3]) - np.mean(judged[3:6]))
     assert far["against_best"]["gain_high"] < 0 < close["against_best"]["gain_high"]
     assert "cannot be told from learning_rate=19.9." in str(comparison)
     assert comparison.runs[3]["against_first"]["gain"] == pytest.approx(finals[3] - finals[0])

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import kit
 from kit.evaluation.intervals import paired_interval
+from kit.evaluation.pairs import pair_overall, picking_score
 from kit.evaluation.results import Evaluation, compare_replies
 from tests import scripted, tiny
 
@@ -86,6 +88,47 @@ def test_a_missing_score_is_never_a_zero(missing, has_failed, verdict, words):
     record = compare_replies({"before": before, "after": totals([0.8] * 20)})
     assert (record["verdict"], record["left_out"]) == (verdict, missing) and not record["overall"]["reward"]["gain"]
     assert words in " ".join(str(Evaluation(record)).split())
+
+
+@pytest.mark.parametrize("top", [1, 5])
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_a_verdict_holds_however_the_unscored_prompts_would_have_come_out(top, has_failed):
+    def verdicts(gained):
+        first = totals([top] * 25 + [0] * 103)
+        second = totals([None] * 25 + [top] * gained + [0] * (103 - gained), range(25 * has_failed))
+        records = [compare_replies({"before": a, "after": b}) for a, b in ((first, second), (second, first))]
+        return [Evaluation(record)._sentences()[0] for record in records]
+
+    assert all(re.match("No verdict: 25 of 128 .* how they would have come out", said) for said in verdicts(12))
+    assert [said.partition(":")[0] for said in verdicts(60)] == ["Better", "Worse"]
+
+
+def test_no_other_claim_rests_on_leaving_prompts_out():
+    def said(**stages):
+        return " ".join(Evaluation(compare_replies(stages))._sentences())
+
+    same = [0, 1] * 500
+    assert said(before=totals(same), after=totals([None] * 100 + same[100:])).startswith("No verdict")
+    risen = replies([0] * 128, reward=[None] * 25 + [1] * 12 + [0] * 91)
+    assert "did rise" not in said(before=replies([0] * 128, reward=[1] * 25 + [0] * 103), after=risen)
+    warm, after = totals([None] * 20 + [1] * 40 + [0] * 68), totals([1] * 60 + [0] * 68)
+    assert "the warm start may have made" in said(before=totals([0] * 128), warm_start=warm, after=after)
+
+
+@pytest.mark.parametrize(("weight", "ends"), [(2, (-1, 11)), (-1, (-1, 5)), (0, (3, 3))])
+def test_a_total_is_unknown_only_by_its_failed_term(weight, ends):
+    seen = [{"rewards": {"r": score, "other": 0}, "reward": weight * score} for score in (-2, 4)]
+    failed = {"rewards": {"r": None, "other": 3}, "reward": 3, "failures": {"r": "boom"}}
+    paired = pair_overall({"now": [failed, *seen]}, "reward", {"r": weight})
+    assert (paired.low["now"][0], paired.high["now"][0]) == ends
+
+
+@pytest.mark.parametrize("start", [[0, 0, 0, 0], [0, 0, None, None]])
+@pytest.mark.parametrize("failed", [(), (2, 3)])
+def test_a_checkpoint_gains_nothing_by_going_unscored_on_hard_prompts(start, failed):
+    honest, dodging = totals([1, 1, 0.1, 0]), totals([1, 1, None, None], failed)
+    for metric in ("r", None):
+        assert picking_score(totals(start), honest, metric, {}) > picking_score(totals(start), dodging, metric, {})
 
 
 def test_a_reward_that_is_not_meant_for_a_row_leaves_the_verdict_alone():

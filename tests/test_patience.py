@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.workflow.patience import has_stalled
 from tests import counting, tiny
@@ -54,10 +55,10 @@ def test_a_run_ends_early_keeps_the_best_and_says_so_everywhere(train, capsys):
     picked = {"step": 4, "last_step": 8, "evaluations": 4, "stalled": True, "steps": 12}
     assert run.evaluation.record["picked"] == picked
     for text in (capsys.readouterr().out, run.report().read_text(), str(kit.evaluate(run))):
-        assert "ended at step 8 of 12" in text and "the gain is optimistic" in " ".join(text.split())
+        assert "ended at step 8 of 12" in text and "2 held-out prompts are kept for picking" in " ".join(text.split())
     for other in ({"data": [{"prompt": "new"}]}, {"checkpoint": "last"}):
         assert "picked" not in json.dumps(kit.evaluate(run, **other).record)
-    assert "picked on 4 of these prompts" in str(kit.evaluate(run, data=tiny.ROWS))
+    assert kit.evaluate(run, data=tiny.ROWS).record["dropped"]["prompt was used to pick these weights"] == 2
     train()
     assert "already complete. To go further, raise eval.patience." in capsys.readouterr().out
 
@@ -124,7 +125,28 @@ def test_without_checkpoints_the_result_is_kept_and_other_patience_is_refused(tr
 def test_patience_added_to_a_run_with_no_scores_keeps_its_last_step(train):
     train({"eval.patience": None, "eval.every": None})
     run = train()
-    assert result(run) == (12, 12) and "optimistic" not in str(run.evaluation)
+    assert result(run) == (12, 12) and "picking" not in str(run.evaluation)
+
+
+def test_picked_weights_are_judged_on_half_however_they_are_named_and_others_on_all(train):
+    run = train({"eval.patience": None, "grpo.keep_checkpoints": 9})
+    sizes = {name: kit.evaluate(run, checkpoint=name).record["n"] for name in (None, "last", "best", 10)}
+    assert sizes == {None: 4, "last": 4, "best": 2, 10: 2} and run.evaluation.record["n"] == 4
+    assert train({"grpo.keep_checkpoints": 9}).evaluation.record["n"] == 2
+    assert train({"eval.patience": None, "grpo.keep_checkpoints": 9}).evaluation.record["n"] == 4
+
+
+def test_weights_that_an_earlier_release_picked_on_every_prompt_get_no_verdict_on_those(train):
+    run = train({"data.held_out": 20})
+    assert run.evaluation.verdict == "better"
+    earlier = [{key: value for key, value in line.items() if key != "held_out_prompts"} for line in run.metrics]
+    files.write_lines(run.path / "metrics.jsonl", earlier)
+    assert "No verdict: these weights were picked on these same" in str(kit.evaluate(run))
+    assert "optimistic" in str(kit.compare(run))
+    with pytest.raises(kit.KitError, match=r"used to pick these weights \(20\)"):
+        kit.evaluate(run, data=tiny.ROWS)
+    assert kit.evaluate(run, data=[{"prompt": f"new {i}"} for i in range(20)]).verdict == "better"
+    assert train({"data.held_out": 20, "eval.patience": 3}).evaluation.verdict == "no verdict"
 
 
 def test_patience_needs_held_out_prompts(train):

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.evaluation.halves import prompts_of
 from kit.evaluation.picking import Halves, clear_losers
-from kit.evaluation.standings import Scores, prompts_of
+from kit.evaluation.standings import Scores
 from kit.recipe.grid import parse_tries, settings_of
 from kit.runs import files
 from kit.support.errors import UsageError
@@ -28,6 +29,7 @@ def recipe(model):
 def started(monkeypatch):
     """The name and the rung of each trial that was given a process."""
     climbing.install(monkeypatch)
+    monkeypatch.setattr("kit.workflow.sweep_result.write_report", lambda run: None)
     calls = []
 
     def run(process, sent, changes, out, check, rung):
@@ -67,7 +69,11 @@ def test_it_picks_on_some_prompts_and_reports_on_the_others(recipe):
         files.write_lines(run.path / "replies/after.jsonl", replies)
     result = kit.sweep(recipe, {RATE: [1, 2]}, "s").as_json()
     assert result["best"] == {RATE: 1} and result["result"]["after"] == 0.25 and not result["is_clear"]
-    assert (result["picked_on"], result["reported_on"]) == (12, 12)
+    assert (result["picked_on"], result["reported_on"]) == (len(picking), 24 - len(picking))
+    assert result["groups"][1]["against_best"]["gain"] == 0.75
+    for own in (first.evaluation, kit.evaluate(first)):
+        assert (own.record["n"], own.record["set_aside"]) == (24 - len(picking), len(picking))
+    assert first.evaluation.record["overall"]["reward"]["after"] == 0.25
 
 
 def test_a_setting_that_changes_nothing_cannot_be_told_from_the_best(recipe):
@@ -92,11 +98,13 @@ def test_halving_stops_losers_and_leaves_every_trial_as_it_would_have_been(recip
 
 
 def test_only_a_clear_loser_is_stopped_and_only_by_the_picking_half():
-    halves = Halves.of([f"{i:02}" for i in range(40)])
+    halves = Halves.of([f"{i:02x}" for i in range(0, 256, 6)])
 
     def seed(level, on_the_rest=None):
-        after = {prompt: level + int(prompt) % 7 / 100 for prompt in halves.picking}
-        return Scores({}, after | dict.fromkeys(halves.reporting, level if on_the_rest is None else on_the_rest))
+        after = {prompt: level + int(prompt, 16) % 7 / 100 for prompt in halves.picking}
+        after |= dict.fromkeys(halves.reporting, level if on_the_rest is None else on_the_rest)
+        replies = {prompt: {"rewards": {"r": score}} for prompt, score in after.items()}
+        return Scores(replies, replies, "r", {})
 
     assert clear_losers({0: [seed(0.1, 1.0)], 1: [seed(0.8, 0.0)]}, halves) == [0]
     assert clear_losers({0: [seed(0.8)], 1: [seed(0.8)]}, halves) == []
@@ -139,7 +147,7 @@ def test_episodes_that_share_a_prompt_are_told_apart(recipe):
 
     game = recipe.replace(environment=Game, data=kit.Data([{"prompt": ""}], held_out=6))
     result = kit.sweep(game, {RATE: [1, 20]}, "s", halving=True).as_json()
-    assert (result["best"], result["picked_on"], result["reported_on"]) == ({RATE: 20}, 3, 3)
+    assert (result["best"], result["picked_on"] + result["reported_on"]) == ({RATE: 20}, 6)
 
 
 def test_a_grid_may_change_but_the_recipe_may_not(recipe, started, capsys):

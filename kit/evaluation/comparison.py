@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kit.evaluation.halves import half_of, picked_on, prompts_of
 from kit.evaluation.pairs import pair_headline
-from kit.evaluation.results import gain_of, gain_text, is_fair
+from kit.evaluation.results import gain_of, gain_text, is_fair, weights_of
 from kit.evaluation.seed_groups import groups_of
-from kit.evaluation.standings import is_relative, measure_of, on_the_best, rewards_behind
+from kit.evaluation.standings import PICKED_ON_ALL, is_relative, measure_of, on_the_best, rewards_behind
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, differing_paths, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number
@@ -71,13 +72,15 @@ class Comparison(Shown):
     def _sentences(self) -> list[str]:
         if not (scored := [group for group in self.groups if group["result"]]):
             return ["No run has a held-out result."]
-        first, behind = scored[0], [group for group in scored if group["against_best"]]
+        first, behind = scored[0], [group for group in self.groups if group["is_ranked"] and not group["is_best"]]
         leads = [(group["label"], group["against_best"]) for group in behind]
-        sentences = on_the_best(first["label"], leads, min(group["seeds"] for group in scored))
+        sentences = on_the_best(self.groups[0]["label"], leads, min(group["seeds"] for group in scored))
+        if any(group["is_optimistic"] for group in scored):
+            sentences = [PICKED_ON_ALL]
         if behind or len(scored) == 1:
-            flattered = " The best was picked on those same prompts, which flatters its gain." if behind else ""
-            sentences.append(f"The score is {first['measure']}, on {first['n']:,} prompts.{flattered}")
-        if apart := len(scored) - len(behind) - 1:
+            apart_from = " The settings were ranked on the other held-out prompts." if behind else ""
+            sentences.append(f"The score is {first['measure']}, on {first['n']:,} prompts.{apart_from}")
+        if apart := sum(not group["is_ranked"] for group in scored[1:]):
             sentences.append(f"Settings that are not ranked, since their prompts or measure differ: {apart:,}.")
         return sentences
 
@@ -110,7 +113,7 @@ def _gain(change: dict[str, Any] | None) -> str:
 def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     """The second run's final headline score less the first's, where they answered the same questions."""
     ours, theirs = first.replies("after"), other.replies("after")
-    if [reply["prompt"][-1] for reply in ours] != [reply["prompt"][-1] for reply in theirs]:
+    if prompts_of(ours) != prompts_of(theirs):
         return None
     metric, headline = measure_of(first)
     if not (ours and headline) or headline != measure_of(other)[1]:
@@ -118,5 +121,9 @@ def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     rewards = [rewards_behind(metric, headline, run.info()["recipe"]["rewards"]) for run in (first, other)]
     if differences(rewards[0], rewards[1]) or any(map(is_relative, rewards)):
         return None
-    paired = pair_headline({"before": ours, "after": theirs}, metric)
+    if "half" in (picked_on(first), picked_on(other)):
+        ours, theirs = half_of(ours, picking=False), half_of(theirs, picking=False)
+    if not ours:
+        return None
+    paired = pair_headline({"before": ours, "after": theirs}, metric, weights_of(first))
     return {"measure": headline} | gain_of(paired) if is_fair(paired) else None

@@ -1,6 +1,7 @@
-"""Lining up the stages' scores, prompt by prompt. A score that is missing is never a 0."""
+"""Lining up the stages' scores, prompt by prompt. A missing score is never a 0: it is bounded."""
 
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kit.core.episodes import ENVIRONMENT
@@ -10,17 +11,29 @@ from kit.rewards.scoring import score_named
 Reply = dict[str, Any]
 Stages = Mapping[str, Sequence[Reply]]
 """Replies to the same prompts, by stage."""
+Weights = Mapping[str, float]
+"""Each reward's weight in the total. One that is not named has 1."""
+_Bounds = tuple[float, float]
+_Rows = list[list[_Bounds] | None]
+"""By prompt and then by stage. None for a prompt on which the reward always abstains, as for another task's row."""
 
 
 class Paired(NamedTuple):
+    """By stage, the least and the most that each prompt's score can have been. They are equal where it is known."""
+
+    low: dict[str, list[float]]
+    high: dict[str, list[float]]
     scores: dict[str, list[float]]
-    """By stage, for the prompts that have a score at every stage."""
-    lost: int
-    """Prompts that a failure or an abstention took out, and that might have changed the result."""
+    """Of the prompts that have a score at every stage."""
 
     @property
     def size(self) -> int:
         return len(next(iter(self.scores.values())))
+
+    @property
+    def lost(self) -> int:
+        """Prompts that a failure or an abstention left unscored, and that might have changed the result."""
+        return len(next(iter(self.low.values()))) - self.size
 
 
 def headline_of(reply: Reply) -> str:
@@ -28,43 +41,78 @@ def headline_of(reply: Reply) -> str:
     return "strict_accuracy" if "strict_accuracy" in reply else "reward"
 
 
-def pair_headline(stages: Stages, metric: str | None) -> Paired:
+def pair_headline(stages: Stages, metric: str | None, weights: Weights | None = None) -> Paired:
     if metric:
         return pair_reward(stages, metric)
-    return pair_overall(stages, headline_of(next(iter(stages.values()))[0]))
+    return pair_overall(stages, headline_of(next(iter(stages.values()))[0]), weights)
 
 
-def pair_overall(stages: Stages, measure: str) -> Paired:
-    rows, lost = [], 0
-    for replies in zip(*stages.values(), strict=True):
-        row = [_score_of(reply, measure) for reply in replies]
-        has_same_terms = measure != "reward" or len({_scored_by(reply) for reply in replies}) == 1
-        if None not in row and has_same_terms:
-            rows.append(row)
-        else:
-            lost += _is_a_loss(row, any(map(_unscored, replies)))
-    return _paired(stages, rows, lost)
+def pair_overall(stages: Stages, measure: str, weights: Weights | None = None) -> Paired:
+    if measure == "reward":
+        return _paired(stages, _totals(stages, weights or {}))
+    by_prompt = list(zip(*stages.values(), strict=True))
+    scores = [[None if _broke(reply) else reply[measure] for reply in replies] for replies in by_prompt]
+    return _paired(stages, _bounded(scores, (any(map(_unscored, replies)) for replies in by_prompt)))
 
 
 def pair_reward(stages: Stages, name: str) -> Paired:
-    rows, lost = [], 0
-    for replies in zip(*stages.values(), strict=True):
-        row = [score_named(name, reply["rewards"], reply.get("failures", ())) for reply in replies]
-        if None not in row:
-            rows.append(row)
-        else:
-            causes = {name.partition(PART)[0], ENVIRONMENT}
-            lost += _is_a_loss(row, any(causes.intersection(reply.get("failures", ())) for reply in replies))
-    return _paired(stages, rows, lost)
+    return _paired(stages, _reward(stages, name))
 
 
-def _score_of(reply: Reply, measure: str) -> float | None:
-    """A total with a failure in it, or with nothing in it, is no score."""
-    if ENVIRONMENT in reply.get("failures", ()):
+def picking_score(before: Sequence[Reply], now: Sequence[Reply], metric: str | None, weights: Weights) -> float | None:
+    """The held-out score that ranks checkpoints: a mean over every prompt, with the worst score for an unscored one.
+
+    So no checkpoint gains by failing or abstaining on hard prompts. None if no reply has a score.
+    """
+    if not pair_headline({"now": now}, metric, weights).size:
         return None
-    if measure == "reward" and (_unscored(reply) or not _scored_by(reply)):
-        return None
-    return reply[measure]
+    low = pair_headline({"before": before, "now": now}, metric, weights).low
+    worst, _ = _range_of([*low["before"], *low["now"]])
+    return statistics.fmean([*low["now"], *[worst] * (len(now) - len(low["now"]))])
+
+
+def _range_of(scores: Sequence[float]) -> _Bounds:
+    """No reward declares its range, so it is taken to be 0 to 1 and whatever lies beyond that on any reply."""
+    return min([0.0, *scores]), max([1.0, *scores])
+
+
+def _bounded(scores: Sequence[Sequence[float | None]], has_failed: Iterable[bool]) -> _Rows:
+    unknown = _range_of([score for row in scores for score in row if score is not None])
+    return [
+        [unknown if score is None else (score, score) for score in row]
+        if failed or any(score is not None for score in row)
+        else None
+        for row, failed in zip(scores, has_failed, strict=True)
+    ]
+
+
+def _reward(stages: Stages, name: str) -> _Rows:
+    by_prompt, causes = list(zip(*stages.values(), strict=True)), {name.partition(PART)[0], ENVIRONMENT}
+    scores = [
+        [None if _broke(reply) else score_named(name, reply["rewards"], reply.get("failures", ())) for reply in replies]
+        for replies in by_prompt
+    ]
+    return _bounded(scores, (any(causes.intersection(r.get("failures", ())) for r in replies) for replies in by_prompt))
+
+
+def _totals(stages: Stages, weights: Weights) -> _Rows:
+    """A stored total has 0 for a missing term. Only that term is unknown, and by its own range and weight."""
+    names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
+    terms = [(weights.get(name, 1.0), _reward(stages, name)) for name in names if PART not in name]
+    rows: _Rows = []
+    for prompt, replies in enumerate(zip(*stages.values(), strict=True)):
+        own = [(weight, row) for weight, term in terms if (row := term[prompt])]
+        totals = []
+        for stage, reply in enumerate(replies):
+            known = 0.0 if _broke(reply) else reply["reward"]
+            ends = [[weight * end for end in row[stage]] for weight, row in own if row[stage][0] != row[stage][1]]
+            totals.append((known + sum(map(min, ends)), known + sum(map(max, ends))))
+        rows.append(totals if own else None)
+    return rows
+
+
+def _broke(reply: Reply) -> bool:
+    return ENVIRONMENT in reply.get("failures", ())
 
 
 def _unscored(reply: Reply) -> bool:
@@ -72,14 +120,11 @@ def _unscored(reply: Reply) -> bool:
     return any(reply["rewards"].get(name) is None for name in reply.get("failures", ()))
 
 
-def _is_a_loss(row: Sequence[float | None], has_failed: bool) -> bool:
-    """A prompt on which a reward always abstains, as for a row of another task, was never in the comparison."""
-    return has_failed or any(score is not None for score in row)
+def _paired(stages: Stages, rows: _Rows) -> Paired:
+    compared = [row for row in rows if row]
+    whole = [row for row in compared if all(low == high for low, high in row)]
 
+    def by_stage(rows: Sequence[Sequence[_Bounds]], end: int) -> dict[str, list[float]]:
+        return {stage: [float(row[i][end]) for row in rows] for i, stage in enumerate(stages)}
 
-def _scored_by(reply: Reply) -> frozenset[str]:
-    return frozenset(name for name, score in reply["rewards"].items() if score is not None and PART not in name)
-
-
-def _paired(stages: Stages, rows: Sequence[Sequence[Any]], lost: int) -> Paired:
-    return Paired({stage: [float(row[i]) for row in rows] for i, stage in enumerate(stages)}, lost)
+    return Paired(by_stage(compared, 0), by_stage(compared, 1), by_stage(whole, 0))

@@ -1,10 +1,12 @@
-"""A sweep's decisions. They rest on one half of the held-out prompts, which leaves the other to report on."""
+"""Picking among settings, on the picking half of the held-out prompts, which leaves the other to report on."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kit.evaluation.intervals import paired_interval
-from kit.evaluation.standings import Prompt, Scores, mean_of, shared_prompts
+from kit.evaluation.halves import Prompt, picks
+from kit.evaluation.standings import Scores, lead_over, lined_up
+from kit.support.errors import UsageError
 
 RUNGS = (0.25, 0.5)
 """The shares of its steps after which halving looks at a trial."""
@@ -16,36 +18,36 @@ class Halves(NamedTuple):
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt]) -> "Halves":
-        """By hash, so that neither the data's order nor a score has a say."""
-        ordered = sorted(prompts)
-        return cls(ordered[: len(ordered) // 2], ordered[len(ordered) // 2 :])
+        """For a sweep or `eval.patience`, which need both."""
+        halves = cls(sorted(filter(picks, prompts)), sorted(prompt for prompt in prompts if not picks(prompt)))
+        if not all(halves):
+            raise UsageError(
+                "Sweeps and eval.patience pick on half of the held-out prompts and judge on the rest. Of these "
+                f"{len(prompts)}, none falls in one of the halves. Raise data.held_out."
+            )
+        return halves
 
-    def scored_in(self, settings: Mapping[int, Sequence[Scores]]) -> "Halves":
-        """Without the prompts that any of these trials has no score for."""
-        scored = set(shared_prompts(scores for seeds in settings.values() for scores in seeds))
-        return Halves(*([prompt for prompt in half if prompt in scored] for half in self))
 
+def ranked(settings: Mapping[int, Sequence[Scores]], prompts: Sequence[Prompt]) -> dict[int, list[float]]:
+    """The settings from the best down, with each seed's mean score. Of two that tie, the first stays first.
 
-def ranked(settings: Mapping[int, Sequence[Scores]], prompts: Sequence[Prompt]) -> list[int]:
-    """From the best down. Of two that tie, the one that came first in the grid stays first."""
-    return sorted(settings, key=lambda place: -mean_of(settings[place], prompts))
+    An unscored prompt counts as the worst, so that failing on hard ones wins nothing. Empty if none has a score.
+    """
+    runs = [scores for seeds in settings.values() for scores in seeds]
+    if not (runs and prompts and (low := lined_up(runs, prompts).low)["after 0"]):
+        return {}
+    means = (statistics.fmean(low[f"after {i}"]) for i in range(len(runs)))
+    by_seed = {place: [next(means) for _ in seeds] for place, seeds in settings.items()}
+    return dict(sorted(by_seed.items(), key=lambda item: -statistics.fmean(item[1])))
 
 
 def clear_losers(settings: Mapping[int, Sequence[Scores]], halves: Halves) -> list[int]:
     """Those of the worse half whose interval lies below the leader, and whose every seed is behind its every seed."""
-    if not (prompts := halves.scored_in(settings).picking):
-        return []
-    order = ranked(settings, prompts)
-
-    def by_prompt(place: int) -> list[float]:
-        return [mean_of(settings[place], [prompt]) for prompt in prompts]
-
-    def by_seed(place: int) -> list[float]:
-        return [mean_of([scores], prompts) for scores in settings[place]]
-
-    leader, worse_half = order[0], order[(len(order) + 1) // 2 :]
+    order = list(by_seed := ranked(settings, halves.picking))
     return [
         place
-        for place in worse_half
-        if paired_interval(by_prompt(leader), by_prompt(place))[1] < 0 and max(by_seed(place)) < min(by_seed(leader))
+        for place in order[(len(order) + 1) // 2 :]
+        if (lead := lead_over(settings[order[0]], settings[place], halves.picking, over_seeds=False))
+        and lead["gain_high"] < 0
+        and max(by_seed[place]) < min(by_seed[order[0]])
     ]

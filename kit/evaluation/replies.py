@@ -27,7 +27,7 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
             "prompt": group.row["prompt"],
             "answer": group.row.get("answer"),
             "text": episode.text,
-            "reward": episode.reward,
+            "reward": total(recipe.rewards, episode.scores),
             "rewards": episode.scores,
             "failures": episode.failures,
             "length": episode.length,

@@ -1,14 +1,18 @@
 """From the replies before and after training to eval.json and its verdict."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kit.evaluation.halves import PickedOn, half_of
 from kit.evaluation.intervals import paired_interval, span_of
-from kit.evaluation.pairs import Paired, Stages, headline_of, pair_headline, pair_overall, pair_reward
+from kit.evaluation.pairs import Paired, Stages, Weights, headline_of, pair_headline, pair_overall, pair_reward
 from kit.rewards.scoring import mean
+from kit.runs.folder import RunFolder
 from kit.support.display import Block, Note, Shown, Table, number
 
 Change = dict[str, Any]
@@ -16,14 +20,25 @@ UNSURE, UNCHANGED, NO_VERDICT = "too few prompts to tell", "no clear change", "n
 MEASURES = ("reward", "strict_accuracy", "lenient_accuracy", "pass_at_k", "length", "cut_off", "turns", "tool_calls")
 _MOST_LOST = 0.2  # of the prompts; those that fail are seldom a fair sample
 _SMALL = 0.05  # of a score's span
+_OTHER_PROMPTS = "For a fair figure, give `kit eval` other prompts with --data."
 
 
-def compare_replies(stages: Stages, metric: str | None = None) -> dict[str, Any]:
-    """`stages` has "before" and "after", and perhaps "warm_start". `metric` names the reward behind the verdict."""
+def compare_replies(
+    stages: Stages, metric: str | None = None, weights: Weights | None = None, picked_on: PickedOn = None
+) -> dict[str, Any]:
+    """`stages` has "before" and "after", and perhaps "warm_start". `metric` names the reward behind the verdict.
+
+    Picked weights are judged on the prompts that had no say in picking them, and get no verdict if there are none.
+    """
+    if picked_on:
+        rest, count = {stage: half_of(each, picking=False) for stage, each in stages.items()}, len(stages["before"])
+        if picked_on == "all" or not rest["before"]:
+            return compare_replies(stages, metric, weights) | {"verdict": NO_VERDICT, "picked_on": "all"}
+        return compare_replies(rest, metric, weights) | {"picked_on": "half", "set_aside": count - len(rest["before"])}
     first, count = stages["before"][0], len(stages["before"])
     names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
-    decisive = pair_headline(stages, metric)
-    overall = {name: _change(pair_overall(stages, name)) for name in MEASURES if name in first}
+    decisive = pair_headline(stages, metric, weights)
+    overall = {name: _change(pair_overall(stages, name, weights)) for name in MEASURES if name in first}
     if metric:
         overall.setdefault(metric, _change(decisive))  # where programs look the headline up
     return {
@@ -37,12 +52,31 @@ def compare_replies(stages: Stages, metric: str | None = None) -> dict[str, Any]
     }
 
 
+def weights_of(run: RunFolder) -> Weights:
+    return {name: entry["weight"] for name, entry in run.info()["recipe"]["rewards"].items()}
+
+
 def gain_of(paired: Paired, start: str = "before", end: str = "after") -> Change:
     if not paired.size:
         return dict.fromkeys(["gain", "gain_low", "gain_high"])
-    before, after = paired.scores[start], paired.scores[end]
-    low, high = paired_interval(before, after)
-    return {"gain": (sum(after) - sum(before)) / paired.size, "gain_low": low, "gain_high": high}
+    return bounded_gain(paired, [start], [end], lambda old, new: paired_interval(old[0], new[0]))
+
+
+def bounded_gain(
+    paired: Paired,
+    starts: Sequence[str],
+    ends: Sequence[str],
+    interval: Callable[[list[list[float]], list[list[float]]], tuple[float, float]],
+) -> Change:
+    """The gain on the scored prompts, with an interval that holds however the unscored ones would have come out."""
+
+    def rows(scores: Mapping[str, list[float]], stages: Sequence[str]) -> list[list[float]]:
+        return [scores[stage] for stage in stages]
+
+    gain = float(np.mean(rows(paired.scores, ends)) - np.mean(rows(paired.scores, starts)))
+    worst_and_best = [(paired.high, paired.low), (paired.low, paired.high)][: 2 if paired.lost else 1]
+    limits = [limit for old, new in worst_and_best for limit in interval(rows(old, starts), rows(new, ends))]
+    return {"gain": gain, "gain_low": min(gain, *limits), "gain_high": max(gain, *limits)}
 
 
 def is_fair(paired: Paired) -> bool:
@@ -59,6 +93,13 @@ def _change(paired: Paired) -> Change:
 def _verdict(paired: Paired) -> str:
     if not is_fair(paired):
         return NO_VERDICT
+    verdict = _finding(paired)
+    if verdict == UNSURE and _finding(Paired(paired.scores, paired.scores, paired.scores)) != UNSURE:
+        return NO_VERDICT  # the unscored prompts are all that is in the way
+    return verdict
+
+
+def _finding(paired: Paired) -> str:
     gain = gain_of(paired)
     if _rose(gain):
         return "better"
@@ -72,12 +113,12 @@ def _rose(change: Change) -> bool:
     return change["gain"] is not None and change["gain_low"] > 0
 
 
-def _whose_gain(change: Change) -> str:
+def _whose_gain(change: Change, is_all_scored: bool) -> str:
     """The end of a verdict's sentence, where GRPO cannot be shown to have added to a warm start."""
     if "stages" not in change or _rose(change["stages"]["grpo"]):
         return ""
     warm_start, grpo = change["stages"]["warm_start"], change["stages"]["grpo"]
-    if _rose(warm_start) or grpo["gain"] <= 0:
+    if grpo["gain_high"] <= 0 or (is_all_scored and (_rose(warm_start) or grpo["gain"] <= 0)):
         return f"; but the warm start made that gain, and GRPO's own is {gain_text(grpo)}"
     return f"; the warm start may have made that gain, since GRPO's own is {gain_text(grpo)}"
 
@@ -121,10 +162,7 @@ def _about_picking(picked: Mapping[str, Any]) -> list[str]:
             "stopped rising (eval.patience)."
         )
     if picked["evaluations"] > 1:
-        sentences.append(
-            f"The result is step {picked['step']:,}, picked as the best of {picked['evaluations']:,} on these same "
-            "held-out prompts, so the gain is optimistic. For a fair figure, give `kit eval` other prompts with --data."
-        )
+        sentences.append(f"The result is step {picked['step']:,}, picked as the best of {picked['evaluations']:,}.")
     elif picked["step"] != picked["last_step"]:
         sentences.append(f"The result is step {picked['step']:,}, the only one that was evaluated.")
     return sentences
@@ -151,6 +189,10 @@ class Evaluation(Result):
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
         if picked := self.record.get("picked"):
             sentences += _about_picking(picked)
+            if picked["evaluations"] > 1 and "picked_on" not in self.record:  # as written before 0.2.0
+                sentences.append(f"It was picked on these same prompts, so the gain is optimistic. {_OTHER_PROMPTS}")
+        if count := self.record.get("set_aside"):
+            sentences.append(f"Another {count:,} held-out prompts are kept for picking weights, and take no part.")
         if parent := self.record.get("parent"):  # by its name alone, since a model card may be published
             start = f"step {parent['step']:,} of {Path(parent['run']).name}"
             sentences += [f'"Before" is {start}, from which this run started, and not the base model.']
@@ -160,9 +202,12 @@ class Evaluation(Result):
 
     def _refusal(self) -> list[str]:
         record = self.record
+        if record.get("picked_on") == "all":
+            return ["No verdict: these weights were picked on these same held-out prompts.", _OTHER_PROMPTS]
         return [
             f"No verdict: {record['left_out']:,} of {record['n']:,} held-out prompts were left out, because a reward "
-            "failed or abstained on them or the environment broke, and the rest may not be a fair sample.",
+            "failed or abstained on them or the environment broke, and the result may turn on how they would have "
+            "come out.",
             "Fix that, and run `kit eval`. A run's events.jsonl has each failure.",
         ]
 
@@ -173,7 +218,7 @@ class Evaluation(Result):
         sentences = [
             f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {metric or self._label(headline)} went "
             f"from {number(change['before'])} to {number(change['after'])}, a gain of {gain_text(change)}"
-            f"{_whose_gain(change) if is_better else ''}."
+            f"{_whose_gain(change, not self.record.get('left_out')) if is_better else ''}."
         ]
         if self.verdict == UNCHANGED:
             gain, loss = _at_most(change["gain_high"]), _at_most(change["gain_low"])

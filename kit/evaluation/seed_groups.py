@@ -1,11 +1,13 @@
 """For `kit compare`: which runs are seeds of one setting, and how the settings stand."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kit.evaluation import standings
+from kit.evaluation.halves import Prompt, picks
+from kit.evaluation.picking import ranked
 from kit.evaluation.standings import Scores
 from kit.recipe.grid import label_of
 from kit.runs.files import to_json
@@ -37,27 +39,47 @@ def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Reco
     for group in groups:
         _score(group)
     rivals = _most_that_compare([group for group in groups if group.scores])
-    prompts = standings.shared_prompts(scores for group in rivals for scores in group.scores)
-    rivals = sorted(rivals, key=lambda group: -standings.mean_of(group.scores, prompts)) if prompts else []
-
+    settings = {place: group.scores for place, group in enumerate(rivals)}
     differing = differing_paths([group.recipe for group in groups])
+    ranking = rank(settings) if len(rivals) > 1 else {}
+    order = [rivals[place] for place in ranking] or rivals[:1]
     records = []
-    for group in [*rivals, *(group for group in groups if group not in rivals)]:
-        own = prompts if group in rivals else standings.shared_prompts(group.scores)
-        is_behind = group in rivals[1:]
+    for group in [*order, *(group for group in groups if group not in order)]:
+        standing = ranking[rivals.index(group)] if ranking and group in order else _alone(group.scores)
         records.append(
             {
                 "settings": {path: group.recipe.get(path) for path in differing},
                 "runs": [str(run.path) for run in group.runs.values()],
                 "seeds": len(group.scores),
                 "measure": group.headline,
-                "n": len(own),
-                "result": standings.gain_over_seeds(group.scores, own) if own else None,
-                "is_best": len(rivals) > 1 and group is rivals[0],
-                "against_best": standings.lead_over(rivals[0].scores, group.scores, own) if is_behind else None,
+                "is_ranked": bool(ranking) and group in order,
+                "is_best": bool(ranking) and group is order[0],
+                "is_optimistic": any(scores.picked_on == "all" for scores in group.scores),
             }
+            | standing
         )
     return [{"label": label} | record for label, record in zip(_labels(records), records, strict=True)]
+
+
+def rank(settings: Mapping[int, Sequence[Scores]]) -> dict[int, Record]:
+    """Order settings on the picking half of their prompts, and measure each one's gain and lead on the other."""
+    prompts = standings.shared_prompts(scores for seeds in settings.values() for scores in seeds)
+    reporting = [prompt for prompt in prompts if not picks(prompt)]
+    order = list(ranked(settings, list(filter(picks, prompts)))) if reporting else []
+    records = {place: _standing(settings[place], reporting) for place in order}
+    for place in order[1:]:
+        records[place]["against_best"] = standings.lead_over(settings[order[0]], settings[place], reporting)
+    return records
+
+
+def _alone(seeds: Sequence[Scores]) -> Record:
+    is_picked = any(scores.picked_on == "half" for scores in seeds)
+    return _standing(seeds, [each for each in standings.shared_prompts(seeds) if not (is_picked and picks(each))])
+
+
+def _standing(seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Record:
+    result = standings.gain_over_seeds(seeds, prompts)
+    return {"n": standings.lined_up(seeds, prompts).size if result else 0, "result": result, "against_best": None}
 
 
 def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Group]:

@@ -1,38 +1,31 @@
 """Scoring settings against each other: on the same prompts, by the same measure, over their seeds."""
 
-import hashlib
-import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from kit.evaluation.halves import PickedOn, Prompt, picked_on, prompts_of
 from kit.evaluation.intervals import interval_over_seeds
-from kit.evaluation.pairs import Paired, headline_of, pair_headline
-from kit.evaluation.results import Change, is_fair
+from kit.evaluation.pairs import Paired, Reply, Weights, headline_of, pair_headline
+from kit.evaluation.results import Change, bounded_gain, is_fair, weights_of
 from kit.rewards.base import PART
-from kit.runs.files import to_json
 from kit.runs.folder import Record, RunFolder
 
-Prompt = str
-"""A hash that is the same in every run that held the prompt out."""
+PICKED_ON_ALL = (
+    "An earlier release picked some of these weights on all their held-out prompts, so their scores are optimistic, "
+    "and show no gain or lead. Give `kit eval` other prompts with --data."
+)
 
 
 class Scores(NamedTuple):
-    """One run's headline scores."""
+    """One run's scored replies, and how to read its headline from them."""
 
-    before: dict[Prompt, float]
-    after: dict[Prompt, float]
-
-
-def prompts_of(rows: Iterable[Mapping[str, Any]]) -> list[Prompt]:
-    """Of held-out rows, or of the replies to them. The system prompt is a setting, and no part of the question."""
-    seen: Counter[str] = Counter()
-    prompts = []
-    for row in rows:
-        text = to_json([row["prompt"][-1], row.get("answer")])
-        seen[text] += 1  # an environment's episodes may all start from one prompt
-        prompts.append(hashlib.sha256(f"{text} {seen[text]}".encode()).hexdigest()[:16])
-    return prompts
+    before: dict[Prompt, Reply]
+    after: dict[Prompt, Reply]
+    metric: str | None
+    weights: Weights
+    picked_on: PickedOn = None
 
 
 def scores_of(run: RunFolder, metric: str | None, stage: str = "after") -> Scores | None:
@@ -41,13 +34,9 @@ def scores_of(run: RunFolder, metric: str | None, stage: str = "after") -> Score
     prompts = prompts_of(before)
     if not after or prompts != prompts_of(after):
         return None
-    scores, lost = Scores({}, {}), 0
-    for prompt, old, new in zip(prompts, before, after, strict=True):
-        paired = pair_headline({"before": [old], "after": [new]}, metric)
-        lost += paired.lost
-        if paired.size:
-            scores.before[prompt], scores.after[prompt] = paired.scores["before"][0], paired.scores["after"][0]
-    return scores if is_fair(Paired({"after": list(scores.after.values())}, lost)) else None
+    old, new = (dict(zip(prompts, replies, strict=True)) for replies in (before, after))
+    scores = Scores(old, new, metric, weights_of(run), picked_on(run))
+    return scores if is_fair(lined_up([scores], prompts)) else None
 
 
 def measure_of(run: RunFolder) -> tuple[str | None, str | None]:
@@ -74,25 +63,46 @@ def shared_prompts(runs: Iterable[Scores]) -> list[Prompt]:
     return sorted(set.intersection(*scored)) if scored else []
 
 
-def mean_of(seeds: Sequence[Scores], prompts: Sequence[Prompt], stage: str = "after") -> float:
-    return statistics.fmean(score for row in _rows(seeds, prompts, stage) for score in row)
+def lined_up(runs: Sequence[Scores], prompts: Sequence[Prompt]) -> Paired:
+    """The runs' headline scores, as the stages "before 0", "after 0", "before 1" and so on."""
+    stages = {
+        f"{stage} {i}": [replies[prompt] for prompt in prompts]
+        for i, scores in enumerate(runs)
+        for stage, replies in (("before", scores.before), ("after", scores.after))
+    }
+    return pair_headline(stages, runs[0].metric, runs[0].weights)
 
 
-def gain_over_seeds(seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Change:
-    before, after = mean_of(seeds, prompts, "before"), mean_of(seeds, prompts)
-    low, high = interval_over_seeds(_rows(seeds, prompts, "before"), _rows(seeds, prompts), same_runs=True)
-    return {"before": before, "after": after, "gain": after - before, "gain_low": low, "gain_high": high}
+def gain_over_seeds(seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Change | None:
+    """A setting's gain from training. None if no prompt has all its scores."""
+    if not (prompts and (paired := lined_up(seeds, prompts)).size):
+        return None
+    stages = {stage: [f"{stage} {i}" for i in range(len(seeds))] for stage in ("before", "after")}
+    means = {stage: float(np.mean([paired.scores[name] for name in names])) for stage, names in stages.items()}
+    return means | bounded_gain(
+        paired, stages["before"], stages["after"], lambda old, new: interval_over_seeds(old, new, same_runs=True)
+    )
 
 
-def lead_over(other: Sequence[Scores], seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Change:
-    """One setting's final score less the other's."""
-    low, high = interval_over_seeds(_rows(other, prompts), _rows(seeds, prompts), same_runs=False)
-    return {"gain": mean_of(seeds, prompts) - mean_of(other, prompts), "gain_low": low, "gain_high": high}
+def lead_over(
+    other: Sequence[Scores], seeds: Sequence[Scores], prompts: Sequence[Prompt], over_seeds: bool = True
+) -> Change | None:
+    """One setting's final score less the other's. Without `over_seeds`, the interval covers the prompts alone."""
+    if not (prompts and (paired := lined_up([*other, *seeds], prompts)).size):
+        return None
+
+    def interval(old: list[list[float]], new: list[list[float]]) -> tuple[float, float]:
+        if not over_seeds:
+            old, new = (np.mean(rows, axis=0, keepdims=True).tolist() for rows in (old, new))
+        return interval_over_seeds(old, new, same_runs=False)
+
+    names = [f"after {i}" for i in range(len(other) + len(seeds))]
+    return bounded_gain(paired, names[: len(other)], names[len(other) :], interval)
 
 
-def on_the_best(best: str, others: Sequence[tuple[str, Change]], fewest_seeds: int) -> list[str]:
+def on_the_best(best: str, others: Sequence[tuple[str, Change | None]], fewest_seeds: int) -> list[str]:
     """Sentences on whether the best stands out. `others` has each other setting's label and its lead over the best."""
-    close = [label for label, lead in others if lead["gain_high"] >= 0]
+    close = [label for label, lead in others if not lead or lead["gain_high"] >= 0]
     sentences = []
     if close:
         more = f", nor from {len(close) - 1} more" if len(close) > 1 else ""
@@ -107,7 +117,3 @@ def on_the_best(best: str, others: Sequence[tuple[str, Change]], fewest_seeds: i
             "Where a setting has one seed, its intervals cover the choice of prompts, not that seed's luck."
         )
     return sentences
-
-
-def _rows(seeds: Sequence[Scores], prompts: Sequence[Prompt], stage: str = "after") -> list[list[float]]:
-    return [[getattr(scores, stage)[prompt] for prompt in prompts] for scores in seeds]

@@ -20,7 +20,7 @@ class Eval(Part):
     """How the held-out prompts are scored, the same before and after training."""
 
     every: Count | None = None
-    """Also evaluate every so many steps."""
+    """Also evaluate every so many steps, on the half of the held-out prompts that picks checkpoints."""
     temperature: NonNegative = 0.0
     """0 decodes greedily."""
     pass_at: Annotated[int, Field(ge=2)] | None = None
@@ -30,7 +30,7 @@ class Eval(Part):
     checkpoint. None: accuracy, or the built-in reward for the task, or else the total."""
     patience: Count | None = None
     """End the run after this many evaluations in a row that do not beat the best. However it ends, the best
-    checkpoint is the result. It needs `every`."""
+    checkpoint is the result, and the other half of the prompts gives its verdict. It needs `every`."""
 
     @model_validator(mode="after")
     def _patience_has_evaluations(self) -> Self:

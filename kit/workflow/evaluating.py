@@ -12,6 +12,7 @@ from kit.data.tool_schemas import with_schemas
 from kit.data.trained import TrainedPrompts, Wording
 from kit.data.turns import Dropped
 from kit.evaluation.baseline import Baseline
+from kit.evaluation.halves import PickedOn, half_of, picked_on
 from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import Evaluation, about_the_run, compare_replies
 from kit.recipe import Recipe
@@ -31,6 +32,7 @@ from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pas
 from kit.workflow.run import Run, RunLike, recorded_recipe
 
 _TRAINED_ON = "prompt was trained on"
+_PICKED_ON = "prompt was used to pick these weights"
 
 
 def evaluate(
@@ -44,7 +46,7 @@ def evaluate(
     """Score a run's model before and after training again, and keep the result under its evals/. Given a recipe,
     its name or its file, score the untrained model, and say whether GRPO has anything to work with.
 
-    `data` is any source of other prompts; those that the run trained on are left out. `checkpoint` is a
+    `data` is any source of other prompts; those that trained or picked the weights are left out. `checkpoint` is a
     step, "best" or "last". `recipe` gives other rewards; without it, the run's copy of its recipe file is
     executed for them. `changes` sets fields by dotted path, such as `{"eval.pass_at": 8}`.
     """
@@ -95,8 +97,12 @@ def _evaluate_run(
         own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
         own["eval.metric"] = recorded["eval"].get("metric")
     settings = settings.replace(own | changes)
+    picked = picked_on(folder, checkpoint)
     if has_other_prompts := any(path.startswith("data.") for path in changes):
-        rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0])
+        rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0], picked)
+        if not rows and dropped:
+            reasons = "; ".join(f"{reason} ({count:,})" for reason, count in dropped.items())
+            raise UsageError(f"Every one of those prompts is left out: {reasons}. Give others with --data.")
     else:
         rows, dropped = folder.held_out(), {}
         pictures.restore(folder.path, rows)
@@ -118,12 +124,12 @@ def _evaluate_run(
                 model.policy.load(place)
                 stages[stage] = reply_to(model.collector(settings), settings, rows)
         judged = side_by_side(stages, settings, rows)
-    record = compare_replies(judged, metric_of(settings)) | settings.eval.model_dump(include={"temperature", "pass_at"})
+    reward_weights = {name: weight for name, _, weight in settings.rewards}
+    record = compare_replies(judged, metric_of(settings), reward_weights, None if has_other_prompts else picked)
+    record |= settings.eval.model_dump(include={"temperature", "pass_at"})
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(folder.info().get("picked")) and folder.step_of(weights) == folder.step_of(folder.final_weights)
     record |= about_the_run(folder.info(), is_picked and not has_other_prompts)
-    if is_picked and has_other_prompts and (count := history.count_held_out(folder, rows, Wording.of(settings))):
-        warnings.append(f"These weights were picked on {count:,} of these prompts, so the gain is optimistic.")
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
     record |= {"warnings": warnings} if warnings else {}
@@ -153,12 +159,18 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
     raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")
 
 
-def _other_rows(folder: RunFolder, settings: Recipe, chat: ChatFormat) -> tuple[list[Row], dict[str, int]]:
+def _other_rows(
+    folder: RunFolder, settings: Recipe, chat: ChatFormat, picked: PickedOn
+) -> tuple[list[Row], dict[str, int]]:
     trained, wording = TrainedPrompts(history.recorded_marks(folder)), Wording.of(settings)
+    held_out = folder.held_out() if picked else []
+    picking = history.seen_among(folder, half_of(held_out, picking=True) if picked == "half" else held_out)
 
     def if_new(row: Row) -> Row:
         if trained.include(row, wording):
             raise Dropped(_TRAINED_ON)
+        if picked and picking.include(row, wording):
+            raise Dropped(_PICKED_ON)
         return row
 
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kit.checks.watch import Watch
-from kit.core.episodes import ENVIRONMENT, Group
+from kit.core.episodes import ENVIRONMENT, Group, Row
 from kit.evaluation.baseline import headline_text
-from kit.evaluation.pairs import Reply, Stages, pair_headline
+from kit.evaluation.halves import PICKING_SIZE, half_of, picked_on
+from kit.evaluation.pairs import Reply, Stages, picking_score
 from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import about_the_run, compare_replies
 from kit.recipe import GRPO
@@ -51,6 +52,8 @@ class Pipeline:
         self._policy, self._ranks = model.policy, model.policy.ranks
         self._run, self._view, self._stopper = run, view, stopper
         self._held_out = prepared.prompts.held_out
+        self._weights = {name: weight for name, _, weight in self._recipe.rewards}
+        self._before: list[Reply] = []
         self._watch = Watch(watched_metric(self._recipe))
         self._step = self._first_step = 0
         self._warned: set[str] = set()
@@ -74,7 +77,8 @@ class Pipeline:
         if self._run.info().get("parent"):
             self._policy.load(self._run.parent_weights)
             reference = self._policy.copy_weights()
-        stages = {"before": self._replies("before")}
+        self._before = self._replies("before")
+        stages = {"before": self._before}
         self._say_score("Before training", stages["before"])
         if self._prepared.examples or self._prepared.adapter:
             self._warm_start()
@@ -90,19 +94,19 @@ class Pipeline:
             self._keep_result()
         if self._held_out:
             stages["after"] = self._replies("after", reuse=False)
-            self._write_evaluation(self._side_by_side(stages))
+            self._write_evaluation(self._side_by_side(stages, self._held_out))
 
-    def _side_by_side(self, stages: Stages) -> Stages:
+    def _side_by_side(self, stages: Stages, rows: list[Row]) -> Stages:
         """On rank 0 alone, since a judge may cost money."""
-        judged = side_by_side(stages, self._recipe, self._held_out) if self._ranks.rank == 0 else None
+        judged = side_by_side(stages, self._recipe, rows) if self._ranks.rank == 0 else None
         return self._ranks.broadcast(judged) or stages
 
     def _write_evaluation(self, stages: Stages) -> None:
         for stage, replies in stages.items():
             files.write_lines(self._run.replies_file(stage), replies)
         decoding = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
-        record = compare_replies(stages, metric_of(self._recipe)) | decoding | about_the_run(self._run.info())
-        files.write_json(self._run.eval_file, record)
+        record = compare_replies(stages, metric_of(self._recipe), self._weights, picked_on(self._run))
+        files.write_json(self._run.eval_file, record | decoding | about_the_run(self._run.info()))
 
     def _say_score(self, when: str, replies: list[Reply]) -> None:
         if replies and (score := headline_text(replies, metric_of(self._recipe))):
@@ -246,16 +250,21 @@ class Pipeline:
         return replies
 
     def _held_out_metrics(self) -> Metrics:
+        """On the picking half alone, with or without eval.patience, since any of these scores may come to pick."""
+        if not (rows := half_of(self._held_out, picking=True)):
+            self._warn("eval.every scores half of the held-out prompts, and none is in that half. Raise data.held_out.")
+            return {}
         try:
-            replies = reply_to(self._model.collector(self._recipe), self._recipe, self._held_out)
+            replies = reply_to(self._model.collector(self._recipe), self._recipe, rows)
         except KitError as error:  # the step is done, and must not be lost to a look at its result
             self._warn(f"An evaluation during training was skipped. {error}")
             return {}
-        latest = self._side_by_side({"before": self._run.replies("before"), "now": replies})["now"]
+        stages = self._side_by_side({"before": half_of(self._before, picking=True), "now": replies}, rows)
+        latest = stages["now"]
         names = {name: None for reply in latest for name in reply["rewards"]}
         by_reward = {name: mean(reply["rewards"].get(name) for reply in latest) for name in names}
-        headline = pair_headline({"now": latest}, metric_of(self._recipe))
-        return {"held_out": mean(headline.scores["now"]), "held_out_rewards": by_reward}
+        score = picking_score(stages["before"], latest, metric_of(self._recipe), self._weights)
+        return {"held_out": score, "held_out_rewards": by_reward, PICKING_SIZE: len(rows)}
 
     def _latest(self, checkpoints: Checkpoints) -> int | None:
         latest = checkpoints.latest(lambda message: self._view.say(f"Warning: {message}", "yellow"))
@@ -269,7 +278,9 @@ class Pipeline:
     def _log_failures(self, failures: dict[str, str], prompt: Any, text: str) -> None:
         if reason := failures.get(ENVIRONMENT):
             self._run.add_event("environment_failure", self._step, reason=reason, prompt=prompt, text=text)
-            self._warn(f"An episode was left out, since the environment failed: {reason}", "failed:environment")
+            self._warn(
+                f"The environment failed in an episode: {reason}. events.jsonl has each one.", "failed:environment"
+            )
             return
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self._step, reward=name, reason=reason, prompt=prompt, text=text)
