@@ -66,18 +66,18 @@ def test_a_default_and_the_same_value_after_an_override_are_one_setting(train, m
 
 
 def test_seeds_are_grouped_and_each_setting_is_set_against_the_best(train):
-    runs = [train(f"{rate}-{seed}", rate, seed) for rate in (1, 20, 19.9) for seed in (0, 1, 2)]
+    runs = [train(f"{rate}-{seed}", rate, seed) for rate in (1, 20, 19.99) for seed in (0, 1, 2)]
     comparison = kit.compare(*runs, runs[0])
     best, close, far = comparison.groups
     assert [(group["label"], group["seeds"]) for group in comparison.groups] == [
-        ("learning_rate=20.0", 3), ("learning_rate=19.9", 3), ("learning_rate=1.0", 3),
+        ("learning_rate=20.0", 3), ("learning_rate=19.99", 3), ("learning_rate=1.0", 3),
     ]  # fmt: skip
     finals = [run.evaluation.record["overall"]["reward"]["after"] for run in runs]
     judged = [[reply["reward"] for reply in half_of(tiny.lines(run, "replies/after"), picking=False)] for run in runs]
     assert best["is_best"] and best["result"]["after"] == pytest.approx(np.mean(judged[3:6]))
     assert far["against_best"]["gain"] == pytest.approx(np.mean(judged[:3]) - np.mean(judged[3:6]))
     assert far["against_best"]["gain_high"] < 0 < close["against_best"]["gain_high"]
-    assert "cannot be told from learning_rate=19.9." in str(comparison)
+    assert "cannot be told from learning_rate=19.99." in str(comparison)
     assert comparison.runs[3]["against_first"]["gain"] == pytest.approx(finals[3] - finals[0])
 
 

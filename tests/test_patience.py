@@ -142,7 +142,7 @@ def test_weights_that_an_earlier_release_picked_on_every_prompt_get_no_verdict_o
     earlier = [{key: value for key, value in line.items() if key != "held_out_prompts"} for line in run.metrics]
     files.write_lines(run.path / "metrics.jsonl", earlier)
     assert "No verdict: these weights were picked on these same" in str(kit.evaluate(run))
-    assert "optimistic" in str(kit.compare(run))
+    assert kit.compare(run).groups[0]["is_optimistic"]
     with pytest.raises(kit.KitError, match=r"used to pick these weights \(20\)"):
         kit.evaluate(run, data=tiny.ROWS)
     assert kit.evaluate(run, data=[{"prompt": f"new {i}"} for i in range(20)]).verdict == "better"

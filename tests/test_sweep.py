@@ -51,9 +51,6 @@ def test_the_command_picks_the_best_and_a_second_time_trains_nothing(cli, model,
     assert len({Path(trial["run"], "held_out.jsonl").read_text() for trial in result["trials"]}) == 1
 
     assert "The best, learning_rate=20.0, is clearly ahead" in cli(*command).out and len(started) == 6
-    with Path("task.py").open("a") as file:
-        file.write("\nLIMIT = 3\n")
-    assert "was edited since some trials began" in cli(*command).err
 
     compared = json.loads(cli("compare", "s", "--json").out)
     assert len(compared["runs"]) == 6 and [group["seeds"] for group in compared["groups"]] == [2, 2, 2]

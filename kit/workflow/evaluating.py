@@ -1,7 +1,6 @@
 """`kit eval`."""
 
 from collections.abc import Mapping
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
 from kit.data.tool_schemas import with_schemas
-from kit.data.trained import TrainedPrompts, Wording
+from kit.data.trained import TrainedPrompts, Wording, marks_of
 from kit.data.turns import Dropped
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, half_of, picked_on
@@ -133,7 +132,7 @@ def _evaluate_run(
     if any(REDACTED in files.to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
     record |= {"warnings": warnings} if warnings else {}
-    files.write_json(folder.path / "evals" / f"{datetime.now():%Y%m%d-%H%M%S}.json", record)
+    folder.add_evaluation(record)
     return Evaluation(record)
 
 
@@ -163,8 +162,9 @@ def _other_rows(
     folder: RunFolder, settings: Recipe, chat: ChatFormat, picked: PickedOn
 ) -> tuple[list[Row], dict[str, int]]:
     trained, wording = TrainedPrompts(history.recorded_marks(folder)), Wording.of(settings)
-    held_out = folder.held_out() if picked else []
-    picking = history.seen_among(folder, half_of(held_out, picking=True) if picked == "half" else held_out)
+    held_out, own = folder.held_out() if picked else [], history._wording(folder)
+    picking_rows = half_of(held_out, picking=True) if picked == "half" else held_out
+    picking = TrainedPrompts(mark for row in picking_rows for mark in marks_of(row, own))
 
     def if_new(row: Row) -> Row:
         if trained.include(row, wording):

@@ -23,7 +23,6 @@ from kit.rewards.scoring import mean
 from kit.runs import files, pictures
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import with_state_marked
 from kit.support.errors import KitError, NothingToLearn, UsageError
 from kit.support.text import redact
 from kit.training.loop import Step, grpo_steps, supervised_steps
@@ -55,7 +54,7 @@ class Pipeline:
         self._weights = {name: weight for name, _, weight in self._recipe.rewards}
         self._before: list[Reply] = []
         self._watch = Watch(watched_metric(self._recipe))
-        self._step = self._first_step = 0
+        self._step = 0
         self._warned: set[str] = set()
         self._scores: list[float] = []
 
@@ -158,7 +157,7 @@ class Pipeline:
             self._watch(metrics)
             self._view.remember(metrics)
         self._scores = patience.held_out_scores(earlier)
-        self._step = self._first_step = start or 0
+        self._step = start or 0
         for outdated in (run.replies_file("after"), run.final_weights):  # they would describe an earlier end
             files.remove(outdated)
         if run.info().get("picked"):
@@ -213,8 +212,6 @@ class Pipeline:
                         raise KeyboardInterrupt
 
     def _record(self, step: Step) -> Metrics:
-        if self._step == self._first_step:  # also at the end, but a kill leaves no time for that
-            self._run.update(recipe=with_state_marked(self._run.info()["recipe"], self._recipe))
         self._step = step.progress.step
         metrics, every = step_metrics(step), self._recipe.eval.every
         may_be_picked = self._recipe.eval.patience and self._step == self._recipe.grpo.steps
