@@ -11,6 +11,7 @@ import safetensors
 
 from kit.runs import files, lock, outputs
 from kit.runs.checkpoints import Checkpoints
+from kit.runs.migrate import migrated
 from kit.support.errors import KitError, UsageError
 
 FORMAT_VERSION = 1
@@ -57,7 +58,7 @@ class RunFolder:
                 f"{self.path} has run format {version}, which is newer than this grpo-kit reads "
                 f"({FORMAT_VERSION}). Upgrade grpo-kit."
             )
-        return info
+        return migrated(info)
 
     def update(self, **fields: Any) -> None:
         current = self.info() if self.info_file.exists() else {"format_version": FORMAT_VERSION}

@@ -105,6 +105,6 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**passthrough.in_effect(record["grpo"], GRPO.model_fields) | {"epochs": None}),
+        grpo=GRPO(**passthrough.in_effect(record["grpo"] | {"epochs": None}, GRPO.model_fields)),
         eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
     )
