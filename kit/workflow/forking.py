@@ -7,6 +7,7 @@ from typing import Any
 
 from kit.backends.unsloth_tables import mirror
 from kit.data.trained import TrainedPrompts
+from kit.evaluation.halves import picked_on
 from kit.recipe import Lora, Recipe
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
@@ -43,7 +44,7 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
         return None
     if not (own.parent_weights.exists() or own.metrics() or own.warm_start.exists()):  # killed while it copied them
         parent = _opened(RunFolder.open(record["run"]), None if record["checkpoint"] is None else record["step"])
-        return replace(parent, record=parent.record | {"checkpoint": record["checkpoint"]})
+        return replace(parent, record=parent.record | {key: record.get(key) for key in ("checkpoint", "was_picked")})
     own.starting_weights()
     return Parent(record, TrainedPrompts(history.inherited_marks(own)), own.info()["recipe"]["model"])
 
@@ -53,11 +54,15 @@ def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
     earlier = info.get("parent") or {}
     step, warnings = run.step_of(weights), list(earlier.get("warnings", []))
     trained = TrainedPrompts([*history.recorded_marks(run, step), *history.unrecorded_marks(run, warnings.append)])
+    if (picked := picked_on(run, checkpoint)) == "all":
+        name = run.path.resolve().name
+        warnings.append(f'The weights of {name} were picked on all its held-out prompts, so "before" is optimistic.')
     record = {
         "run": str(run.path.resolve()),
         "checkpoint": None if checkpoint is None else str(checkpoint),
         "step": step,
         "had_warm_start": bool(info["recipe"]["warm_start"] or earlier.get("had_warm_start")),
+        "was_picked": picked == "half",
         "marks": len(trained.marks),
         "warnings": warnings,
     }
