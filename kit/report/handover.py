@@ -8,7 +8,7 @@ from typing import Any
 from kit.evaluation.results import Evaluation
 from kit.report.framing import Framing, redaction_warning
 from kit.report.snippet import TOOLS_FILE
-from kit.runs.snapshot import flatten
+from kit.runs.snapshot import flatten, is_checksum
 from kit.support.text import printable, redact
 
 SYSTEM_PROMPT_FILE = "system_prompt.txt"
@@ -74,7 +74,7 @@ def model_card(
     settings = []
     for path, value in flatten(recipe):
         is_text = path.startswith(_TEXTS) or value in (framing.system, info["chat_template"])
-        if value is not None and path != "file" and "checksum" not in path:
+        if value is not None and path != "file" and not is_checksum(path):
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
 

@@ -24,7 +24,7 @@ class Stored(NamedTuple):
 
 class Drift(NamedTuple):
     kind: Literal["none", "unproven", "unreplayable", "changed"]
-    """Unproven: noise or some failures hide the answer. Unreplayable: it is down, or needs what a run does not store."""
+    """Unproven: noise or failures hide the answer. Unreplayable: it is down, or needs what a run does not store."""
     example: str = ""
 
 

@@ -4,8 +4,10 @@ from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.base import Batch, Reward, Score
 from kit.rewards.calling import call
 from kit.rewards.definition import describe
+from kit.support.arguments import refusing_bools
 
 
+@refusing_bools
 def gate(reward: RewardFunction, *, when: RewardFunction, above: float = 0.0) -> Reward:
     """`reward`, but it counts only where `when` scores over `above`.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.jinja import template_text
-from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart
+from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthrough
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.environment import OwnReward, class_of, factories_of, name_of
 from kit.recipe.frozen import Part
@@ -28,6 +28,7 @@ _MAY_CHANGE = {
     "model.sampler_folder",
 }  # fmt: skip
 _CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
+EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 _SOURCE = re.compile(r" \(source \w{8}\)")
 _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
@@ -55,18 +56,27 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
     return json.loads(to_json(record))
 
 
-def with_state_marked(record: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
-    return dict(record)
+def changes_since(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The differences that forbid resuming, apart from the user's own rewards, which their scores decide."""
+    changes = differences(_settings_in(old), _settings_in(new))
+    for path, checksum in new.get("checksums", {}).items():
+        part, name = path.split(".", 1)
+        if name in old.get(part, {}):
+            then = old.get("checksums", {}).get(path)
+            if then != checksum if then else old[part][name] != new[part][name]:
+                changes.append(f"{path}: {EDITED}")
+    return changes
 
 
-def settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record without the digests of the user's code, which resuming compares by other means."""
+def _settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A record without the digests of the user's code."""
     settings = {key: value for key, value in record.items() if key != "checksums"}
     settings |= {part: dict.fromkeys(record[part], "given") for part in ("tools", "environment") if part in record}
     settings["rewards"] = {
         name: {"weight": entry["weight"], "definition": _SOURCE.sub("", entry["definition"])}
         for name, entry in record["rewards"].items()
     }
+    settings["grpo"] = passthrough.in_effect(record["grpo"], GRPO.model_fields)
     return settings
 
 
@@ -84,12 +94,16 @@ def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
     before, after = dict(flatten(with_defaults(old))), dict(flatten(with_defaults(new)))
     # Earlier releases recorded other checksums, or none.
-    ignore = ignore | {path for path in before.keys() ^ after.keys() if "checksum" in path}
+    ignore = ignore | {path for path in before.keys() ^ after.keys() if is_checksum(path)}
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}
         if path not in ignore and not _is_same(before.get(path), after.get(path))
     ]
+
+
+def is_checksum(path: str) -> bool:
+    return path.startswith("checksums.") or (path.startswith("rewards.") and path.endswith("checksum"))
 
 
 def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

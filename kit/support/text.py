@@ -26,6 +26,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def quoted(value: object, limit: int) -> str:
+    """A repr for an error message. It ends before a partial's arguments, which may hold a key."""
+    return shorten(re.sub(r"(functools\.partial\(.*?), .*", r"\1, ...)", repr(value), flags=re.DOTALL), limit)
+
+
 def is_key(name: str, value: str) -> bool:
     """Whether a variable's name or its value says that it holds a key. A SORT_KEY or an EOS_TOKEN does not."""
     if not (word := (value.split() or [""])[-1]) or len(value.split()) > 2:

@@ -11,15 +11,15 @@ from kit.data.tool_format import ToolFormat
 from kit.data.tool_schemas import TOOL_SCHEMAS, all_schemas
 from kit.planning.doctor import installed, tested_versions
 from kit.recipe import Recipe
-from kit.runs import files, pictures
+from kit.runs import files, outputs, pictures
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, settings_in, with_defaults
+from kit.runs.snapshot import changes_since, with_defaults
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
 from kit.workflow.forking import Parent
 from kit.workflow.preflight import Prepared
-from kit.workflow.resuming import code_changes
+from kit.workflow.resuming import reward_changes
 
 _RUNS = Path("runs")
 
@@ -29,8 +29,9 @@ def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFo
         out = _latest_run(recipe)
         if out is None:
             raise UsageError(f"{_RUNS}/ holds no run of {recipe.name} to resume. Name its folder with --out.")
-    run = RunFolder(out or _RUNS / f"{recipe.name}-{datetime.now():%Y%m%d-%H%M%S}")
+    run = RunFolder(out or files.dated(_RUNS, f"{recipe.name}-"))
     refuse_overwriting(run, resume)
+    outputs.require_apart(run.path, recipe)
     return run
 
 
@@ -66,7 +67,7 @@ def _latest_run(recipe: Recipe) -> Path | None:
 
 
 def refuse_overwriting(run: RunFolder, resume: bool) -> None:
-    if run.path.is_file() or not (run.is_empty() or run.info_file.exists()):
+    if not (run.is_empty() or run.info_file.exists()):
         raise UsageError(f"{run.path} holds something other than a run. Give --out a new or empty folder.")
     if run.info_file.exists():
         if run.status() == "running":
@@ -88,7 +89,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Pa
                 files.remove(run.parent_weights.parent)
         else:
             _refuse_changes(run, old, identity)
-            changes, is_proven = code_changes(run, recipe, record, prepared)
+            changes, is_proven = reward_changes(run, recipe, record, prepared)
             _refuse(run, changes)
             is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
             is_finished = is_finished and _patience(old["recipe"]) == recipe.eval.patience
@@ -170,7 +171,7 @@ def _refuse(run: RunFolder, changes: list[str]) -> None:
 
 
 def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:
-    changes = differences(settings_in(old["recipe"]), settings_in(new["recipe"]))
+    changes = changes_since(old["recipe"], new["recipe"])
     steps_were, steps_are = (record["recipe"]["grpo"]["steps"] for record in (old, new))
     if steps_are < steps_were:
         changes.append(f"grpo.steps: {steps_were} -> {steps_are} (it may only go up)")

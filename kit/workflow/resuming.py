@@ -1,4 +1,4 @@
-"""Whether a recipe's rewards, tools and environment are still those that a run began with."""
+"""Whether a recipe's rewards are still those that a run began with."""
 
 import itertools
 import json
@@ -20,33 +20,27 @@ from kit.rewards.drift import Drift, Stored, drift_of
 from kit.rewards.scoring import Scored
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
+from kit.runs.snapshot import EDITED
 from kit.support.text import REDACTED
 from kit.workflow.preflight import Prepared
 
 _STEPS, _GROUPS = 4, 4  # of the rollouts: so many steps, and so many groups of each
-_EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 
 
-class CodeChanges(NamedTuple):
+class RewardChanges(NamedTuple):
     changes: list[str]
     """Each forbids resuming."""
     is_proven: bool
     """Whether the run's held-out scores are known to be what this recipe would give."""
 
 
-def code_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepared) -> CodeChanges:
-    """Rewards are compared by their scores on stored replies, and what cannot be replayed by its checksum.
+def reward_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepared) -> RewardChanges:
+    """Compare each reward by its scores on stored replies, or by its checksum where it cannot be replayed.
 
     `record` is the recipe's snapshot, whose settings are the run's. No tool or environment is run.
     """
     info, stored = run.info(), [*_held_out(run, prepared), *_rollouts(run, prepared)]
     old, changes = info["recipe"], []
-    for part in ("tools", "environment"):
-        for name, definition in record.get(part, {}).items():
-            path = f"{part}.{name}"
-            then, now = old.get("checksums", {}).get(path), record["checksums"][path]
-            if then != now if then else old[part][name] != definition:
-                changes.append(f"{path}: {_EDITED}")
     is_proven = not (recipe.is_multi_turn or recipe.eval.pass_at)  # pass@k's samples are not stored
     is_upgraded = info["versions"].get("grpo-kit") != installed("grpo-kit")
     for member in recipe.rewards:
@@ -59,9 +53,9 @@ def code_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepa
         if drift.kind == "changed" and ("checksum" in now or not is_upgraded):  # a release may mend its own rewards
             changes.append(f"rewards.{member.name}: {drift.example}")
         elif drift.kind == "unreplayable" and is_edited:
-            changes.append(f"rewards.{member.name}: {drift.example or _EDITED}")
+            changes.append(f"rewards.{member.name}: {drift.example or EDITED}")
         is_proven &= drift.kind == "none"
-    return CodeChanges(changes, is_proven)
+    return RewardChanges(changes, is_proven)
 
 
 def _drift(member: Member, recipe: Recipe, stored: Sequence[Stored], is_edited: bool, is_built_in: bool) -> Drift:

@@ -4,21 +4,22 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kit.evaluation.halves import Prompt, prompts_of
 from kit.evaluation.picking import Halves
 from kit.evaluation.replies import has_answers
-from kit.evaluation.standings import Prompt, is_relative, prompts_of, rewards_behind
+from kit.evaluation.standings import is_relative, rewards_behind
 from kit.planning.plan import plan_to_run
 from kit.recipe import Recipe
 from kit.recipe.grid import Setting
 from kit.rewards.measure import metric_of
 from kit.runs.files import to_json
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, settings_in, snapshot
+from kit.runs.snapshot import changes_since, differences, snapshot
 from kit.runs.sweeps import SweepFolder
 from kit.support.errors import KitError, UsageError
 from kit.workflow.opening import fingerprint_of
 from kit.workflow.preflight import Prepared, prepare
-from kit.workflow.resuming import code_changes
+from kit.workflow.resuming import reward_changes
 
 # Settings that differ in nothing else have the same prompts, so the data is read once for them all.
 _NOT_OF_THE_DATA = (
@@ -114,11 +115,11 @@ def _has_begun(run: RunFolder) -> bool:
 def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
     """More than a run refuses: a longer run has another schedule than one that was that long from its start."""
     info, record = run.info(), snapshot(recipe)
-    changes = differences(settings_in(info["recipe"]), settings_in(record))
+    changes = changes_since(info["recipe"], record)
     length = "epochs" if record["grpo"].get("epochs") else "steps"
     for part, name in (("grpo", length), ("eval", "patience")):
         if (old := info["recipe"][part].get(name)) != (new := record[part].get(name)):
             changes.append(f"{part}.{name}: {old} -> {new}")
     if info["data_fingerprint"] != checked.fingerprint:
         changes.append("the data's prompts, golds or order")
-    return list(dict.fromkeys(changes)) or code_changes(run, recipe, record, checked.prepared).changes
+    return list(dict.fromkeys(changes)) or reward_changes(run, recipe, record, checked.prepared).changes

@@ -13,6 +13,8 @@ from datetime import datetime
 from pathlib import Path
 
 from kit.data.examples import notes_on
+from kit.evaluation.halves import prompts_of
+from kit.evaluation.picking import Halves
 from kit.evaluation.results import Evaluation
 from kit.planning.doctor import build_tools
 from kit.planning.plan import plan_to_run, require_a_prompt_each, rough, without_vllm
@@ -81,8 +83,7 @@ def train_from_command(
         recipe, record["grpo"]["steps"] = prepared.recipe, prepared.recipe.grpo.steps  # epochs are steps by now
         notes += _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
-        if not held.enter_context(run.locked()):
-            notes.append(f"The filesystem of {run.path} has no locks, so take care that no second run writes to it.")
+        held.enter_context(run.locked())
         if opening.begin(run, prepared, record, parent):
             if parent and is_rank_0:
                 forking.keep_copy(parent, run)
@@ -125,6 +126,8 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
     recipe, plan = prepared.recipe, prepared.plan
     if recipe.eval.patience and not prepared.prompts.held_out:
         raise UsageError("eval.patience watches the held-out prompts, and there are none. Set data.held_out.")
+    if recipe.eval.patience:
+        Halves.of(prompts_of(prepared.prompts.held_out))  # refuses a set with an empty half
     findings = prepared.findings() if check else []
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         clues = [str(f) for f in findings if f.level == "warning" and f.reward and not f.by_design]
