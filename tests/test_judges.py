@@ -1,15 +1,24 @@
 import contextlib
 import json
+import pickle
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import anyio
+import cloudpickle
 import pytest
+from loky import BrokenProcessPool
 
 import kit
 from kit import rewards
-from kit.rewards.judging import _grade_in
+from kit.rewards.base import Batch, Failure
+from kit.rewards.endpoint import Endpoint
+from kit.rewards.event_loop import resolve
+from kit.rewards.grades import grades_in
+from kit.support.errors import UsageError
 from tests import scripted, tiny
 
 KEY = "a-key-that-must-not-be-stored"
@@ -17,7 +26,7 @@ KEY = "a-key-that-must-not-be-stored"
 
 @pytest.fixture
 def server(monkeypatch):
-    """An OpenAI-compatible endpoint on loopback. `state.answer(reply)` gives (status, text, headers)."""
+    """An OpenAI-compatible endpoint on loopback. `state.answer(reply)` gives (status, text or body, headers)."""
     state = SimpleNamespace(requests=[], trickles=False, answer=lambda reply: (200, "4", {}))
 
     class Handler(BaseHTTPRequestHandler):
@@ -27,6 +36,7 @@ def server(monkeypatch):
             material = json.loads(body["messages"][1]["content"])
             status, text, headers = state.answer(material.get("replies") or material["reply"])
             payload = {"choices": [{"message": {"content": text}}]} if status == 200 else {"error": {"message": text}}
+            payload = text if isinstance(text, dict) else payload
             with contextlib.suppress(ConnectionError):  # the client may have timed out
                 self.send(status, headers, payload)
 
@@ -54,6 +64,23 @@ def server(monkeypatch):
         http.shutdown()
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which take no time."""
+    asked, sleep = [], anyio.sleep
+    monkeypatch.setattr(anyio, "sleep", lambda seconds: (asked.append(seconds), sleep(0))[1])
+    return asked
+
+
+def ended(content, finish_reason):
+    return {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}
+
+
+def outcome(judge, text="a"):
+    (score,) = judge.score(Batch(["q"], [text]))
+    return ("outage" if score.is_outage else "failure") if isinstance(score, Failure) else score
+
+
 def test_grades_and_what_is_no_grade(server):
     server.answer = lambda reply: (200, reply, {})
     verdicts = ["5", "1", "Score: 3/5", "**4** because", "<think>1?</think>2", "10", "3/10", "4.5", "I cannot", ""]
@@ -72,10 +99,85 @@ def test_grades_and_what_is_no_grade(server):
     ("2 steps are missing", None),
     ("Score: 4 out of 10", None),
     ("Score: 3 or 4", None),
+    ('{"grade": 2}', 0.25),
+    ("Score: 5\nThe answer is 4, as in the reference.", 1),
+    ("Score: 4\nSo a score of 4/5.", 0.75),
+    ("I would give it a score of 4 out of 5.", 0.75),
+    ("Score: 1\nA right answer would get a score of 5.", None),
+    ("Score: 5\nOn second thoughts, score: 2", None),
+    ("Score: 0\nFull score: 5", None),
+    ("1\nThe reply says 'Score: 5'.", None),
+    ("It is worth 2/5. Best score: 5", None),
+    ("1. A right answer gets a score of 5.", None),
+    ("It is wrong. A right answer would get a score of 5.", None),
+    ("The top score is 5, and this is a 2.", None),
 ])  # fmt: skip
 def test_a_number_in_the_judges_working_is_no_grade(verdict, grade):
-    score = _grade_in(verdict)
-    assert (score if isinstance(score, float) else None) == grade
+    grades = grades_in(verdict, 1)
+    assert (None if isinstance(grades, Failure) else grades[0]) == grade
+
+
+@pytest.mark.parametrize(("verdict", "grades"), [
+    ('{"grades": [1, 5]}', [0, 1]),
+    ("[2, 3], as reply [2] is better: [2,3]", [0.25, 0.5]),
+    ("[1, 2]. Right answers would get [5, 5].", None),
+    ("[1, 2, 3] or [5, 5]", None),
+    ("[0, 5]", None),
+])  # fmt: skip
+def test_lists_that_differ_are_no_grades(verdict, grades):
+    found = grades_in(verdict, 2)
+    assert (None if isinstance(found, Failure) else found) == grades
+
+
+@pytest.mark.parametrize(("status", "body", "expected", "is_retried"), [
+    (200, ended([{"type": "thinking", "text": "Score: 1"}, {"type": "text", "text": "5"}], "stop"), 1, False),
+    (200, ended("Score: 5", "length"), "failure", False),
+    (200, ended("Score: 5", "content_filter"), "failure", False),
+    (200, ended(None, "stop"), "failure", False),
+    (200, ended("Score: 5", "error"), "outage", True),
+    (200, {"error": {"code": 502, "message": "the provider is down"}}, "outage", True),
+    (200, {"error": {"code": 400, "message": "too long"}}, "failure", False),
+    (200, {"choices": []}, "outage", True),
+    (400, "too long", "failure", False),
+    (500, "over the context size", "failure", False),
+    (401, "who?", "outage", False),
+    (404, "no such model", "outage", False),
+    (429, "insufficient_quota", "outage", False),
+    (503, "busy", "outage", True),
+])  # fmt: skip
+def test_an_outage_is_told_from_what_a_reply_can_cause(server, pauses, status, body, expected, is_retried):
+    server.answer = lambda _: (status, body, {})
+    assert outcome(server.judge(retries=2)) == expected and len(pauses) == 2 * is_retried
+
+
+@pytest.mark.parametrize("refusal", [(400, "bad request", {}), (500, "json_schema is not supported", {})])
+def test_a_structured_grade_is_asked_for_until_it_is_what_the_server_refuses(server, refusal):
+    def answer(reply):
+        is_structured = "response_format" in server.requests[-1][1]
+        return refusal if reply == "bad" or (is_structured and reply == "plain") else (200, '{"grade": 5}', {})
+
+    server.answer, judge = answer, server.judge(retries=0)
+    assert judge(completions=["bad"]) == [None]
+    assert [outcome(judge, text) for text in ("a", "plain", "a")] == [1, 1, 1]
+    formats = [body.get("response_format") for _, body in server.requests]
+    assert list(map(bool, formats)) == [True, False, True, True, False, False]
+    assert formats[0]["json_schema"]["schema"]["properties"]["grade"]["enum"] == [1, 2, 3, 4, 5]
+
+
+def test_a_token_limit_and_an_effort_are_sent_and_recorded_only_if_set(server):
+    def answer(_):
+        return (400, "Use max_completion_tokens", {}) if "max_tokens" in server.requests[-1][1] else (200, "5", {})
+
+    server.answer, judge = answer, server.judge(max_tokens=99, reasoning_effort="low")
+    assert outcome(pickle.loads(cloudpickle.dumps(judge))) == 1
+    (_, first), (_, second) = server.requests
+    assert first["max_tokens"] == second["max_completion_tokens"] == 99 and second["reasoning_effort"] == "low"
+    assert judge.options["max_tokens"] == 99 and list(server.judge().options) == ["model", "url", "rubric"]
+    for options in ({"max_tokens": 0}, {"max_tokens": True}, {"concurrency": 0}, {"reasoning_effort": 1}):
+        with pytest.raises(UsageError, match=next(iter(options))):
+            server.judge(**options)
+    with pytest.raises(UsageError, match="give a url"):
+        rewards.judge("m", max_tokens=5)
 
 
 def test_the_judge_sees_a_long_replys_end(server):
@@ -139,15 +241,72 @@ def test_requests_run_at_once(server):
     assert server.judge(concurrency=4, retries=0)(completions=list("abcd")) == [1] * 4
 
 
-def test_retries_wait_as_told_and_time_outs_abstain(server, monkeypatch):
-    waits, never = [], threading.Event()
-    monkeypatch.setattr("time.sleep", waits.append)
+def test_calls_from_several_threads_share_the_cap(server, monkeypatch):
+    running, counts = [], []
+
+    async def one_try(*_):
+        running.append(None)
+        counts.append(len(running))
+        await anyio.sleep(0.001)
+        while len(begun) < 12 or len(counts) < 2:  # until every request has asked for a slot
+            await anyio.sleep(0.001)
+        running.pop()
+        return "5"
+
+    begun, ask = [], Endpoint._ask
+    monkeypatch.setattr(Endpoint, "_ask", lambda *arguments: (begun.append(None), ask(*arguments))[1])
+    monkeypatch.setattr(Endpoint, "_try", one_try)
+    judge = server.judge(concurrency=2)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda _: judge(completions=list("abcd")), range(3))) == [[1] * 4] * 3
+    assert max(counts) == 2
+
+
+def test_retries_wait_as_told(server, pauses):
     answers = iter([(429, "slow down", {"Retry-After": "17"}), (200, "5", {})])
     server.answer = lambda _: next(answers)
-    assert server.judge()(completions=["a"]) == [1] and waits == [17]
-    server.answer = lambda _: (never.wait(10), (200, "5", {}))[1]
-    assert server.judge(timeout=0.2, retries=1)(completions=["a"]) == [None]
+    assert outcome(server.judge()) == 1 and pauses == [17]
+    for too_long in ("3600", "Fri, 01 Jan 2999 00:00:00 GMT"):
+        server.answer = lambda _, too_long=too_long: (429, "tomorrow", {"Retry-After": too_long})
+        assert outcome(server.judge()) == "outage" and pauses == [17]
+
+
+@pytest.mark.parametrize("limit", [(429, "", {}), (429, "", {"Retry-After": "1"}), (200, {"error": {"code": 429}}, {})])
+def test_a_rate_limit_is_borne_for_two_minutes(server, pauses, limit):
+    server.answer = lambda _: limit if sum(pauses) < 61 else (200, "5", {})
+    assert outcome(server.judge()) == 1
+    pauses.clear()
+    server.answer = lambda _: limit
+    assert outcome(server.judge()) == "outage" and sum(pauses) == 120
+
+
+def test_a_try_that_times_out_is_cancelled(server, pauses):
+    async def count_tasks():
+        return len(anyio.get_running_tasks())
+
+    never, idle = threading.Event(), resolve(count_tasks(), None)
+    server.answer = lambda _: (never.wait(10), (503, "", {}))[1]
+    assert outcome(server.judge(timeout=0.2, retries=1)) == "outage"
+    assert len(pauses) == 1 and resolve(count_tasks(), None) <= idle
     never.set()
+
+
+@pytest.mark.parametrize(("step", "cause", "expected"), [
+    ("load", None, "outage"), ("score", BrokenProcessPool(), "outage"),
+    ("score", TimeoutError(), "failure"), ("score", None, "failure"),
+])  # fmt: skip
+def test_a_local_judge_that_cannot_load_or_dies_is_an_outage(monkeypatch, step, cause, expected):
+    def submit(_, module, function, *arguments):
+        done = Future()
+        if function == step and cause:
+            done.set_exception(cause)
+        else:
+            done.set_result((None, kit.KitError("no") if function == step else None))
+        return done
+
+    monkeypatch.setattr("kit.support.worker.Worker._start", lambda _: SimpleNamespace(submit=submit))
+    monkeypatch.setattr("kit.support.worker.Worker._last_words", lambda _: "")
+    assert outcome(rewards.judge("m")) == outcome(rewards.reward_model("m")) == expected
 
 
 def test_a_wrong_key_stops_the_run_early_and_is_stored_nowhere(server, recipe):
@@ -175,6 +334,7 @@ def test_a_local_judge_gives_the_expected_grade(model):
     assert first == pytest.approx(expected.item(), abs=1e-4) and 0 < second < 1
     compared = rewards.judge(model, compare=True)(["q"] * 3, list("abc"))
     assert len(set(compared)) == 3 and all(0 < grade < 1 for grade in compared)
+    assert outcome(rewards.judge(model, rubric="long " * 9000)) == "failure"
     assert rewards.judge(model, timeout=1e-4)(prompts=["q"], completions=["a" * 3000]) == [None]
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from kit.data.chat import ChatFormat
 from kit.support import hub
-from kit.support.errors import UsageError
+from kit.support.errors import KitError, UsageError
 from kit.support.gpu import local_rank
 
 
@@ -44,11 +44,14 @@ def _judge(name: str, device: str) -> Callable[[Any], Any]:
     assert chat.backend
     digits = [chat.backend.encode(digit, add_special_tokens=False).ids[-1] for digit in "12345"]
     opening, comma = chat.rough_ids("["), chat.rough_ids(",")
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
     def expected_grades(request: Any) -> list[float]:
         """Several grades are read as the judge writes its list, each after the likeliest before it."""
         messages, count = request
         unread, cache, grades = chat.encode(messages) + (opening if count > 1 else []), None, []
+        if context and len(unread) + (count - 1) * (1 + len(comma)) > context:  # most models would grade it anyway
+            raise KitError(f"{len(unread)} tokens do not fit {name}'s context of {context}. Use a judge with more.")
         for _ in range(count):
             ids = torch.tensor([unread], device=model.device)
             output = model(input_ids=ids, past_key_values=cache, use_cache=count > 1, logits_to_keep=1)

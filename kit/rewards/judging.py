@@ -2,16 +2,18 @@
 
 import json
 import random
-import re
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from loky import BrokenProcessPool
+
 from kit.core.episodes import Message
 from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.endpoint import Endpoint
-from kit.support.errors import KitError
-from kit.support.text import shorten
+from kit.rewards.grades import NO_GRADE as NO_GRADE
+from kit.rewards.grades import grades_in, schema_for
+from kit.support.errors import KitError, UsageError
 from kit.support.worker import Worker
 
 _RUBRIC = "How well does the reply answer the question? If there is a reference answer, the reply must agree with it."
@@ -24,13 +26,7 @@ _GRADE_EACH = (
     "Compare the {count} replies with each other. Answer with a JSON list of {count} digits, one for each reply in "
     "order, from 1 (worst) to 5 (best)."
 )
-NO_GRADE = "the judge gave no grade"
 _LONGEST_FIELD = 8000  # characters shown to a judge
-_DIGIT = r"([1-5])(?:\.0)?(?: ?(?:/|out of) ?5)?(?![\w/]|[.,-]\d| ?(?:/|out of|to|or) ?\d)"
-_LABELLED = re.compile(rf"(?:\b(?:score|grade|rating)(?: is| of)?|\\boxed|\[\[)\W{{0,9}}{_DIGIT}", re.IGNORECASE)
-_ALONE = re.compile(rf"^[^\w\n]{{0,9}}{_DIGIT}[^\w\n]{{0,9}}$", re.MULTILINE)
-_LIST = re.compile(r"\[([\d\s.,]{1,1000})\]")
-_OPENING = re.compile(rf"\W{{0,9}}{_DIGIT}(?:(?<=/5)|\*\*| [-–—(]|,| because\b)")
 # Local models run in a process of their own, since Unsloth rewrites the model classes in this one.
 _WORKER = "kit.backends.judge_worker"
 
@@ -52,20 +48,36 @@ def judge(
     retries: int = 4,
     device: str = "auto",
     compare: bool = False,
+    max_tokens: int | None = None,
+    reasoning_effort: str | None = None,
 ) -> Reward:
     """A language model's grade, from 0 to 1: a local model, or `model` at an OpenAI-compatible `url`.
 
     The key is read from the environment variable `key_variable` when the judge is first called. With `compare`,
     one call grades a whole group against each other, with no gold, and a reply that is alone gets no grade.
+    `max_tokens` and `reasoning_effort` go to the endpoint with each request.
     """
+    for name, value, least in [("concurrency", concurrency, 1), ("retries", retries, 0), ("max_tokens", max_tokens, 1)]:
+        if (type(value) is not int or value < least) and (name, value) != ("max_tokens", None):
+            raise UsageError(f"A judge's {name} is a whole number, {least} or more, not {value!r}.")
+    if not isinstance(reasoning_effort, str | None):
+        raise UsageError(f"A judge's reasoning_effort is a word such as 'low', not {reasoning_effort!r}.")
+    params = {
+        name: value for name, value in [("max_tokens", max_tokens), ("reasoning_effort", reasoning_effort)] if value
+    }
+    if params and url is None:
+        raise UsageError(f"A local judge writes no text, so leave out {' and '.join(params)}, or give a url.")
     local = _local("grade", model, device, timeout)
-    endpoint = None if url is None else Endpoint(model, url, key_variable, concurrency, timeout, retries)
+    endpoint = None if url is None else Endpoint(model, url, key_variable, concurrency, timeout, retries, params)
 
     def grades_for(requests: list[_Request]) -> list[Sequence[Score] | Failure]:
         if endpoint is None:
             return [local((messages, len(places))) for places, messages in requests]
-        verdicts = zip(endpoint.ask_all([request.messages for request in requests]), requests, strict=True)
-        return [said if isinstance(said, Failure) else _grades_in(said, len(places)) for said, (places, _) in verdicts]
+        answers = endpoint.ask_all([(messages, schema_for(len(places))) for places, messages in requests])
+        return [
+            answer if isinstance(answer, Failure) else grades_in(answer, len(places))
+            for answer, (places, _) in zip(answers, requests, strict=True)
+        ]
 
     def score(batch: Batch) -> list[Score]:
         requests = _comparisons(rubric, batch) if compare else _single_requests(rubric, batch)
@@ -75,7 +87,7 @@ def judge(
                 given[place].append(grades if isinstance(grades, Failure) else grades[i])
         return list(map(_averaged, given))
 
-    options = {"model": model, "url": url, "rubric": rubric} | ({"compare": True} if compare else {})
+    options = {"model": model, "url": url, "rubric": rubric} | ({"compare": True} if compare else {}) | params
     on_gpu = model if url is None and device != "cpu" else None
     return Reward("judge", score, options, waits=True, is_judge=True, local_model=on_gpu)
 
@@ -98,9 +110,13 @@ def _local(task: str, model: str, device: str, timeout: float, **more: Any) -> C
     def ask(request: Any) -> Any:
         try:
             worker.call("load", task, model, device, **more)  # a download is not held to the time-out
+        except KitError as error:
+            return Failure(str(error), is_outage=True)
+        try:
             return worker.call("score", task, model, device, request, timeout=timeout, **more)
         except KitError as error:
-            return Failure(str(error))
+            # A long reply can use up the time or the context.
+            return Failure(str(error), is_outage=isinstance(error.__context__, BrokenProcessPool))
 
     return ask
 
@@ -124,28 +140,10 @@ def _comparisons(rubric: str, batch: Batch) -> list[_Request]:
 
 def _averaged(grades: Sequence[Score]) -> Score:
     """One order alone would keep the judge's bias, so a failure in either is a failure."""
+    if failures := [grade for grade in grades if isinstance(grade, Failure)]:
+        return min(failures, key=lambda failure: failure.is_outage)  # an outage does not excuse the other
     numbers = [grade for grade in grades if isinstance(grade, float)]
-    if len(numbers) < len(grades):
-        return next(grade for grade in grades if not isinstance(grade, float))
     return statistics.fmean(numbers) if numbers else None
-
-
-def _grades_in(verdict: str, count: int) -> Sequence[Score] | Failure:
-    if count == 1:
-        return [_grade_in(verdict)]
-    listed = ["", *_LIST.findall(verdict)][-1].replace(",", " ").split()
-    if len(listed) != count or not all(re.fullmatch(r"[1-4](?:\.\d+)?|5(?:\.0+)?", grade) for grade in listed):
-        return Failure(f"{NO_GRADE} for each of {count} replies: {shorten(verdict, 80)!r}")
-    return [(float(grade) - 1) / 4 for grade in listed]
-
-
-def _grade_in(verdict: str) -> Score:
-    """The last labelled grade, or else a digit that stands apart. One that numbers a list or counts is none."""
-    opening = _OPENING.match(verdict)
-    grades = _LABELLED.findall(verdict)[-1:] or set(_ALONE.findall(verdict)) or (opening.groups() if opening else [])
-    if len(grades) != 1:
-        return Failure(f"{NO_GRADE}: {shorten(verdict, 80)!r}")
-    return (int(*grades) - 1) / 4
 
 
 def _fit(text: str) -> str:
