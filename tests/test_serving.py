@@ -1,11 +1,17 @@
 """`model.sampler` as a URL, and `kit serve`, as far as they go without vLLM. tests/gpu_path has the real server."""
 
+import os
 import threading
+from pathlib import Path
 
+import anyio
+import httpx
 import pytest
 
 import kit
+from kit.backends.sampling.server_key import made_key, make_key
 from kit.backends.sampling.vllm_client import Client, Unavailable
+from kit.backends.sampling.vllm_routes import OnlyGuardedRoutes
 from kit.backends.served import Served
 from kit.planning.choice import choose_backend
 from kit.support.errors import KitError, UsageError
@@ -193,10 +199,67 @@ def test_serve_leaves_loopback_only_when_told_to_and_with_a_key(gpu, monkeypatch
     assert command.host == "0.0.0.0" and KEY not in str(command)
 
 
+def test_serve_makes_a_private_key_unless_it_is_given_one(gpu, monkeypatch, tmp_path, capsys):
+    started, url = [], servers.free_url()
+    recipe, port = served(model__sampler=url), httpx.URL(url).port
+    monkeypatch.setattr(os, "execve", lambda _, arguments, environment: started.append((arguments, environment)))
+    monkeypatch.setattr("kit.planning.descriptions.close_worker", lambda: None)
+    monkeypatch.setattr("kit.backends.sampling.server_key.cache_folder", lambda: tmp_path)
+    Path("keys").mkdir(0o755)
+    for _ in range(2):
+        serving.serve(recipe, None, [])
+    old, key = (environment["VLLM_API_KEY"] for _, environment in started)
+    assert old != key == made_key("127.0.0.1", port) and len(key) > 32
+    assert key not in str(started[-1][0]) + str(capsys.readouterr())
+    assert [path.stat().st_mode & 0o777 for path in (Path("keys"), *Path("keys").iterdir())] == [0o700, 0o600]
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    serving.serve(recipe, None, [])
+    assert started[-1][1]["VLLM_API_KEY"] == KEY and made_key("127.0.0.1", port) == key
+
+
+def test_a_made_key_goes_only_to_its_own_server_and_follows_a_restart(monkeypatch):
+    with servers.listening(lambda *_: MODELS) as server, servers.listening(lambda *_: MODELS) as other:
+        port = httpx.URL(server.url).port
+        for client in (Client(server.url, 60), Client(f"http://localhost:{port}", 60)):
+            for _ in range(2):
+                key = make_key("127.0.0.1", port)
+                client.first_contact()
+                assert server.calls[-1].key == f"Bearer {key}"
+        assert client._http().base_url.host == "127.0.0.1"
+        Client(other.url, 60).first_contact()
+        assert other.calls[0].key is None
+        for host in ("gpu-2.lan", "127.0.0.1.lan", "127.0.0.2", "[::1]"):  # none is called
+            assert "Authorization" not in Client(f"http://{host}:{port}", 60)._http().headers
+        monkeypatch.setenv("VLLM_API_KEY", KEY)
+        Client(server.url, 60).first_contact()
+        assert server.calls[-1].key == f"Bearer {KEY}"
+
+
+@pytest.mark.parametrize(("root", "path", "is_open"), [
+    ("", "/v1/models", True), ("", "/health", True), ("/api", "/api/v1/models", True),
+    ("", "/adapters", False), ("/v1", "/v1/adapters", False),
+])  # fmt: skip
+def test_only_routes_that_the_key_guards_are_open(root, path, is_open):
+    reached = []
+
+    async def app(scope, *_):
+        reached.append(scope["path"])
+
+    scope = {"type": "http", "path": path, "root_path": root}
+    anyio.run(OnlyGuardedRoutes(app), scope, None, lambda _: anyio.sleep(0))
+    assert reached == [path] * is_open
+
+
 @pytest.mark.parametrize("flag", ["--host", "--hos=::", "--port=1", "--api_key", "--api-key=x", "--grpc", "--hf-token"])
 def test_serve_passes_on_nothing_that_undoes_that(gpu, flag):
     with pytest.raises(UsageError, match="Leave out"):
         serving.command_for(served(), extra=[flag])
+
+
+def test_serve_refuses_a_front_end_that_its_middleware_cannot_guard(gpu, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(UsageError, match="Unset VLLM_USE_RUST_FRONTEND"):
+        serving.command_for(served())
 
 
 def test_serve_says_what_it_lacks(cli, gpu, monkeypatch):

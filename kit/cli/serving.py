@@ -14,7 +14,7 @@ def serve(
         list[str] | None, Argument(metavar="[-- VLLM_ARGUMENTS]", help="More arguments for `vllm serve`.")
     ] = None,
     host: Annotated[
-        str | None, Option(help="The address to listen on. Any but loopback needs a key in VLLM_API_KEY.")
+        str | None, Option(help="The address to listen on. Any but loopback needs your own key in VLLM_API_KEY.")
     ] = None,
     settings: Settings = None,
 ) -> None:

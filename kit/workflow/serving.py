@@ -11,7 +11,8 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 from kit.backends.base import located
-from kit.backends.sampling.vllm_client import KEY, api_key, is_loopback
+from kit.backends.sampling.server_key import KEY, given_key, make_key
+from kit.backends.sampling.vllm_client import address_of, is_loopback
 from kit.backends.served import MOST_SEQUENCES
 from kit.backends.unsloth_gpu import NO_FLOAT16_IN_VLLM
 from kit.backends.unsloth_tables import needs_bfloat16
@@ -48,7 +49,8 @@ class Command:
 
 def serve(recipe: Recipe, host: str | None, extra: Sequence[str]) -> NoReturn:
     command = command_for(recipe, host, extra)
-    _require_free(command.host, command.port)
+    _require_free(command.host, command.port)  # first, or a server that is running would lose its key
+    key = given_key() or make_key(command.host, command.port)
     print(redact(printable(shlex.join(["vllm", *command.arguments]))), file=sys.stderr)
     if host is None and not is_loopback(urlsplit(recipe.model.sampler).hostname or ""):
         print(f"Only this machine can reach it. For others, add --host and set {KEY}.", file=sys.stderr)
@@ -57,7 +59,7 @@ def serve(recipe: Recipe, host: str | None, extra: Sequence[str]) -> NoReturn:
     sys.stderr.flush()
     # -P keeps files in the current folder from standing in for vLLM's modules.
     arguments = [sys.executable, "-P", "-m", VLLM_COMMAND, *command.arguments]
-    os.execve(sys.executable, arguments, os.environ | command.environment)
+    os.execve(sys.executable, arguments, os.environ | command.environment | {KEY: key})
 
 
 def command_for(recipe: Recipe, host: str | None = None, extra: Sequence[str] = ()) -> Command:
@@ -97,15 +99,17 @@ def _address(recipe: Recipe, host: str | None) -> tuple[str, int]:
         )
     if host is None:
         host = url.hostname if is_loopback(url.hostname) else "127.0.0.1"
-    if not (api_key() or is_loopback(host)):
+    if not (given_key() or is_loopback(host)):
         raise UsageError(
             f"Whoever can load an adapter can make the server read files, so listening on {host!r} needs a key. "
             f"Set {KEY} to a long random one, here and where you train."
         )
-    return "127.0.0.1" if host.lower() == "localhost" else host, url.port
+    return address_of(host) if is_loopback(host) else host, url.port
 
 
 def _refuse_unsafe(extra: Sequence[str]) -> None:
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise UsageError("Unset VLLM_USE_RUST_FRONTEND: the kit closes unguarded routes only in vLLM's Python server.")
     for argument in extra:
         given = argument.partition("=")[0].replace("_", "-")
         for flag, reason in _NOT_PASSED_ON.items():

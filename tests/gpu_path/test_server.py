@@ -14,6 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kit
+from kit.backends.sampling.server_key import made_key
+from kit.backends.sampling.vllm_client import Client
 from kit.core.protocols import Decoding, Request
 from kit.planning.plan import plan_to_run
 from kit.support.environment import cache_folder
@@ -23,13 +25,16 @@ from kit.workflow.preflight import prepare
 from tests import scripted, servers, tiny
 
 pytestmark = pytest.mark.only_on("4090")
-KEY = "a-key-for-this-test-alone"
+
+
+def key_of(server):
+    return made_key(server.base_url.host, server.base_url.port)
 
 
 def new_process_environment():
     """Nothing that the rehearsal in this process has set."""
     ours = ("UNSLOTH", "VLLM", "ACC", "TRITON")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {"VLLM_API_KEY": KEY}
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 @pytest.fixture(scope="module")
@@ -39,27 +44,26 @@ def server(model, tmp_path_factory):
     command = [sys.executable, "-m", "tests.rehearsal", "4090", "serve", file]
     with log.open("w") as output:
         process = subprocess.Popen(command, env=new_process_environment(), cwd=folder, stdout=output, stderr=output)
-    headers = {"Authorization": f"Bearer {KEY}"}
     try:
-        with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http:
+        with httpx.Client(base_url=url, trust_env=False, timeout=120) as http:
             deadline = time.monotonic() + 900
             while "Application startup complete" not in log.read_text():
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-5000:]
                 time.sleep(0.5)
+            http.headers["Authorization"] = f"Bearer {key_of(http)}"
             yield http
-        assert KEY not in log.read_text()
+        assert key_of(http) not in log.read_text()
     finally:
         process.terminate()
         process.wait(60)
 
 
 @pytest.fixture
-def proxy(server, monkeypatch):
+def proxy(server):
     def passed_on(route, body):
         answer = server.request("POST" if body else "GET", f"/v1/{route}", json=body)
         return answer.status_code, answer.json() if answer.text.startswith("{") else answer.text
 
-    monkeypatch.setenv("VLLM_API_KEY", KEY)
     with servers.listening(passed_on) as listener:
         listener.passed_on = passed_on
         yield listener
@@ -98,10 +102,11 @@ def test_a_tiny_model_learns_on_two_cpu_processes_that_share_the_server(server, 
     rewards = [line["reward"] for line in kit.Run("run").metrics]
     assert statistics.fmean(rewards[-2:]) > statistics.fmean(rewards[:2]) + 0.1  # it levels off near 0.79
     assert not adapters_on(server) and not any((cache_folder() / "adapters").iterdir())
-    assert not any(KEY.encode() in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
+    assert not any(key_of(server).encode() in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
 
-def test_nothing_but_health_answers_without_the_key(server):
+def test_nothing_but_health_answers_without_the_key(server, model):
+    assert Client(str(server.base_url), 60).first_contact().name == str(model)
     with httpx.Client(base_url=server.base_url, trust_env=False) as stranger:
         assert stranger.get("/health").status_code == 200
         for route in ("models", "completions", "load_lora_adapter", "unload_lora_adapter"):

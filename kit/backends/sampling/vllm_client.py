@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,11 +11,11 @@ import anyio
 import anyio.from_thread
 import httpx
 
+from kit.backends.sampling.server_key import KEY, given_key, made_key
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.text import REDACTED, printable, shorten
 
 T = TypeVar("T")
-KEY = "VLLM_API_KEY"
 
 _LEAST_TRIES = 3
 _LONGEST_PAUSE = 5.0
@@ -47,17 +46,14 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def api_key() -> str:
-    """Empty if there is none."""
-    key = os.environ.get(KEY, "")
-    if not all("!" <= character <= "~" for character in key):  # a library's own complaint would quote it
-        raise UsageError(f"{KEY} may hold only ASCII letters, digits and punctuation. Take out any space or newline.")
-    return key
+def address_of(host: str) -> str:
+    """Where `kit serve` listens for a URL's host. `localhost` may also mean ::1, whose port another user can hold."""
+    return "127.0.0.1" if host.lower() in ("localhost", "0.0.0.0") else host
 
 
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self._timeout, self._key = url, timeout, api_key()
+        self.url, self._timeout, self._key = url, timeout, given_key()
         self._brief = min(timeout, _BRIEF_SECONDS)
         host = urlsplit(url).hostname or ""
         self._may_proxy = not (is_loopback(host) or host in ("0.0.0.0", "::"))
@@ -156,8 +152,13 @@ class Client:
         return [Unavailable(f"no answer within {silence:g} s")]
 
     def _http(self) -> httpx.AsyncClient:
+        url = httpx.URL(self.url).copy_with(path="/v1/")
+        address = address_of(url.host)
+        # Read each time, since a server that restarts has a new key.
+        made = made_key(address, urlsplit(self.url).port) if is_loopback(address) and not given_key() else ""
+        self._key = made or given_key()
         return httpx.AsyncClient(
-            base_url=urlsplit(self.url)._replace(path="/v1/").geturl(),
+            base_url=url.copy_with(host=address) if made else url,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             trust_env=self._may_proxy,
             verify=self._tls,
@@ -173,7 +174,10 @@ class Client:
             message = answer.text
         said = self._quotable(f"{status} {message}")
         if status in (401, 403):
-            return UsageError(f"The server at {self.url} wants its key. Set {KEY} to what it was started with.")
+            return UsageError(
+                f"The server at {self.url} wants its key. Set {KEY} to what it was started with. A key that "
+                f"`kit serve` made is found only by the same user on the same machine, with {KEY} unset."
+            )
         if status == 404:
             return Missing(said)
         if status in (408, 429) or (status >= 500 and not any(sign in str(message) for sign in _UNFIT_ADAPTER)):

@@ -12,6 +12,7 @@ class OnlyGuardedRoutes:
         self._app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        is_open = scope["type"] == "lifespan" or scope["path"] == "/health" or scope["path"].startswith("/v1/")
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))  # as vLLM's check of the key reads it
+        is_open = scope["type"] == "lifespan" or path == "/health" or path.startswith("/v1/")
         app = self._app if is_open else JSONResponse({"error": "kit serve answers only /v1/ and /health."}, 404)
         await app(scope, receive, send)
