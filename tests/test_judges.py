@@ -173,7 +173,7 @@ def test_a_token_limit_and_an_effort_are_sent_and_recorded_only_if_set(server):
     (_, first), (_, second) = server.requests
     assert first["max_tokens"] == second["max_completion_tokens"] == 99 and second["reasoning_effort"] == "low"
     assert judge.options["max_tokens"] == 99 and list(server.judge().options) == ["model", "url", "rubric"]
-    for options in ({"max_tokens": 0}, {"max_tokens": True}, {"concurrency": 0}, {"reasoning_effort": 1}):
+    for options in ({"max_tokens": 0}, {"timeout": True}, {"concurrency": 0}, {"reasoning_effort": 1}):
         with pytest.raises(UsageError, match=next(iter(options))):
             server.judge(**options)
     with pytest.raises(UsageError, match="give a url"):

@@ -13,6 +13,7 @@ from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.endpoint import Endpoint
 from kit.rewards.grades import NO_GRADE as NO_GRADE
 from kit.rewards.grades import grades_in, schema_for
+from kit.support.arguments import refusing_bools
 from kit.support.errors import KitError, UsageError
 from kit.support.worker import Worker
 
@@ -37,6 +38,7 @@ class _Request(NamedTuple):
     messages: list[Message]
 
 
+@refusing_bools
 def judge(
     model: str,
     *,
@@ -92,6 +94,7 @@ def judge(
     return Reward("judge", score, options, waits=True, is_judge=True, local_model=on_gpu)
 
 
+@refusing_bools
 def reward_model(model: str, *, label: str | None = None, device: str = "auto", timeout: float = 60) -> Reward:
     """A sequence classifier's score: its one logit, or the probability of `label` (by default, the last)."""
     local = _local("classify", model, device, timeout, label=label)
