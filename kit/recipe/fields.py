@@ -108,10 +108,6 @@ class Recipe(Part):
     @model_validator(mode="after")
     def _episodes_are_possible(self) -> Self:
         environments.require_usable(self.tools, self.environment)
-        if self.is_multi_turn and "max_tool_calling_iterations" in self.grpo.passed_through:
-            raise UsageError(
-                "The kit manages GRPOConfig's 'max_tool_calling_iterations': set grpo.max_turns, one higher."
-            )
         return self
 
     def _changed_part(self, name: str, part: Any, changes: Mapping[str, Any]) -> Any:
