@@ -64,6 +64,7 @@ def test_other_numbers_take_no_bool(base, call):
 
 @pytest.mark.parametrize("function", [
     kit.plan, kit.check, kit.preview, rewards.cosine, rewards.overlong, rewards.repetition, rewards.sql,
+    rewards.gate, rewards.judge, rewards.reward_model,
 ])  # fmt: skip
 def test_no_numeric_argument_takes_a_bool(function):
     parameters = inspect.signature(function).parameters

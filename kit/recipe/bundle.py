@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kit.recipe.layout import Layout
 from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError, did_you_mean
+from kit.support.text import quoted
 
 RewardFunction = Callable[..., Any]
 Entry = RewardFunction | tuple[RewardFunction, float]
@@ -99,12 +100,12 @@ class Bundle:
 def _with_weight(entry: Any) -> tuple[RewardFunction, float]:
     function, weight = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
     if not callable(function):
-        raise UsageError(f"A reward is a function or a (function, weight) pair; got {entry!r}.")
+        raise UsageError(f"A reward is a function or a (function, weight) pair; got {quoted(entry, 80)}.")
     if getattr(function, "__module__", "").startswith("kit.rewards") and not hasattr(function, "options"):
         raise UsageError(f"{function.__name__} makes a reward when called: write {function.__name__}().")
     refuse_bool(f"The weight of {_name_of(function)}", weight)
     if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
-        raise UsageError(f"The weight of {_name_of(function)} must be a finite number; got {weight!r}.")
+        raise UsageError(f"The weight of {_name_of(function)} must be a finite number; got {quoted(weight, 80)}.")
     return function, float(weight)
 
 

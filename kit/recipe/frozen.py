@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from kit.support.arguments import plain, refuse_bool
 from kit.support.errors import UsageError, did_you_mean
-from kit.support.text import shorten
+from kit.support.text import quoted
 
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
@@ -97,5 +97,5 @@ def _explain(part: str, error: ValidationError) -> str:
         if problem["type"] == "missing":
             return f"{place} is required."
         reasons[place].append(problem["msg"].removeprefix("Input ").removeprefix("should be "))
-        given[place] = shorten(repr(problem["input"]), 80)
+        given[place] = quoted(problem["input"], 80)
     return "\n".join(f"{at} should be {' or '.join(why)}; got {given[at]}." for at, why in reasons.items())

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from kit.recipe.kinds import NonNegative, Positive
 from kit.support.arguments import reading_a_run
 from kit.support.errors import UsageError, did_you_mean
+from kit.support.text import quoted
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Options = dict[str, Any] | str | None
@@ -120,7 +121,7 @@ def _problem(name: str, value: Any, own_fields: Collection[str]) -> str | None:
             TypeAdapter(ALLOWED[name], config={"strict": True}).validate_python(value)
         except ValidationError as error:
             wanted = " or ".join(each["msg"].removeprefix("Input should be ") for each in error.errors())
-            return f"GRPO.{name} should be {wanted}; got {value!r}."
+            return f"GRPO.{name} should be {wanted}; got {quoted(value, 80)}."
         return None
     for advice, patterns in _INSTEAD.items():
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):

@@ -189,14 +189,14 @@ class RunFolder:
         return outputs.is_vacant(self.path)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[bool]:
+    def locked(self) -> Iterator[None]:
         """Keep other processes out, and clear away the partial files that a kill left among the run's own."""
         with lock.locked(self.path):
             for entry in list(self.path.iterdir()):
                 if (files.meant_for(entry) or entry.name) in outputs.RUN_NAMES:
                     for leftover in filter(files.meant_for, [entry, *entry.rglob(f"*{files.PARTIAL}")]):
                         files.remove(leftover)
-            yield not (self.path / ".lease").exists()
+            yield
 
     def rewind(self, step: int) -> None:
         """Forget all that came after a checkpoint, so that no step is on record twice."""
