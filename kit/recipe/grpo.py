@@ -16,7 +16,7 @@ _CISPO_CAP = 5.0  # ScaleRL's (arXiv 2510.13786), and Unsloth's default
 
 
 class GRPO(Part):
-    """How to train. Any other field of TRL's GRPOConfig, such as `report_to`, is passed through."""
+    """How to train. Other fields of TRL's GRPOConfig that take effect, such as `report_to`, are passed through."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -150,6 +150,11 @@ class GRPO(Part):
             raise UsageError('grpo.screen_size does nothing without grpo.select="learnable". Set that, or unset it.')
         if self.screen_size and self.screen_size > self.group_size:
             raise UsageError(f"grpo.screen_size is more than the whole group. Set it to {self.group_size} or less.")
+        return self
+
+    @model_validator(mode="after")
+    def _passed_through_fields_take_effect(self) -> Self:
+        passthrough.require_effect(dict(self))
         return self
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:

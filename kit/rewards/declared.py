@@ -10,9 +10,11 @@ from kit.rewards.calling import call, columns_needed, is_per_sample, waits
 from kit.rewards.definition import describe
 from kit.rewards.isolation import Isolated
 from kit.rewards.scoring import Scorer
+from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
 
 
+@refusing_bools
 def reward(
     function: RewardFunction,
     *,

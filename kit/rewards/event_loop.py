@@ -18,7 +18,14 @@ _starting = threading.Lock()
 
 def resolve(result: Any, timeout: float | None) -> Any:
     """Await a result, or a list's items side by side."""
-    return _portal().call(_awaited_within, result, timeout)
+    try:
+        task = _portal().start_task_soon(_awaited_within, result, timeout)
+    except RuntimeError:  # the caller is on the loop, as an async reward that asks a judge is
+        task = _portal(is_spare=True).start_task_soon(_awaited_within, result, timeout)
+    try:
+        return task.result()
+    finally:
+        task.cancel()  # if the caller was interrupted
 
 
 def abandon_if_blocked() -> None:
@@ -45,13 +52,13 @@ async def _awaited(result: Any) -> Any:
         raise RuntimeError(f"it called exit({stop.code!r})") from None
 
 
-def _portal() -> BlockingPortal:
+def _portal(is_spare: bool = False) -> BlockingPortal:
     with _starting:
-        return _started_portal()
+        return _started_portal(is_spare)
 
 
 @functools.cache
-def _started_portal() -> BlockingPortal:
+def _started_portal(is_spare: bool) -> BlockingPortal:
     """Not `start_blocking_portal`, whose clean-up at exit waits for a thread that has been frozen by then."""
     started: Future[BlockingPortal] = Future()
 
