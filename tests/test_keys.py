@@ -9,7 +9,7 @@ import pytest
 import kit
 from kit.runs.migrate import migrated
 from kit.runs.snapshot import snapshot
-from kit.support.text import is_key, redact
+from kit.support.text import is_key, quoted, redact
 from tests import scripted
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -64,6 +64,11 @@ def test_a_key_that_an_exception_quotes_is_blanked(recipe, monkeypatch, capsys):
     assert "made-up-key" not in str(capsys.readouterr())
 
 
+def test_an_error_quotes_a_partial_without_its_arguments():
+    shown = quoted([(1.0, functools.partial(graded, held="sesame"))], 200)
+    assert "graded" in shown and "sesame" not in shown
+
+
 def test_settings_are_not_taken_for_keys():
     assert is_key("token", "a1b2c3d4e5f6") and is_key("Authorization", "Bearer abc") and is_key("x", "gsk_" + "a1" * 20)
     settings = {"EOS_TOKEN": "<|endoftext|>", "key": "final_answer", "model": "org/Model2.5-1.5B-Instruct", "a": " "}
@@ -99,5 +104,5 @@ def test_an_older_run_shows_no_values_and_resumes_without_them(recipe, monkeypat
     Path("run/run.json").write_text(json.dumps(info))
     shown = run.report().read_text() + cli("compare", "run", "other", "--json").out + cli("runs", ".", "--json").out
     assert "graded (source" in shown and "sesame" not in shown and "73519204" not in shown
-    assert len(kit.train(recipe.replace({"grpo.steps": 3}), "run", resume=True, check=False).metrics) == 3
+    assert len(kit.train(recipe.replace({"grpo.steps": 5}), "run", resume=True, check=False).metrics) == 5
     assert not holding("sesame")

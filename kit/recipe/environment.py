@@ -9,7 +9,7 @@ from typing import Any
 
 from kit.recipe.bundle import Bundle
 from kit.support.errors import UsageError, one_line
-from kit.support.text import shorten
+from kit.support.text import quoted
 
 Tool = Callable[..., Any]
 Factory = Callable[[], Any]
@@ -44,7 +44,7 @@ def class_of(factory: Factory) -> type:
         return inner
     if not callable(factory) or hasattr(factory, "reset"):
         raise UsageError(
-            f"Recipe.environment is a class, or a function that makes an instance; got {shorten(repr(factory), 60)}. "
+            f"Recipe.environment is a class, or a function that makes an instance; got {quoted(factory, 60)}. "
             "Each episode needs an instance of its own, so write Game, not Game()."
         )
     return _class_made_by(factory)

@@ -62,11 +62,8 @@ def drift_of(member: Member, stored: Sequence[Stored], timeout: float, *, is_noi
         triples = [(p.old, p.new, again[p.batch][p.reply].scores.get(p.key)) for p in pairs if p.key == name]
         if not _exceeds_noise(triples):
             return Drift("unproven")
-    else:
-        batches = {pair.batch for pair in differing}
-        firm = {b for b in batches if _agree(now[b], _score_otherwise(member, stored[b], timeout))}
-        if not (differing := [pair for pair in differing if pair.batch in firm]):
-            return Drift("unreplayable")
+    elif not all(map(_agree, now, (_score_otherwise(member, each, timeout) for each in stored))):
+        return Drift("unreplayable")
     worst = max(differing, key=lambda pair: abs((pair.old or 0) - (pair.new or 0)))
     reply = shorten(redact(stored[worst.batch].batch.texts[worst.reply]), 80)
     part = "" if worst.key == name else f" for {worst.key}"

@@ -99,7 +99,7 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
         replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
         rows = [_row_of(group[0]) for group in groups for _ in group]
         state = {"global_step": step - 1, "max_steps": run.info()["recipe"]["grpo"]["steps"]}
-        yield from _as_batch(replies, rows, [reply["group"] for reply in replies], prepared, state)
+        yield from _as_batch(replies, rows, [group[0]["group"] for group in groups for _ in group], prepared, state)
 
 
 def _row_of(line: Record) -> Row:
