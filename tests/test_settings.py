@@ -10,7 +10,6 @@ import pytest
 
 import kit
 from kit import rewards
-from kit.recipe import passthrough
 from kit.recipe.files import parse_settings, run_file
 from kit.recipe.grid import parse_tries, settings_of
 from kit.runs.folder import RunFolder
@@ -64,7 +63,7 @@ def test_other_numbers_take_no_bool(base, call):
 
 @pytest.mark.parametrize("function", [
     kit.plan, kit.check, kit.preview, rewards.cosine, rewards.overlong, rewards.repetition, rewards.sql,
-    rewards.gate, rewards.judge, rewards.reward_model,
+    rewards.gate, rewards.judge, rewards.reward_model, rewards.reward,
 ])  # fmt: skip
 def test_no_numeric_argument_takes_a_bool(function):
     parameters = inspect.signature(function).parameters
@@ -98,7 +97,7 @@ def test_a_field_that_changes_nothing_is_refused(name):
 def test_a_field_that_needs_another_is_refused_without_it(field, idle, needed):
     assert kit.GRPO(**field, **needed).passed_through.items() >= field.items()
     with pytest.raises(UsageError, match="does nothing without"):
-        passthrough.require_effect(dict(kit.GRPO(**idle)) | field)
+        kit.GRPO(**field, **idle)
 
 
 def test_an_old_run_opens_with_settings_that_are_now_refused(tmp_path):
