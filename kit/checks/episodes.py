@@ -8,10 +8,10 @@ from kit.checks.findings import Finding
 from kit.core.episodes import ENVIRONMENT, Episode
 from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
+from kit.data.tasks import state_of
 from kit.environments.multi_turn import MultiTurn
 from kit.recipe import Recipe
 from kit.recipe.environment import class_of, factories_of, is_game
-from kit.rewards.definition import state_of
 
 _ROWS = 4
 
@@ -29,7 +29,7 @@ def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> 
             yield Finding("warning", None, message)
     with contextlib.closing(MultiTurn(recipe, chat)) as environment:
         pairs = [environment.start(row, 2) for row in prompts.first(_ROWS)]
-        tasks = [_task(first) for first, _ in pairs if not first.has_failed]
+        tasks = [(e.observation, state_of(e.instance.environment)) for e, _ in pairs if not e.has_failed]
     episodes = [episode for pair in pairs for episode in pair]
     if reasons := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
         message = f"The environment failed to start {len(reasons)} of {len(episodes)} episodes: {reasons[0]}"
@@ -46,10 +46,6 @@ def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> 
             "task, which is also trained on, and the verdict is about that task alone. Use reset's `seed`."
         )
         yield Finding("warning", None, message)
-
-
-def _task(episode: Episode) -> tuple[str, str]:
-    return episode.observation, state_of(episode.instance.environment)
 
 
 def _differ(episodes: Sequence[Episode]) -> bool:

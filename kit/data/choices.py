@@ -16,7 +16,7 @@ from kit.rewards.answers import final_gold
 
 INSTRUCTION = "Give the letter of the correct choice as your answer."
 LABEL, TEXT, FROM_0, FROM_1 = "a choice's label", "a choice's text", "a 0-based index", "a 1-based index"
-_LISTS = ("choices", "options", "endings", "answer_choices", "multiple_choice_targets", "question.choices")
+LISTS = ("choices", "options", "endings", "answer_choices", "multiple_choice_targets", "question.choices")
 _ONE_CHOICE = re.compile(r"(|op|option|choice|answer|ending|sol)[ _]?([a-z]|\d)", re.IGNORECASE)
 
 
@@ -67,7 +67,7 @@ class Choices(NamedTuple):
 
 def choice_columns(sample: Sequence[Row], present: Sequence[str]) -> tuple[str, ...]:
     """One column with all the choices, or a column for each."""
-    for name in _LISTS:
+    for name in LISTS:
         if any(_unpacked(lookup(row, name)) for row in sample):
             return (next((column for column in present if column.lower() == name), name),)
     families: dict[str, dict[str, str]] = {}

@@ -1,7 +1,10 @@
 """Worked examples for the supervised warm start."""
 
+import functools
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kit.core.episodes import Episode, Row
 from kit.data.chat import ChatFormat
@@ -20,8 +23,14 @@ HELD_OUT = "held out for evaluation"
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
 
-def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Prompts:
-    """Prompts that each carry a reply in the recipe's layout. None of them is a held-out prompt."""
+def worked_examples(
+    recipe: Recipe,
+    chat: ChatFormat,
+    held_out: list[Row],
+    tasks: Sequence[Row] = (),
+    began: Mapping[str, Any] | None = None,
+) -> Prompts:
+    """Prompts that each carry a reply in the recipe's layout. None is held out, or opens on one of the `tasks`."""
     stage, layout = recipe.warm_start, recipe.rewards.layout
     assert stage
     data = stage.data or recipe.data
@@ -54,14 +63,15 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row]) -> Pr
             raise Dropped("worked reply longer than grpo.max_new_tokens")
         return _unstarted(row) | {REPLY: reply}
 
+    read = functools.partial(Prompts, avoided_as=HELD_OUT, avoid_tasks=tasks, began=began)
     try:
         if conversations := as_conversations(data, stage.working):
             skipped = 2 * bool(recipe.data.example) + 1  # the system prompt and the example are not the row's
             avoid = [_to_the_first_reply(row, skipped) for row in held_out]
             # A conversation is whole without a gold, whatever the rewards need.
             goldless = recipe.replace({"rewards": Bundle([lambda completion: None], layout), "eval.metric": None})
-            return Prompts(goldless, chat, conversations, avoid=avoid, avoided_as=HELD_OUT, finish=check_turns)
-        return Prompts(recipe, chat, data, avoid=list(map(_unstarted, held_out)), avoided_as=HELD_OUT, finish=add_reply)
+            return read(goldless, chat, conversations, avoid=avoid, finish=check_turns)
+        return read(recipe, chat, data, avoid=list(map(_unstarted, held_out)), finish=add_reply)
     except UsageError as error:
         raise UsageError(f"Warm start: {error}") from error
 

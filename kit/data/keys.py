@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY, TURNS
 from kit.data.prompts import identity, own_system
+from kit.data.same_question import question_in
 from kit.data.tool_schemas import TOOL_SCHEMAS
 
 _NOT_OF_THE_TASK = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
@@ -18,17 +19,19 @@ _NOT_OF_THE_TASK = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
 class Key(NamedTuple):
     """Hashes of all that a row puts in its prompt."""
 
-    turns: bytes
+    question: bytes
     system: bytes
     """Empty if the row has no system prompt of its own."""
 
     @classmethod
-    def of(cls, row: Row, system: str, edition: int, with_columns: bool = False) -> "Key":
+    def of(cls, row: Row, system: str, edition: int, with_columns: bool = False, is_literal: bool = False) -> "Key":
         """`system` is the recipe's system prompt, which may change without changing the held-out set.
 
         An environment may make its task from any column, so there the rows that share a prompt can differ.
+        With `is_literal`, punctuation and the order of choices count too.
         """
-        own, said = own_system(row["prompt"], system) if edition > 1 else "", identity(row["prompt"])
+        own = own_system(row["prompt"], system) if edition > 1 else ""
+        said = identity(row["prompt"]) if is_literal else question_in(row["prompt"], row)
         if with_columns:
             columns = {k: v for k, v in row.items() if v is not None and k not in _NOT_OF_THE_TASK}
             said += json.dumps(columns, sort_keys=True, default=str)
@@ -41,23 +44,26 @@ class KeySet:
     def __init__(self, keys: Iterable[Key]) -> None:
         self._systems: dict[bytes, set[bytes]] = {}
         for key in keys:
-            self._systems.setdefault(key.turns, set()).add(key.system)
+            self._systems.setdefault(key.question, set()).add(key.system)
 
     def __contains__(self, key: Key) -> bool:
-        systems = self._systems.get(key.turns, ())
+        systems = self._systems.get(key.question, ())
         return bool(systems) and (not key.system or key.system in systems or b"" in systems)
 
 
-def choose(keys: Sequence[Key], offset: int, count: int) -> list[int]:
-    """Positions, by hash and not by seed, so that runs on the same data are scored on the same prompts."""
+def choose(places: Iterable[int], keys: Sequence[Key], ranks: Sequence[bytes], count: int) -> list[int]:
+    """One place for each of `count` prompts, by the hashes in `ranks`: not by seed, so that runs on the same data
+    are scored on the same prompts."""
     order: dict[Key, tuple[int, bytes, int]] = {}
     seen: Counter[bytes] = Counter()
-    for position, key in enumerate(keys, offset):
-        if key not in order:  # the same turns under another system prompt wait until all others are taken
-            order[key] = (seen[key.turns], key.turns, position)
-            seen[key.turns] += 1
+    for position in places:
+        if (key := keys[position]) in order:
+            order[key] = min(order[key], (order[key][0], ranks[position], position))
+        else:  # the same turns under another system prompt wait until all others are taken
+            order[key] = (seen[key.question], ranks[position], position)
+            seen[key.question] += 1
     return sorted(position for _, _, position in heapq.nsmallest(count, order.values()))
 
 
 def _hash(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(), digest_size=12).digest()
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).digest()

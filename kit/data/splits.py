@@ -5,7 +5,8 @@ import itertools
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from kit.core.episodes import Row, images_in
 from kit.data import sources
@@ -18,6 +19,7 @@ from kit.data.keys import Key, KeySet, choose
 from kit.data.prompts import PromptMaker, system_prompt
 from kit.data.questions import NO_SUCH_CHOICE, Reader
 from kit.data.store import RowStore
+from kit.data.tasks import SHARE, Reset, Resetter, Start, Survey, is_one_game, opened
 from kit.data.tool_schemas import NO_SUCH_ENVIRONMENT
 from kit.data.trained import TrainedPrompts, Wording
 from kit.data.turns import MEDIA, Dropped
@@ -25,11 +27,13 @@ from kit.recipe import Data, Recipe
 from kit.support.errors import UsageError
 
 USUAL_HELD_OUT = 128
-_USUAL_SHARE = 5  # a fifth
 _ROWS_FOR_COLUMNS = 20
 _ROWS_FOR_CHOICES = 2000
 _MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothing left
 _FIRST_TRAINING_SEED = 2**24  # held-out episodes count theirs from 0
+_MOST_REDRAWS = 20
+TRAINED_ON = "prompt was trained on"
+_REPEATED = "same prompt as an earlier row"
 _ALSO_HELD_OUT = "same prompt as a held-out row"
 _REMEDIES = {
     "prompt too long": "Raise grpo.max_prompt_tokens, which covers any images and tools, or set data.shorten=true.",
@@ -58,10 +62,15 @@ class Prompts:
         avoided_as: str = _ALSO_HELD_OUT,
         finish: Callable[[Row], Row] = lambda row: row,
         trained: TrainedPrompts | None = None,
+        reset: Resetter | None = None,
+        began: Mapping[str, Any] | None = None,
+        avoid_tasks: Sequence[Row] = (),
     ) -> None:
         """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row.
 
         The prompts that the starting weights were `trained` on may be trained on again, but are never held out.
+        `reset` shows an environment's tasks, and a row with a prompt of `avoid_tasks` is dropped whatever its columns.
+        `began` is the `record` of the run that is resumed, which keeps the split that it began with.
         """
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
@@ -75,45 +84,69 @@ class Prompts:
         self._digest = hashlib.sha256()
         self._adds_seeds = False
         self._trained, self._wording = trained, Wording.of(recipe)
+        self._is_literal = began is not None and began.get("held_out_by") != "task"
+        self._keys: list[Key] = []
+        self._ranks: list[bytes] = []
+        self._reset = reset
+        self._tasks: list[Start] = []
+        self._safe: list[Start] = []
+        """Episodes that are known to open on no held-out task."""
+        self._known: dict[int, Start] = {}
+        self._barred = KeySet(self._task_of(row) for row in avoid_tasks) if avoid_tasks else None
 
         usable = self._usable_rows(data)
         is_generated = callable(data.source) and not data.limit
         wanted = USUAL_HELD_OUT if data.held_out is None else data.held_out
-        head = max(_USUAL_SHARE * wanted, _ROWS_FOR_COLUMNS) if is_generated else None
+        head = max(SHARE * wanted, _ROWS_FOR_COLUMNS) if is_generated else None
         keys = [self._keep(row) for row in itertools.islice(usable, head)]
         self._rest = usable if len(keys) == head else None
 
         self._adds_seeds = recipe.environment is not None and "seed" not in self.columns
-        self._replays: list[tuple[int, int]] = []
-        """The held-out episodes' seeds and places, where they are the training rows under other seeds."""
         replays = 0
         avoided = [self._key(row) for row in avoid]
         if data.held_out_source is not None or data.held_out_split:
             test_keys = [self._keep(row) for row in self._held_out_rows(wanted)]
-            self._held = self._choose(test_keys, len(keys), wanted)
+            self._held = self._choose(range(len(keys), len(self._keys)), wanted)
             if data.held_out_source is not None:
                 avoided += test_keys  # chosen or not, so that the whole source can be scored later
                 self._check_held_out(wanted, len(test_keys))
-        elif self._adds_seeds and len(set(keys)) < _USUAL_SHARE:
+        elif self._adds_seeds and len(set(keys)) < SHARE:
             self._held, replays = [], wanted
         else:
-            self._held = self._choose(keys, 0, self._affordable(len(set(keys))))
-        self._avoided = KeySet([*(self._key(self._store[i]) for i in self._held), *avoided])
-        self._train = [i for i, key in enumerate(keys) if key not in self._avoided]
+            self._held = self._choose(range(len(keys)), self._affordable(len(set(keys))))
+        self._episodes = self._new_replays(len(keys), replays) if replays else list(enumerate(self._held))
+        """The held-out episodes' seeds and places."""
+        self._is_replayed = bool(replays)
+        self.is_same_game = False
+        """Whether held-out episodes may open as training's do, and differ only by their seed or in what is hidden."""
+        if recipe.environment is not None and self._episodes:
+            self._hold_out_tasks(len(keys), bool(began and began.get("same_game")))
+        self._avoided = KeySet([*(self._keys[i] for i in self._held), *avoided])
+        self._train = [i for i, key in enumerate(keys) if key not in self._avoided and not self._is_barred(i)]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
             self.dropped[avoided_as] += repeats
         self.columns |= {"seed"} if self._adds_seeds else set()
-        self._replays = self._new_replays(replays)
         self._report_losses()
 
     @property
     def held_out(self) -> list[Row]:
-        return [self._seeded(self._store[i], seed) for seed, i in self._replays or enumerate(self._held)]
+        return [self._seeded(self._store[i], seed) for seed, i in self._episodes]
+
+    @property
+    def held_out_tasks(self) -> list[Row]:
+        """An environment's held-out rows with `reset`'s text, where training is kept from those."""
+        return [opened(self._store[start.place], start.reset) for start in self._tasks]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The `data` of run.json."""
+        counts = {"train": self.training_size, "held_out": len(self._episodes), "dropped": self.dropped}
+        return counts | {"held_out_by": "row" if self._is_literal else "task", "same_game": self.is_same_game}
 
     @property
     def differs_only_by_seed(self) -> bool:
         """Whether the held-out episodes start from the rows that are trained on."""
-        return bool(self._replays)
+        return self._is_replayed
 
     @property
     def training_size(self) -> int | None:
@@ -129,38 +162,146 @@ class Prompts:
         held = set(self._held)
         return ((self._seeded(self._store[i], i), i in held) for i in sorted([*self._train, *held]))
 
+    def unseen(self) -> list[Row]:
+        """The rows to evaluate on: one for each prompt or task that was not trained on. Others count as dropped."""
+        places = sorted([*self._train, *self._held])
+        starts = {i: start for i in places if (start := self._start(i, i))} if self._reset else {}
+        starts = {} if is_one_game(starts.values()) else starts
+        rows: dict[Key, Row] = {}
+        for i in places:
+            row, start = self._seeded(self._store[i], i), starts.get(i)
+            key = start.task if start else self._keys[i]
+            if not self._is_new(row, start and start.reset.observation):
+                self.dropped[TRAINED_ON] += 1
+            elif rows.setdefault(key, row) is not row:
+                self.dropped[_REPEATED] += 1
+        if not rows:
+            raise UsageError(f"No row is left to evaluate on. Dropped: {self._losses()}")
+        return list(rows.values())
+
     def first(self, count: int) -> list[Row]:
         """Some training rows, evenly spread, without advancing a generator."""
         places = self._train[:: max(len(self._train) // count, 1)][:count]
         if self._adds_seeds:
             places = list(itertools.islice(itertools.cycle(places), count))
-        return [self._seeded(self._store[i], self._training_seed(number)) for number, i in enumerate(places)]
+        return [self._for_training(self._store[i], number, i) for number, i in enumerate(places)]
 
     def stream(self, start: int = 0) -> Iterator[Row]:
         """Training rows without end, from the `start`-th on. The order depends on the seed alone."""
-        for number, row in enumerate(self._stream(start), start):
-            yield self._seeded(row, self._training_seed(number))
+        for number, (row, place) in enumerate(self._stream(start), start):
+            yield self._for_training(row, number, place)
 
-    def _choose(self, keys: Sequence[Key], offset: int, count: int) -> list[int]:
+    def _for_training(self, row: Row, number: int, place: int | None) -> Row:
+        """The `number`-th episode. One that opens on a held-out task is drawn again and not skipped, so that a
+        resumed run finds its position with no `reset`."""
+        seed = self._training_seed(number)
+        if not self._tasks:
+            return self._seeded(row, seed)
+        draws = random.Random(f"{self._recipe.grpo.seed} redraw {number}")
+        for _ in range(_MOST_REDRAWS):
+            if self._task_of(row) not in self._held_prompts:
+                return self._seeded(row, seed)
+            if (start := self._start(place, seed, row)) is None:
+                break
+            if start.task not in self._held_tasks:
+                return self._seeded(row, seed)
+            place, seed = draws.choice(self._train), draws.randrange(_FIRST_TRAINING_SEED, 2**31)
+            row = self._store[place]
+        start = draws.choice(self._safe)
+        return self._seeded(self._store[start.place], start.seed)
+
+    def _hold_out_tasks(self, size: int, was_same_game: bool) -> None:
+        """Narrow the held-out episodes to one for each task. The first `size` rows are the training source's."""
+        prompts = {self._task_of(self._store[i]) for i in range(len(self._keys))}
+        tells_all = not self._is_replayed and len(prompts) == len(set(self._keys))
+        if self._is_literal or was_same_game or not self._reset:
+            self.is_same_game = not tells_all
+            return
+        if tells_all:  # no two rows share a prompt, so no `reset` can make them one task
+            self._reset = lambda row: Reset()
+        wanted, survey = len(self._episodes), self._survey(size)
+        if not survey.is_reproducible(lambda place, seed: self._start(place, seed, is_fresh=True)):
+            self._reset, self._known = lambda row: Reset(state=str(row["seed"])), {}  # only the prompts can be told
+            survey = self._survey(size)
+        if survey.failures:
+            self._warn(f"The environment failed to start {survey.failures:,} episodes as its tasks were counted.")
+        if not tells_all and is_one_game(survey.starts):
+            self.is_same_game = True
+            return
+
+        has_source = size < len(self._keys)
+        tasks = [start for start in survey.tasks() if start.place >= size or not has_source]
+        found, count = len(survey.counts), min(wanted, len(tasks))
+        is_asked = has_source or self._data.held_out is not None
+        if not (survey.has_plenty or tells_all or (is_asked and count < found)):
+            count = min(count, max(found // SHARE, 1))
+        if count < wanted:
+            self._warn(f"The environment opened on only {found:,} different tasks: holding out {count:,}, once each.")
+        rows = ((start, self._seeded(self._store[start.place], start.seed)) for start in tasks)
+        new = (start for start, row in rows if self._is_new(row, start.reset.observation))
+        self._tasks = list(itertools.islice(new, count))
+        self._report_few_new(len(self._tasks), count)
+        self._episodes = [(start.seed, start.place) for start in self._tasks]
+        self._held = [] if self._is_replayed else [start.place for start in self._tasks]
+        self._held_prompts = KeySet(self._task_of(self._store[start.place]) for start in self._tasks)
+        self._held_tasks = KeySet(start.task for start in self._tasks)
+        held = KeySet(self._keys[i] for i in [*self._held, *range(size, len(self._keys))])
+        self._safe = [start for start in survey.others(self._held_tasks) if self._keys[start.place] not in held]
+        if not self._safe:
+            raise UsageError("Every training row opens on a held-out task. Vary them more, or lower data.held_out.")
+        self._digest.update(repr([(start.seed, start.place, start.task.question) for start in self._tasks]).encode())
+
+    def _survey(self, size: int) -> Survey:
+        """The held-out episodes, and then others under seeds that `grpo.seed` does not change."""
+        draws, held = random.Random(0), set(self._held)
+        places = [i for i in choose(range(size), self._keys, self._ranks, size) if i not in held]
+        draws.shuffle(places)
+        others = itertools.cycle(places) if self._adds_seeds and len(places) < SHARE else places
+        seeded = ((draws.randrange(len(self._episodes), _FIRST_TRAINING_SEED), i) for i in others)
+        starts = (self._start(i, seed) for seed, i in itertools.chain(self._episodes, seeded))
+        return Survey(starts, len(self._episodes))
+
+    def _start(self, place: int | None, seed: int, row: Row | None = None, is_fresh: bool = False) -> Start | None:
+        """Reset the environment, unless the row brings its own seed and has been reset before."""
+        assert self._reset
+        if place in self._known and not is_fresh:
+            return self._known[place]
+        row = self._seeded(row or self._store[place or 0], seed)
+        if (reset := self._reset(row)) is None:
+            return None
+        hidden = self._key({name: value for name, value in row.items() if name != "seed"}).question.hex()
+        start = Start(place or 0, seed, reset._replace(state=reset.state + hidden), self._task_of(opened(row, reset)))
+        if place is not None and not self._adds_seeds:
+            self._known[place] = start
+        return start
+
+    def _task_of(self, row: Row) -> Key:
+        return Key.of(row, self._system, self._data.edition)
+
+    def _is_barred(self, row: Row | int) -> bool:
+        return bool(self._barred and self._task_of(self._store[row] if isinstance(row, int) else row) in self._barred)
+
+    def _choose(self, among: range, count: int) -> list[int]:
         """Rows are tried in the order in which they would be held out, and no further than is needed."""
         size = count
         while True:
-            places = choose(keys, offset, size)
+            places = choose(among, self._keys, self._ranks, size)
             new = [i for i in places if self._is_new(self._store[i])]
             if len(new) >= count or len(places) < size:
                 break
             size *= 4
         self._report_few_new(len(new), min(count, len(places)))
-        return [new[i] for i in choose([keys[i - offset] for i in new], 0, count)]
+        return choose(new, self._keys, self._ranks, count)
 
-    def _new_replays(self, count: int) -> list[tuple[int, int]]:
-        episodes = enumerate(itertools.islice(itertools.cycle(self._train), count))
+    def _new_replays(self, size: int, count: int) -> list[tuple[int, int]]:
+        """Where there are too few rows to hold any out: the training rows, under other seeds."""
+        episodes = enumerate(itertools.islice(itertools.cycle(range(size)), count))
         new = [(seed, i) for seed, i in episodes if self._is_new(self._seeded(self._store[i], seed))]
         self._report_few_new(len(new), count)
         return new
 
-    def _is_new(self, row: Row) -> bool:
-        return not (self._trained and self._trained.include(row, self._wording))
+    def _is_new(self, row: Row, observation: str | None = None) -> bool:
+        return not (self._trained and self._trained.include(row, self._wording, observation, self._is_literal))
 
     def _report_few_new(self, found: int, wanted: int) -> None:
         if self._trained and found < wanted:
@@ -175,15 +316,15 @@ class Prompts:
     def _training_seed(self, number: int) -> int:
         return random.Random(f"{self._recipe.grpo.seed} episode {number}").randrange(_FIRST_TRAINING_SEED, 2**31)
 
-    def _stream(self, start: int) -> Iterator[Row]:
+    def _stream(self, start: int) -> Iterator[tuple[Row, int | None]]:
         if self._rest:
-            yield from itertools.islice(self._generated(), start, None)
+            yield from ((row, None) for row in itertools.islice(self._generated(), start, None))
         epochs_done, skip = divmod(start, len(self._train))
         for epoch in itertools.count(epochs_done):
             order = list(self._train)
             if self._data.shuffle:
                 random.Random(f"{self._recipe.grpo.seed} {epoch}").shuffle(order)
-            yield from (self._store[i] for i in order[skip:])
+            yield from ((self._store[i], i) for i in order[skip:])
             skip = 0
 
     def _generated(self) -> Iterator[Row]:
@@ -192,7 +333,7 @@ class Prompts:
         while misses < _MOST_DROPS_IN_A_ROW:
             misses += 1
             for row in rows or self._usable_rows(self._data):
-                if self._key(row) not in self._avoided:
+                if self._key(row) not in self._avoided and not self._is_barred(row):
                     misses = 0
                     yield row
                 elif (misses := misses + 1) >= _MOST_DROPS_IN_A_ROW:
@@ -210,7 +351,7 @@ class Prompts:
         other = data.replace(source=source, config=config, split=None, limit=None, held_out_split=None)
         rows = self._usable_rows(other, data.held_out_split)
         try:
-            yield from itertools.islice(rows, _USUAL_SHARE * wanted if callable(source) else None)
+            yield from itertools.islice(rows, SHARE * wanted if callable(source) else None)
         except UsageError as error:
             raise UsageError(f"data.held_out_source: {error}") from error
 
@@ -267,17 +408,19 @@ class Prompts:
         self.columns.update(row)
         self.most_images = max(self.most_images, len(images_in(row["prompt"])))
         self._digest.update(json.dumps(row, default=lambda value: type(value).__name__).encode())
-        return self._key(row)
+        self._keys.append(self._key(row))
+        self._ranks.append(self._key(row, is_literal=True).question)
+        return self._keys[-1]
 
-    def _key(self, row: Row) -> Key:
+    def _key(self, row: Row, is_literal: bool = False) -> Key:
         if self._adds_seeds:
             row = {name: value for name, value in row.items() if name != "seed"}
         with_columns = self._recipe.environment is not None
-        return Key.of(row, self._system, self._data.edition, with_columns)
+        return Key.of(row, self._system, self._data.edition, with_columns, is_literal or self._is_literal)
 
     def _affordable(self, distinct: int) -> int:
         asked = self._data.held_out
-        usual = min(distinct // _USUAL_SHARE, USUAL_HELD_OUT)
+        usual = min(distinct // SHARE, USUAL_HELD_OUT)
         if asked is None or (asked and asked >= distinct):
             if asked and distinct:
                 self._warn(f"data.held_out is {asked}, but there are only {distinct} prompts: holding out {usual}.")
@@ -287,7 +430,7 @@ class Prompts:
     def _check_held_out(self, wanted: int, usable: int) -> None:
         if wanted and not usable:
             raise UsageError(f"data.held_out_source has no usable row. Dropped: {self._losses()}")
-        if self._held and "answer" in self.columns and not any("answer" in row for row in self.held_out):
+        if self._held and "answer" in self.columns and not any("answer" in self._store[i] for i in self._held):
             self._warn("data.held_out_source has no gold, though the training rows do. Name its column `answer`.")
 
     def _report_losses(self) -> None:

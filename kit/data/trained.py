@@ -14,7 +14,8 @@ from kit.data.chat import Messages
 from kit.data.choices import INSTRUCTION
 from kit.data.columns import cell, find_columns
 from kit.data.conversations import REPLY, TURNS, before_the_first_reply
-from kit.data.prompts import identity, own_system, system_prompt
+from kit.data.prompts import identity, observed, own_system, system_prompt
+from kit.data.same_question import question_in
 from kit.data.tool_schemas import TOOL_SCHEMAS
 from kit.recipe import Data, Recipe
 from kit.runs.files import to_json
@@ -23,6 +24,7 @@ from kit.support.text import REDACTED, is_redacted
 
 _SYSTEM, _WHOLE_ROW = "(system)", "(row)"  # compared as if they were columns
 _NO_COLUMNS = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
+_HIDDEN = (_WHOLE_ROW, "seed")  # an environment may make its task from these
 _GAP = "\0"
 
 
@@ -65,11 +67,16 @@ class TrainedPrompts:
             self._by_names[tuple(mark.columns)].append(mark)
         self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
 
-    def include(self, row: Row, wording: Wording) -> bool:
+    def include(self, row: Row, wording: Wording, observation: str | None = None, is_literal: bool = False) -> bool:
+        """Given `reset`'s `observation`, whether that task was trained on, under whatever seed or hidden columns."""
         turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
+        if observation is not None:
+            columns = {name: value for name, value in columns.items() if name not in _HIDDEN}
         # A warm start's conversation is recorded up to its first reply.
         forms = [turns, _untemplated(turns, row, wording), _as_in_source(turns, row, wording)]
-        texts = {identity(form) for form in [*forms, before_the_first_reply(turns)] if form}
+        shown = [observed(form, observation or "") for form in [*forms, before_the_first_reply(turns)] if form]
+        texts = {identity(form) for form in shown}  # the marks of earlier releases are literal
+        texts |= set() if is_literal else {question_in(form, row) for form in shown}
         said = {_hash(text) for text in texts}
         said |= {blanked for blanked in self._blanked for text in texts if is_redacted(blanked, of=text)}
         for names in self._by_names:
@@ -86,10 +93,10 @@ class TrainedPrompts:
         return self._indexes[names, shared]
 
 
-def marks_of(row: Row, wording: Wording) -> Iterator[Mark]:
+def marks_of(row: Row, wording: Wording, observation: str = "") -> Iterator[Mark]:
     """The less of the prompt that a mark holds, the more columns must agree, or "Summarise." would be every row."""
     turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
-    always = {_SYSTEM, *([_WHOLE_ROW, "seed"] if wording.has_environment else [])}
+    always = {_SYSTEM, *(_HIDDEN if wording.has_environment else ())}
     shown = {name.lower() for name in template.names(wording.template or "")}
     shown -= {_prompt_column(row, wording).lower()}
     for form, names in (
@@ -98,9 +105,10 @@ def marks_of(row: Row, wording: Wording) -> Iterator[Mark]:
         (_as_in_source(turns, row, wording), always | (columns.keys() - {_WHOLE_ROW})),
     ):
         if form:
-            text = identity(form)
             agreeing = {name: columns[name] for name in sorted(names) if name in columns}
-            yield Mark(text if REDACTED in text else _hash(text), agreeing)
+            for asked in [form, observed(form, observation)] if observation else [form]:
+                text = identity(asked)
+                yield Mark(text if REDACTED in text else _hash(question_in(asked, row)), agreeing)
 
 
 def _own_turns(row: Row, wording: Wording) -> Messages:

@@ -24,7 +24,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
         changes |= {"data.held_out": 0, "data.held_out_split": None, "data.held_out_source": None}
     prepared = prepare(plan_to_run(recipe.replace(changes)))
     recipe, prompts, grpo = prepared.recipe, prepared.prompts, recipe.grpo
-    rows = [row for row, _ in prompts.in_source_order()] if has_other_prompts else prompts.held_out
+    rows = prompts.unseen() if has_other_prompts else prompts.held_out
     if not rows:
         raise UsageError(f"{recipe.name} holds no prompts out. Set data.held_out, or give some with --data.")
     require_answers_for_pass_at(recipe, rows)

@@ -33,7 +33,8 @@ def recorded_marks(run: RunFolder, last_step: int | None = None) -> Iterator[Mar
     wording = _wording(run)
     for line in files.read_lines(run.rollouts_file):
         if "columns" in line and (last_step is None or line["step"] <= last_step):
-            yield from marks_of(line["columns"] | {"prompt": line["prompt"], "answer": line["answer"]}, wording)
+            row = line["columns"] | {"prompt": line["prompt"], "answer": line["answer"]}
+            yield from marks_of(row, wording, line.get("observation") or "")
     wording = _wording(run, of_warm_start=True)
     for line in files.read_lines(run.examples_file):
         for row in line["rows"]:
@@ -45,6 +46,12 @@ def count_held_out(run: RunFolder, rows: Iterable[Row], wording: Wording) -> int
     own = _wording(run)
     held_out = TrainedPrompts(mark for row in run.held_out() for mark in marks_of(row, own))
     return sum(held_out.include(row, wording) for row in rows)
+
+
+def seen_among(run: RunFolder, rows: Iterable[Row]) -> TrainedPrompts:
+    """Some of a run's own rows, as prompts to recognise under another template, system prompt or source."""
+    wording = _wording(run)
+    return TrainedPrompts(mark for row in rows for mark in marks_of(row, wording))
 
 
 def inherited_marks(run: RunFolder) -> list[Mark]:

@@ -1,9 +1,13 @@
 """All that can be known about a recipe before its weights are loaded."""
 
+import contextlib
+import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from kit.backends.served import NO_IMAGES
 from kit.backends.unsloth_tables import mirror
@@ -15,9 +19,11 @@ from kit.data.examples import worked_examples
 from kit.data.jinja import BadTemplate, template_text
 from kit.data.splits import Prompts
 from kit.data.stop_strings import require_few_and_short
+from kit.data.tasks import Reset, Resetter, state_of
 from kit.data.tool_format import ToolFormat
 from kit.data.trained import TrainedPrompts
 from kit.data.vision import WORKER, Vision
+from kit.environments import environment_for
 from kit.evaluation.replies import has_answers
 from kit.planning.plan import Plan
 from kit.recipe import Model, Recipe
@@ -43,10 +49,16 @@ class Prepared:
         return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
 
 
-def prepare(plan: Plan, now: datetime | None = None, trained: TrainedPrompts | None = None) -> Prepared:
+def prepare(
+    plan: Plan,
+    now: datetime | None = None,
+    trained: TrainedPrompts | None = None,
+    began: Mapping[str, Any] | None = None,
+) -> Prepared:
     """`now` is the time that the chat template is told, where that is not the present.
 
     `trained` holds the prompts that the starting weights know, where those come from another run.
+    `began` is the `data` in the run.json of the run that is resumed.
     """
     recipe = plan.recipe
     require_few_and_short(recipe.grpo.stop)
@@ -54,13 +66,15 @@ def prepare(plan: Plan, now: datetime | None = None, trained: TrainedPrompts | N
     chat = replace(chat, now=now or chat.now)
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
-    prompts = Prompts(recipe, chat, trained=trained)
+    prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), began=began)
     if recipe.grpo.epochs:
         recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
         plan = replace(plan, recipe=recipe)
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
-    examples = worked_examples(recipe, chat, prompts.held_out) if recipe.warm_start else None
+    examples = None
+    if recipe.warm_start:
+        examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks, began)
     if recipe.model.processor_options and not chat.vision:
         raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")
     WORKER.close()  # it has counted the images' tokens, and holds torch
@@ -69,6 +83,19 @@ def prepare(plan: Plan, now: datetime | None = None, trained: TrainedPrompts | N
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
     return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))
+
+
+def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:
+    """How `Prompts` sees the task that a row opens on."""
+    return None if recipe.environment is None else functools.partial(_reset, recipe, chat)
+
+
+def _reset(recipe: Recipe, chat: ChatFormat, row: Row) -> Reset | None:
+    with contextlib.closing(environment_for(recipe, chat)) as environment:
+        (episode,) = environment.start(row, 1)
+        if episode.has_failed and not episode.observation:
+            return None
+        return Reset(episode.observation, state_of(episode.instance.environment))
 
 
 def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
