@@ -58,12 +58,17 @@ def drift_of(member: Member, stored: Sequence[Stored], timeout: float, *, is_noi
         return Drift("none" if is_whole else "unproven")
 
     again = [_score(member, each, timeout) for each in stored]
-    if is_noisy or not all(map(_agree, now, again)):
-        triples = [(p.old, p.new, again[p.batch][p.reply].scores.get(p.key)) for p in pairs if p.key == name]
-        if not _exceeds_noise(triples):
-            return Drift("unproven")
-    elif not all(map(_agree, now, (_score_otherwise(member, each, timeout) for each in stored))):
+    otherwise = [_score_otherwise(member, each, timeout) for each in stored]
+    is_steady = all(map(_agree, now, again))
+
+    def stands_out(scores: Sequence[Sequence[Scored]]) -> bool:
+        own = (pair for pair in pairs if pair.key == name)
+        return _exceeds_noise([[each[p.batch][p.reply].scores[name] for each in (scores, now, again)] for p in own])
+
+    if not all(map(_agree, now, otherwise)) if is_steady else stands_out(otherwise):
         return Drift("unreplayable")
+    if (is_noisy or not is_steady) and not stands_out([each.scored for each in stored]):
+        return Drift("unproven")
     worst = max(differing, key=lambda pair: abs((pair.old or 0) - (pair.new or 0)))
     reply = shorten(redact(stored[worst.batch].batch.texts[worst.reply]), 80)
     part = "" if worst.key == name else f" for {worst.key}"
@@ -99,7 +104,7 @@ def _agree(first: Sequence[Scored], second: Sequence[Scored]) -> bool:
     return all(_is_close(score, other.scores.get(key)) for one, other in both for key, score in one.scores.items())
 
 
-def _exceeds_noise(triples: Sequence[tuple[float | None, float | None, float | None]]) -> bool:
+def _exceeds_noise(triples: Sequence[Sequence[float | None]]) -> bool:
     """Sign-flip tests on (old, new, new again): the scores have shifted, or the old are further off than a repeat."""
     whole = [(old, new, again) for old, new, again in triples if not (old is None or new is None or again is None)]
     shifts = [old - new for old, new, _ in whole]
