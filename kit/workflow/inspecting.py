@@ -32,7 +32,7 @@ from kit.support.gpu import GPU, named_gpu
 from kit.support.text import shorten
 from kit.workflow import measuring
 from kit.workflow.loaded import load_model
-from kit.workflow.preflight import chat_format_or_guess, prepare, start_judges
+from kit.workflow.preflight import chat_format_or_guess, prepare, resetter, start_judges
 
 _LENGTH_SAMPLE = 2000
 _MOST_GPUS = 4096
@@ -82,7 +82,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         with contextlib.suppress(KitError):  # the warning above has said why
             positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
-        prompts = Prompts(recipe, chat)
+        prompts = Prompts(recipe, chat, reset=resetter(recipe, chat))
         return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
     prepared = prepare(plan_to_run(recipe))
@@ -101,7 +101,7 @@ def _about_examples(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> list[
     if not (recipe.warm_start and chat.backend):
         return []
     try:
-        examples = worked_examples(recipe, chat, prompts.held_out)
+        examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks)
     except KitError as error:  # the hub may only be out of reach
         is_sure = is_local((recipe.warm_start.data or recipe.data).source)
         return [Finding("error" if is_sure else "warning", None, str(error))]
@@ -137,7 +137,7 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     """The first prompts as the model will see them (None: all), their lengths, and what was dropped."""
     recipe = load_recipe(recipe)
     chat, warnings = chat_format_or_guess(recipe)
-    prompts = Prompts(recipe, chat)
+    prompts = Prompts(recipe, chat, reset=resetter(recipe, chat))
     shown, tool_format = [], ToolFormat(chat)
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
         asked = _as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)
