@@ -51,11 +51,6 @@ def checksum_of(values: str) -> str:
     return _digest(values)[:2]
 
 
-def state_of(instance: Any) -> str:
-    """An instance's attributes, as far as they are plain data."""
-    return str(Reach(getattr(instance, "__dict__", {})).values)
-
-
 class Reach:
     """The user's own code that a function reaches, and the values that this code holds or reads.
 

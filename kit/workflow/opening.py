@@ -46,6 +46,12 @@ def as_it_began(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetim
     return recipe.replace(changes), run.template_time()
 
 
+def data_of(recipe: Recipe, out: str | Path | None) -> dict[str, Any] | None:
+    """The `data` of the run to resume, by which it keeps the held-out prompts that it began with."""
+    run = _begun(recipe, out)
+    return run.info()["data"] if run else None
+
+
 def has_begun(recipe: Recipe, out: str | Path | None) -> bool:
     run = _begun(recipe, out)
     return bool(run and run.any_weights())
@@ -113,11 +119,7 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Pa
         **_tools_shown(prepared),
         **({"has_images": True} if prepared.prompts.most_images else {}),
         template_time=prepared.chat.now.isoformat(),
-        data={
-            "train": prepared.prompts.training_size,
-            "held_out": len(prepared.prompts.held_out),
-            "dropped": prepared.prompts.dropped,
-        },
+        data=prepared.prompts.record,
         device={
             "name": gpu.name if gpu else "cpu",
             "driver": gpu and gpu.driver,
@@ -177,7 +179,8 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
         changes.append(f"grpo.steps: {steps_were} -> {steps_are} (it may only go up)")
     if old["data_fingerprint"] != new["data_fingerprint"]:
         changes.append(
-            f"the data's prompts, golds or order: fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}"
+            "the data's prompts, golds or order, or the environment's held-out tasks: "
+            f"fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}"
         )
     _refuse(run, changes)
     if old["status"] != "finished" or run.checkpoints.latest(lambda _: None) is not None:

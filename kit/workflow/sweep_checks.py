@@ -17,7 +17,7 @@ from kit.runs.folder import RunFolder
 from kit.runs.snapshot import changes_since, differences, snapshot
 from kit.runs.sweeps import SweepFolder
 from kit.support.errors import KitError, UsageError
-from kit.workflow.opening import fingerprint_of
+from kit.workflow.opening import data_of, fingerprint_of
 from kit.workflow.preflight import Prepared, prepare
 from kit.workflow.resuming import reward_changes
 
@@ -41,18 +41,20 @@ class Checked:
     prepared: Prepared
 
 
-def check_settings(settings: Sequence[Setting]) -> tuple[dict[int, Checked], dict[int, KitError]]:
+def check_settings(settings: Sequence[Setting], sweep: SweepFolder) -> tuple[dict[int, Checked], dict[int, KitError]]:
     """By their place in the grid: the settings that can run, and why the others cannot."""
     checked: dict[int, Checked] = {}
     problems: dict[int, KitError] = {}
     read: dict[str, Checked] = {}
     for place, setting in enumerate(settings):
         recipe = setting.trials[0].recipe
-        key = to_json({path: value for path, value in setting.values.items() if not path.startswith(_NOT_OF_THE_DATA)})
+        begun = data_of(recipe, sweep.trial(setting.trials[0].name).path)
+        of_the_data = {path: value for path, value in setting.values.items() if not path.startswith(_NOT_OF_THE_DATA)}
+        key = to_json([of_the_data, begun])
         try:
             plan = plan_to_run(recipe)
             if key not in read:
-                prepared = prepare(plan)
+                prepared = prepare(plan, None, None, begun)
                 rows, metric = prepared.prompts.held_out, metric_of(recipe)
                 headline = metric or ("strict_accuracy" if has_answers(recipe, rows) else "reward")
                 read[key] = Checked(prompts_of(rows), metric, headline, fingerprint_of(prepared), False, prepared)

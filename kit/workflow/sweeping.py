@@ -45,7 +45,7 @@ def sweep(
     folder = SweepFolder(out or Path("runs", f"{base.name}-sweep"))
     folder.refuse_overwriting()
 
-    checked, errors = _checked(settings)
+    checked, errors = _checked(settings, folder)
     halves = sweep_checks.common_halves(list(checked.values()))
     sweep_checks.require_one_measure(settings, checked)
     names = [trial.name for setting in settings for trial in setting.trials]
@@ -71,9 +71,9 @@ def sweep(
     return result
 
 
-def _checked(settings: Sequence[Setting]) -> tuple[dict[int, Checked], dict[str, str]]:
+def _checked(settings: Sequence[Setting], folder: SweepFolder) -> tuple[dict[int, Checked], dict[str, str]]:
     """The settings that can run, and the errors of the others' trials."""
-    checked, problems = sweep_checks.check_settings(settings)
+    checked, problems = sweep_checks.check_settings(settings, folder)
     if not checked:
         raise problems[0]
     errors: dict[str, str] = {}

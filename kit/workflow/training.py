@@ -79,7 +79,9 @@ def train_from_command(
         record = snapshot(recipe)  # before any reward is called, and changes its own state
         has_weights = parent or (resume and opening.has_begun(recipe, out))
         plan = plan_for_saved(plan_to_run, recipe) if has_weights else plan_to_run(recipe)
-        prepared = prepare(plan, now, parent.trained if parent else None)
+        prepared = prepare(
+            plan, now, parent.trained if parent else None, opening.data_of(recipe, out) if resume else None
+        )
         recipe, record["grpo"]["steps"] = prepared.recipe, prepared.recipe.grpo.steps  # epochs are steps by now
         notes += _preflight(prepared, check)
         opening.refuse_overwriting(run, resume)
