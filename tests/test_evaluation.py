@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kit
 from kit.evaluation.intervals import paired_interval
 from kit.evaluation.pairs import pair_overall, picking_score
-from kit.evaluation.results import Evaluation, compare_replies
+from kit.evaluation.results import Evaluation, about_the_run, compare_replies
 from tests import scripted, tiny
 
 
@@ -148,6 +148,13 @@ def test_the_verdict_says_when_the_warm_start_made_the_gain(warm, says_so):
     stages = {"before": 0, "warm_start": warm, "after": 20}
     record = compare_replies({stage: replies([1] * right + [0] * (30 - right)) for stage, right in stages.items()})
     assert ("the warm start made that gain" in Evaluation(record)._sentences()[0]) == says_so
+
+
+@pytest.mark.parametrize(("data", "says_so"), [({"same_game": True}, True), ({"same_game": False}, False), ({}, True)])
+def test_the_verdict_says_when_it_is_on_new_plays_of_the_same_game(data, says_so):
+    record = compare_replies({"before": replies([0] * 30), "after": replies([1] * 30)})
+    record |= about_the_run({"data": data, "recipe": {"environment": "Game"}})
+    assert ("new plays of the same game" in " ".join(Evaluation(record)._sentences())) == says_so
 
 
 def test_an_abstention_leaves_its_pair_out():

@@ -12,6 +12,7 @@ import pytest
 from scipy.special import expit
 
 import kit
+from kit.core.protocols import Sample
 from kit.evaluation.halves import half_of, prompts_of
 from kit.evaluation.pairs import picking_score
 from kit.evaluation.picking import Halves, clear_losers, ranked
@@ -22,7 +23,7 @@ from kit.support.errors import Interrupted
 from kit.workflow import trial_worker, trials
 from kit.workflow.patience import has_stalled
 from kit.workflow.stopping import stopping_when
-from tests import counting
+from tests import counting, scripted
 
 ROWS = [{"prompt": [{"role": "user", "content": f"question {i}"}]} for i in range(96)]
 PROMPTS = prompts_of(ROWS)
@@ -190,6 +191,41 @@ def test_luck_on_the_prompts_that_pick_is_no_gain(task, way):
 def test_a_gain_on_every_prompt_is_found_after_picking(task):
     every = {row["prompt"][-1]["content"] for row in ROWS}
     assert run_sweep(task(lambda question, step: float(step == 3 and question in every)), "gain", task.script)
+
+
+class FewTasks:
+    def reset(self, seed, **_):
+        return f"task {seed % 20}"
+
+    def step(self, reply):
+        return None
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_learning_a_games_few_tasks_by_heart_is_no_gain(task, monkeypatch, count):
+    def says_better(salt):
+        known = set()
+
+        def sample(sampler, requests, decoding, seed):
+            """Right on a task that it has trained on, and otherwise by chance."""
+            samples = []
+            for request in requests:
+                opening = tuple(request.token_ids)
+                is_right = opening in known or toss(salt, opening, sampler.policy.weight) < 0.3
+                known.update([opening] if decoding.temperature else [])
+                ids = sampler.policy.chat.encode_reply(str(int(is_right)))
+                samples += [Sample(ids, [-1.0] * len(ids), True)] * request.copies
+            return samples
+
+        monkeypatch.setattr(scripted.Sampler, "sample", sample)
+        game = task(lambda question, said: float(said)).replace(environment=FewTasks, data=kit.Data([{"prompt": ""}]))
+        run = trained(game, f"game-{salt}", {"grpo.prompts_per_step": 4})
+        assert len(known) > 5
+        return run.evaluation.verdict == "better"
+
+    said = [says_better(salt) for salt in range(count)]
+    print(f"\nRATE game: {sum(said)} of {count}")
+    assert np.mean(said) <= 0.05
 
 
 @pytest.mark.slow

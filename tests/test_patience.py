@@ -143,7 +143,7 @@ def test_weights_that_an_earlier_release_picked_on_every_prompt_get_no_verdict_o
     files.write_lines(run.path / "metrics.jsonl", earlier)
     assert "No verdict: these weights were picked on these same" in str(kit.evaluate(run))
     assert kit.compare(run).groups[0]["is_optimistic"]
-    with pytest.raises(kit.KitError, match=r"used to pick these weights \(20\)"):
+    with pytest.raises(kit.KitError, match="used to pick these weights"):
         kit.evaluate(run, data=tiny.ROWS)
     assert kit.evaluate(run, data=[{"prompt": f"new {i}"} for i in range(20)]).verdict == "better"
     assert train({"data.held_out": 20, "eval.patience": 3}).evaluation.verdict == "no verdict"

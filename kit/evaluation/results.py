@@ -146,7 +146,9 @@ def label_of(measure: str, pass_at: int | None = None) -> str:
 
 def about_the_run(info: Mapping[str, Any], is_result: bool = True) -> dict[str, Any]:
     """From run.json, what a reader of its evaluation must know. `is_result`: its own weights on its own prompts."""
-    record = {}
+    record: dict[str, Any] = {}
+    if info["data"].get("same_game", bool(info["recipe"].get("environment"))):  # before 0.2.0, seeds were held out
+        record["same_game"] = True
     if parent := info.get("parent"):
         record["parent"] = {key: parent[key] for key in ("run", "step", "warnings")}
     if is_result and info.get("picked"):
@@ -187,6 +189,11 @@ class Evaluation(Result):
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
+        if self.record.get("same_game"):
+            sentences.append(
+                "This verdict is on new plays of the same game, and not on new tasks: held-out episodes may open "
+                "just as those in training did."
+            )
         if picked := self.record.get("picked"):
             sentences += _about_picking(picked)
             if picked["evaluations"] > 1 and "picked_on" not in self.record:  # as written before 0.2.0

@@ -6,12 +6,12 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.chat import ChatFormat
-from kit.data.splits import Prompts
+from kit.data.splits import TRAINED_ON, Prompts
 from kit.data.tool_schemas import with_schemas
-from kit.data.trained import TrainedPrompts, Wording, marks_of
+from kit.data.trained import TrainedPrompts, Wording
 from kit.data.turns import Dropped
 from kit.evaluation.baseline import Baseline
-from kit.evaluation.halves import PickedOn, half_of, picked_on
+from kit.evaluation.halves import PickedOn, picked_on
 from kit.evaluation.replies import reply_to, side_by_side
 from kit.evaluation.results import Evaluation, about_the_run, compare_replies
 from kit.recipe import Recipe
@@ -27,10 +27,9 @@ from kit.support.text import REDACTED, is_redacted
 from kit.workflow import history
 from kit.workflow.baseline import baseline
 from kit.workflow.loaded import load_base_of
-from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pass_at, start_judges
+from kit.workflow.preflight import chat_format_or_guess, require_answers_for_pass_at, resetter, start_judges
 from kit.workflow.run import Run, RunLike, recorded_recipe
 
-_TRAINED_ON = "prompt was trained on"
 _PICKED_ON = "prompt was used to pick these weights"
 
 
@@ -99,9 +98,6 @@ def _evaluate_run(
     picked = picked_on(folder, checkpoint)
     if has_other_prompts := any(path.startswith("data.") for path in changes):
         rows, dropped = _other_rows(folder, settings, chat_format_or_guess(settings)[0], picked)
-        if not rows and dropped:
-            reasons = "; ".join(f"{reason} ({count:,})" for reason, count in dropped.items())
-            raise UsageError(f"Every one of those prompts is left out: {reasons}. Give others with --data.")
     else:
         rows, dropped = folder.held_out(), {}
         pictures.restore(folder.path, rows)
@@ -162,17 +158,16 @@ def _other_rows(
     folder: RunFolder, settings: Recipe, chat: ChatFormat, picked: PickedOn
 ) -> tuple[list[Row], dict[str, int]]:
     trained, wording = TrainedPrompts(history.recorded_marks(folder)), Wording.of(settings)
-    held_out, own = folder.held_out() if picked else [], history._wording(folder)
-    picking_rows = half_of(held_out, picking=True) if picked == "half" else held_out
-    picking = TrainedPrompts(mark for row in picking_rows for mark in marks_of(row, own))
+    picking = TrainedPrompts(history.picking_marks(folder, picked))
 
     def if_new(row: Row) -> Row:
         if trained.include(row, wording):
-            raise Dropped(_TRAINED_ON)
+            raise Dropped(TRAINED_ON)
         if picked and picking.include(row, wording):
             raise Dropped(_PICKED_ON)
         return row
 
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
-    prompts = Prompts(settings, chat, data, finish=if_new)
-    return [row for row, _ in prompts.in_source_order()], dict(+prompts.dropped)
+    seen = TrainedPrompts([*trained.marks, *picking.marks])
+    prompts = Prompts(settings, chat, data, finish=if_new, trained=seen, reset=resetter(settings, chat))
+    return prompts.unseen(), dict(+prompts.dropped)

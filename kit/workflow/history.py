@@ -8,7 +8,8 @@ from pathlib import Path
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY, TURNS, as_conversations
 from kit.data.splits import Prompts
-from kit.data.trained import Mark, TrainedPrompts, Wording, marks_of
+from kit.data.trained import Mark, Wording, marks_of
+from kit.evaluation.halves import PickedOn, half_of
 from kit.recipe import Data, Recipe
 from kit.recipe.files import run_file
 from kit.runs import files
@@ -41,17 +42,15 @@ def recorded_marks(run: RunFolder, last_step: int | None = None) -> Iterator[Mar
             yield from marks_of(row, wording)
 
 
-def count_held_out(run: RunFolder, rows: Iterable[Row], wording: Wording) -> int:
-    """How many of these rows are among those that the run held out."""
-    own = _wording(run)
-    held_out = TrainedPrompts(mark for row in run.held_out() for mark in marks_of(row, own))
-    return sum(held_out.include(row, wording) for row in rows)
-
-
-def seen_among(run: RunFolder, rows: Iterable[Row]) -> TrainedPrompts:
-    """Some of a run's own rows, as prompts to recognise under another template, system prompt or source."""
+def picking_marks(run: RunFolder, picked: PickedOn) -> Iterator[Mark]:
+    """The held-out prompts that picked some of a run's weights. An environment's are also known by `reset`'s text."""
+    rows, replies = (run.held_out(), run.replies("before")) if picked else ([], [])
+    if picked == "half":
+        rows, replies = half_of(rows, picking=True), half_of(replies, picking=True)
     wording = _wording(run)
-    return TrainedPrompts(mark for row in rows for mark in marks_of(row, wording))
+    yield from (mark for row in rows for mark in marks_of(row, wording))
+    for row, reply in zip(rows, replies, strict=False):
+        yield from marks_of(row, wording, reply.get("observation", ""))
 
 
 def inherited_marks(run: RunFolder) -> list[Mark]:
