@@ -10,14 +10,18 @@ from kit.data.prompts import identity
 
 # Full stops and question marks after NFKC, which has made ASCII of the wide ones and of the ellipsis.
 _STOPS = ".?!¿¡։՜՞؟۔܀܁܂߹।॥෴๚๛།༎၊။።፧᙮។៕᠃᠉‽⸮。꓿꘎꘏꧉꯫"
-_CODE_OR_STOP = re.compile(rf"""`+[^`]*`+| ?[{_STOPS}]+(?=["']?(?:\s|\Z|</)|["'][.,]|[^\x00-\x7f])|[¿¡]""")
+_CODE_OR_STOP = re.compile(
+    rf"[`{_STOPS}](?:(?<=[¿¡])"  # a first character from one class is what `re` finds fastest
+    r"|(?<=`)(?<!``)`*+[^`]*+`+"
+    rf"""|(?<!`)(?<![{_STOPS}]{{2}})[{_STOPS}]*+(?=["']?(?:\s|\Z|</)|["'][.,]|[^\x00-\x7f]))"""
+)
 _CONTENT = re.compile(r"(?:(?<=[\d)])|(?<=\b[b-hj-z]))!+|(?<=\d)\.\.\.")  # 5!, n! and 0.99...
-_AFTER_A_WORD = re.compile(r"""(?<=[a-z0-9)\]}"'%$*+#`]|[^\x00-\x7f])(?! )|(?<=[^\W\d]{2}) | [^\s]+\s*\Z""")
+_AFTER_A_WORD = re.compile(r"""(?<=[a-z0-9)\]}"'%$*+#`]|[^\x00-\x7f])|(?<=[^\W\d]{2} )|(?<= )\S++\s*\Z""")
 _LAST_PAUSE = re.compile(r"(?<=[^\W\d]) ?[:,、،]\s*\Z|(?<=[ά-ώ]);(?!\S)")  # Greek asks with a semicolon
 _MARK = r"[(\[]?([a-z]|\d\d?)(?:[)\]]|[.:](?!\d)|、)"
 _MARKS = re.compile(rf"^[ \t]*{_MARK}", re.MULTILINE), re.compile(rf"(?<![^\s,;?:。]){_MARK}")
 _ANY_SECOND_MARK = re.compile(r"[b12][)\].:、]")
-_JOINER = re.compile(r"[,;]?(?:\s+or)?\s*\Z")
+_JOINER = re.compile(r"[,;]?(?:\sor)?\Z")
 
 
 def question_in(messages: Messages, row: Row) -> str:
@@ -38,7 +42,7 @@ def _plain(text: str, lists: list[str]) -> str:
     *choices, rest = (text[a.end() : b and b.start()] for a, b in zip(marks, [*marks[1:], None], strict=True))
     # What follows the last choice is an instruction, on the next line or in the next sentence.
     last, *after = re.split(r"\n" if "\n" in choices[-1] else r"\n|(?<=[.?])\s", rest.strip(), maxsplit=1)
-    choices = sorted(_unpunctuated(_JOINER.sub("", choice).strip()) for choice in [*choices, last])
+    choices = sorted(_unpunctuated(_JOINER.sub("", choice.strip())).strip() for choice in [*choices, last])
     return " \0 ".join([_unpunctuated(text[: marks[0].start()]), *choices, _unpunctuated("".join(after))])
 
 
