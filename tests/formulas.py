@@ -93,26 +93,33 @@ def mismatch(token):
     return (token % 7 - 4) / 4
 
 
-def importance(sampler, tokenizer, line, grpo):
-    """Each token's probability over the one that the sampler gave, which top-k or `mismatch` makes differ."""
+def mean_mismatch(lines):
+    """The sampler gap that `mismatch` makes over these rollouts' trained tokens."""
+    logged = [line["logged"] for line in lines if line["advantage"]]
+    own = [t for each in logged for t in itertools.compress(each["ids"], each.get("mask", itertools.repeat(1)))]
+    return sum(abs(mismatch(token)) for token in own) / len(own)
+
+
+def importance(sampler, tokenizer, line, grpo, differs):
+    """Each token's probability over the one that the sampler gave. That `differs` by "mismatch" or by "top_k"."""
     ids, settings = line["logged"]["ids"], grpo.passed_through
-    if not settings.get("vllm_importance_sampling_correction"):
+    if not (differs and settings.get("vllm_importance_sampling_correction", True)):
         return torch.ones(len(ids))
     gaps = -torch.tensor([mismatch(token) for token in ids])
-    if grpo.top_k:
+    if differs == "top_k":
         # Rounding may put the k-th token just outside, which changes the others' share by next to nothing.
         old, sampled, nearly = (
             log_probs(sampler, tokenizer, line["prompt"], ids, grpo.temperature, k)
             for k in (None, grpo.top_k, grpo.top_k + 2)
         )
         gaps = old - torch.where(sampled.isinf(), nearly, sampled)
-    level, action = settings.get("vllm_importance_sampling_mode", "sequence_mask").split("_")
+    level, action = settings.get("vllm_importance_sampling_mode", "token_truncate").split("_")
     ratios = (gaps if level == "token" else gaps.sum().expand_as(gaps)).exp()
     cap = settings.get("vllm_importance_sampling_clip_max", 3.0)
     return ratios.clamp(max=cap) if action == "truncate" else ratios * (ratios <= cap)
 
 
-def loss(model, samplers, reference, tokenizer, lines, grpo):
+def loss(model, samplers, reference, tokenizer, lines, grpo, differs):
     """The batch's loss, and how many of its tokens were clipped. `samplers` has the policy of each round so far."""
     terms, clipped = [], 0
     for line, advantage in zip(lines, advantages(lines, grpo), strict=True):
@@ -134,14 +141,14 @@ def loss(model, samplers, reference, tokenizer, lines, grpo):
             objective = torch.minimum(ratio * advantage, bounded * advantage)
         clipped += int((bounded * advantage < ratio * advantage).sum())
         kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
-        terms.append(-importance(sampler, tokenizer, line, grpo)[own] * objective + grpo.beta * kl)
+        terms.append(-importance(sampler, tokenizer, line, grpo, differs)[own] * objective + grpo.beta * kl)
     if grpo.loss_type in ("grpo", "gspo"):
         return sum(term.mean() for term in terms) / len(lines), clipped
     tokens = sum(map(len, terms)) if grpo.loss_type != "dr_grpo" else len(lines) * grpo.max_new_tokens
     return sum(term.sum() for term in terms) / tokens, clipped
 
 
-def replay(run, recipe, adapter=None):
+def replay(run, recipe, adapter=None, differs=None):
     """How far the kit's weights are from the formulas', as a share of the update; and the clipped tokens."""
     grpo = recipe.grpo
     model, tokenizer = start(recipe, adapter)
@@ -155,7 +162,7 @@ def replay(run, recipe, adapter=None):
         if grpo.refresh_reference_every and step % grpo.refresh_reference_every == 0:
             reference = sampler
         for lines in batches[i : i + grpo.steps_per_sample] * grpo.num_iterations:
-            value, count = loss(model, samplers, reference, tokenizer, lines, grpo)
+            value, count = loss(model, samplers, reference, tokenizer, lines, grpo, differs)
             optimizer.zero_grad()
             value.backward()
             if not skipped[step]:

@@ -25,6 +25,8 @@ class Script:
     write: object = None
     """From the chat format, a request and which copy of it, to the ids. None: seeded random ones."""
     is_exact: bool = False
+    gap: object = lambda episode: 0.0
+    """The sampler gap of each of an episode's tokens."""
     fits: int = 1000
     """The most episodes in a micro-batch that do not run out of memory."""
     overflows: object = ()
@@ -85,8 +87,6 @@ class Sampler:
 class Learner:
     """Each log-probability that it gives is the weight, so a test can tell which weights gave it."""
 
-    corrects_for_sampler = False
-
     def __init__(self, policy, grpo, reference, script):
         self.policy, self.reference, self.script = policy, reference, script
         self.steps_taken, self.has_other_terms, self.pending = 0, bool(grpo.beta), []
@@ -108,7 +108,7 @@ class Learner:
         self.pending.append((list(episodes), share))
         if len(episodes) > self.script.fits:
             raise OutOfMemory("Scripted.")
-        return Losses(loss=share, kl=share)
+        return Losses(loss=share, kl=share, sampler_gap=sum(self.script.gap(e) * e.length for e in episodes))
 
     def discard_gradient(self):
         self.pending = []

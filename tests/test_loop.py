@@ -64,6 +64,16 @@ def test_shares_are_of_the_whole_batch_though_tied_groups_are_skipped(recipe, sc
     )
 
 
+def test_the_sampler_gap_is_a_mean_over_the_trained_tokens_and_a_large_one_is_warned_of(recipe, script):
+    script.gap = lambda episode: episode.length / 10
+    rows = [row | {"tied": i < 3} for i, row in enumerate(tiny.ROWS)]
+    run = train(recipe, {"grpo.steps": 10, "grpo.micro_batch": 5, "data.source": rows, "data.shuffle": False})
+    lengths = [episode.length for episode in episodes_in(script.backwards[1])]
+    expected = sum(length**2 / 10 for length in lengths) / sum(lengths)
+    assert [line["sampler_gap"] for line in run.metrics[:2]] == [None, pytest.approx(expected)]
+    assert sum("from the learner's" in event["message"] for event in RunFolder("run").events("warning")) == 1
+
+
 def test_tied_groups_are_replaced_with_fresh_prompts(recipe, script):
     run = train(recipe, {"grpo.steps": 2, "grpo.resample_tied": 3, "data.shuffle": False})
     assert [(line["tied"], line["replaced_groups"]) for line in run.metrics] == [(0, 2), (0, 1)]

@@ -15,7 +15,7 @@ from kit.recipe import GRPO, Model
 from kit.support.gpu import GPU
 
 MOST_MERGED_WEIGHTS = 10**9
-"""The in-process sampler makes a merged copy of the adapted layers, unless that would cost more than this."""
+"""In float32 the in-process sampler makes a merged copy of the adapted layers, unless they are larger than this."""
 
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # 4 bits, a byte of scale per 64, and a float per 256 scales
 _UNSLOTH_4BIT_BYTES = 5 / 8  # what Unsloth's estimator assumes, when it decides whether to cut the context
@@ -177,7 +177,8 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     steps = steps_per_sample(grpo, _SEQUENCES_WITHOUT_VLLM // grpo.completions_per_step)
     sequences = max(min(steps * grpo.completions_per_step, _SEQUENCES_WITHOUT_VLLM), grpo.group_size)
     kv_cache = 2 * sequences * shape.cache.of_sequence(grpo.context)  # in float32
-    merged = 4 * shape.linear_weights if model.lora and shape.linear_weights <= MOST_MERGED_WEIGHTS else 0
+    merges = model.lora and backend.precision == "float32" and shape.linear_weights <= MOST_MERGED_WEIGHTS
+    merged = 4 * shape.linear_weights if merges else 0
     return Budget(
         setup=Setup(
             backend.precision, backend.optimizer(grpo), micro_batch, steps, _SEQUENCES_WITHOUT_VLLM, checkpointing

@@ -24,7 +24,8 @@ def config_arguments(grpo: GRPO, setup: Setup, output_dir: str, on_gpu: bool) ->
         "epsilon_high": grpo.cispo_cap if grpo.loss_type == "cispo" else grpo.epsilon_high or grpo.epsilon,
         "scale_rewards": grpo.reward_scaling,
         "use_bias_correction_kl": False,  # the KL term of the GRPO paper
-        "vllm_importance_sampling_correction": False,
+        "vllm_importance_sampling_correction": False,  # the learner makes it, for every sampler
+        "vllm_importance_sampling_mode": "token_truncate",  # a whole reply's ratio drifts with its length
         "router_aux_loss_coef": 0.0,
         "max_completion_length": grpo.max_new_tokens,
         "num_generations": grpo.group_size,

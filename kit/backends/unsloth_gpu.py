@@ -141,6 +141,8 @@ class UnslothVllm(UnslothGpu):
         variables = super().environment()
         variables[STANDBY] = "1"
         variables["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = "1"  # or standby would replace the planned memory share
+        # Or in 16 bits it samples from round(W + sBA), which loses most of a small update. Read at each use.
+        variables["UNSLOTH_VLLM_MERGED_ROLLOUT"] = "0"
         if not self.gpu.has_bfloat16:
             variables["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"  # its sampler raises on a T4
         return variables

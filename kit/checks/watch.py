@@ -14,6 +14,7 @@ from kit.rewards.base import PART
 from kit.rewards.scoring import mean
 
 WINDOW = 10  # steps
+_LARGE_SAMPLER_GAP = 0.1  # nats a token: a probability that is typically 10% off
 TIED_REMEDY = (
     "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
     "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.select, also helps."
@@ -72,6 +73,13 @@ class Watch:
                 f"{clipped:.1%} of recent tokens were clipped, and those can hold most of the gradient: the policy "
                 "moves far between sampling and training. grpo.loss_type=cispo keeps them; or lower "
                 "grpo.learning_rate, grpo.steps_per_sample or grpo.num_iterations.",
+            )
+        if (gap := self._now("sampler_gap")) > _LARGE_SAMPLER_GAP:
+            yield (
+                "sampler_gap",
+                f"The sampler's log-probabilities are {gap:.2f} a token from the learner's, so replies come from "
+                "another policy than the one in training. Under vLLM, grpo.top_k, top_p, min_p and "
+                "repetition_penalty do that; without them, run `kit doctor --train`.",
             )
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
             yield (

@@ -95,6 +95,8 @@ class Losses(NamedTuple):
     loss: float = 0.0
     clipped: float = 0.0
     kl: float = 0.0
+    sampler_gap: float = 0.0
+    """Not a mean: the sum, over its tokens, of how far the sampler's log-probability is from the old one."""
 
 
 class Gradient(NamedTuple):
@@ -114,8 +116,6 @@ class Learner(Protocol):
     """None while the optimiser is changing the weights."""
     has_other_terms: bool
     """Whether the loss holds anything, such as KL or entropy, that does not vanish with the advantage."""
-    corrects_for_sampler: bool
-    """Whether the loss weighs each token by its old probability over the sampler's."""
 
     def set_seed(self, seed: int) -> None:
         """Seed every global generator, for rewards that draw random numbers."""

@@ -21,6 +21,9 @@ class Update:
     clipped: float
     kl: float | None
     """None when the loss has no KL term."""
+    sampler_gap: float | None
+    """The sampler's log-probabilities against the learner's, under the weights that sampled: the mean absolute
+    difference for a trained token. None when there was none."""
     grad_norm: float | None
     learning_rate: float
     trained: float
@@ -50,10 +53,8 @@ class Updater:
         episodes = [episode for batch in batches for episode in episodes_of(batch)]
         # The loss takes old log-probabilities for all of a micro-batch or for none.
         is_mixed = any(episode.old_log_probs is not None for episode in episodes)
-        if self._grpo.num_iterations > 1 or self._learner.corrects_for_sampler or is_mixed:
-            needing_old = episodes
-        else:  # the first batch is used once, by the policy that sampled it
-            needing_old = episodes[len(episodes_of(batches[0])) :]
+        is_on_policy = self._grpo.num_iterations == 1 and not is_mixed  # the first batch, which is then used at once
+        needing_old = episodes[len(episodes_of(batches[0])) :] if is_on_policy else episodes
         old = self._old_log_probs(self._contributing(needing_old), sampler_is_exact)
         reference = self._log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
 
@@ -84,14 +85,16 @@ class Updater:
         gradient = self._learner.reduce_gradient()
         self._stop_if_diverged(gradient)
         self._learner.step()
+        tokens = sum(episode.length for episode in contributing)
         return Update(
             loss=sum(part.loss for part in losses),
             clipped=sum(part.clipped for part in losses),
             kl=sum(part.kl for part in losses) if self._grpo.beta else None,
+            sampler_gap=sum(part.sampler_gap for part in losses) / tokens if tokens else None,
             grad_norm=gradient.norm,
             learning_rate=gradient.learning_rate,
             trained=len(contributing) / len(batch),
-            trained_tokens=sum(episode.length for episode in contributing),
+            trained_tokens=tokens,
             micro_batch=self.micro_batch,
             memory_gib=gradient.memory_gib,
         )

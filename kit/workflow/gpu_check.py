@@ -9,10 +9,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from kit.core.episodes import Episode, episodes_of
-from kit.core.protocols import Decoding
+from kit.core.episodes import Episode, Row, episodes_of
+from kit.core.protocols import Decoding, Learner
 from kit.planning import toy_model
 from kit.planning.doctor import Doctor, Item, doctor
 from kit.planning.plan import plan_to_run
@@ -22,7 +23,7 @@ from kit.runs.log import noise_to
 from kit.support.errors import KitError
 from kit.support.gpu import find_gpu
 from kit.support.worker import Worker
-from kit.workflow.loaded import load_model
+from kit.workflow.loaded import LoadedModel, load_model
 from kit.workflow.preflight import prepare
 from kit.workflow.training import train
 
@@ -31,6 +32,8 @@ _TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
 _STEPS = 4
 _ADAPTER_NOISE = 0.05
 _ALLOWED_GAP = 0.25  # between the sampler and the learner, as a share of what the adapter changes
+_SMALL_UPDATES = [2**-power for power in range(4, 12)]  # in rounding steps of a weight; a merge loses up to a half
+_ALLOWED_MISS = 1 / 3  # of how far the small update moves the learner
 _TRIAL_SECONDS = 3600
 
 
@@ -79,17 +82,14 @@ def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
     measured, estimated = info["memory"]["measured_peak_gib"], info["memory"]["estimated_peak_gib"]
     memory = f"{measured:.1f} GiB, against an estimate of {estimated:.1f}"
     with noise_to(out / "train.log"):
-        base_gap, adapted_gap, effect = _gaps(recipe, out)
-
-    def agreement(name: str, gap: float) -> Item:
-        found = f"the sampler's log-probabilities are {gap:.4f} from the learner's; an adapter moves them {effect:.4f}"
-        return Item(name, "ok", found) if gap < _ALLOWED_GAP * effect else Item(name, "error", found, report_it)
-
+        agreement = _agreement(recipe, out)
     return [
         Item("training", "ok", trained) if updates else Item("training", "error", trained, report_it),
         Item("peak memory", "ok" if measured <= 1.1 * estimated else "warning", memory),
-        agreement("without an adapter", base_gap),
-        agreement("with an adapter", adapted_gap),
+        *(
+            Item(name, "ok", found) if holds else Item(name, "error", found, report_it)
+            for name, holds, found in agreement
+        ),
     ]
 
 
@@ -117,27 +117,58 @@ def _recipe(model: Model) -> Recipe:
     )
 
 
-def _gaps(recipe: Recipe, out: Path) -> tuple[float, float, float]:
-    """Mean differences in log-probability: the sampler's from the learner's without an adapter and with one, and
-    what that adapter changes. The adapter is random, so that nothing depends on what a few steps can learn."""
+def _agreement(recipe: Recipe, out: Path) -> list[tuple[str, bool, str]]:
+    """The sampler against the learner: each comparison's name, whether it holds, and what was found. The adapters
+    are made here, so that nothing depends on what a few steps can learn."""
     prepared = prepare(plan_to_run(recipe))
-    model = load_model(prepared.plan, prepared.chat)
-    learner = model.learner(recipe.grpo, model.policy.initial, out)
+    model, rows = load_model(prepared.plan, prepared.chat), prepared.prompts.first(4)
+    learner = model.learner(recipe.grpo.replace(beta=0), model.policy.initial, out)
 
     def sample() -> list[Episode]:
-        rows = prepared.prompts.first(4)
         return episodes_of(model.collector(recipe).collect(rows, 2, Decoding.of(recipe.grpo), 0).groups)
 
     def computed(episodes: list[Episode], of_reference: bool) -> list[list[float]]:
         return learner.log_probs([[episode] for episode in episodes], of_reference)
 
     plain = sample()
-    base_gap = _mean_gap([episode.sampler_log_probs for episode in plain], computed(plain, of_reference=True))
+    gaps = {"without an adapter": _mean_gap([episode.sampler_log_probs for episode in plain], computed(plain, True))}
+    with model.policy.using(model.policy.initial):
+        by_sampler, by_learner = _moved_by_a_small_update(recipe, model, learner, rows)
     model.policy.perturb(_ADAPTER_NOISE)
     adapted = sample()
     with_adapter = computed(adapted, of_reference=False)
-    adapted_gap = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
-    return base_gap, adapted_gap, _mean_gap(with_adapter, computed(adapted, of_reference=True))
+    gaps["with an adapter"] = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
+    effect = _mean_gap(with_adapter, computed(adapted, of_reference=True))
+
+    apart = "the sampler's log-probabilities are {:.4f} from the learner's; an adapter moves them {:.4f}"
+    moved = f"it moves a token's log-probability by {by_sampler:.4f} in the sampler and {by_learner:.4f} in the learner"
+    return [
+        *((name, gap < _ALLOWED_GAP * effect, apart.format(gap, effect)) for name, gap in gaps.items()),
+        ("with a small update", abs(by_sampler - by_learner) < _ALLOWED_MISS * by_learner, moved),
+    ]
+
+
+def _moved_by_a_small_update(
+    recipe: Recipe, model: LoadedModel, learner: Learner, rows: Sequence[Row]
+) -> tuple[float, float]:
+    """How far the likeliest first token's log-probability rises in the sampler, and in the learner."""
+    from kit.backends.small_update import push_towards
+
+    def greedy(row: Row) -> Episode:
+        (episode,) = episodes_of(model.collector(recipe).collect([row], 1, Decoding(1, temperature=0), 0).groups)
+        return replace(episode, advantage=1.0)
+
+    def computed(episode: Episode) -> float:
+        return learner.log_probs([[episode]], of_reference=False)[0][0]
+
+    row, before = min(((row, greedy(row)) for row in rows), key=lambda pair: pair[1].sampler_log_probs)
+    start = computed(before)
+    for size in _SMALL_UPDATES:
+        push_towards([before], model.policy, learner, model.plan.budget.setup.precision, size)
+        if computed(before) < start / 2:  # near certainty, a part of the update would do as much as the whole
+            break
+    after = greedy(row)
+    return after.sampler_log_probs[0] - before.sampler_log_probs[0], computed(after) - start
 
 
 def _mean_gap(ours: list[list[float]], theirs: list[list[float]]) -> float:

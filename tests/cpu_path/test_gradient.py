@@ -77,8 +77,23 @@ def test_importance_sampling_against_a_sampler_that_differs(recipe, monkeypatch,
     changes = {"correction": True, "mode": mode, "clip_max": 1.5}
     changes = {f"grpo.vllm_importance_sampling_{name}": value for name, value in changes.items()}
     run, recipe = train(recipe, changes | {"grpo.loss_type": loss, "grpo.micro_batch": 5})
-    assert formulas.replay(run, recipe)[0] < CLOSE
-    assert formulas.replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}))[0] > 0.1
+    assert formulas.replay(run, recipe, differs="mismatch")[0] < CLOSE
+    uncapped = recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0})
+    assert formulas.replay(run, uncapped, differs="mismatch")[0] > 0.1
+
+
+@pytest.mark.parametrize("changes", [
+    scripted.IN_TWO_TURNS,
+    {"grpo.steps_per_sample": 2, "grpo.loss_type": "gspo"},
+    {"grpo.vllm_importance_sampling_correction": False},
+])  # fmt: skip
+def test_the_sampler_gap_is_recorded_and_corrected_unless_that_is_turned_off(recipe, monkeypatch, changes):
+    scripted.differ_from_the_learner(InProcessSampler, monkeypatch)
+    run, recipe = train(recipe, changes | {"grpo.steps": 2, "grpo.micro_batch": 5})
+    assert formulas.replay(run, recipe, differs="mismatch")[0] < CLOSE
+    for metrics in run.metrics:
+        lines = [line for line in tiny.lines(run, "rollouts") if line["step"] == metrics["step"]]
+        assert metrics["sampler_gap"] == pytest.approx(formulas.mean_mismatch(lines), abs=1e-4)
 
 
 def test_an_existing_adapter_is_the_start_and_the_kl_reference(recipe):

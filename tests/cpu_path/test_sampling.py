@@ -1,8 +1,14 @@
+import dataclasses
+
 import pytest
 import torch
 
 import kit
+from kit.backends.sampling.in_process import InProcessSampler
+from kit.backends.small_update import push_towards
+from kit.core.episodes import Episode
 from kit.core.protocols import Decoding, Request
+from kit.planning import toy_model
 from kit.planning.plan import plan_to_run
 from kit.workflow.loaded import load_model
 from kit.workflow.preflight import prepare
@@ -36,6 +42,23 @@ def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
             input_ids=torch.tensor([prompt]), max_new_tokens=50, do_sample=False, repetition_penalty=penalty
         )
         assert sample.ids == expected[0, len(prompt) :].tolist()
+
+
+def test_in_bfloat16_the_sampler_keeps_an_update_that_a_merge_would_round_away(recipe, load, tmp_path, monkeypatch):
+    monkeypatch.setattr("kit.backends.cpu_linear._is_available", lambda: False)  # a GPU has no oneDNN
+    model, prompts = load(recipe.replace({"model.name": toy_model.build(tmp_path / "toy", 128), "model.bits": 16}))
+    policy, setup = model.policy, model.plan.budget.setup
+    samplers = model.sampler, InProcessSampler(policy, dataclasses.replace(setup, precision="bfloat16"))
+
+    def greedy():
+        return [sampler.sample([Request(prompts[0], 1)], Decoding(1, 0), 0)[0] for sampler in samplers]
+
+    before = greedy()
+    episode = Episode(prompts[0], advantage=1.0).with_model_turn(before[0].ids, before[0].log_probs, {})
+    push_towards([episode], policy, model.learner(recipe.grpo, policy.initial, tmp_path), "bfloat16", 1 / 16)
+    exact, rounded = (now.log_probs[0] - then.log_probs[0] for then, now in zip(before, greedy(), strict=True))
+    assert exact > 0.1 and rounded == pytest.approx(exact, rel=0.3)
+    assert [sampler.is_exact for sampler in samplers] == [True, False]
 
 
 def test_greedy_output_of_an_encoder_decoder_is_that_of_generate(recipe, t5, load):

@@ -52,12 +52,12 @@ def plain():
 
 @pytest.fixture
 def replay(plain, policies):
-    def replayed(run, recipe, function="replay", start=None):
+    def replayed(run, recipe, function="replay", start=None, **options):
         policy = policies[-1]
         with policy.using(policy.initial):
             policy.save(Path("initial"))
         recipe = recipe.replace({"model.name": unpacked(policy, recipe.model.name)}, rewards=[kit.rewards.aha()])
-        return plain.call(function, run.path.resolve(), recipe, Path(start or "initial").resolve())
+        return plain.call(function, run.path.resolve(), recipe, Path(start or "initial").resolve(), **options)
 
     return replayed
 

@@ -10,6 +10,7 @@ import pytest
 
 import kit
 from benchmarks import prefill
+from kit.backends.unsloth_gpu import UnslothVllm
 from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
 from kit.planning.plan import plan_to_run
@@ -197,34 +198,43 @@ def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monke
         loaded(recipe)
 
 
-@not_t4
-@pytest.mark.parametrize(("sampler", "bits", "sees_adapter"), [
-    ("vllm", 4, True), ("transformers", 16, True), ("vllm", 16, False),
+@pytest.mark.parametrize(("sampler", "bits", "fault", "failing"), [
+    pytest.param("vllm", 4, None, [], marks=t4),
+    pytest.param("vllm", 16, None, [], marks=not_t4),
+    pytest.param("transformers", 16, None, [], marks=not_t4),
+    pytest.param("vllm", 16, "folds", ["with a small update"], marks=not_t4),
+    pytest.param("vllm", 16, "ignores", ["with an adapter", "with a small update"], marks=not_t4),
 ])  # fmt: skip
-def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, sees_adapter):
+def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, fault, failing):
     from unsloth_zoo import vllm_utils
 
     monkeypatch.setattr(gpu_check, "_PROMPT_TOKENS", 40)
     monkeypatch.setattr(gpu_check, "_STEPS", 1)
-    if not sees_adapter:
+    if fault == "folds":  # Unsloth's own round(W + sBA)
+        monkeypatch.setattr(vllm_utils, "_merged_rollout_mode", lambda: "all")
+    if fault == "ignores":
         monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
     items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run")
-    assert {item.name: item.status for item in items} == {
-        "training": "ok",
-        "peak memory": "ok",
-        "without an adapter": "ok",
-        "with an adapter": "ok" if sees_adapter else "error",
-    }, items
+    print("ITEMS", sampler, bits, fault, items)
+    assert len(items) == 5 and {item.name: item.status for item in items if item.status != "ok"} == dict.fromkeys(
+        failing, "error"
+    ), items
 
 
-@pytest.mark.parametrize("bits", [4, 16])
-@pytest.mark.only_on("4090")
-def test_an_episodes_history_is_computed_once_under_one_waking(recipe, monkeypatch, bits):
-    monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", "1")  # in 16 bits, where each call would empty the cache
-    from unsloth_zoo.vllm_utils import _MERGED_ROLLOUT_STATS as stats
+@t4
+@pytest.mark.parametrize("switch", ["", "1"])
+def test_unsloth_does_not_fold_the_adapter_in_though_it_was_imported_first(gpu, monkeypatch, switch):
+    from unsloth_zoo import vllm_utils
 
-    folds = stats["folds"]
-    counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=bits), words=16))
-    assert (stats["folds"] > folds) == (bits == 16)
+    monkeypatch.setenv("UNSLOTH_VLLM_MERGED_ROLLOUT", switch)
+    monkeypatch.setattr(vllm_utils, "_merged_rollout_auto_platform", lambda: None)  # as on a real GPU
+    assert vllm_utils._merged_rollout_enabled()
+    UnslothVllm(gpu).start()
+    assert not vllm_utils._merged_rollout_enabled()
+
+
+@not_t4
+def test_an_episodes_history_is_computed_once_under_one_waking(recipe):
+    counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=16), words=16))
     assert counted["turns"] == prefill.TURNS and counted["sleeps"] == 1
     assert 1 <= counted["ratio"] <= 1.3

@@ -30,7 +30,7 @@ def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, 
     info = RunFolder(run.path).info()
     assert info["device"]["precision"] == ("bfloat16" if gpu.has_bfloat16 else "float16")
     assert hasattr(policies[0].network, "vllm_engine") == (recipe.model.sampler == "vllm")
-    assert replay(run, recipe)[0] < close
+    assert replay(run, recipe)[0] < close and all(0 < line["sampler_gap"] < close for line in run.metrics)
     assert replay(run, recipe.replace({"grpo.beta": 0}))[0] > 2 * close  # the KL term matters
 
 
@@ -77,11 +77,25 @@ def test_only_the_models_own_tokens_are_in_the_loss(sampling, replay, close, mon
 
 
 @t4
-def test_the_importance_correction_with_a_sampler_that_does_differ(recipe, replay):
-    changes = {"grpo.vllm_importance_sampling_correction": True, "grpo.vllm_importance_sampling_mode": "token_truncate"}
-    run, recipe = train(recipe, changes | {"grpo.top_k": 100})
-    assert replay(run, recipe)[0] < 0.02
-    assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_correction": False}))[0] > 0.2
+@pytest.mark.parametrize("explicit", [{}, {"grpo.vllm_importance_sampling_correction": True}])
+def test_the_importance_correction_is_made_once_for_vllms_top_k(recipe, replay, explicit):
+    run, recipe = train(recipe, explicit | {"grpo.top_k": 100, "grpo.temperature": 0.8})
+    assert replay(run, recipe, differs="top_k")[0] < 0.02
+    assert replay(run, recipe)[0] > 0.2
+
+
+@t4
+def test_the_default_correction_and_the_gap_take_no_forward_pass_of_their_own(recipe, replay, close, monkeypatch):
+    from kit.backends.learning.unsloth_loss import UnslothLearner
+    from kit.backends.sampling.vllm_engine import VllmSampler
+
+    scripted.differ_from_the_learner(VllmSampler, monkeypatch)
+    monkeypatch.delattr(UnslothLearner, "_log_probs")
+    run, recipe = train(recipe, scripted.IN_TWO_TURNS | {"grpo.micro_batch": 5})
+    assert replay(run, recipe, differs="mismatch")[0] < close < 0.1 < replay(run, recipe)[0]
+    for metrics in run.metrics:
+        lines = [line for line in tiny.lines(run, "rollouts") if line["step"] == metrics["step"]]
+        assert metrics["sampler_gap"] == pytest.approx(formulas.mean_mismatch(lines), abs=0.01)
 
 
 @t4
@@ -93,8 +107,8 @@ def test_screened_samples_and_truncated_importance_sampling_without_vllm(recipe,
     changes = {f"grpo.vllm_importance_sampling_{name}": value for name, value in changes.items()}
     run, recipe = train(recipe, changes | scripted.learnable() | {"model.sampler": "transformers"})
     assert any(line["logged"]["sampled_at"] < line["step"] - 1 for line in tiny.lines(run, "rollouts"))
-    assert replay(run, recipe)[0] < 2 * close
-    assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}))[0] > 0.1
+    assert replay(run, recipe, differs="mismatch")[0] < 2 * close
+    assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}), differs="mismatch")[0] > 0.1
 
 
 @t4

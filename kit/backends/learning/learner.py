@@ -38,9 +38,9 @@ class TrainerLearner(ABC):
         self._needs_entropy = bool(args.entropy_coef) or args.top_entropy_quantile < 1
         self.steps_taken: int | None = 0
         self.has_other_terms = bool(grpo.beta or self._needs_entropy or args.router_aux_loss_coef)
-        self.corrects_for_sampler = bool(grpo.passed_through.get("vllm_importance_sampling_correction"))
-        if self.corrects_for_sampler:  # the losses correct only what they take to have come from vLLM
-            self._trainer.use_vllm = self._trainer.vllm_importance_sampling_correction = True
+        self._corrects = grpo.passed_through.get("vllm_importance_sampling_correction", True)
+        # The libraries' own correction needs one more forward pass, and stops Unsloth from sharing a group's prompt.
+        self._trainer.vllm_importance_sampling_correction = False
 
     @abstractmethod
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]: ...
@@ -49,8 +49,8 @@ class TrainerLearner(ABC):
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]: ...
 
     @abstractmethod
-    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
-        """The library's own, over `trainer.current_gradient_accumulation_steps`."""
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The library's own, over `trainer.current_gradient_accumulation_steps`; and the gap from `_corrected`."""
 
     def set_seed(self, seed: int) -> None:
         transformers.set_seed(seed)
@@ -71,11 +71,11 @@ class TrainerLearner(ABC):
         trainer.current_gradient_accumulation_steps = torch.tensor(1 / share, device=self._device)
         with memory.guarded("updating"):
             with trainer.alone(), trainer.compute_loss_context_manager():
-                loss = self._loss(episodes)
+                loss, gap = self._loss(episodes)
             trainer.accelerator.backward(loss)
         logged = trainer.take_metrics()
         clipped = logged["cispo_clip_ratio" if trainer.loss_type == "cispo" else "clip_ratio/region_mean"]
-        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0))
+        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0), gap.item())
 
     def discard_gradient(self) -> None:
         self._policy.network.zero_grad()
@@ -182,9 +182,31 @@ class TrainerLearner(ABC):
 
         add("old_per_token_logps", [e.old_log_probs for e in episodes], starts)
         add("ref_per_token_logps", [e.reference_log_probs for e in episodes], starts)
-        if self.corrects_for_sampler:  # the loss moves these into place itself
-            add("sampling_per_token_logps", [e.sampler_log_probs for e in episodes], [0] * len(episodes))
+        # For off_policy_mask_threshold. The loss moves these into place itself.
+        add("sampling_per_token_logps", [e.sampler_log_probs for e in episodes], [0] * len(episodes))
         return inputs
+
+    @torch.no_grad()
+    def _corrected(self, inputs: Inputs, current: torch.Tensor, own: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Truncated importance sampling: each token's advantage times its old probability over the sampler's.
+        Also the sampler gap, summed over the tokens.
+
+        `current` is the loss's own log-probabilities, and `own` marks the model's tokens in that table.
+        """
+        old, own, args = inputs.get("old_per_token_logps", current).float(), own.bool(), self._trainer.args
+        given = inputs["sampling_per_token_logps"][inputs.get("tool_mask", inputs["completion_mask"]).bool()]
+        sampled = torch.zeros_like(old).masked_scatter(own, given)
+        was_sampled = sampled.any(1, keepdim=True)  # a warm start's examples were not, and hold zeros
+        gaps = torch.where(own & was_sampled, old - sampled, 0.0)
+        advantages = inputs["advantages"].view(len(old), -1)
+        if self._corrects:
+            level, action = args.vllm_importance_sampling_mode.split("_")
+            ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
+            bounded = ratios.clamp(
+                args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max
+            )
+            advantages = advantages * (bounded if action == "truncate" else bounded.where(bounded == ratios, 0.0))
+        return advantages, gaps.abs().sum()
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from kit.backends.learning.learner import Inputs, TrainerLearner
+from kit.backends.learning.learner import TrainerLearner
 from kit.backends.learning.prefix_tree import LogProbs, Pair
 from kit.backends.policy import Policy, Weights
 from kit.core.budget import Setup
@@ -31,7 +30,7 @@ class TrlLearner(TrainerLearner):
         log_probs, _ = self._forward(episodes)
         return [row.tolist() for row in log_probs.split([len(episode.completion_ids) for episode in episodes])]
 
-    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = self._inputs(episodes, pad=0, starts=[0] * len(episodes))
         real = inputs["completion_mask"].bool()
         log_probs, entropies = (
@@ -42,14 +41,13 @@ class TrlLearner(TrainerLearner):
             gap = reference - log_probs.detach()
             inputs["ref_per_token_logps"] = torch.where(gap.expm1() - gap > _KL_CAP, log_probs.detach(), reference)
 
-        if self.corrects_for_sampler:
-            inputs["importance_sampling_ratio"] = _importance(inputs, self._trainer.args)
+        inputs["advantages"], sampler_gap = self._corrected(inputs, log_probs, inputs.get("tool_mask", real))
 
         # The loss asks for these by calling the model, and gets the tree's in their place.
         computed = log_probs, entropies, log_probs.new_zeros(())
         self._trainer._get_per_token_logps_and_entropies = lambda *_, **__: computed
         try:
-            return self._trainer.compute_loss(self._trainer.model, inputs)
+            return self._trainer.compute_loss(self._trainer.model, inputs), sampler_gap
         finally:
             del self._trainer._get_per_token_logps_and_entropies
 
@@ -57,14 +55,3 @@ class TrlLearner(TrainerLearner):
         pairs = [Pair(episode.prompt_ids, episode.completion_ids, episode.images) for episode in episodes]
         with self._trainer.accelerator.autocast():
             return self._tree(pairs, self._trainer.temperature, self._needs_entropy)
-
-
-def _importance(inputs: Inputs, args: Any) -> torch.Tensor:
-    """Each token's weight for the sampler's mismatch. TRL works it out while it samples, which here it does not."""
-    level, action = args.vllm_importance_sampling_mode.split("_")
-    lowest, highest = args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max
-    own = inputs.get("tool_mask", inputs["completion_mask"])
-    gaps = (inputs["old_per_token_logps"] - inputs["sampling_per_token_logps"]) * own
-    ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
-    bounded = ratios.clamp(lowest, highest)
-    return bounded if action == "truncate" else torch.where(bounded == ratios, ratios, 0.0)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,9 +43,24 @@ class UnslothLearner(TrainerLearner):
         rows = zip(table.float().tolist(), _starts(episodes), episodes, strict=True)
         return [row[start : start + len(episode.completion_ids)] for row, start, episode in rows]
 
-    def _loss(self, episodes: Sequence[Episode]) -> torch.Tensor:
-        with self._training_on(episodes) as inputs:
-            return self._trainer.compute_loss(self._trainer.model, inputs | self._images(episodes, inputs))
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The advantages are corrected between Unsloth's forward pass and its loss, the one place where its
+        log-probabilities can be had without a second pass."""
+        trainer, gaps = self._trainer, []
+        generated = trainer.compute_loss.__globals__  # the module that Unsloth wrote for its trainer
+        loss = generated["UnslothEfficientGRPO"]
+
+        def apply(new: Any, old: Any, ref: Any, sampled: Any, head: Any, ids: Any, own: Any, _: Any, *rest: Any) -> Any:
+            advantages, gap = self._corrected(inputs, new, own)
+            gaps.append(gap)
+            return loss.apply(new, old, ref, sampled, head, ids, own, advantages, *rest)
+
+        generated["UnslothEfficientGRPO"] = SimpleNamespace(apply=apply)
+        try:
+            with self._training_on(episodes) as inputs:
+                return trainer.compute_loss(trainer.model, inputs | self._images(episodes, inputs)), gaps.pop()
+        finally:
+            generated["UnslothEfficientGRPO"] = loss
 
     def _images(self, episodes: Sequence[Episode], inputs: Inputs) -> dict[str, Any]:
         ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)

@@ -26,6 +26,8 @@ class InProcessSampler:
     def __init__(self, policy: Policy, setup: Setup) -> None:
         self._policy, self._setup = policy, setup
         self._core = core_of(policy.network)
+        if setup.precision != "float32":
+            self.is_exact = False  # a cache and a whole pass round differently
 
     def session(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -161,14 +163,18 @@ def _evaluating(core: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _merged(core: Any, rows: int) -> Iterator[None]:
-    """Stand a merged copy in for each adapted layer. Merging in place and undoing it would drift the base."""
+    """Stand a merged copy in for each adapted layer. Merging in place and undoing it would drift the base.
+
+    Not under autocast, which would round the copy to bfloat16, and most of a small update away with it.
+    """
     adapted = [
         (parent, name, layer)
         for parent in core.modules()
         for name, layer in parent.named_children()
         if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear) and not layer.disable_adapters
     ]
-    if sum(layer.in_features * layer.out_features for _, _, layer in adapted) > MOST_MERGED_WEIGHTS:
+    size = sum(layer.in_features * layer.out_features for _, _, layer in adapted)
+    if size > MOST_MERGED_WEIGHTS or torch.is_autocast_enabled(core.device.type):
         adapted = []
     try:
         for parent, name, layer in adapted:

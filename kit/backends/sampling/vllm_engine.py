@@ -3,13 +3,11 @@
 import contextlib
 import math
 import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from unsloth_zoo import vllm_utils
 from vllm import SamplingParams
 
 from kit.backends import memory
@@ -38,10 +36,8 @@ class VllmSampler:
         network = self._policy.network
         with contextlib.ExitStack() as held:
             with memory.guarded("sampling"):
-                engine = held.enter_context(_awake(network.vllm_engine))
-                adapter = network.load_lora(self._scratch.name, load_tensors=True)
-                held.enter_context(_folded(adapter, engine))
-            self._adapter = adapter
+                held.enter_context(_awake(network.vllm_engine))
+                self._adapter = network.load_lora(self._scratch.name, load_tensors=True)
             held.callback(setattr, self, "_adapter", None)
             yield
 
@@ -108,34 +104,18 @@ class VllmSampler:
 
 
 @contextlib.contextmanager
-def _awake(engine: Any) -> Iterator[Any]:
+def _awake(engine: Any) -> Iterator[None]:
     core = engine.llm_engine
     stands_by = core.model_config.enable_sleep_mode
     _abort_requests(core)  # in case a second Ctrl-C cut the clean-up below short
     if stands_by:
         engine.wake_up()
     try:
-        yield engine
+        yield
     finally:
         _abort_requests(core)
         if stands_by:
             engine.sleep(level=2)  # as TRL does; Unsloth's allocator keeps the shared weights
-
-
-@contextlib.contextmanager
-def _folded(adapter: Any, engine: Any) -> Iterator[None]:
-    """In 16 bits Unsloth adds the adapter to the weights and empties the prefix cache, around every call, unless
-    that is held open. The cache must still be emptied at both ends: it cannot tell one set of weights from another."""
-    if not isinstance(adapter, vllm_utils._MergedLoRARequest) or not engine.reset_prefix_cache():
-        yield
-        return
-    engine._unsloth_merged_rollout_last = weakref.ref(adapter.state)  # a later call waits for it to be undone
-    try:
-        with vllm_utils.merged_rollout(adapter.state):
-            yield
-    finally:
-        _abort_requests(engine.llm_engine)
-        engine._unsloth_merged_rollout_dirty = not engine.reset_prefix_cache()
 
 
 @contextlib.contextmanager
