@@ -100,7 +100,7 @@ class Updater:
         )
 
     def _is_masked(self, episode: Episode) -> bool:
-        return episode.has_failed or (episode.is_truncated and self._grpo.mask_truncated_completions)
+        return episode.is_void or (episode.is_truncated and self._grpo.mask_truncated_completions)
 
     def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
         """The episodes that can change the gradient."""

@@ -215,7 +215,6 @@ def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monk
     if fault == "ignores":
         monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
     items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run")
-    print("ITEMS", sampler, bits, fault, items)
     assert len(items) == 5 and {item.name: item.status for item in items if item.status != "ok"} == dict.fromkeys(
         failing, "error"
     ), items

@@ -46,7 +46,8 @@ class UnslothLearner(TrainerLearner):
     def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
         """The advantages are corrected between Unsloth's forward pass and its loss, the one place where its
         log-probabilities can be had without a second pass."""
-        trainer, gaps = self._trainer, []
+        trainer = self._trainer
+        gaps: list[torch.Tensor] = []
         generated = trainer.compute_loss.__globals__  # the module that Unsloth wrote for its trainer
         loss = generated["UnslothEfficientGRPO"]
 
