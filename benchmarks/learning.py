@@ -10,9 +10,9 @@ from typing import Any
 import kit
 from benchmarks import sides
 from benchmarks.to_a_score import Race, on_the_kit, on_the_plain_script
+from kit.commands.preflight import Prepared
 from kit.core.protocols import Decoding, Request
-from kit.recipe.files import parse_settings
-from kit.workflow.preflight import Prepared
+from kit.recipe.loading import parse_settings
 
 SIDES = {"plain script": on_the_plain_script, "kit": on_the_kit}
 

@@ -10,11 +10,11 @@ import random
 from typing import Any
 
 from kit import GRPO, Data, Model, Recipe
+from kit.commands.loaded_model import load_model
+from kit.commands.preflight import prepare
 from kit.core.episodes import episodes_of
 from kit.core.protocols import Decoding
-from kit.planning.plan import plan_to_run
-from kit.workflow.loaded import load_model
-from kit.workflow.preflight import prepare
+from kit.planning.planner import plan_to_run
 
 TURNS = 5
 WORDS = "north south east west river bridge tower forest cave harbour market garden".split()

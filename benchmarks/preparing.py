@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 import kit
-from kit.data.chat import ChatFormat
 from kit.data.splits import Prompts
+from kit.rendering.chat_format import ChatFormat
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 from benchmarks import mixed_task, sides
 from benchmarks.to_a_score import Race, on_the_kit, on_the_plain_script
-from kit.recipe.files import parse_settings
-from kit.workflow.preflight import Prepared
+from kit.commands.preflight import Prepared
+from kit.recipe.loading import parse_settings
 
 TARGET = 0.8  # beyond it the training prompts are solved, and far more than three quarters tie
 PATIENCE = 5  # a side gives up after this many times what "learnable" took

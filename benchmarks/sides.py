@@ -12,12 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import kit
-from kit.backends.grpo_config import config_arguments
-from kit.planning.plan import plan_to_run
+from kit.backends.learning.grpo_config import config_arguments
+from kit.commands.preflight import Prepared, prepare
+from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
 from kit.rewards.base import Batch
 from kit.rewards.calling import call
-from kit.workflow.preflight import Prepared, prepare
 
 ROOT = Path(__file__).parents[1]
 Steps = list[dict[str, float]]
@@ -109,8 +109,8 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
 
 def as_policy(network: Any, prepared: Prepared) -> Any:
     """Enough of one to score a network with. A real Policy would speed the baseline's layers up."""
+    from kit.backends.image_inputs import ImageInputs
     from kit.backends.memory import PeakMeter
-    from kit.backends.vision import ImageInputs
 
     return SimpleNamespace(
         network=network,

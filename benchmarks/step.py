@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks import sides
 from kit import GRPO, Data, Model, Recipe, rewards
-from kit.data import sources
+from kit.data.readers import sources
 
 NEW_TOKENS, GROUP = 64, 8
 PHASES = ("sampling", "scoring", "update", "step")

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import sides
-from kit.planning.plan import plan_to_run
+from kit.commands.loaded_model import load_model
+from kit.commands.preflight import Prepared, prepare
+from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
 from kit.training.loop import grpo_steps
 from kit.training.progress import Progress
 from kit.training.update import Updater
-from kit.workflow.loaded import load_model
-from kit.workflow.preflight import Prepared, prepare
 
 Scoring = Callable[[Any, Prepared], float]
 """From the network as it is now, and its run's data."""

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kit import rewards, tools
+    from kit.commands.chat import chat
+    from kit.commands.evaluate import evaluate
+    from kit.commands.export import export
+    from kit.commands.list_runs import list_runs
+    from kit.commands.preview import check, plan, preview
+    from kit.commands.run import Run, compare
+    from kit.commands.score import score
+    from kit.commands.train.command import train
     from kit.planning.doctor import doctor
     from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, load_recipe
     from kit.sandbox import Sandbox
     from kit.support.errors import KitError
-    from kit.workflow.chatting import chat
-    from kit.workflow.evaluating import evaluate
-    from kit.workflow.exporting import export
-    from kit.workflow.inspecting import check, plan, preview
-    from kit.workflow.overview import list_runs
-    from kit.workflow.rescoring import score
-    from kit.workflow.run import Run, compare
-    from kit.workflow.sweeping import sweep
-    from kit.workflow.training import train
+    from kit.sweeps.sweep import sweep
 
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
@@ -28,20 +28,20 @@ __all__ = [
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
 _HOMES = {
     "KitError": "support.errors",
-    "Run": "workflow.run",
+    "Run": "commands.run",
     "Sandbox": "sandbox",
-    "chat": "workflow.chatting",
-    "check": "workflow.inspecting",
-    "compare": "workflow.run",
+    "chat": "commands.chat",
+    "check": "commands.preview",
+    "compare": "commands.run",
     "doctor": "planning.doctor",
-    "evaluate": "workflow.evaluating",
-    "export": "workflow.exporting",
-    "list_runs": "workflow.overview",
-    "plan": "workflow.inspecting",
-    "preview": "workflow.inspecting",
-    "score": "workflow.rescoring",
-    "sweep": "workflow.sweeping",
-    "train": "workflow.training",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "list_runs": "commands.list_runs",
+    "plan": "commands.preview",
+    "preview": "commands.preview",
+    "score": "commands.score",
+    "sweep": "sweeps.sweep",
+    "train": "commands.train.command",
 }
 
 

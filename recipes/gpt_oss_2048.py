@@ -4,7 +4,7 @@ import inspect
 import random
 
 from kit import GRPO, Data, Lora, Model, Recipe, Sandbox
-from kit.rewards.fences import fenced, final_part
+from kit.rewards.answers.fences import fenced, final_part
 
 PROMPT = """Write a Python function strategy(board, moves) that plays 2048 for the highest score.
 board is 4 rows of 4 numbers, with 0 for an empty cell. moves lists those of "left", "right", "up" and "down" \

@@ -36,7 +36,7 @@ class Learner(scripted.Learner):
 def install(monkeypatch):
     monkeypatch.setattr(scripted, "Sampler", Sampler)
     monkeypatch.setattr(scripted, "Learner", Learner)
-    monkeypatch.setattr("kit.workflow.training.write_report", lambda run: None)  # it takes longer than a trial
+    monkeypatch.setattr("kit.commands.train.command.write_report", lambda run: None)  # it takes longer than a trial
     return scripted.install(monkeypatch)
 
 

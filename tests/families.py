@@ -97,7 +97,7 @@ class Exporter(NamedTuple):
 
 
 def export(name, arguments):
-    from kit.backends import export_worker
+    from kit.backends.workers import export_worker
 
     return getattr(export_worker, name)(**arguments)
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from kit.support.environment import cache_folder
+from kit.support.env_vars import cache_folder
 from tests import tiny
 
 SGD = {

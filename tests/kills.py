@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import kit
-from kit.planning.plan import plan_to_run
+from kit.planning.planner import plan_to_run
 from tests import tiny
 
 SETTINGS = {

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from kit.backends.plain import Transformers
 from kit.core.protocols import Gradient, Losses, Sample
 from kit.core.ranks import Ranks
-from kit.data.stop_strings import StopStrings
 from kit.planning.choice import Choice
+from kit.rendering.stop_strings import StopStrings
 from kit.support.errors import OutOfMemory
 from tests import tiny
 
@@ -159,7 +159,7 @@ def install(monkeypatch, write=None):
         def learner(self, policy, grpo, setup, reference, folder):
             return Learner(policy, grpo, reference, script)
 
-    monkeypatch.setattr("kit.planning.plan.choose_backend", lambda model, shape, gpu: Choice(Backend(gpu)))
+    monkeypatch.setattr("kit.planning.planner.choose_backend", lambda model, shape, gpu: Choice(Backend(gpu)))
     return script
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kit import rewards
-from kit.rewards import answers
+from kit.rewards.answers import grading
 
 
 def score(text, gold, **options):
@@ -222,7 +222,7 @@ def test_a_list_means_any_of_its_golds():
     ("<think>\\boxed{1}</think>", "1"), ("\\boxed{1} \\boxed{\\phantom{2}}", "\\phantom{2}"), ("$1,200", "$1,200"),
 ])  # fmt: skip
 def test_the_final_gold_is_what_fingerprints_hold(gold, final):
-    assert answers.final_gold(gold) == final
+    assert grading.final_gold(gold) == final
 
 
 def test_zero_is_a_gold():
@@ -245,7 +245,7 @@ def test_bare_and_lenient():
 def test_plain_numbers_are_exact_and_need_no_worker(top, bottom):
     value = Fraction(top, bottom)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(answers, "_symbolic", None)
+        patch.setattr(grading, "_symbolic", None)
         assert score(block(f"{float(value):,.2f} dollars"), f"{top}/{bottom}") == 1
         assert score(block(f"{top + 1}/{bottom}"), f"{top}/{bottom}") == 0
 

@@ -12,7 +12,7 @@ from kit.rewards.base import Batch, Reward
 from kit.rewards.definition import Reach
 from kit.rewards.drift import Stored, drift_of
 from kit.rewards.scoring import Scorer
-from kit.workflow import trial_worker, trials
+from kit.sweeps import launcher, trial_worker
 from tests import scripted
 
 pytestmark = pytest.mark.usefixtures("no_charts", "script")
@@ -129,7 +129,7 @@ def test_an_environment_is_compared_by_its_code_and_constants(recipe, capsys):
 
 
 def test_a_sweep_resumes_by_the_same_rule(recipe, monkeypatch):
-    monkeypatch.setattr(trials._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))
+    monkeypatch.setattr(launcher._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))
 
     def sweep(scale):
         Path("scale").write_text(scale)

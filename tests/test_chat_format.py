@@ -10,11 +10,11 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import kit
+from kit.commands.preflight import chat_format
 from kit.core.protocols import Sample
-from kit.data.chat import ChatFormat
-from kit.data.stop_strings import StopStrings
-from kit.environments.single_turn import SingleTurn
-from kit.workflow.preflight import chat_format
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.stop_strings import StopStrings
+from kit.rollouts.single_turn import SingleTurn
 from tests import scripted, tiny
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo"}]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from kit.cli import starting
-from kit.workflow.drafting.writing import TASKS
+from kit.scaffold.writing import TASKS
 
 KIT = f"""#!{sys.executable}
 import atexit, sys

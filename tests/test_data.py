@@ -6,9 +6,9 @@ import pytest
 
 import kit
 from kit import Data
-from kit.data.chat import ChatFormat
-from kit.data.prompts import identity
+from kit.data.mapping.prompts import identity
 from kit.data.splits import Prompts
+from kit.rendering.chat_format import ChatFormat
 from tests import tiny
 
 CLEAN = [("Café, noir?", "007"), ('Say "hi"\ntwice', "1,200"), ("2 + 2", "four")]

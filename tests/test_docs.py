@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import kit
-from kit.backends.grpo_config import config_arguments
+from kit.backends.learning.grpo_config import config_arguments
 from kit.cli import completion
 from kit.cli.commands import app
 from kit.recipe import passthrough

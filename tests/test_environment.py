@@ -2,7 +2,7 @@
 
 import pytest
 
-from kit.support.environment import library_defaults
+from kit.support.env_vars import library_defaults
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.backends import export_worker
-from kit.data.chat import ChatFormat
+from kit.backends.workers import export_worker
+from kit.rendering.chat_format import ChatFormat
 from kit.runs.folder import RunFolder
 from tests import tiny
 
@@ -46,7 +46,7 @@ def in_process(monkeypatch):
         def call(self, function, **arguments):
             return getattr(export_worker, function)(**arguments)
 
-    monkeypatch.setattr("kit.workflow.exporting.Worker", Direct)
+    monkeypatch.setattr("kit.commands.export.Worker", Direct)
 
 
 def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, trained, model):
@@ -191,7 +191,7 @@ def test_a_run_of_the_release_exports_and_what_it_redacted_is_said(cli, in_proce
 
 
 def test_a_merge_that_lost_the_adapter_is_caught(trained, in_process, monkeypatch):
-    monkeypatch.setattr("kit.backends.updates.Updates.of", lambda updates, name: 0)
+    monkeypatch.setattr("kit.backends.export.lora_deltas.Updates.of", lambda updates, name: 0)
     with pytest.raises(kit.KitError, match="no nearer"):
         kit.export(trained, "out", format="merged")
     assert not list(Path().glob("out*"))

@@ -12,17 +12,17 @@ import pytest
 from scipy.special import expit
 
 import kit
+from kit.commands.train.early_stopping import has_stalled
+from kit.commands.train.stop_signals import stopping_when
 from kit.core.protocols import Sample
 from kit.evaluation.halves import half_of, prompts_of
 from kit.evaluation.pairs import picking_score
-from kit.evaluation.picking import Halves, clear_losers, ranked
+from kit.evaluation.ranking import Scores, gain_over_seeds
 from kit.evaluation.results import compare_replies
 from kit.evaluation.seed_groups import rank
-from kit.evaluation.standings import Scores, gain_over_seeds
+from kit.evaluation.selection import Halves, clear_losers, ranked
 from kit.support.errors import Interrupted
-from kit.workflow import trial_worker, trials
-from kit.workflow.patience import has_stalled
-from kit.workflow.stopping import stopping_when
+from kit.sweeps import launcher, trial_worker
 from tests import counting, scripted
 
 ROWS = [{"prompt": [{"role": "user", "content": f"question {i}"}]} for i in range(96)]
@@ -125,13 +125,13 @@ def toss(*what):
 def task(recipe, monkeypatch):
     """A recipe whose model says its step, and whose reward is `score(question, step)`."""
     script = counting.install(monkeypatch)
-    for module in ("training", "sweep_result"):
-        monkeypatch.setattr(f"kit.workflow.{module}.write_report", lambda run: None)
+    for module in ("commands.train.command", "sweeps.sweep_result"):
+        monkeypatch.setattr(f"kit.{module}.write_report", lambda run: None)
 
     def in_this_process(process, sent, changes, out, check, rung):
         return trial_worker.run_trial(sent, changes, out, False, rung)
 
-    monkeypatch.setattr(trials._Process, "run", in_this_process)
+    monkeypatch.setattr(launcher._Process, "run", in_this_process)
 
     def made(score):
         def right(prompt, completion):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.data.chat import ChatFormat
+from kit.data.seen_prompts import TrainedPrompts, Wording, marks_of
 from kit.data.splits import Prompts
-from kit.data.trained import TrainedPrompts, Wording, marks_of
+from kit.rendering.chat_format import ChatFormat
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from tests import counting, scripted, tiny
@@ -29,7 +29,7 @@ def script(monkeypatch):
 
 @pytest.fixture
 def train(recipe, script, monkeypatch):
-    monkeypatch.setattr("kit.workflow.training.write_report", lambda run: None)
+    monkeypatch.setattr("kit.commands.train.command.write_report", lambda run: None)
     usual = {"rewards": [counting.steps_taken], "data.source": ROWS, "grpo.save_every": 1, "grpo.group_size": 2}
     usual |= {"grpo.max_prompt_tokens": 200}
     return lambda out, changes=None, **options: kit.train(

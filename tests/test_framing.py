@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kit.data.chat import ChatFormat
-from kit.report.framing import Framing, redaction_warning
-from kit.report.handover import model_card
+from kit.rendering.chat_format import ChatFormat
+from kit.report.model_card import model_card
 from kit.report.modelfile import modelfile
+from kit.report.prompt_format import Framing, redaction_warning
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError

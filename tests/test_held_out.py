@@ -7,12 +7,12 @@ import random
 import pytest
 
 import kit
-from kit.data.chat import ChatFormat
+from kit.commands.preflight import resetter
 from kit.data.examples import worked_examples
 from kit.data.same_question import question_in
+from kit.data.seen_prompts import TrainedPrompts, Wording, marks_of
 from kit.data.splits import Prompts
-from kit.data.trained import TrainedPrompts, Wording, marks_of
-from kit.workflow.preflight import resetter
+from kit.rendering.chat_format import ChatFormat
 from tests import scripted, tiny
 
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import kit
-from kit.data import image_files
+from kit.rendering import image_files
 from tests import tiny
 from tests.families import picture
 from tests.test_task_pages import DOCS, example
@@ -28,7 +28,7 @@ NO_SYSTEM = "{% if messages[0]['role'] == 'system' %}{{ raise_exception('no') }}
 
 @pytest.fixture
 def see(look, tmp_path, monkeypatch):
-    monkeypatch.setattr("kit.data.vision._extra_tokens", lambda source, prompt, size: size[0])
+    monkeypatch.setattr("kit.rendering.vision._extra_tokens", lambda source, prompt, size: size[0])
     model = tiny.weightless(tmp_path / "sighted", vision_config={"patch_size": 8})
     tiny.tokenizer(model, TEMPLATE)
     settings = {"model.name": model, "grpo.max_prompt_tokens": 2000}

@@ -14,10 +14,10 @@ from loky import BrokenProcessPool
 
 import kit
 from kit import rewards
+from kit.execution.event_loop import resolve
 from kit.rewards.base import Batch, Failure
-from kit.rewards.endpoint import Endpoint
-from kit.rewards.event_loop import resolve
-from kit.rewards.grades import grades_in
+from kit.rewards.builtin.endpoint import Endpoint
+from kit.rewards.builtin.grades import grades_in
 from kit.support.errors import UsageError
 from tests import scripted, tiny
 
@@ -322,7 +322,7 @@ def test_a_local_judge_gives_the_expected_grade(model):
     import torch
     import transformers
 
-    from kit.rewards.judging import _RUBRIC, _messages
+    from kit.rewards.builtin.judging import _RUBRIC, _messages
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     inputs = tokenizer.apply_chat_template(

@@ -9,7 +9,7 @@ import pytest
 import kit
 from kit.planning import descriptions, known, shapes
 from kit.planning.measurement import Measurement
-from kit.planning.plan import plan_to_run
+from kit.planning.planner import plan_to_run
 from tests import tiny
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kit
-from kit.checks.replies import known_answer
+from kit.checks.probe_replies import known_answer
+from kit.commands.preflight import chat_format_or_guess
 from kit.data.splits import Prompts
-from kit.recipe.files import literal
+from kit.recipe.loading import literal
 from kit.rewards.base import Batch
-from kit.workflow.preflight import chat_format_or_guess
 from tests import tiny
 
 N = range(2, 14)

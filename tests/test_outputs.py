@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.recipe.files import write_recipe
+from kit.commands.train import fork
+from kit.recipe.loading import write_recipe
 from kit.runs import files, lock, outputs
 from kit.runs.folder import RunFolder
-from kit.runs.sweeps import SweepFolder
+from kit.runs.sweep_folder import SweepFolder
 from kit.support.errors import UsageError
-from kit.workflow import forking
 
 pytestmark = pytest.mark.usefixtures("no_charts", "home")
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -140,7 +140,7 @@ def test_a_run_does_not_replace_what_its_recipe_reads(recipe, field):
 
 def test_a_run_is_not_its_own_parent():
     with pytest.raises(UsageError, match="from itself"):
-        forking.find_parent(RunFolder("runs/b"), "to-run", None)
+        fork.find_parent(RunFolder("runs/b"), "to-run", None)
 
 
 def test_a_new_recipe_replaces_no_file():

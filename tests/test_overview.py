@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.commands.list_runs import list_runs
 from kit.runs.folder import RunFolder
-from kit.workflow.overview import list_runs
 from tests import counting
 
 pytestmark = pytest.mark.usefixtures("no_charts")

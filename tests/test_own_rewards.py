@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 import kit
+from kit.commands.train.stop_signals import Stopper
 from kit.core.episodes import Episode
 from kit.rewards import Bundle
 from kit.rewards.advantages import advantages, group_totals
 from kit.rewards.base import Batch
 from kit.rewards.calling import require_columns
 from kit.rewards.scoring import Scorer
-from kit.workflow.stopping import Stopper
 
 ROW = {"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}], "answer": "ab", "level": 2}
 TEXTS = ["ab", "", "abcd"]
@@ -207,7 +207,7 @@ def test_terminate_ends_a_rewards_child_while_the_run_listens_for_signals():
 def test_what_python_cannot_catch_is_named_on_the_terminal(trouble, words):
     Path("script.py").write_text(f"""import ctypes, itertools, os, pathlib
 from kit.rewards import Bundle, scoring
-from kit.runs.log import noise_to
+from kit.support.log import noise_to
 
 def mine(completion):
     {trouble}

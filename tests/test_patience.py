@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.commands.train.early_stopping import has_stalled
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.workflow.patience import has_stalled
 from tests import counting, tiny
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -23,7 +23,7 @@ def score(completion):
 @pytest.fixture
 def train(recipe, monkeypatch):
     counting.install(monkeypatch)
-    monkeypatch.setattr("kit.workflow.training.write_report", lambda run: None)
+    monkeypatch.setattr("kit.commands.train.command.write_report", lambda run: None)
     usual = {"rewards": [score], "grpo.steps": 12, "eval.every": 2, "eval.patience": 2, "grpo.keep_checkpoints": 1}
     return lambda changes=None, out="run": kit.train(
         recipe.replace(usual | (changes or {})), out, resume=True, check=False

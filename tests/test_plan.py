@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 import kit
-from kit.backends.unsloth_tables import mirror
+from kit.backends.loading.unsloth_tables import mirror
 from kit.planning import doctor
 from kit.support.gpu import GPU, GPUS, find_gpu
 from tests import tiny

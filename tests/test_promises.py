@@ -14,7 +14,7 @@ import typer
 
 import kit
 from kit.cli.commands import app
-from kit.workflow import trial_worker, trials
+from kit.sweeps import launcher, trial_worker
 from tests import tiny
 
 HERE = Path(__file__).parent
@@ -80,7 +80,7 @@ def full_run(model):
 @pytest.mark.torch
 def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, monkeypatch):
     monkeypatch.setattr(kit, "doctor", functools.partial(kit.doctor, imports=False), raising=False)
-    monkeypatch.setattr(trials._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))  # quicker
+    monkeypatch.setattr(launcher._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))  # quicker
     commands = {
         "recipes": [],
         "data": ["full.py"],
@@ -165,10 +165,10 @@ def test_a_run_of_format_1_opens_whole(cli):
 
 
 def test_the_settings_of_format_1_still_mean_the_same_recipe():
+    from kit.commands.run import recorded_recipe
+    from kit.commands.train.run_setup import as_it_began
     from kit.runs.folder import RunFolder
     from kit.runs.snapshot import differences, snapshot
-    from kit.workflow.opening import as_it_began
-    from kit.workflow.run import recorded_recipe
 
     folder = RunFolder.open(HERE / "fixtures/run-format-1")
     recipe = kit.load_recipe(folder.recipe_file)

@@ -9,7 +9,7 @@ import pytest
 
 import kit
 from kit import Data
-from kit.data import sources
+from kit.data.readers import sources
 from kit.support.errors import Interrupted
 from tests import scripted, tiny
 

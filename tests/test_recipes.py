@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.recipe.files import parse_settings
+from kit.recipe.loading import parse_settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]

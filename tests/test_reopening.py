@@ -34,8 +34,8 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script
     Path("dated.jinja").write_text("{{ strftime_now('%d %b') }}" + tiny.CHATML)
     recipe = recipe.replace({"model.chat_template": Path("dated.jinja")})
     run = train(recipe)
-    for module in ("training", "opening"):
-        monkeypatch.setattr(f"kit.workflow.{module}.datetime", Tomorrow)
+    for module in ("commands.train.command", "commands.train.run_setup"):
+        monkeypatch.setattr(f"kit.{module}.datetime", Tomorrow)
     train(recipe, {"grpo.steps": 4})
     Path("dated.jinja").unlink()
     kit.evaluate(run, data=[{"prompt": "new", "tied": False}])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import kit
 from kit import rewards
-from kit.rewards.tags import without_thinking
-from kit.rewards.wording import tokens_of
+from kit.rendering.tags import without_thinking
+from kit.rewards.builtin.text_metrics import tokens_of
 from tests import tiny
 
 GOOD = "<reasoning>\nOne.\nTwo.\n</reasoning>\n<answer>\n7\n</answer>"

@@ -13,10 +13,10 @@ from kit.backends.sampling.server_key import made_key, make_key
 from kit.backends.sampling.vllm_client import Client, Unavailable
 from kit.backends.sampling.vllm_routes import OnlyGuardedRoutes
 from kit.backends.served import Served
+from kit.commands import serve
 from kit.planning.choice import choose_backend
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPUS
-from kit.workflow import serving
 from tests import scripted, servers, tiny
 from tests.families import picture
 from tests.rehearsal import nvml
@@ -68,7 +68,7 @@ def test_what_a_server_cannot_sample_is_refused_by_the_plan(name, changes, reaso
 
 
 def test_images_are_refused_before_the_server_or_the_model_is_asked_for(recipe, monkeypatch):
-    monkeypatch.setattr("kit.data.vision._extra_tokens", lambda source, prompt, size: 4)
+    monkeypatch.setattr("kit.rendering.vision._extra_tokens", lambda source, prompt, size: 4)
     model = tiny.weightless("sighted", vision_config={"patch_size": 8})
     tiny.tokenizer(model, TEMPLATE)
     rows = [row | {"image": picture(0)} for row in tiny.ROWS]
@@ -94,13 +94,13 @@ def test_a_missing_or_short_server_stops_a_run_before_the_model_loads(recipe):
 def test_a_run_that_used_a_server_is_read_without_it(recipe, monkeypatch, no_charts):
     scripted.install(monkeypatch)
     run = kit.train(recipe.replace({"model.sampler": URL}), "run", check=False)
-    choose, chosen = kit.planning.plan.choose_backend, []
+    choose, chosen = kit.planning.planner.choose_backend, []
 
     def noting(model, shape, gpu):
         chosen.append(isinstance(choose_backend(model, shape, gpu).backend, Served))
         return choose(model, shape, gpu)
 
-    monkeypatch.setattr("kit.planning.plan.choose_backend", noting)
+    monkeypatch.setattr("kit.planning.planner.choose_backend", noting)
     kit.evaluate(run), kit.chat(run, "1 + 1"), kit.evaluate(run, changes={"model.sampler": URL})
     assert chosen == [False, False, True]
 
@@ -175,7 +175,7 @@ def test_the_key_goes_in_a_header_past_any_proxy_and_into_no_message(monkeypatch
 
 def test_serve_takes_its_arguments_from_the_recipe(gpu):
     recipe = served(model__lora__rank=20, model__memory_share=0.5)
-    command = serving.command_for(recipe, extra=["--max-loras=9"])
+    command = serve.command_for(recipe, extra=["--max-loras=9"])
     assert command.arguments[:2] == ["serve", kit.plan(recipe).backend.repository(recipe.model)]
     wanted = ["--host=127.0.0.1", "--port=8123", "--max-lora-rank=32", f"--max-model-len={recipe.grpo.context}"]
     assert {*wanted, "--dtype=bfloat16", "--gpu-memory-utilization=0.5"} <= set(command.arguments)
@@ -184,18 +184,18 @@ def test_serve_takes_its_arguments_from_the_recipe(gpu):
 
 def test_serve_quantises_a_model_that_the_trainer_quantises(gpu, recipe):
     for bits in (4, 16):
-        arguments = serving.command_for(recipe.replace({"model.sampler": URL, "model.bits": bits})).arguments
+        arguments = serve.command_for(recipe.replace({"model.sampler": URL, "model.bits": bits})).arguments
         assert ("--quantization=bitsandbytes" in arguments) == (bits == 4)
 
 
 def test_serve_leaves_loopback_only_when_told_to_and_with_a_key(gpu, monkeypatch):
     elsewhere = served(model__sampler="http://gpu-2.lan:8123")
-    assert serving.command_for(elsewhere).host == "127.0.0.1"
+    assert serve.command_for(elsewhere).host == "127.0.0.1"
     for host in ("0.0.0.0", "::", "", "gpu-2.lan", "127.0.0.1.lan"):
         with pytest.raises(UsageError, match="needs a key"):
-            serving.command_for(elsewhere, host)
+            serve.command_for(elsewhere, host)
     monkeypatch.setenv("VLLM_API_KEY", KEY)
-    command = serving.command_for(elsewhere, "0.0.0.0")
+    command = serve.command_for(elsewhere, "0.0.0.0")
     assert command.host == "0.0.0.0" and KEY not in str(command)
 
 
@@ -207,13 +207,13 @@ def test_serve_makes_a_private_key_unless_it_is_given_one(gpu, monkeypatch, tmp_
     monkeypatch.setattr("kit.backends.sampling.server_key.cache_folder", lambda: tmp_path)
     Path("keys").mkdir(0o755)
     for _ in range(2):
-        serving.serve(recipe, None, [])
+        serve.serve(recipe, None, [])
     old, key = (environment["VLLM_API_KEY"] for _, environment in started)
     assert old != key == made_key("127.0.0.1", port) and len(key) > 32
     assert key not in str(started[-1][0]) + str(capsys.readouterr())
     assert [path.stat().st_mode & 0o777 for path in (Path("keys"), *Path("keys").iterdir())] == [0o700, 0o600]
     monkeypatch.setenv("VLLM_API_KEY", KEY)
-    serving.serve(recipe, None, [])
+    serve.serve(recipe, None, [])
     assert started[-1][1]["VLLM_API_KEY"] == KEY and made_key("127.0.0.1", port) == key
 
 
@@ -253,13 +253,13 @@ def test_only_routes_that_the_key_guards_are_open(root, path, is_open):
 @pytest.mark.parametrize("flag", ["--host", "--hos=::", "--port=1", "--api_key", "--api-key=x", "--grpc", "--hf-token"])
 def test_serve_passes_on_nothing_that_undoes_that(gpu, flag):
     with pytest.raises(UsageError, match="Leave out"):
-        serving.command_for(served(), extra=[flag])
+        serve.command_for(served(), extra=[flag])
 
 
 def test_serve_refuses_a_front_end_that_its_middleware_cannot_guard(gpu, monkeypatch):
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
     with pytest.raises(UsageError, match="Unset VLLM_USE_RUST_FRONTEND"):
-        serving.command_for(served())
+        serve.command_for(served())
 
 
 def test_serve_says_what_it_lacks(cli, gpu, monkeypatch):

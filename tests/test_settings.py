@@ -10,11 +10,11 @@ import pytest
 
 import kit
 from kit import rewards
-from kit.recipe.files import parse_settings, run_file
-from kit.recipe.grid import parse_tries, settings_of
+from kit.commands.run import recorded_recipe
+from kit.recipe.loading import parse_settings, run_file
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
-from kit.workflow.run import recorded_recipe
+from kit.sweeps.grid import parse_tries, settings_of
 
 PARTS = {"model": kit.Model, "model.lora": kit.Lora, "data": kit.Data, "grpo": kit.GRPO, "eval": kit.Eval}
 NUMBERS = [

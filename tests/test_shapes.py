@@ -6,11 +6,11 @@ import pytest
 
 import kit
 from kit import Data, WarmStart, rewards
-from kit.data import template
-from kit.data.chat import ChatFormat
-from kit.data.choices import INSTRUCTION
 from kit.data.examples import worked_examples
+from kit.data.mapping import prompt_template
+from kit.data.mapping.choices import INSTRUCTION
 from kit.data.splits import Prompts
+from kit.rendering.chat_format import ChatFormat
 from tests import shapes, tiny
 from tests.shapes import CALL, CITIES, assistant, user
 
@@ -56,8 +56,8 @@ def said(prompts):
 )
 def test_a_template_fills_what_names_a_value_and_leaves_other_braces(text, names, filled):
     values = {"prompt": "{topic}?", "topic": "maps", "empty": None, "choices": ["x", "y"], "meta": {"level": 3}}
-    assert template.names(text) == names
-    assert template.fill(text, values) == filled
+    assert prompt_template.names(text) == names
+    assert prompt_template.fill(text, values) == filled
 
 
 def as_released(name, edition):

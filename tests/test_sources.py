@@ -10,11 +10,11 @@ import pytest
 
 import kit
 from kit import Data
-from kit.data import sources
-from kit.data.chat import ChatFormat
-from kit.data.columns import expected_names
+from kit.data.mapping.columns import expected_names
+from kit.data.readers import sources
 from kit.data.splits import Prompts
 from kit.recipe.locations import recorded
+from kit.rendering.chat_format import ChatFormat
 from tests import tiny
 
 CLEAN = [("Café, noir?", "007"), ('Say "hi"\ntwice', "1,200"), ("2 + 2", "four")]
@@ -247,10 +247,10 @@ def test_limits_are_met_before_any_row_is_read(monkeypatch):
     with pytest.raises(kit.KitError, match="over 1 GiB"):
         read("array.jsonl", limit=1)
     assert len(read(saved("long.jsonl", json.dumps([{"prompt": "x" * 1000}] * 2000)))) == 2000
-    monkeypatch.setattr("kit.data.textfile._ALWAYS_UNPACKED", 1000)
+    monkeypatch.setattr("kit.data.readers.textfile._ALWAYS_UNPACKED", 1000)
     with pytest.raises(kit.KitError, match="500 times its size"):
         read(saved("a.jsonl.gz", JSONL + "\n" * 1_000_000), limit=1)
-    monkeypatch.setattr("kit.data.workbook._UNPACKED_LIMIT", 100_000)
+    monkeypatch.setattr("kit.data.readers.workbook._UNPACKED_LIMIT", 100_000)
     with zipfile.ZipFile(workbook("a.xlsx", quiz=[["prompt"], ["a"]]), "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/more.xml", " " * 100_000)
     with pytest.raises(kit.KitError, match="limit of 1 GiB for a workbook"):
@@ -333,7 +333,7 @@ def test_a_map_that_drops_all_of_an_endless_generator_is_stopped(monkeypatch):
 def test_a_leading_slice_of_a_hub_dataset_is_streamed_kept_and_the_same(recipe, monkeypatch, tmp_path):
     import datasets
 
-    from kit.data import hub_datasets
+    from kit.data.readers import hub_datasets
 
     # The hub's id leads to a folder whose rows differ in their columns, as real ones do.
     Path("repo").mkdir()

@@ -9,12 +9,12 @@ import pytest
 
 import kit
 from kit.evaluation.halves import prompts_of
-from kit.evaluation.picking import Halves, clear_losers
-from kit.evaluation.standings import Scores
-from kit.recipe.grid import parse_tries, settings_of
+from kit.evaluation.ranking import Scores
+from kit.evaluation.selection import Halves, clear_losers
 from kit.runs import files
 from kit.support.errors import UsageError
-from kit.workflow import trial_worker, trials
+from kit.sweeps import launcher, trial_worker
+from kit.sweeps.grid import parse_tries, settings_of
 from tests import climbing, tiny
 
 RATE = "grpo.learning_rate"
@@ -29,14 +29,14 @@ def recipe(model):
 def started(monkeypatch):
     """The name and the rung of each trial that was given a process."""
     climbing.install(monkeypatch)
-    monkeypatch.setattr("kit.workflow.sweep_result.write_report", lambda run: None)
+    monkeypatch.setattr("kit.sweeps.sweep_result.write_report", lambda run: None)
     calls = []
 
     def run(process, sent, changes, out, check, rung):
         calls.append((out.name, rung))
         return trial_worker.run_trial(sent, changes, out, False, rung)
 
-    monkeypatch.setattr(trials._Process, "run", run)
+    monkeypatch.setattr(launcher._Process, "run", run)
     return calls
 
 
@@ -230,8 +230,8 @@ def test_a_doubtful_list_of_values_is_refused(tries):
 def test_each_visible_gpu_is_a_slot(monkeypatch, visible, names):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     for name in ("nvmlInit", "nvmlShutdown", "nvmlDeviceGetCount"):
-        monkeypatch.setattr(trials.pynvml, name, lambda: 3)
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in trials.gpu_slots()] == names
+        monkeypatch.setattr(launcher.pynvml, name, lambda: 3)
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in launcher.gpu_slots()] == names
 
 
 def test_every_gpu_works_and_none_has_two_trials(recipe, monkeypatch):
@@ -245,6 +245,6 @@ def test_every_gpu_works_and_none_has_two_trials(recipe, monkeypatch):
         busy.remove(process.slot)
         return error
 
-    monkeypatch.setattr(trials._Process, "run", run)
+    monkeypatch.setattr(launcher._Process, "run", run)
     (setting,) = settings_of(recipe, {}, 6, {})
-    assert trials.Launcher(None, trials.SweepFolder("s"), slots, False, print).run(setting.trials) == {}
+    assert launcher.Launcher(None, launcher.SweepFolder("s"), slots, False, print).run(setting.trials) == {}

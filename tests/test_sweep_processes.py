@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import kit
-from kit.recipe.sending import SentFile, SentObject
 from kit.runs.snapshot import snapshot
 from kit.support.worker import Worker
+from kit.sweeps.serialise import SentFile, SentObject
 from tests import climbing, tiny
 
 SCRIPT = """
@@ -112,7 +112,7 @@ def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
 
 
 def test_rewards_that_hold_workers_or_a_client_can_be_sent(model):
-    from kit.rewards.endpoint import Endpoint
+    from kit.rewards.builtin.endpoint import Endpoint
 
     isolated = kit.rewards.reward(climbing.brevity, isolated=True)
     (copy,) = SentObject(tiny.recipe(model).replace(rewards=[isolated])).open({}).rewards.functions

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.checks.replies import declared_good, known_answer
-from kit.data.chat import ChatFormat
+from kit.checks.probe_replies import declared_good, known_answer
 from kit.data.splits import Prompts
+from kit.rendering.chat_format import ChatFormat
 from tests import scripted, tiny
 
 DOCS = Path(__file__).parents[1] / "docs"

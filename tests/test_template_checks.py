@@ -6,13 +6,13 @@ import pytest
 
 import kit
 from kit import rewards
-from kit.checks.template import template_findings
-from kit.data.chat import ChatFormat
+from kit.checks.template_check import template_findings
+from kit.commands.loaded_model import load_base_of
+from kit.commands.run import recorded_recipe
 from kit.data.splits import Prompts
 from kit.recipe.frozen import Typed
+from kit.rendering.chat_format import ChatFormat
 from kit.runs.folder import RunFolder
-from kit.workflow.loaded import load_base_of
-from kit.workflow.run import recorded_recipe
 from tests import scripted, tiny
 from tests.test_chat_format import HARMONY, QUESTION, TOOL_TURNS, chat, shipped, with_markers
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kit.data.chat import ChatFormat
-from kit.data.tool_format import ToolFormat
-from kit.data.tool_schemas import schemas_in
+from kit.data.mapping.tool_schemas import schemas_in
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
 from tests import tiny
 from tests.test_chat_format import SHIPPED, sentencepiece, shipped, with_markers
 
@@ -167,7 +167,7 @@ def test_a_tools_column_is_read_in_each_of_its_forms(cell):
 def test_trls_response_templates_are_read_as_it_defines_them():
     from trl import chat_template_utils
 
-    from kit.backends import tool_worker
+    from kit.backends.workers import tool_worker
 
     theirs = {k: v for k, v in vars(chat_template_utils).items() if k.endswith("_template") and isinstance(v, dict)}
     assert theirs and tool_worker.shipped_templates() == theirs

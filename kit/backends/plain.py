@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kit.backends import estimates, unsloth_loader
-from kit.backends.base import RESTART, Backend, is_patched_for_gpu
+from kit.backends.backend import RESTART, Backend, is_patched_for_gpu
+from kit.backends.loading import unsloth_loader
+from kit.backends.sizing import estimates
 from kit.core.budget import Budget, Precision, Setup
 from kit.core.shape import Shape
 from kit.recipe import GRPO, Model
 from kit.support.errors import KitError
 
 if TYPE_CHECKING:
-    from kit.backends.earlier import Earlier
+    from kit.backends.loading.saved_adapter import Earlier
 
 _COMPLETION_TOKENS = 512  # attention over one prefix tree is quadratic, so larger ones are slower
 
@@ -49,7 +50,7 @@ class Transformers(Backend):
     def _network(
         self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
     ) -> tuple[Any, Any]:
-        from kit.backends import plain_loader
+        from kit.backends.loading import plain_loader
 
         return plain_loader.load(model, grpo, device, earlier)
 
@@ -64,7 +65,7 @@ class UnslothCpu(Transformers):
     def _network(
         self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
     ) -> tuple[Any, Any]:
-        from kit.backends import plain_loader
+        from kit.backends.loading import plain_loader
 
         if plain_loader.is_multimodal(model, earlier):  # Unsloth's CPU loader takes language models alone
             return super()._network(model, grpo, setup, device, earlier)

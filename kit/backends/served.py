@@ -4,17 +4,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kit.backends.base import Backend
-from kit.backends.estimates import steps_per_sample
+from kit.backends.backend import Backend
 from kit.backends.plain import UnslothCpu
+from kit.backends.sizing.estimates import steps_per_sample
+from kit.backends.sizing.vllm_limits import LORA_RANKS
 from kit.backends.unsloth_gpu import UnslothGpu
-from kit.backends.vllm_limits import LORA_RANKS
 from kit.core.budget import Budget, Setup
 from kit.core.protocols import Sampler
 from kit.core.shape import Shape
-from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
 from kit.recipe.model import EMBEDDINGS
+from kit.rendering.chat_format import ChatFormat
 from kit.support.errors import UsageError
 
 if TYPE_CHECKING:

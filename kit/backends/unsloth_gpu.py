@@ -7,22 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kit.backends import estimates, unsloth_loader, unsloth_tables
-from kit.backends.base import RESTART, Backend, is_patched_for_gpu, located
-from kit.backends.vllm_limits import LORA_RANKS
+from kit.backends.backend import RESTART, Backend, is_patched_for_gpu, located
+from kit.backends.loading import unsloth_loader, unsloth_tables
+from kit.backends.sizing import estimates
+from kit.backends.sizing.vllm_limits import LORA_RANKS
 from kit.core.budget import Budget, Precision, Setup
 from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
-from kit.data.chat import ChatFormat
 from kit.recipe import GRPO, Model
 from kit.recipe.model import EMBEDDINGS
+from kit.rendering.chat_format import ChatFormat
 from kit.support import hub
-from kit.support.environment import STANDBY
+from kit.support.env_vars import STANDBY
 from kit.support.errors import KitError
 from kit.support.gpu import GPU
 
 if TYPE_CHECKING:
-    from kit.backends.earlier import Earlier
+    from kit.backends.loading.saved_adapter import Earlier
     from kit.backends.policy import Policy, Weights
 
 _MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
@@ -206,7 +207,7 @@ class UnslothVllm(UnslothGpu):
 
 def _has_layers(policy: "Policy", model: Model, like: Path | None) -> bool:
     """One recipe can mean two sets of layers, since a run keeps those that it began with."""
-    from kit.backends.adapters import Layers, modules_adapted_in
+    from kit.backends.loading.adapters import Layers, modules_adapted_in
 
     assert model.lora
     core = policy.network.get_base_model()

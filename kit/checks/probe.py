@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kit.core.episodes import Row
-from kit.data.chat import ChatFormat
 from kit.recipe import Bundle
+from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import Batch
 from kit.rewards.scoring import Scored, Scorer, total
 from kit.support.errors import UsageError

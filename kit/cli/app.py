@@ -40,7 +40,7 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own 
 
 
 def recipe_from(recipe: str, settings: list[str] | None) -> "Recipe":
-    from kit.recipe.files import load_recipe, parse_settings
+    from kit.recipe.loading import load_recipe, parse_settings
 
     return load_recipe(recipe, parse_settings(settings or []))
 

@@ -24,8 +24,8 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Train every combination of some values, and pick the best. Run it again to resume."""
-    from kit.recipe.files import parse_settings
-    from kit.recipe.grid import parse_tries
+    from kit.recipe.loading import parse_settings
+    from kit.sweeps.grid import parse_tries
 
     grid, changes = parse_tries(tries or []), parse_settings(settings or [])
     show_result(

@@ -71,7 +71,7 @@ def doctor(
     model: Annotated[str | None, Option(help="With --train: this model, in place of a small one made here.")] = None,
 ) -> None:
     """Examine the GPU, the driver, the packages, the disk and the hub."""
-    from kit.workflow.gpu_check import gpu_check
+    from kit.commands.gpu_check import gpu_check
 
     if model and not train:
         raise typer.BadParameter("--model goes with --train.")

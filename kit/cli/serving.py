@@ -19,6 +19,6 @@ def serve(
     settings: Settings = None,
 ) -> None:
     """Start the vLLM server that the URL in model.sampler names."""
-    from kit.workflow import serving
+    from kit.commands.serve import serve as start_server
 
-    serving.serve(recipe_from(recipe, settings), host, extra or [])
+    start_server(recipe_from(recipe, settings), host, extra or [])

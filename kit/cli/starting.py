@@ -41,12 +41,12 @@ def new(
     settings: Settings = None,
 ) -> None:
     """Start a recipe of your own in ./recipes: for your data, or as a copy of another."""
-    from kit.recipe.files import new_recipe, parse_settings
+    from kit.recipe.loading import new_recipe, parse_settings
 
     if task or data or database or tests or settings:
         if parent or not (task and data):
             raise UsageError(f"To fit a recipe to data, give --task {'|'.join(_TASKS)} and --data FILE, and no --from.")
-        from kit.workflow.drafting.writing import new_for_task
+        from kit.scaffold.writing import new_for_task
 
         changes = parse_settings(settings or [])
         written = new_for_task(name, task, data, model=model, database=database, tests=tests, changes=changes)

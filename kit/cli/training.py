@@ -21,7 +21,7 @@ def train(
     checkpoint: Annotated[str | None, Option(help="With --from: a step, best or last.")] = None,
 ) -> None:
     """Train a recipe."""
-    from kit.workflow.training import train_from_command
+    from kit.commands.train.command import train_from_command
 
     command = ["train", recipe, *(part for setting in settings or [] for part in ("--set", setting))]
     if no_check:
@@ -45,7 +45,7 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a recipe's untrained model, or a run before and after training (which executes its recipe.py)."""
-    from kit.recipe.files import parse_settings
+    from kit.recipe.loading import parse_settings
 
     changes = parse_settings(settings or [])
     show_result(lambda: kit.evaluate(run, data=data, checkpoint=checkpoint, recipe=recipe, changes=changes), json)
@@ -57,6 +57,6 @@ def runs(
     json: Json = False,
 ) -> None:
     """List run folders, with their status, step, metric and age."""
-    from kit.workflow.overview import list_runs
+    from kit.commands.list_runs import list_runs
 
     show_result(lambda: list_runs(folder), json)

@@ -7,13 +7,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from kit.core.episodes import Episode, Message, Row
-from kit.data import plain_tools, sources
-from kit.data.chat import Messages
-from kit.data.columns import cell, expected_names, first_of, optional_columns
-from kit.data.tool_format import ToolFormat
-from kit.data.tool_schemas import TOOL_SCHEMAS
-from kit.data.turns import RESPONSE, Dropped, has_media, parsed, turns_of
+from kit.data.mapping.columns import cell, expected_names, first_of, optional_columns
+from kit.data.mapping.messages import RESPONSE, Dropped, has_media, parsed, turns_of
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
+from kit.data.readers import sources
 from kit.recipe import Data
+from kit.rendering import plain_tools
+from kit.rendering.chat_format import Messages
+from kit.rendering.tool_format import ToolFormat
 
 REPLY, TURNS = "worked_reply", "worked_turns"
 _ROWS_TO_LOOK_AT = 20

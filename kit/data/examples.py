@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from kit.core.episodes import Episode, Row
-from kit.data.chat import ChatFormat
-from kit.data.columns import cell, path_named
 from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
-from kit.data.questions import is_many
+from kit.data.mapping.columns import cell, path_named
+from kit.data.mapping.messages import Dropped
+from kit.data.mapping.questions import is_many
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
-from kit.data.tool_format import ToolFormat
-from kit.data.tool_schemas import TOOL_SCHEMAS
-from kit.data.turns import Dropped
 from kit.recipe import Bundle, Recipe
-from kit.rewards.answers import final_gold
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
+from kit.rewards.answers.grading import final_gold
 from kit.support.errors import UsageError
 
 HELD_OUT = "held out for evaluation"

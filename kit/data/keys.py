@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY, TURNS
-from kit.data.prompts import identity, own_system
+from kit.data.mapping.prompts import identity, own_system
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.same_question import question_in
-from kit.data.tool_schemas import TOOL_SCHEMAS
 
 _NOT_OF_THE_TASK = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
 

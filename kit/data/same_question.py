@@ -4,9 +4,9 @@ import re
 import unicodedata
 
 from kit.core.episodes import Row
-from kit.data.chat import Messages
-from kit.data.choices import LISTS
-from kit.data.prompts import identity
+from kit.data.mapping.choices import LISTS
+from kit.data.mapping.prompts import identity
+from kit.rendering.chat_format import Messages
 
 # Full stops and question marks after NFKC, which has made ASCII of the wide ones and of the ellipsis.
 _STOPS = ".?!¿¡։՜՞؟۔܀܁܂߹।॥෴๚๛།༎၊။።፧᙮។៕᠃᠉‽⸮。꓿꘎꘏꧉꯫"

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kit.core.episodes import Row, images_in
-from kit.data import sources
-from kit.data.chat import ChatFormat
-from kit.data.columns import column_names, expected_names, find_columns, first_of, optional_columns
-from kit.data.doubts import doubts, watched
-from kit.data.image_files import CORRUPT, MISSING, NOT_FETCHED
-from kit.data.images import MISMATCHED
+from kit.data.data_warnings import doubts, watched
 from kit.data.keys import Key, KeySet, choose
-from kit.data.prompts import PromptMaker, system_prompt
-from kit.data.questions import NO_SUCH_CHOICE, Reader
+from kit.data.mapping.columns import column_names, expected_names, find_columns, first_of, optional_columns
+from kit.data.mapping.messages import MEDIA, Dropped
+from kit.data.mapping.prompts import PromptMaker, system_prompt
+from kit.data.mapping.questions import NO_SUCH_CHOICE, Reader
+from kit.data.mapping.row_images import MISMATCHED
+from kit.data.mapping.tool_schemas import NO_SUCH_ENVIRONMENT
+from kit.data.readers import sources
+from kit.data.seen_prompts import TrainedPrompts, Wording
 from kit.data.store import RowStore
 from kit.data.tasks import SHARE, Reset, Resetter, Start, Survey, is_one_game, opened
-from kit.data.tool_schemas import NO_SUCH_ENVIRONMENT
-from kit.data.trained import TrainedPrompts, Wording
-from kit.data.turns import MEDIA, Dropped
 from kit.recipe import Data, Recipe
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.image_files import CORRUPT, MISSING, NOT_FETCHED
 from kit.support.errors import UsageError
 
 USUAL_HELD_OUT = 128

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kit.core.episodes import Row
 from kit.data.keys import Key, KeySet
-from kit.data.prompts import observed
+from kit.data.mapping.prompts import observed
 
 SHARE = 5  # a fifth is held out
 _MARGIN = 32  # tasks beyond those that are wanted, which show that there are plenty

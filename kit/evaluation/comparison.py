@@ -6,9 +6,9 @@ from typing import Any
 
 from kit.evaluation.halves import half_of, picked_on, prompts_of
 from kit.evaluation.pairs import pair_headline
+from kit.evaluation.ranking import PICKED_ON_ALL, is_relative, measure_of, on_the_best, rewards_behind
 from kit.evaluation.results import gain_of, gain_text, is_fair, weights_of
 from kit.evaluation.seed_groups import groups_of
-from kit.evaluation.standings import PICKED_ON_ALL, is_relative, measure_of, on_the_best, rewards_behind
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import differences, differing_paths, flatten, with_defaults
 from kit.support.display import Block, Note, Shown, Table, number

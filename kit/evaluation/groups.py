@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kit.core.episodes import Episode, Group, episodes_of, varies
-from kit.data.tool_schemas import TOOL_SCHEMAS
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.rewards.scoring import mean
 
 

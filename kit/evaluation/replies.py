@@ -9,13 +9,13 @@ from kit.core.protocols import Decoding
 from kit.evaluation.groups import record_of
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
-from kit.rewards.answers import final_gold, grade
+from kit.rewards.answers.grading import final_gold, grade
 from kit.rewards.base import PART, Batch
 from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import Scorer, score_named, total
+from kit.rollouts.collector import Collector
 from kit.support.errors import UsageError, did_you_mean
-from kit.training.collect import Collector
 
 
 def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[Reply]:

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kit.evaluation import standings
+from kit.evaluation import ranking
 from kit.evaluation.halves import Prompt, picks
-from kit.evaluation.picking import ranked
-from kit.evaluation.standings import Scores
-from kit.recipe.grid import label_of
+from kit.evaluation.ranking import Scores
+from kit.evaluation.selection import ranked
 from kit.runs.files import to_json
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import comparable, differences, differing_paths
+from kit.sweeps.grid import label_of
 
 _NOT_A_SETTING = {
     "file", "grpo.seed", "grpo.save_every", "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.report_to",
@@ -63,23 +63,23 @@ def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Reco
 
 def rank(settings: Mapping[int, Sequence[Scores]]) -> dict[int, Record]:
     """Order settings on the picking half of their prompts, and measure each one's gain and lead on the other."""
-    prompts = standings.shared_prompts(scores for seeds in settings.values() for scores in seeds)
+    prompts = ranking.shared_prompts(scores for seeds in settings.values() for scores in seeds)
     reporting = [prompt for prompt in prompts if not picks(prompt)]
     order = list(ranked(settings, list(filter(picks, prompts)))) if reporting else []
     records = {place: _standing(settings[place], reporting) for place in order}
     for place in order[1:]:
-        records[place]["against_best"] = standings.lead_over(settings[order[0]], settings[place], reporting)
+        records[place]["against_best"] = ranking.lead_over(settings[order[0]], settings[place], reporting)
     return records
 
 
 def _alone(seeds: Sequence[Scores]) -> Record:
     is_picked = any(scores.picked_on == "half" for scores in seeds)
-    return _standing(seeds, [each for each in standings.shared_prompts(seeds) if not (is_picked and picks(each))])
+    return _standing(seeds, [each for each in ranking.shared_prompts(seeds) if not (is_picked and picks(each))])
 
 
 def _standing(seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Record:
-    result = standings.gain_over_seeds(seeds, prompts)
-    return {"n": standings.lined_up(seeds, prompts).size if result else 0, "result": result, "against_best": None}
+    result = ranking.gain_over_seeds(seeds, prompts)
+    return {"n": ranking.lined_up(seeds, prompts).size if result else 0, "result": result, "against_best": None}
 
 
 def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Group]:
@@ -99,17 +99,17 @@ def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Grou
 
 def _score(group: _Group) -> None:
     for run in group.runs.values():
-        metric, headline = standings.measure_of(run)
-        if headline and run.evaluation() and (scores := standings.scores_of(run, metric)):
+        metric, headline = ranking.measure_of(run)
+        if headline and run.evaluation() and (scores := ranking.scores_of(run, metric)):
             group.scores.append(scores)
             group.headline = headline
-            group.rewards = standings.rewards_behind(metric, headline, run.info()["recipe"]["rewards"])
+            group.rewards = ranking.rewards_behind(metric, headline, run.info()["recipe"]["rewards"])
 
 
 def _most_that_compare(groups: Sequence[_Group]) -> list[_Group]:
     """The largest set with one measure, and mostly the same prompts."""
     sets: list[list[_Group]] = []
-    for group in (group for group in groups if not standings.is_relative(group.rewards)):
+    for group in (group for group in groups if not ranking.is_relative(group.rewards)):
         if found := next((each for each in sets if _compares(each[0], group)), None):
             found.append(group)
         else:
@@ -119,7 +119,7 @@ def _most_that_compare(groups: Sequence[_Group]) -> list[_Group]:
 
 def _compares(one: _Group, other: _Group) -> bool:
     both = [*one.scores, *other.scores]
-    has_same_prompts = 2 * len(standings.shared_prompts(both)) >= max(len(scores.after) for scores in both)
+    has_same_prompts = 2 * len(ranking.shared_prompts(both)) >= max(len(scores.after) for scores in both)
     return one.headline == other.headline and has_same_prompts and not differences(one.rewards, other.rewards)
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from kit.backends.unsloth_tables import mirror
+from kit.backends.loading.unsloth_tables import mirror
 from kit.core.budget import Verdict
 from kit.recipe import Lora, Recipe
 from kit.support.errors import UsageError

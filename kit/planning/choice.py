@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kit.backends.base import Backend
+from kit.backends.backend import Backend
 from kit.backends.plain import Transformers, UnslothCpu
 from kit.backends.served import ServedCpu, ServedGpu
 from kit.backends.unsloth_gpu import UnslothGpu, UnslothVllm

@@ -12,7 +12,7 @@ from typing import Any
 
 from kit import backends
 from kit.runs.files import write_json
-from kit.support.environment import cache_folder
+from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
 from kit.support.worker import Worker
 
@@ -20,11 +20,11 @@ Description = dict[str, Any]
 """As `meta_model.describe` returns it."""
 
 _LIBRARIES = ("transformers", "torch", "unsloth", "unsloth-zoo")
-_SOURCES = ("meta_model.py", "quantised_layers.py", "lora_layers.py")
+_SOURCES = ("sizing/meta_model.py", "sizing/quantised_layers.py", "loading/lora_layers.py")
 _MOST_SECONDS = 300
 _IDLE_SECONDS = 20  # its imports are slow, and hold RAM that a run wants
 
-_worker = Worker("kit.backends.plan_worker")
+_worker = Worker("kit.backends.workers.plan_worker")
 _idle: threading.Timer | None = None
 _remembered: dict[str, Description] = {}
 

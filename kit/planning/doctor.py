@@ -23,7 +23,7 @@ _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _LEAST_DISK_GIB = 20
 _GPU_ONLY = ("vllm", "vllm-bnb-plugin")
 _IMPORT_SECONDS = 300
-_IMPORTER = "kit.planning.import_trial"
+_IMPORTER = "kit.planning.import_check"
 _TITLES = {"card": "GPU"}  # the JSON keeps its released name
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kit.backends.base import located
-from kit.backends.unsloth_tables import mirror
+from kit.backends.backend import located
+from kit.backends.loading.unsloth_tables import mirror
 from kit.core.shape import ATTENTION, MLP, Cache, Counts, Shape
 from kit.planning import known
 from kit.planning.descriptions import Description, describe

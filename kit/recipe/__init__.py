@@ -3,9 +3,9 @@
 from kit.recipe.bundle import Bundle
 from kit.recipe.data import Data
 from kit.recipe.fields import Eval, Recipe, WarmStart
-from kit.recipe.files import load_recipe
 from kit.recipe.grpo import GRPO
 from kit.recipe.layout import Layout
+from kit.recipe.loading import load_recipe
 from kit.recipe.model import Lora, Model
 
 __all__ = ["GRPO", "Bundle", "Data", "Eval", "Layout", "Lora", "Model", "Recipe", "WarmStart", "load_recipe"]

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from kit.data.chat import ChatFormat, Messages
-from kit.report.framing import PROMPT, Framing
+from kit.rendering.chat_format import ChatFormat, Messages
+from kit.report.prompt_format import PROMPT, Framing
 
 _SYSTEM, _FIRST, _REPLY, _SECOND = "\0system\0", "\0first\0", "\0reply\0", "\0second\0"
 _SMALLEST_CONTEXT = 4096

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from kit.report import charts, work
+from kit.report import charts, time_spent
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.text import printable, shorten
@@ -37,7 +37,7 @@ def write_overlay(comparison: Any, runs: Sequence[RunFolder], out: Path) -> None
         sentences=comparison._sentences(),
         standings=comparison._standings(),
         runs=comparison._by_row(),
-        caveat=work.caveat([run.info() for run in runs]),
+        caveat=time_spent.caveat([run.info() for run in runs]),
         curves=curves,
     )
     files.write_text(out.resolve(), page)

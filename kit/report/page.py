@@ -12,11 +12,11 @@ from typing import Any
 import jinja2
 
 from kit.evaluation.results import Evaluation
-from kit.report import charts, work
-from kit.report.turns import ending_of, lines_of, question_in
+from kit.report import charts, time_spent
+from kit.report.transcript import ending_of, lines_of, question_in
 from kit.runs import files, outputs
 from kit.runs.folder import Record, RunFolder
-from kit.runs.pictures import thumbnails_of
+from kit.runs.images import thumbnails_of
 from kit.runs.snapshot import flatten
 from kit.support.display import number
 from kit.support.text import printable, shorten
@@ -51,8 +51,8 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
         failures=failures[:_MOST_EVENTS],
         failure_count=len(failures),
         curves=charts.as_svg(charts.curves(metrics)) if metrics else None,
-        caveat=work.caveat([info]),
-        work=work.summarise(metrics, info),
+        caveat=time_spent.caveat([info]),
+        work=time_spent.summarise(metrics, info),
         stages=list(stages),
         replies=list(_side_by_side(run, list(stages.values()))),
         reply_count=len(next(iter(stages.values()), [])),

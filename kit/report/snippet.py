@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kit.data.chat import ChatFormat
-from kit.report.framing import PROMPT, Framing
+from kit.rendering.chat_format import ChatFormat
+from kit.report.prompt_format import PROMPT, Framing
 
 TOOLS_FILE = "tools.json"
 _MARK = "\0"

@@ -4,19 +4,19 @@
 """
 
 from kit.recipe import Bundle, Layout
+from kit.rendering.tags import thinking_in
 from kit.rewards import bundles
-from kit.rewards.accuracy import correctness, cosine, integer
-from kit.rewards.code import code_in, python_tests
+from kit.rewards.builtin.accuracy import correctness, cosine, integer
+from kit.rewards.builtin.code import code_in, python_tests
+from kit.rewards.builtin.formats import aha, soft_format, strict_format, tag_count
+from kit.rewards.builtin.gating import gate
+from kit.rewards.builtin.judging import judge, reward_model
+from kit.rewards.builtin.matching import choice, exact_match
+from kit.rewards.builtin.puzzles import countdown
+from kit.rewards.builtin.queries import sql, sql_schema
+from kit.rewards.builtin.structured import json_fields, json_schema, tool_call
+from kit.rewards.builtin.text_metrics import length_similarity, overlong, repetition, rouge
 from kit.rewards.declared import reward
-from kit.rewards.formats import aha, soft_format, strict_format, tag_count
-from kit.rewards.gating import gate
-from kit.rewards.judging import judge, reward_model
-from kit.rewards.matching import choice, exact_match
-from kit.rewards.puzzles import countdown
-from kit.rewards.queries import sql, sql_schema
-from kit.rewards.structured import json_fields, json_schema, tool_call
-from kit.rewards.tags import thinking_in
-from kit.rewards.wording import length_similarity, overlong, repetition, rouge
 
 __all__ = [
     "Bundle",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kit.recipe import Bundle, Layout
-from kit.rewards import accuracy, formats, wording
+from kit.rewards.builtin import accuracy, formats, text_metrics
 
 __all__ = ["aha", "correctness", "format", "r1"]
 
@@ -37,6 +37,6 @@ def r1(max_length: int = 1024) -> Bundle:
         accuracy.correctness(),
         formats.strict_format(layout.tags),
         accuracy.cosine(max_length),
-        wording.repetition(),
+        text_metrics.repetition(),
     ]
     return Bundle(members, layout)

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+from kit.execution.event_loop import resolve
+from kit.execution.guard import Place
 from kit.recipe import Recipe
 from kit.recipe.bundle import RewardFunction
 from kit.rewards.base import Batch, Failure, Itemised, Reward, Score, question_of
-from kit.rewards.event_loop import resolve
-from kit.rewards.guard import Place
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 

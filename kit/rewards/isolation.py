@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from kit.recipe.bundle import RewardFunction
-from kit.recipe.files import MODULE_PREFIX
+from kit.recipe.loading import MODULE_PREFIX
 from kit.rewards.base import Batch, Failure, Score
 from kit.rewards.calling import call, is_per_sample
 from kit.support.errors import KitError, UsageError, one_line

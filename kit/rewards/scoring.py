@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kit.core.episodes import ENVIRONMENT, Scores
+from kit.execution.event_loop import abandon_if_blocked
+from kit.execution.guard import in_background, watching, within
 from kit.recipe.bundle import Bundle, Member, RewardFunction
 from kit.rewards.base import PART, Batch, Failure, Itemised, Reward, Score
 from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place_of, waits
-from kit.rewards.event_loop import abandon_if_blocked
-from kit.rewards.guard import in_background, watching, within
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.outage import is_outage
 from kit.support.text import redact

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kit.data.jinja import template_text
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthrough
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.environment import OwnReward, class_of, factories_of, name_of
 from kit.recipe.frozen import Part
 from kit.recipe.locations import recorded
+from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
 from kit.rewards.calling import parts_of
 from kit.rewards.definition import Reach, describe

@@ -16,8 +16,8 @@ from kit.core.protocols import Decoding
 from kit.core.work import Work
 from kit.data.splits import Prompts
 from kit.recipe import GRPO
+from kit.rollouts.collector import Collected, Collector
 from kit.support.errors import NothingToLearn
-from kit.training.collect import Collected, Collector
 from kit.training.progress import Progress, Rest, Screened, Selection
 
 _MOST_TIES_IN_A_ROW = 512

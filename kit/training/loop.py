@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kit.core.episodes import Group, episodes_of
-from kit.data.chat import ChatFormat
 from kit.data.examples import demonstration
 from kit.data.splits import Prompts
-from kit.data.tool_format import ToolFormat
 from kit.recipe import GRPO
-from kit.training.collect import Collected, Collector
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
+from kit.rollouts.collector import Collected, Collector
 from kit.training.learnable import Learnable
 from kit.training.progress import Progress
 from kit.training.rounds import groups_in_round, in_batches, with_advantages

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kit.core.protocols import Decoding
 from kit.data.splits import Prompts
 from kit.recipe import GRPO
-from kit.training.collect import Collected, Collector
+from kit.rollouts.collector import Collected, Collector
 from kit.training.progress import Progress
 
 

@@ -9,17 +9,17 @@ import transformers
 from safetensors.torch import load_file
 
 import kit
+from kit.commands.loaded_model import load_base_of
+from kit.commands.train import run_setup
 from kit.core.protocols import Decoding, Request
 from kit.runs.folder import RunFolder
-from kit.workflow import opening
-from kit.workflow.loaded import load_base_of
 from tests import families, formulas, tiny
 from tests.families import PROMPTS
 
 
 @pytest.fixture(autouse=True)
 def exports_in_this_process(monkeypatch, no_charts):
-    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter())
+    monkeypatch.setattr("kit.commands.export.Worker", lambda module: families.Exporter())
 
 
 def train(model, changes=None, **options):
@@ -120,7 +120,7 @@ def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, mo
     with monkeypatch.context() as patch:
         for backend in (Transformers, UnslothCpu):
             patch.setattr(backend, "_network", staticmethod(as_first_released))
-        patch.setattr(opening, "has_begun", lambda *_: True)  # it planned without looking at the targets
+        patch.setattr(run_setup, "has_begun", lambda *_: True)  # it planned without looking at the targets
         run, _ = train(model, changes | {"grpo.steps": 1}, resume=True)
     began = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))
     began = {key: weight.clone() for key, weight in began.items()}

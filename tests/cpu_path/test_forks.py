@@ -18,7 +18,7 @@ def texts(run, stage):
 
 
 def test_a_fork_has_its_parents_layers_and_its_gradient_is_taken_from_the_parents_weights(recipe, monkeypatch):
-    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter())
+    monkeypatch.setattr("kit.commands.export.Worker", lambda module: families.Exporter())
     parent = kit.train(recipe.replace({"model.lora.targets": ["q_proj", "down_proj"]}), "a", check=False)
     changes = formulas.SGD | {"model.lora": kit.Lora(rank=2), "grpo.beta": 0.5, "grpo.seed": 1, "data.held_out": 4}
     run = kit.train(recipe.replace(changes), "b", check=False, parent=parent)

@@ -187,7 +187,7 @@ def test_encoder_decoder(recipe, request, kind, lora):
 
 
 def test_gradient_checkpointing_changes_nothing(recipe, monkeypatch):
-    monkeypatch.setattr("kit.backends.estimates._MOST_ACTIVATIONS", 0)
+    monkeypatch.setattr("kit.backends.sizing.estimates._MOST_ACTIVATIONS", 0)
     assert kit.plan(recipe).budget.setup.gradient_checkpointing
     assert formulas.replay(*train(recipe, {"grpo.beta": 0.1}))[0] < CLOSE
 

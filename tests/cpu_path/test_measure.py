@@ -25,7 +25,7 @@ IN_4_BITS = {
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("kit.workflow.measuring.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("kit.commands.plan_measure.cache_folder", lambda: tmp_path / "cache")
     yield
     assert not list(tmp_path.glob("cache/*"))
 
@@ -65,7 +65,7 @@ def test_the_random_checkpoint_loads_whole(config, tmp_path, monkeypatch):
     import torch
     import transformers
 
-    from kit.backends import random_checkpoint
+    from kit.backends.sizing import random_checkpoint
 
     monkeypatch.setattr(random_checkpoint, "_SHARD_BYTES", 20_000)
     random_checkpoint.write(tmp_path, {"model_type": "llama"} | tiny.CONFIG | config, None)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import kit
+from kit.backends.learning.small_update import push_towards
 from kit.backends.sampling.in_process import InProcessSampler
-from kit.backends.small_update import push_towards
+from kit.commands.loaded_model import load_model
+from kit.commands.preflight import prepare
 from kit.core.episodes import Episode
 from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
-from kit.planning.plan import plan_to_run
-from kit.workflow.loaded import load_model
-from kit.workflow.preflight import prepare
+from kit.planning.planner import plan_to_run
 from tests import formulas, stop_cases, tiny
 
 
@@ -45,7 +45,7 @@ def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
 
 
 def test_in_bfloat16_the_sampler_keeps_an_update_that_a_merge_would_round_away(recipe, load, tmp_path, monkeypatch):
-    monkeypatch.setattr("kit.backends.cpu_linear._is_available", lambda: False)  # a GPU has no oneDNN
+    monkeypatch.setattr("kit.backends.loading.cpu_linear._is_available", lambda: False)  # a GPU has no oneDNN
     model, prompts = load(recipe.replace({"model.name": toy_model.build(tmp_path / "toy", 128), "model.bits": 16}))
     policy, setup = model.policy, model.plan.budget.setup
     samplers = model.sampler, InProcessSampler(policy, dataclasses.replace(setup, precision="bfloat16"))

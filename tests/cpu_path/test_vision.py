@@ -11,20 +11,20 @@ import pytest
 import transformers
 
 import kit
-from kit.backends import vision
+from kit.backends import image_inputs
 from kit.backends.learning.learner import TrainerLearner
-from kit.data import image_files
+from kit.commands.loaded_model import load_base_of
+from kit.rendering import image_files
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
-from kit.workflow.loaded import load_base_of
 from tests import families, formulas, tiny
 
 
 @pytest.fixture(autouse=True)
 def workers_in_this_process(monkeypatch, no_charts):
-    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter())
-    direct = SimpleNamespace(call=lambda name, *arguments: getattr(vision, name)(*arguments))
-    monkeypatch.setattr("kit.data.vision.WORKER", direct)
+    monkeypatch.setattr("kit.commands.export.Worker", lambda module: families.Exporter())
+    direct = SimpleNamespace(call=lambda name, *arguments: getattr(image_inputs, name)(*arguments))
+    monkeypatch.setattr("kit.rendering.vision.WORKER", direct)
 
 
 def recipe_of(name, most=1):

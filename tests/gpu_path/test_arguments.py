@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.backends import unsloth_gpu, unsloth_tables
-from kit.backends.grpo_config import config_arguments
+from kit.backends import unsloth_gpu
+from kit.backends.learning.grpo_config import config_arguments
+from kit.backends.loading import unsloth_tables
 from kit.core.budget import GIB
 from kit.planning import shapes
-from kit.planning.plan import make_plan
+from kit.planning.planner import make_plan
 from kit.support.gpu import GPU, GPUS
 from kit.support.listing import recipe_files
 from tests.rehearsal.nvml import capability_of

@@ -56,7 +56,7 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(case, r
 
     assert error_against("perturbed") < 0.1 * error_against("initial")
 
-    monkeypatch.setattr("kit.workflow.exporting.Worker", lambda module: families.Exporter(builder))
+    monkeypatch.setattr("kit.commands.export.Worker", lambda module: families.Exporter(builder))
     exports = [kit.export(folder / "run", format, format=format) for format in ("adapter", "merged")]
     of_adapter, of_merged = builder.call("export_errors", folder / "model", folder / "run/adapter", *exports)
     assert of_adapter < 1e-4 and of_merged < 0.25
@@ -70,8 +70,8 @@ def test_the_layers_are_those_that_unsloth_would_choose(name, builder):
     from unsloth.models._utils import get_moe_target_parameters
     from unsloth_zoo.peft_utils import get_peft_regex
 
-    from kit.backends.adapters import Layers
-    from kit.backends.lora_layers import auto_class
+    from kit.backends.loading.adapters import Layers
+    from kit.backends.loading.lora_layers import auto_class
 
     config = transformers.AutoConfig.from_pretrained(builder.call("build", Path("model").resolve(), name))
     with torch.device("meta"):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import kit
-from kit.workflow import measuring
+from kit.commands import plan_measure
 from tests import tiny
 from tests.cpu_path.test_measure import IN_4_BITS
 
@@ -20,10 +20,10 @@ GPT_OSS = {
 
 @pytest.mark.only_on("4090")
 def test_a_step_is_measured_in_4_bits_under_vllm_as_on_a_smaller_gpu(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(measuring, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(plan_measure, "cache_folder", lambda: tmp_path)
     # In this process, to save importing Unsloth and vLLM again. tests/cpu_path has the real worker.
-    here = SimpleNamespace(call=lambda _, *arguments: measuring.one_step(*arguments), close=lambda: None)
-    monkeypatch.setattr(measuring, "Worker", lambda _: here)
+    here = SimpleNamespace(call=lambda _, *arguments: plan_measure.one_step(*arguments), close=lambda: None)
+    monkeypatch.setattr(plan_measure, "Worker", lambda _: here)
     folder = tiny.weightless("model", quantization_config=IN_4_BITS)
     plan = kit.plan(recipe.replace({"model.name": folder, "model.bits": 4}), gpu="t4", measure=True)
     measured = plan.measured
@@ -39,8 +39,8 @@ def test_the_plan_counts_what_unsloth_quantises_and_adapts(recipe, tmp_path, con
     changes = {"model.name": tiny.weightless("model", **config), "model.bits": 4, "model.sampler": "transformers"}
     plan = kit.plan(recipe.replace(changes))
     (tmp_path / "scratch").mkdir()
-    folder = measuring._stand_in(plan, tmp_path / "scratch")
-    chat = measuring.ChatFormat.load(str(folder))
+    folder = plan_measure._stand_in(plan, tmp_path / "scratch")
+    chat = plan_measure.ChatFormat.load(str(folder))
     policy = plan.backend.load(plan.recipe.model.replace({"name": str(folder)}), recipe.grpo, plan.budget.setup, chat)
     packed = [weight for weight in policy.network.parameters() if type(weight).__name__ == "Params4bit"]
     assert sum(2 * weight.nbytes for weight in packed) == plan.shape.quantised_weights(on_gpu=True)

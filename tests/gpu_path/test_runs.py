@@ -11,13 +11,13 @@ import pytest
 import kit
 from benchmarks import prefill
 from kit.backends.unsloth_gpu import UnslothVllm
+from kit.commands import gpu_check
+from kit.commands.loaded_model import load_model
+from kit.commands.preflight import prepare
 from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
-from kit.planning.plan import plan_to_run
+from kit.planning.planner import plan_to_run
 from kit.support.errors import Interrupted
-from kit.workflow import gpu_check
-from kit.workflow.loaded import load_model
-from kit.workflow.preflight import prepare
 from tests import stop_cases, tiny
 
 t4 = pytest.mark.only_on("t4")

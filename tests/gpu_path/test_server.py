@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save_file
 import kit
 from kit.backends.sampling.server_key import made_key
 from kit.backends.sampling.vllm_client import Client
+from kit.commands.loaded_model import load_model
+from kit.commands.preflight import prepare
 from kit.core.protocols import Decoding, Request
-from kit.planning.plan import plan_to_run
-from kit.support.environment import cache_folder
+from kit.planning.planner import plan_to_run
+from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
-from kit.workflow.loaded import load_model
-from kit.workflow.preflight import prepare
 from tests import scripted, servers, tiny
 
 pytestmark = pytest.mark.only_on("4090")

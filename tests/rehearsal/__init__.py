@@ -12,9 +12,9 @@ from pathlib import Path
 
 def install(name):
     """`name` is one of `kit plan --gpu`'s. Call this before anything imports torch."""
+    from kit.commands import gpu_check, plan_measure
     from kit.support.gpu import named_gpu
     from kit.support.worker import Worker
-    from kit.workflow import gpu_check, measuring
 
     gpu = named_gpu(name)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -33,13 +33,13 @@ def install(name):
     driver.install(gpu)
     kernels.install()
     # The GPU check's trials and the plan's measured step run in workers, which need the GPU too.
-    gpu_check.Worker = measuring.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
+    gpu_check.Worker = plan_measure.Worker = functools.partial(Worker, prepare=functools.partial(install, name))
 
 
 def install_for_serving(name):
     """`kit serve` only looks at the GPU, and then becomes vLLM's command, which installs the rest."""
+    from kit.commands import serve
     from kit.support.gpu import named_gpu
-    from kit.workflow import serving
     from tests.rehearsal import nvml
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -47,4 +47,4 @@ def install_for_serving(name):
     root = str(Path(__file__).parents[2])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     nvml.install([named_gpu(name)])
-    serving.VLLM_COMMAND = "tests.rehearsal.vllm_command"
+    serve.VLLM_COMMAND = "tests.rehearsal.vllm_command"

@@ -3,8 +3,8 @@
 import sys
 
 from kit.cli import main
-from kit.runs.log import quietly
 from kit.support.gpu import GPUS
+from kit.support.log import quietly
 from tests import rehearsal
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from unittest import mock
 
 import kit
 from kit.backends.unsloth_gpu import UnslothVllm
+from kit.commands.train import command
 from kit.core.protocols import Decoding, Request
 from kit.support.gpu import find_gpu
-from kit.workflow import training
 from tests import families, rehearsal
 
 
@@ -26,9 +26,9 @@ def train(folder):
     recipe = families.recipe(str(folder / "model")).replace(json.loads(Path("changes.json").read_text()))
     if "vision_config" in json.loads(Path("model/config.json").read_text()):
         recipe = families.with_pictures(recipe, most=1 if recipe.model.sampler == "vllm" else 2)
-    loaded, load = [], training.load_model
+    loaded, load = [], command.load_model
     with (
-        mock.patch.object(training, "load_model", lambda *given: loaded.append(load(*given)) or loaded[0]),
+        mock.patch.object(command, "load_model", lambda *given: loaded.append(load(*given)) or loaded[0]),
         mock.patch("kit.report.page.charts", SimpleNamespace(curves=list, as_svg=lambda figure: "")),
     ):
         kit.train(recipe, "run", check=False)

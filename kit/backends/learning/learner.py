@@ -12,7 +12,7 @@ import trl
 from safetensors.torch import load_file, save_file
 
 from kit.backends import memory
-from kit.backends.grpo_config import config_arguments
+from kit.backends.learning.grpo_config import config_arguments
 from kit.backends.learning.trainer import Trainer
 from kit.backends.policy import Policy, Weights
 from kit.backends.tensors import padded

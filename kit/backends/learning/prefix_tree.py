@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from kit.backends.image_inputs import Files, ImageInputs
 from kit.backends.tensors import core_of, decoder_start, only_attends, padded
-from kit.backends.vision import Files, ImageInputs
 
 _LOGITS_AT_ONCE = 1 << 22
 # Past any of these, attention is no longer to all that came before, or positions depend on the longest row.

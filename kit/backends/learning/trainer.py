@@ -13,7 +13,7 @@ import trl
 
 from kit.backends.policy import Policy
 from kit.core.ranks import Ranks
-from kit.support.environment import restoring
+from kit.support.env_vars import restoring
 
 # TRL sets these for vLLM. The next trainer in this process would take itself for one rank of a launch.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -114,4 +114,4 @@ class _OneRank:
 
 def _scored_by_the_kit(**_: Any) -> list[float]:
     """GRPOTrainer insists on a reward function, but its own sampling and scoring never run."""
-    raise AssertionError("the kit scores episodes in kit.training.collect")
+    raise AssertionError("the kit scores episodes in kit.rollouts.collector")

@@ -9,13 +9,13 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 
 from kit.backends import memory
-from kit.backends.cpu_linear import FixedLinear
-from kit.backends.estimates import MOST_MERGED_WEIGHTS
+from kit.backends.image_inputs import ImageInputs
+from kit.backends.loading.cpu_linear import FixedLinear
 from kit.backends.policy import Policy
 from kit.backends.sampling.kv_cache import grouped_attention, make_room
 from kit.backends.sampling.tokens import Sequences
+from kit.backends.sizing.estimates import MOST_MERGED_WEIGHTS
 from kit.backends.tensors import core_of, decoder_start, padded
-from kit.backends.vision import ImageInputs
 from kit.core.budget import Setup
 from kit.core.protocols import Decoding, Request, Sample
 

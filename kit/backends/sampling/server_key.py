@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
-from kit.support.environment import cache_folder
+from kit.support.env_vars import cache_folder
 from kit.support.errors import UsageError, one_line
 
 KEY = "VLLM_API_KEY"

@@ -7,7 +7,7 @@ import transformers
 
 from kit.backends.policy import Policy
 from kit.core.protocols import Decoding, Request, Sample
-from kit.data.stop_strings import StopStrings
+from kit.rendering.stop_strings import StopStrings
 
 
 class Sequences:

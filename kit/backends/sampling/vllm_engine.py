@@ -13,8 +13,8 @@ from vllm import SamplingParams
 from kit.backends import memory
 from kit.backends.policy import Policy
 from kit.core.protocols import Decoding, Request, Sample
-from kit.data import image_files
-from kit.data.stop_strings import StopStrings
+from kit.rendering import image_files
+from kit.rendering.stop_strings import StopStrings
 from kit.support.errors import UsageError
 
 

@@ -12,7 +12,7 @@ import torch
 from kit.backends import memory
 from kit.backends.policy import Policy
 from kit.core.budget import Precision
-from kit.support.environment import restoring
+from kit.support.env_vars import restoring
 
 LIKELIEST = 20
 """How many next tokens are compared. vLLM gives no more unless it is told to."""

@@ -15,9 +15,9 @@ from kit.backends.sampling.vllm_proof import LIKELIEST, Likeliest, Proof
 from kit.backends.served import NO_IMAGES
 from kit.core.budget import Precision
 from kit.core.protocols import Decoding, Request, Sample
-from kit.data.stop_strings import StopStrings
 from kit.recipe import Model
-from kit.support.environment import cache_folder
+from kit.rendering.stop_strings import StopStrings
+from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
 
 _ABANDONED_SECONDS = 7 * 86_400

@@ -1,0 +1,1 @@
+"""Writing weights for others to load: an adapter's deltas, merged into the base model."""

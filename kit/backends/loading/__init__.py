@@ -1,0 +1,1 @@
+"""Loading a model and its adapter, with Unsloth or with plain transformers."""

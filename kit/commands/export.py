@@ -1,0 +1,219 @@
+"""`kit export`."""
+
+import contextlib
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from kit.backends.export import saved_files
+from kit.backends.loading.unsloth_tables import mirror
+from kit.commands.preflight import chat_format
+from kit.commands.run import RunLike, recorded_recipe
+from kit.data.mapping.prompts import observed
+from kit.recipe import Recipe
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
+from kit.report.model_card import SYSTEM_PROMPT_FILE, model_card
+from kit.report.modelfile import modelfile
+from kit.report.prompt_format import Framing, redaction_warning
+from kit.report.snippet import TOOLS_FILE, snippet
+from kit.runs import files, outputs
+from kit.runs.folder import RunFolder
+from kit.support.errors import KitError, UsageError, did_you_mean, one_line
+from kit.support.hub import model_json
+from kit.support.worker import Worker
+
+FORMATS = ("adapter", "merged", "gguf")
+_CONVERTED = ("f32", "f16", "bf16", "q8_0")
+_QUANTISED = (
+    "q2_k",
+    "q3_k_s",
+    "q3_k_m",
+    "q3_k_l",
+    "q4_0",
+    "q4_1",
+    "q4_k_s",
+    "q4_k_m",
+    "q5_0",
+    "q5_1",
+    "q5_k_s",
+    "q5_k_m",
+    "q6_k",
+)
+_PROBE_TOKENS = 64
+
+
+def export(
+    run: RunLike,
+    out: str | Path,
+    *,
+    format: str = "adapter",
+    quantization: str | None = None,
+    llama_cpp: str | Path | None = None,
+    install_llama_cpp: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    checkpoint: int | str | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write the adapter, a merged 16-bit model or a GGUF file to `out`, and upload it if `push` names a repository.
+
+    GGUF needs llama.cpp: a folder of it in `llama_cpp`, or `install_llama_cpp` to let Unsloth install it.
+    """
+    given = outputs.located(out)
+    folder, out = RunFolder.open(run), given.resolve()
+    recipe, weights, info = recorded_recipe(folder, trust_remote_code), folder.weights(checkpoint), folder.info()
+    model = recipe.model
+    if format not in FORMATS:
+        raise UsageError(f"There is no format {format!r}. {did_you_mean(format, FORMATS)}")
+    if format != "gguf" and (quantization or llama_cpp or install_llama_cpp):
+        raise UsageError("A quantisation and llama.cpp are for --format gguf.")
+    if format == "adapter" and not model.lora:
+        raise UsageError("This run tuned every weight, so it has no adapter. Use --format merged.")
+    outputs.require_usable(given, "--out")
+    if not outputs.is_vacant(out):
+        raise UsageError(f"{out} is not empty. Give --out a new or empty folder.")
+
+    if warning := redaction_warning(info):
+        print(f"Warning: {warning}", file=sys.stderr)
+    trained_on = info.get("loaded_repository") or model.name
+    base = mirror(trained_on, 16) if format != "adapter" and trained_on.lower().endswith("bnb-4bit") else trained_on
+    source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    chat = chat_format(recipe.replace({"model.chat_template": info["chat_template"]}), base)
+    chat = dataclasses.replace(chat, now=folder.template_time())
+    if "tools" in info:
+        chat = ToolFormat(chat).chat
+    framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
+
+    with contextlib.closing(Worker("kit.backends.workers.export_worker")) as worker, files.filling(out) as partial:
+        quantization = (quantization or "q4_k_m").lower()
+        tools = _llama_cpp_tools(llama_cpp, quantization, install_llama_cpp) if format == "gguf" else []
+        tools = worker.call("install_llama_cpp") if tools is None else tools
+        if push:
+            _upload(None, push, public)  # a refusal should come before the long part
+        staged = partial / "merged" if format == "gguf" else partial
+        staged.mkdir(exist_ok=True)
+        for place in {partial, staged}:
+            is_multimodal = worker.call(
+                "tokenizer",
+                base=base,
+                weights=str(weights.resolve()),
+                out=str(place),
+                template=chat.template,
+                options=model.processor_options or {},
+                source=source,
+            )
+        check = None
+        if format == "adapter":
+            _copy_adapter(weights, staged, model.revision, is_multimodal)
+        else:
+            check = worker.call(
+                "merged",
+                base=base,
+                weights=str(weights.resolve()),
+                out=str(staged),
+                probe=_probe(folder, chat),
+                source=source,
+            )
+        saved_files.finish(staged, generation)
+        if format == "gguf":
+            name, quantizer = f"model.{quantization}.gguf", None if quantization in _CONVERTED else tools[1]
+            worker.call(
+                "gguf",
+                model=str(staged),
+                out=str(partial / name),
+                quantization=quantization,
+                dtype=check and check["dtype"],
+                converter=tools[0],
+                quantizer=quantizer,
+            )
+            files.remove(staged)
+            files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, framing))
+        files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
+        if framing.tools:
+            files.write_json(partial / TOOLS_FILE, framing.tools)
+        results = folder.evaluation() if checkpoint is None else None
+        is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
+        quantise = format == "adapter" and model.bits == 4 and not is_quantised
+        code = snippet(info, format, chat, framing, generation, quantise, is_multimodal)
+        files.write_text(partial / "README.md", model_card(info, base, format, framing, code, results, check))
+    if push:
+        _upload(out, push, public)
+    return out
+
+
+def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
+    """Text of the kind that training changed."""
+    first: dict[str, Any] = next(
+        files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."}
+    )
+    words = [{key: value for key, value in turn.items() if key != "images"} for turn in first["prompt"]]
+    prompt = chat.encode(observed(words, first.get("observation", "")))
+    return [prompt[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
+
+
+def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:
+    config, own = (model_json(base, name, recipe.model.revision) for name in ("config.json", "generation_config.json"))
+    settings = {"decoder_start_token_id": config.get("decoder_start_token_id")} | (own or config)
+    generation = saved_files.generation_config(settings, chat.stop_ids, chat.is_encoder_decoder)
+    if penalty := recipe.grpo.passed_through.get("repetition_penalty"):
+        generation["repetition_penalty"] = float(penalty)
+    return generation
+
+
+def _copy_adapter(weights: Path, out: Path, revision: str | None, is_multimodal: bool) -> None:
+    """PEFT loads the revision of the base that the adapter names, and otherwise the newest."""
+    shutil.copyfile(weights / "adapter_model.safetensors", out / "adapter_model.safetensors")
+    config = files.read_json(weights / "adapter_config.json")
+    if is_multimodal:  # or AutoPeftModel would load the language model alone, whose layers have other names
+        whole = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": whole}
+    files.write_json(out / "adapter_config.json", config | {"revision": revision})
+
+
+def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: bool) -> list[str | None] | None:
+    """The converter and the quantiser; None if they are to be installed."""
+    if quantization not in _CONVERTED + _QUANTISED:
+        raise UsageError(
+            f"There is no quantisation {quantization!r}. Choose from: {', '.join(_CONVERTED + _QUANTISED)}."
+        )
+    home = Path(given or "~/.unsloth/llama.cpp").expanduser().resolve()
+    places = [home, home / "bin", home / "build" / "bin"]
+
+    def find(name: str) -> str | None:
+        return next((str(place / name) for place in places if (place / name).is_file()), None)
+
+    converter, quantizer = find("convert_hf_to_gguf.py"), find("llama-quantize") or shutil.which("llama-quantize")
+    if converter and (quantizer or quantization in _CONVERTED):
+        return [converter, quantizer]
+    if may_install and not given:
+        return None
+    if converter:
+        raise UsageError(
+            f"{quantization} needs llama-quantize, which {home} lacks. Build it, or use --quantization q8_0."
+        )
+    raise UsageError(
+        f"GGUF needs llama.cpp's convert_hf_to_gguf.py, which is not in {home}. Give --llama-cpp a checkout of "
+        "llama.cpp, or allow Unsloth to install it, system packages included, with --install-llama-cpp."
+    )
+
+
+def _upload(folder: Path | None, repository: str, public: bool) -> None:
+    """With no folder, only make sure of the repository."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        repository = api.create_repo(repository, private=not public, exist_ok=True).repo_id
+        is_exposed = not (public or api.repo_info(repository).private)
+        if folder and not is_exposed:
+            api.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=f"*{files.PARTIAL}/*")
+    except Exception as error:
+        kept = f" The export is whole in {folder}." if folder else ""
+        raise KitError(
+            f"Cannot push to {repository} ({one_line(error)}). Log in with a write token: hf auth login.{kept}"
+        ) from error
+    if is_exposed:
+        raise UsageError(f"{repository} exists and is public. Add --public to upload there, or name a new repository.")

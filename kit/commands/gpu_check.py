@@ -1,0 +1,176 @@
+"""`make gpu-check`: each way of training on this GPU, tried for a few steps, in a table for a bug report."""
+
+import itertools
+import random
+import shutil
+import statistics
+import string
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kit.commands.loaded_model import LoadedModel, load_model
+from kit.commands.preflight import prepare
+from kit.commands.train.command import train
+from kit.core.episodes import Episode, Row, episodes_of
+from kit.core.protocols import Decoding, Learner
+from kit.planning import toy_model
+from kit.planning.doctor import Doctor, Item, doctor
+from kit.planning.planner import plan_to_run
+from kit.recipe import GRPO, Data, Lora, Model, Recipe
+from kit.runs.folder import RunFolder
+from kit.support.errors import KitError
+from kit.support.gpu import find_gpu
+from kit.support.log import noise_to
+from kit.support.worker import Worker
+
+# Unsloth offloads gradient checkpoints, as large models need, from a context of 512 and 2 million activations.
+_TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
+_STEPS = 4
+_ADAPTER_NOISE = 0.05
+_ALLOWED_GAP = 0.25  # between the sampler and the learner, as a share of what the adapter changes
+_SMALL_UPDATES = [2**-power for power in range(4, 12)]  # in rounding steps of a weight; a merge loses up to a half
+_ALLOWED_MISS = 1 / 3  # of how far the small update moves the learner
+_TRIAL_SECONDS = 3600
+
+
+def gpu_check(model: str | None = None) -> Doctor:
+    """On a small model that it builds, unless one is named."""
+    items = list(doctor(imports=False).items)
+    if not Doctor(items).is_healthy:
+        return Doctor([*items, Item("GPU check", "error", "did not run, because of the errors above")])
+    if find_gpu() is None:
+        return Doctor([*items, Item("GPU check", "error", "did not run, because there is no NVIDIA GPU")])
+
+    folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
+    model = model or str(toy_model.build(folder / "model", _TOY_WIDTH))
+    for sampler, bits in itertools.product(("vllm", "transformers"), (4, 16)):
+        name, out = f"{sampler}, {bits} bits", folder / f"{sampler}-{bits}"
+        print(f"Trying {name}...", file=sys.stderr)
+        worker = Worker(__name__)  # each in a process of its own, since vLLM never gives its memory back
+        try:
+            found = worker.call("trial", model, sampler, bits, out, timeout=_TRIAL_SECONDS)
+        except KitError as error:
+            found = [Item("training", "error", str(error), f"please report this, with {out / 'train.log'}")]
+        finally:
+            worker.close()
+        items += [Item(f"{name}: {item.name}", item.status, item.found, item.fix) for item in found]
+    if Doctor(items).is_healthy:
+        shutil.rmtree(folder)
+    return Doctor(items)
+
+
+def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
+    recipe = _recipe(Model(model, bits=bits, sampler=sampler, lora=Lora(rank=16)))
+    try:
+        plan_to_run(recipe)
+    except KitError as error:  # this GPU cannot run this model so, and the plan knew
+        return [Item("training", "warning", f"not tried: {error}")]
+
+    started = time.monotonic()
+    metrics = train(recipe, out, check=False).metrics
+    info, report_it = RunFolder(out).info(), f"please report this, with {out / 'train.log'}"
+    updates = sum(bool(line["grad_norm"]) for line in metrics)
+    speed = max(line["tokens_per_second"] or 0 for line in metrics)
+    trained = (
+        f"{updates} of {len(metrics)} steps had a finite gradient; {time.monotonic() - started:.0f} s, "
+        f"up to {speed:.0f} tokens/s"
+    )
+    measured, estimated = info["memory"]["measured_peak_gib"], info["memory"]["estimated_peak_gib"]
+    memory = f"{measured:.1f} GiB, against an estimate of {estimated:.1f}"
+    with noise_to(out / "train.log"):
+        agreement = _agreement(recipe, out)
+    return [
+        Item("training", "ok", trained) if updates else Item("training", "error", trained, report_it),
+        Item("peak memory", "ok" if measured <= 1.1 * estimated else "warning", memory),
+        *(
+            Item(name, "ok", found) if holds else Item(name, "error", found, report_it)
+            for name, holds, found in agreement
+        ),
+    ]
+
+
+def _recipe(model: Model) -> Recipe:
+    pick = random.Random(0)
+    # Random letters and digits take many tokens in any tokenizer, and a prompt that takes too many is shortened.
+    prompts = ["".join(pick.choices(string.ascii_letters + string.digits, k=4 * _PROMPT_TOKENS)) for _ in range(16)]
+
+    def low_ids(completion: str, completion_ids: Sequence[int]) -> float:
+        return -statistics.fmean(completion_ids)
+
+    return Recipe(
+        model=model,
+        data=Data(prompts, held_out=0, shorten=True),
+        rewards=[low_ids],
+        grpo=GRPO(
+            steps=_STEPS,
+            group_size=2,
+            prompts_per_step=4,
+            max_prompt_tokens=_PROMPT_TOKENS,
+            max_new_tokens=_NEW_TOKENS,
+            num_iterations=2,
+            beta=0.01,
+        ),
+    )
+
+
+def _agreement(recipe: Recipe, out: Path) -> list[tuple[str, bool, str]]:
+    """The sampler against the learner: each comparison's name, whether it holds, and what was found. The adapters
+    are made here, so that nothing depends on what a few steps can learn."""
+    prepared = prepare(plan_to_run(recipe))
+    model, rows = load_model(prepared.plan, prepared.chat), prepared.prompts.first(4)
+    learner = model.learner(recipe.grpo.replace(beta=0), model.policy.initial, out)
+
+    def sample() -> list[Episode]:
+        return episodes_of(model.collector(recipe).collect(rows, 2, Decoding.of(recipe.grpo), 0).groups)
+
+    def computed(episodes: list[Episode], of_reference: bool) -> list[list[float]]:
+        return learner.log_probs([[episode] for episode in episodes], of_reference)
+
+    plain = sample()
+    gaps = {"without an adapter": _mean_gap([episode.sampler_log_probs for episode in plain], computed(plain, True))}
+    with model.policy.using(model.policy.initial):
+        by_sampler, by_learner = _moved_by_a_small_update(recipe, model, learner, rows)
+    model.policy.perturb(_ADAPTER_NOISE)
+    adapted = sample()
+    with_adapter = computed(adapted, of_reference=False)
+    gaps["with an adapter"] = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
+    effect = _mean_gap(with_adapter, computed(adapted, of_reference=True))
+
+    apart = "the sampler's log-probabilities are {:.4f} from the learner's; an adapter moves them {:.4f}"
+    moved = f"it moves a token's log-probability by {by_sampler:.4f} in the sampler and {by_learner:.4f} in the learner"
+    return [
+        *((name, gap < _ALLOWED_GAP * effect, apart.format(gap, effect)) for name, gap in gaps.items()),
+        ("with a small update", abs(by_sampler - by_learner) < _ALLOWED_MISS * by_learner, moved),
+    ]
+
+
+def _moved_by_a_small_update(
+    recipe: Recipe, model: LoadedModel, learner: Learner, rows: Sequence[Row]
+) -> tuple[float, float]:
+    """How far the likeliest first token's log-probability rises in the sampler, and in the learner."""
+    from kit.backends.learning.small_update import push_towards
+
+    def greedy(row: Row) -> Episode:
+        (episode,) = episodes_of(model.collector(recipe).collect([row], 1, Decoding(1, temperature=0), 0).groups)
+        return replace(episode, advantage=1.0)
+
+    def computed(episode: Episode) -> float:
+        return learner.log_probs([[episode]], of_reference=False)[0][0]
+
+    row, before = min(((row, greedy(row)) for row in rows), key=lambda pair: pair[1].sampler_log_probs)
+    start = computed(before)
+    for size in _SMALL_UPDATES:
+        push_towards([before], model.policy, learner, model.plan.budget.setup.precision, size)
+        if computed(before) < start / 2:  # near certainty, a part of the update would do as much as the whole
+            break
+    after = greedy(row)
+    return after.sampler_log_probs[0] - before.sampler_log_probs[0], computed(after) - start
+
+
+def _mean_gap(ours: list[list[float]], theirs: list[list[float]]) -> float:
+    pairs = zip(itertools.chain(*ours), itertools.chain(*theirs), strict=True)
+    return statistics.fmean(abs(one - other) for one, other in pairs)

@@ -1,0 +1,170 @@
+"""All that can be known about a recipe before its weights are loaded."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from kit.backends.loading.unsloth_tables import mirror
+from kit.backends.served import NO_IMAGES
+from kit.checks.findings import Finding
+from kit.checks.model_free import model_free
+from kit.core.episodes import Row
+from kit.data.examples import worked_examples
+from kit.data.seen_prompts import TrainedPrompts
+from kit.data.splits import Prompts
+from kit.data.tasks import Reset, Resetter, state_of
+from kit.evaluation.replies import has_answers
+from kit.planning.planner import Plan
+from kit.recipe import Model, Recipe
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.jinja import BadTemplate, template_text
+from kit.rendering.stop_strings import require_few_and_short
+from kit.rendering.tool_format import ToolFormat
+from kit.rendering.vision import WORKER, Vision
+from kit.rewards.base import Batch, Failure
+from kit.rewards.builtin.judging import NO_GRADE
+from kit.rewards.calling import built_ins, require_columns
+from kit.rewards.measure import metric_of
+from kit.rollouts import environment_for
+from kit.support.errors import KitError, UsageError
+from kit.support.hub import model_file, model_json
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    plan: Plan
+    chat: ChatFormat
+    prompts: Prompts
+    examples: Prompts | None
+    adapter: Path | None
+    """The folder of the adapter to start from."""
+
+    def findings(self) -> list[Finding]:
+        return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
+
+
+def prepare(
+    plan: Plan,
+    now: datetime | None = None,
+    trained: TrainedPrompts | None = None,
+    began: Mapping[str, Any] | None = None,
+) -> Prepared:
+    """`now` is the time that the chat template is told, where that is not the present.
+
+    `trained` holds the prompts that the starting weights know, where those come from another run.
+    `began` is the `data` in the run.json of the run that is resumed.
+    """
+    recipe = plan.recipe
+    require_few_and_short(recipe.grpo.stop)
+    chat = chat_format(recipe, plan.backend.repository(recipe.model))
+    chat = replace(chat, now=now or chat.now)
+    if recipe.is_multi_turn:
+        ToolFormat(chat).require_second_turn()
+    prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), began=began)
+    if recipe.grpo.epochs:
+        recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
+        plan = replace(plan, recipe=recipe)
+    require_columns(recipe, prompts.columns)
+    require_answers_for_pass_at(recipe, prompts.held_out)
+    examples = None
+    if recipe.warm_start:
+        examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks, began)
+    if recipe.model.processor_options and not chat.vision:
+        raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")
+    WORKER.close()  # it has counted the images' tokens, and holds torch
+    if recipe.model.has_server and prompts.most_images:
+        raise UsageError(NO_IMAGES)
+    if prompts.most_images > 1 and plan.sampler == "vllm":
+        raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
+    return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))
+
+
+def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:
+    """How `Prompts` sees the task that a row opens on."""
+    return None if recipe.environment is None else functools.partial(_reset, recipe, chat)
+
+
+def _reset(recipe: Recipe, chat: ChatFormat, row: Row) -> Reset | None:
+    with contextlib.closing(environment_for(recipe, chat)) as environment:
+        (episode,) = environment.start(row, 1)
+        if episode.has_failed and not episode.observation:
+            return None
+        return Reset(episode.observation, state_of(episode.instance.environment))
+
+
+def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
+    if recipe.eval.pass_at and not (metric_of(recipe) or has_answers(recipe, rows)):
+        raise UsageError("eval.pass_at needs answers that are right or wrong. Name a reward in eval.metric.")
+
+
+def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
+    options = recipe.grpo.passed_through.get("chat_template_kwargs")
+    model, template, vision = recipe.model, template_text(recipe.model.chat_template), None
+    if recipe.data.edition > 1 and model_json(repository, "config.json", model.revision).get("vision_config"):
+        vision = Vision(repository, model.revision, model.trust_remote_code, model.processor_options or {})
+        if template is None and not model_file(repository, "chat_template.jinja", model.revision):
+            # The processor's own. The tokenizer's may know nothing of images.
+            template = model_json(repository, "chat_template.json", model.revision).get("chat_template")
+    chat = ChatFormat.load(repository, model.revision, options, template)
+    return _usable(replace(chat, hides_markers=recipe.data.edition == 1, vision=vision), model)
+
+
+def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
+    """For looking at data and rewards, which is worth doing even when the model cannot be reached."""
+    model, problems = recipe.model, []
+    # Unsloth's mirror needs no token where the original is gated.
+    for repository in dict.fromkeys([model.name, mirror(model.name, model.bits) if model.lora else model.name]):
+        try:
+            return chat_format(recipe, repository), []
+        except BadTemplate:
+            raise
+        except KitError as error:
+            problems.append(error)
+    template = template_text(model.chat_template)
+    chat = ChatFormat.without_tokenizer(recipe.grpo.passed_through.get("chat_template_kwargs"), template)
+    plain = ", and the chat template is a plain one" if template is None else ""
+    return _usable(chat, model), [f"Token lengths are estimates{plain}. {problems[0]}"]
+
+
+def _usable(chat: ChatFormat, model: Model) -> ChatFormat:
+    if model.chat_template is None:
+        chat.require_usable(f"The chat template of {model.name}", "Give another in model.chat_template.")
+    else:
+        chat.require_usable("model.chat_template", "Fix it, or unset it to use the model's own.")
+    return chat
+
+
+def start_judges(recipe: Recipe) -> None:
+    """Ask each judge once: a wrong name or key then shows at once, and vLLM sizes itself around a local one."""
+    for reward in built_ins(recipe.rewards.functions):
+        if reward.is_judge:
+            replies = ["4", "5"] if reward.options.get("compare") else ["4"]
+            score = reward.score(Batch(["What is 2 + 2?"] * len(replies), replies))[0]
+            if isinstance(score, Failure) and not score.reason.startswith(NO_GRADE):
+                raise KitError(f"The reward {reward.__name__} does not work: {score.reason}")
+
+
+def _starting_adapter(model: Model) -> Path | None:
+    if not (model.adapter and model.lora):
+        return None
+    config_file, weights = (
+        model_file(model.adapter, f"adapter_{name}") for name in ("config.json", "model.safetensors")
+    )
+    if not (config_file and weights):
+        raise UsageError(f"{model.adapter} holds no PEFT adapter in safetensors. For a run, give RUN/adapter.")
+    config = json.loads(config_file.read_bytes())
+    if special := [key for key in ("use_rslora", "use_dora", "alpha_pattern", "modules_to_save") if config.get(key)]:
+        raise UsageError(f"The adapter {model.adapter} uses {special[0]}. Merge it, and train on the merged model.")
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if (rank, alpha) != (model.lora.rank, model.lora.alpha or model.lora.rank):
+        raise UsageError(
+            f"The adapter {model.adapter} differs from model.lora. To match it, add: "
+            f"--set model.lora.rank={rank} --set model.lora.alpha={alpha}"
+        )
+    return weights.parent

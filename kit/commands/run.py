@@ -1,0 +1,110 @@
+"""A run, as the Python API hands it out."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from kit.evaluation.comparison import Comparison, compare_runs
+from kit.evaluation.results import Evaluation
+from kit.recipe import GRPO, Data, Eval, Model, Recipe, passthrough
+from kit.report import charts
+from kit.report.overlay import write_overlay
+from kit.report.page import write_report
+from kit.report.transcript import question_in, transcript_of
+from kit.runs import outputs
+from kit.runs.folder import RunFolder
+from kit.runs.snapshot import with_defaults
+from kit.runs.sweep_folder import runs_in
+from kit.support.arguments import refusing_bools
+from kit.support.display import Block, Page, Shown, Table
+from kit.support.errors import UsageError
+
+
+class Run(Shown):
+    """A run folder. `kit.train` returns one, and `Run(path)` opens one."""
+
+    def __init__(self, path: str | Path, recipe: Recipe | None = None) -> None:
+        """`recipe` supplies rewards that exist only in this process, as a notebook's do."""
+        self.path = Path(path).expanduser()
+        self.recipe = recipe
+
+    @property
+    def status(self) -> str:
+        """running, finished, stopped, failed or crashed."""
+        return RunFolder.open(self.path).status()
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return RunFolder.open(self.path).metrics()
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        record = RunFolder.open(self.path).evaluation()
+        return Evaluation(record) if record else None
+
+    def plot(self) -> Any:
+        """The curves, as a matplotlib Figure."""
+        figure = charts.curves(self.metrics)
+        figure._repr_svg_ = lambda: charts.as_svg(figure)  # so that a notebook shows it without pyplot
+        return figure
+
+    @refusing_bools
+    def replies(self, count: int = 5) -> Page:
+        """Held-out replies before and after training, side by side."""
+        folder = RunFolder.open(self.path)
+        stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := folder.replies(stage))}
+        rows = [[question_in(each[0]), *map(transcript_of, each)] for each in zip(*stages.values(), strict=True)]
+        return Page([Table(["prompt", *stages], rows[:count])])
+
+    def report(self, out: str | Path | None = None) -> Path:
+        """Write the HTML report, by default into the run folder. It replaces no file but a page of the kit's."""
+        return write_report(RunFolder.open(self.path), out)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def _blocks(self) -> Sequence[Block]:
+        evaluation = self.evaluation
+        return [f"{self.path}: {self.status}", *(evaluation._blocks() if evaluation else [])]
+
+
+RunLike = Run | str | Path
+
+
+def compare(*runs: str | PathLike[str], html: str | Path | None = None) -> Comparison:
+    """Runs side by side: the settings that differ, and the results. A sweep stands for its trials.
+
+    Runs that differ only in their seed are taken together. `html` names a file for a page with their curves.
+    """
+    if not runs:
+        raise UsageError("Give at least one run to compare.")
+    folders = [folder for path in runs for folder in runs_in(Path(path))]
+    page = None if html is None else outputs.page_file(html, "--html")
+    comparison = compare_runs(folders)
+    if page:
+        write_overlay(comparison, folders, page)
+    return comparison
+
+
+def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
+    """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
+    record = with_defaults(run.info()["recipe"])
+    data = {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"], "map": None}
+    if record["model"]["trust_remote_code"] and not trust_remote_code:
+        raise UsageError(
+            f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code."
+        )
+    model = Model(**record["model"])
+    return Recipe(
+        # Its server may be gone, and a folder must not decide where this machine's key is sent.
+        model=model.replace(sampler="transformers") if model.has_server else model,
+        data=Data(**record["data"] | data),
+        rewards=[lambda completion: None],
+        grpo=GRPO(**passthrough.in_effect(record["grpo"] | {"epochs": None}, GRPO.model_fields)),
+        eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
+    )

@@ -1,0 +1,125 @@
+"""Whether a recipe's rewards are still those that a run began with."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from kit.commands.preflight import Prepared
+from kit.core.episodes import Row
+from kit.data.mapping.prompts import observed
+from kit.planning.doctor import installed
+from kit.recipe import Recipe
+from kit.recipe.bundle import Member
+from kit.recipe.environment import OwnReward
+from kit.rewards.base import Batch
+from kit.rewards.calling import built_ins, needs_environments
+from kit.rewards.definition import Reach
+from kit.rewards.drift import Drift, Stored, drift_of
+from kit.rewards.scoring import Scored
+from kit.runs import files
+from kit.runs.folder import Record, RunFolder
+from kit.runs.snapshot import EDITED
+from kit.support.text import REDACTED
+
+_STEPS, _GROUPS = 4, 4  # of the rollouts: so many steps, and so many groups of each
+
+
+class RewardChanges(NamedTuple):
+    changes: list[str]
+    """Each forbids resuming."""
+    is_proven: bool
+    """Whether the run's held-out scores are known to be what this recipe would give."""
+
+
+def reward_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepared) -> RewardChanges:
+    """Compare each reward by its scores on stored replies, or by its checksum where it cannot be replayed.
+
+    `record` is the recipe's snapshot, whose settings are the run's. No tool or environment is run.
+    """
+    info, stored = run.info(), [*_held_out(run, prepared), *_rollouts(run, prepared)]
+    old, changes = info["recipe"], []
+    is_proven = not (recipe.is_multi_turn or recipe.eval.pass_at)  # pass@k's samples are not stored
+    is_upgraded = info["versions"].get("grpo-kit") != installed("grpo-kit")
+    for member in recipe.rewards:
+        if isinstance(member.function, OwnReward):  # its environment stands for it
+            continue
+        then, now = old["rewards"][member.name], record["rewards"][member.name]
+        field = "checksum" if "checksum" in then else "definition"
+        is_edited = then[field] != now.get(field)
+        drift = _drift(member, recipe, stored, is_edited, is_built_in="checksum" not in now)
+        if drift.kind == "changed" and ("checksum" in now or not is_upgraded):  # a release may mend its own rewards
+            changes.append(f"rewards.{member.name}: {drift.example}")
+        elif drift.kind == "unreplayable" and is_edited:
+            changes.append(f"rewards.{member.name}: {drift.example or EDITED}")
+        is_proven &= drift.kind == "none"
+    return RewardChanges(changes, is_proven)
+
+
+def _drift(member: Member, recipe: Recipe, stored: Sequence[Stored], is_edited: bool, is_built_in: bool) -> Drift:
+    if any(reward.is_judge for reward in built_ins([member.function])):  # it is paid for, and its options define it
+        return Drift("none" if is_built_in else "unreplayable")
+    reach = Reach(member.function)
+    if recipe.environment and (needs_environments(member.function) or "environment" in reach.code):
+        return Drift("unreplayable")
+    # A built-in's options are the same, and one that runs code may be a little either side of its time limit.
+    is_noisy = is_built_in or (not is_edited and bool(re.search("random", f"{reach.code} {reach.values}", re.I)))
+    drift = drift_of(member, stored, recipe.grpo.reward_timeout, is_noisy=is_noisy)
+    # Its state is not what it was then, so other scores are to be expected of the very same code.
+    return Drift("unproven") if drift.kind == "changed" and reach.keeps_state and not is_edited else drift
+
+
+def _held_out(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
+    """All of them, which costs less than to sample them again."""
+    rows = prepared.prompts.held_out
+    for stage in ("before", "warm_start", "after"):
+        if rows and run.has_replies(stage, rows):
+            yield from _as_batch(run.replies(stage), rows, range(len(rows)), prepared, {})
+
+
+def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
+    """Whole groups, from steps spread over the run. Those with the most distinct scores come first."""
+    if any(json.loads(files.to_json(row)) != row for row in prepared.prompts.held_out or prepared.prompts.first(8)):
+        return  # such columns as dates, tuples and images are not stored as the rewards saw them
+    steps = [
+        line["step"] for line in run.metrics() if line.get("sampled_completions")
+    ]  # the others' were scored earlier
+    chosen = {steps[i * (len(steps) - 1) // (_STEPS - 1)] for i in range(_STEPS)} if steps else set()
+    failures: dict[tuple[int, str], Record] = {}
+    for event in run.events("reward_failure"):
+        failures.setdefault((event["step"], event["text"]), {})[event["reward"]] = event["reason"]
+    lines = (line for line in files.read_lines(run.rollouts_file) if line["step"] in chosen)
+    for step, of_step in itertools.groupby(lines, lambda line: line["step"]):
+        groups = [list(group) for _, group in itertools.groupby(of_step, lambda line: line["group"])]
+        # A kill may have cut a group short, and the first release blanked what looked like a key.
+        groups = [g for g in groups if len(g) == len(groups[0]) and "columns" in g[0] and REDACTED not in str(g)]
+        groups = sorted(groups, key=lambda group: -len({str(line["rewards"]) for line in group}))[:_GROUPS]
+        replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
+        rows = [_row_of(group[0]) for group in groups for _ in group]
+        state = {"global_step": step - 1, "max_steps": run.info()["recipe"]["grpo"]["steps"]}
+        yield from _as_batch(replies, rows, [group[0]["group"] for group in groups for _ in group], prepared, state)
+
+
+def _row_of(line: Record) -> Row:
+    return line["columns"] | {"prompt": line["prompt"]} | ({} if line["answer"] is None else {"answer": line["answer"]})
+
+
+def _as_batch(
+    replies: Sequence[Record], rows: Sequence[Row], groups: Sequence[int], prepared: Prepared, state: Record
+) -> Iterator[Stored]:
+    """As the rewards were shown them, which leaves out the episodes whose environment failed."""
+    if not (places := [i for i, reply in enumerate(replies) if reply.get("stop_reason") != "failed"]):
+        return
+    both = zip(rows, replies, strict=True)
+    rows = [row | {"prompt": observed(row["prompt"], reply.get("observation", ""))} for row, reply in both]
+    ids = [(prepared.chat.encode_reply(r["text"]) + [0] * r["length"])[: r["length"]] for r in replies]
+    batch = replace(
+        Batch.of(rows, [reply["text"] for reply in replies], ids),
+        group_ids=groups,
+        turns=[reply.get("messages") or [{"role": "assistant", "content": reply["text"]}] for reply in replies],
+        is_multi_turn=prepared.recipe.is_multi_turn,
+    )
+    scored = [Scored(replies[i]["rewards"], replies[i].get("failures", {}), {}) for i in places]
+    yield Stored(batch.only(*places), scored, state)

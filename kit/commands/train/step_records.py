@@ -1,0 +1,71 @@
+"""The lines that a step adds to metrics.jsonl and rollouts.jsonl."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kit.core.episodes import Group, episodes_of
+from kit.evaluation.groups import record_of, summarise
+from kit.rewards.scoring import mean
+from kit.rollouts.collector import Collected
+from kit.training.loop import Step
+
+
+def update_metrics(step: Step) -> dict[str, Any]:
+    update = dataclasses.asdict(step.update)
+    if step.update.kl is None:
+        del update["kl"]
+    return {"step": step.progress.step, **update, "seconds": step.seconds}
+
+
+def step_metrics(step: Step) -> dict[str, Any]:
+    collected, episodes = step.collected or Collected([]), episodes_of(step.groups)
+    work = collected.work
+    tied = [*collected.discarded, *(group for group in collected.groups if group.is_tied)]
+    metrics = update_metrics(step) | summarise(step.groups)
+    metrics |= {
+        "sampled_completions": work.completions,
+        "sampled_tokens": work.tokens,
+        "tied_tokens": sum(episode.length for episode in episodes_of(tied)),
+        "sampler_calls": work.calls,
+        "decode_iterations": work.decode_iterations,
+        "sample_seconds": work.sample_seconds,
+        "score_seconds": work.score_seconds,
+        "update_seconds": step.seconds - work.sample_seconds - work.score_seconds,
+        "tokens_per_second": work.tokens / work.sample_seconds if work.tokens else None,
+        "reward_failures": sum(len(episode.failures) for episode in episodes if not episode.has_failed),
+        "replaced_groups": len(collected.discarded),
+    }
+    for name, value in {name: value for episode in episodes for name, value in episode.logged.items()}.items():
+        if isinstance(value, int | float):
+            metrics[f"logged/{name}"] = mean(episode.logged.get(name) for episode in episodes)
+    return metrics
+
+
+def gauges(metrics: dict[str, Any]) -> dict[str, float]:
+    """A step's metrics as TensorBoard and its like take them."""
+    flat = metrics | {f"rewards/{name}": value for name, value in metrics.get("rewards", {}).items()}
+    return {name: value for name, value in flat.items() if isinstance(value, int | float) and name != "step"}
+
+
+def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups):
+        for position, episode in enumerate(group.episodes):
+            line = {
+                "step": step,
+                "group": index,
+                "prompt": group.row["prompt"],
+                "answer": group.row.get("answer"),
+                "text": episode.text,
+                "rewards": episode.scores,
+                "reward": episode.reward,
+                "advantage": episode.advantage,
+                "cut_off": episode.is_truncated,
+                "length": episode.length,
+                **record_of(episode),
+            }
+            if episode.logged:
+                line["logged"] = episode.logged
+            if position == 0:  # once a group, since they can be long
+                line["columns"] = {name: value for name, value in group.row.items() if name not in ("prompt", "answer")}
+            yield line

@@ -1,0 +1,193 @@
+"""From one row of a source to the messages that the model sees and the gold that it does not."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from kit.core.episodes import Row, images_in
+from kit.data.conversations import TURNS
+from kit.data.mapping import prompt_template
+from kit.data.mapping.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
+from kit.data.mapping.messages import MEDIA, Dropped, has_media
+from kit.data.mapping.questions import Question, Reader
+from kit.data.mapping.row_images import ImageReader, placed
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in, tools_column
+from kit.data.readers import textfile
+from kit.recipe import Data, Recipe
+from kit.rendering.chat_format import ChatFormat, Messages
+from kit.rendering.tool_format import ToolFormat
+from kit.support.errors import UsageError
+
+
+def system_prompt(recipe: Recipe) -> str:
+    system = recipe.data.system
+    if system is None:
+        return recipe.rewards.layout.system_prompt if recipe.rewards.layout else ""
+    if isinstance(system, str) and not re.fullmatch(r"\S+\.(?:txt|md)", system):
+        return system
+    if not Path(system).is_file():
+        raise UsageError(f"data.system names the file {Path(system).resolve()}, which does not exist.")
+    return "".join(textfile.lines(Path(system), None, lambda _: None)).strip()
+
+
+def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messages:
+    """The turns behind one system message, which joins theirs with ours, and the example."""
+    instructions = [turn["content"] for turn in turns if turn["role"] == "system"]
+    joined = "\n\n".join(dict.fromkeys(filter(None, [*instructions, system])))
+    shown = zip(("user", "assistant"), example or (), strict=False)
+    return [
+        *([{"role": "system", "content": joined}] if joined else []),
+        *({"role": role, "content": content} for role, content in shown),
+        *(turn for turn in turns if turn["role"] != "system"),
+    ]
+
+
+def observed(prompt: Messages, observation: str) -> Messages:
+    """With the text of an environment's `reset`. As in TRL, it ends the last turn."""
+    if not observation:
+        return prompt
+    asked = prompt[-1]["content"]
+    gap = "\n\n" if asked and not observation[0].isspace() else ""
+    return [*prompt[:-1], prompt[-1] | {"content": asked + gap + observation}]
+
+
+def identity(messages: Messages) -> str:
+    """What makes two prompts' turns the same, whatever their case or spacing. The system prompt is left out."""
+    said = []
+    for turn in messages:
+        if turn["role"] != "system":
+            calls = [call["function"] for call in turn.get("tool_calls", [])]
+            said += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
+            said += images_in([turn])
+    return _normal(" ".join(said))
+
+
+def own_system(messages: Messages, system: str) -> str:
+    """The part of a prompt's system message that came with its row, given the recipe's part."""
+    whole = "".join(turn["content"] for turn in messages if turn["role"] == "system")
+    return _normal(whole.removesuffix(system))
+
+
+def _normal(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+class PromptMaker:
+    def __init__(self, recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader) -> None:
+        self._recipe, self._data = recipe, data
+        self._format = ToolFormat(chat)
+        self._chat = chat
+        self._reader = reader
+        self._limit = recipe.grpo.max_prompt_tokens
+        self._system = system_prompt(recipe)
+        self._example = recipe.data.example
+        self.fillers = self._template_columns()
+        self.tools_column = self._tools_column()
+        self._schemas: dict[int, list[Schema]] = {}  # for each environment, whose rows all show the same
+        self.images = self._image_reader()
+        self.shortened = 0
+
+    def __call__(self, source: Row) -> Row:
+        """The row to train on: `prompt`, `answer` if there is a gold, and the source's other columns."""
+        reader = self._reader
+        source, inline, listed = self.images.take(source) if self.images else (source, [], [])
+        if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
+            raise Dropped(MEDIA)
+        question = reader.question(source)
+        needs_no_words = self._recipe.environment is not None or (listed and (self._data.template or self._system))
+        if needs_no_words and not question.is_asked:
+            turns = [turn for turn in question.turns if turn["content"]]
+            question = question._replace(turns=[*turns, {"role": "user", "content": ""}])
+        elif not question.is_asked:
+            raise Dropped("empty prompt")
+        row = {name: value for name, value in source.items() if name not in TOKEN_COLUMNS and name != "answer"}
+        if tools := self._tools(source):
+            row[TOOL_SCHEMAS] = tools
+        return (
+            row
+            | reader.for_rewards(source, question)
+            | {"prompt": self._fitted(question, source, tools, inline, listed)}
+        )
+
+    def _image_reader(self) -> ImageReader | None:
+        data, chat = self._data, self._chat
+        if chat.vision or (data.image and not chat.backend):  # with no tokenizer, the model could not be asked
+            return ImageReader(self._recipe, data, self._reader.columns.prompt, self._reader.sample)
+        if data.image:
+            raise UsageError(f"data.image is set, but {self._recipe.model.name} cannot see. Name a vision model.")
+        return None
+
+    def _tools(self, source: Row) -> list[Schema]:
+        if not self.tools_column:
+            factory = factory_for(self._recipe, source)
+            if id(factory) not in self._schemas:
+                self._schemas[id(factory)] = schemas_for(self._recipe, factory)
+            return self._schemas[id(factory)]
+        if (tools := schemas_in(cell(source, self.tools_column))) is None:
+            raise Dropped("tools that are not JSON schemas")
+        return tools
+
+    def _tools_column(self) -> str | None:
+        """A recipe's own tools, which can run, come before a column's; and a template may show the column itself."""
+        sample = self._reader.sample
+        column = tools_column(sample)
+        is_warm_start = TURNS in sample[0]  # whose calls are not run, and may be to other tools
+        if self._data.edition == 1 or column in self.fillers.values():
+            return None
+        return None if self._recipe.is_multi_turn and not is_warm_start else column
+
+    def _fitted(
+        self, question: Question, source: Row, tools: list[Schema], inline: list[str], listed: list[str]
+    ) -> Messages:
+        text = question.text
+        while True:
+            messages = frame(question.worded(self._fill(text, source)), self._system, self._example)
+            if self.images:
+                messages = placed(
+                    messages, inline, listed, (messages[0]["role"] == "system") + len(self._example or ())
+                )
+            try:
+                excess = self._format.length(messages, tools) - self._limit
+            except TemplateError as error:
+                raise Dropped(f"chat template refuses it: {error}") from None
+            if excess <= 0 and text != question.text and len(images_in(messages)) < len(inline) + len(listed):
+                raise Dropped("prompt too long")  # shortening it took an image away
+            if excess <= 0:
+                self.shortened += text != question.text
+                return messages
+            text = self._chat.cut(text, excess).rstrip() if self._data.shorten else ""
+            if not text:
+                raise Dropped("prompt too long")
+
+    def _fill(self, text: str, source: Row) -> str:
+        if not self._data.template:
+            return text
+        values: Row = {path: f"{{{path}}}" for path in prompt_template.paths(self._data.template)}
+        for path, column in self.fillers.items():
+            value = source.get(column) if self._data.edition == 1 else cell(source, column)
+            values[path] = text if column == self._reader.columns.prompt else value
+        return prompt_template.fill(self._data.template, values)
+
+    def _template_columns(self) -> dict[str, str]:
+        """The column or path behind each of the template's placeholders. Other braces are text."""
+        if not self._data.template:
+            return {}
+        (prompt, answer), sample = self._reader.columns, self._reader.sample
+        fillers = {}
+        for path in prompt_template.paths(self._data.template):
+            is_known = first_of([path], sample) and (self._data.edition > 1 or prompt_template.steps(path) == [path])
+            if path == "prompt" or is_known:
+                fillers[path] = prompt if path == "prompt" else path_named(path, sample, "data.template")
+        for column in set(fillers.values()) - {prompt}:
+            if answer and overlap(column, answer):
+                raise UsageError(f"data.template puts the gold, {answer!r}, in the prompt. Take it out.")
+        has_no_prompts = not any(cell(row, prompt) for row in sample)  # an image or an environment is the task
+        if prompt not in fillers.values() and not (has_no_prompts and (self._chat.vision or self._recipe.environment)):
+            unknown = [name for name in prompt_template.names(self._data.template) if not first_of([name], sample)]
+            hint = f" No column is called {' or '.join(map(repr, unknown))}." if unknown else ""
+            raise UsageError(f"data.template must hold {{prompt}}, where each row's prompt goes.{hint}")
+        return fillers

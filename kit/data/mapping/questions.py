@@ -1,0 +1,213 @@
+"""What a row asks and what its gold is, in each of the shapes that datasets come in."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from string import ascii_uppercase as LETTERS
+from typing import Any, NamedTuple
+
+from kit.core.episodes import Message, Row
+from kit.data.mapping.choices import TEXT, Choices, choice_columns, choices_in, need_golds, readings
+from kit.data.mapping.columns import Columns, cell, column_names, first_of
+from kit.data.mapping.messages import Dropped, clean, plain, reply_in, turns_of
+from kit.recipe import Data, Recipe
+from kit.rewards.answers.grading import final_gold
+from kit.rewards.calling import built_ins
+
+NO_SUCH_CHOICE = "gold is none of the choices"
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)")
+_NO_INPUT = re.compile(r"<no ?input>", re.IGNORECASE)  # Alpaca's mark for an empty one
+
+
+class Question(NamedTuple):
+    turns: list[Message]
+    reply: Any = None
+    """From a final assistant turn that was taken off."""
+    listing: str = ""
+    """The choices, where they have to be added."""
+    is_lettered: bool = False
+    """Whether the model sees choices with letters."""
+
+    @property
+    def text(self) -> str:
+        """The last thing that the user said."""
+        return next((turn["content"] for turn in reversed(self.turns) if turn["role"] == "user"), "")
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self.text) and self.turns[-1]["role"] != "system"
+
+    def worded(self, text: str) -> list[Message]:
+        """The turns, with this and the choices as the user's last."""
+        last = max((i for i, turn in enumerate(self.turns) if turn["role"] == "user"), default=None)
+        content = f"{text}\n\n{self.listing}" if self.listing else text
+        return [turn | {"content": content} if i == last else turn for i, turn in enumerate(self.turns)]
+
+
+class Reader:
+    """Decides on a source's shape from a sample, and reads every row in that one way."""
+
+    def __init__(
+        self, recipe: Recipe, data: Data, columns: Columns, sample: Sequence[Row], reading: str | None = None
+    ) -> None:
+        """`reading` is how golds named their choices in the training rows, which settles a doubt in others."""
+        self._data, self.columns, self.sample = data, columns, sample
+        needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
+        self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
+
+        # A template says what the prompt holds, so nothing is added to it.
+        adds = data.edition > 1 and not data.template and bool(columns.prompt)
+        is_alpaca = adds and columns.prompt.lower() == "instruction"
+        self._input = self._spare(["input"]) if is_alpaca else None
+        self._history = self._spare(["history"]) if is_alpaca else None
+        self._system = self._spare(["system", "system_prompt", "system_message"]) if adds else None
+
+        others = [name for name in column_names(sample) if name not in columns]
+        self.choice_columns = choice_columns(sample, others)
+        if data.edition == 1 or set(self.choice_columns) & set(columns):
+            self.choice_columns = ()
+        self.readings = self._readings(reading) if self.choice_columns else []
+        self.reading = self.readings[0] if self.readings else None
+
+    def question(self, source: Row) -> Question:
+        question = self._without_choices(source)
+        choices = self._choices(source) if self.reading else None
+        if not choices:
+            return question
+        if choices.are_listed_in(question.text, LETTERS):
+            return question._replace(is_lettered=True)
+        if any(choices.are_listed_in(question.text, range(first, first + len(LETTERS))) for first in (0, 1)):
+            return question
+        return question._replace(listing=choices.listing(), is_lettered=True)
+
+    def for_rewards(self, source: Row, question: Question) -> Row:
+        """The columns that rewards get beside the source's: `answer`, `solution` and `choices`."""
+        added: Row = {}
+        choices = self._choices(source)
+        if choices and "choices" not in source and (self.reading or not need_golds(self.choice_columns)):
+            added["choices"] = choices.texts
+        if self.columns.answer or (question.reply is not None and self._data.answer is not False):
+            gold = self._gold(source, question)
+            if choices and question.is_lettered and not _is_blank(gold):
+                gold = self._as_letter(gold, choices)
+            added["answer"] = self._usable(gold)
+            if added["answer"] != gold and self.columns.answer == "answer" and "solution" not in source:
+                added["solution"] = gold
+        elif self._needs_gold and not isinstance(cell(source, self.columns.prompt), str):
+            raise Dropped("no gold")
+        return added
+
+    def questions(self) -> Iterator[tuple[Row, Question]]:
+        """The sample's rows that can be read."""
+        for source in self.sample:
+            with contextlib.suppress(Dropped):
+                yield source, self.question(source)
+
+    def _spare(self, names: Sequence[str]) -> str | None:
+        found = first_of(names, self.sample) or names[0]  # it may come only in later rows
+        return None if found in self.columns else found
+
+    def _choices(self, source: Row) -> Choices | None:
+        return choices_in(source, self.choice_columns) if self.choice_columns else None
+
+    def _readings(self, known: str | None) -> list[str]:
+        if self._data.template:
+            return []
+        cases, are_named = [], True
+        for source in self.sample:
+            with contextlib.suppress(Dropped):
+                if choices := self._choices(source):
+                    question = self._without_choices(source)
+                    are_named = are_named and choices.are_named_in(question.text)
+                    gold = None if self._data.answer is False else self._gold(source, question)
+                    cases += [] if _is_blank(gold) else [(choices, gold)]
+        found = readings(self.choice_columns, cases)
+        if are_named and (not cases or found[:1] == [TEXT]):
+            return []  # the prompts offer the choices in their own words, and the golds are those words
+        return [known] if known in found else found
+
+    def _without_choices(self, source: Row) -> Question:
+        goes_on = self._data.continue_reply
+        turns = turns_of(cell(source, self.columns.prompt), self._data.edition, is_started=goes_on)
+        reply = None
+        if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
+            while turns and turns[-1]["role"] == "assistant":  # it may be the solution
+                reply = reply_in(turns.pop())
+        question = Question(turns, reply)
+        extra = _text(cell(source, self._input))
+        if extra and not _NO_INPUT.fullmatch(extra):
+            turns = question.worded(f"{question.text}\n\n{extra}".strip()) or [{"role": "user", "content": extra}]
+        system = cell(source, self._system)
+        first = [{"role": "system", "content": clean(system)}] if isinstance(system, str) and system.strip() else []
+        return Question([*first, *_exchanges(cell(source, self._history)), *turns], reply)
+
+    def _gold(self, source: Row, question: Question) -> Any:
+        if not self.columns.answer:
+            return question.reply
+        gold = cell(source, self.columns.answer)
+        if self._data.edition == 1 or (self._data.template and not self._needs_gold):
+            return gold
+        gold = plain(gold)
+        if _all_have(gold, {"role"}):  # TRL's conversational `completion`
+            replies = [turn for turn in turns_of(gold) if turn["role"] == "assistant"]
+            return reply_in(replies[-1]) if replies else None
+        return _aliases(gold) if self._needs_gold else gold
+
+    def _as_letter(self, gold: Any, choices: Choices) -> Any:
+        letter = choices.letter(gold, str(self.reading))
+        if letter is None:
+            raise Dropped(NO_SUCH_CHOICE)
+        return gold if isinstance(gold, str) and final_gold(gold) == letter else letter  # working is kept
+
+    def _usable(self, gold: Any) -> Any:
+        if isinstance(gold, str):
+            gold = clean(gold)
+        if _is_blank(gold) and self._needs_gold:
+            raise Dropped("no gold")
+        if not self._needs_final:
+            return gold
+        final = final_gold(gold)
+        if final is None or (self._data.edition == 1 and is_many(gold)):
+            raise Dropped("gold has no final answer")
+        return final if isinstance(gold, str) else gold
+
+
+def _aliases(gold: Any) -> Any:
+    """The right answers in SQuAD's and TriviaQA's golds. Any other gold is returned as it is."""
+    if _all_have([gold], {"text", "answer_start"}):
+        return plain(gold["text"])
+    if _all_have(gold, {"text", "answer_start"}):
+        return [each["text"] for each in gold]
+    if _all_have([gold], {"value", "aliases", "normalized_aliases"}):
+        return list(dict.fromkeys([gold["value"], *gold["aliases"]]))
+    return gold
+
+
+def _all_have(items: Any, keys: set[str]) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(i, dict) and keys <= i.keys() for i in items)
+
+
+def is_many(gold: Any) -> bool:
+    """Whether a gold is a list of several, in which edition 1 finds no final answer."""
+    return isinstance(gold, list | tuple) and (len(gold) != 1 or isinstance(gold[0], list | tuple))
+
+
+def _is_blank(gold: Any) -> bool:
+    if isinstance(gold, str):
+        gold = gold.strip()
+    return bool(gold is None or gold != gold or gold in ("", []) or _SPREADSHEET_ERROR.fullmatch(str(gold)))
+
+
+def _text(value: Any) -> str:
+    value = plain(value)
+    return "" if value is None or value != value else clean(str(value))
+
+
+def _exchanges(history: Any) -> list[Message]:
+    """Alpaca's earlier turns, as LLaMA-Factory writes them: pairs of a question and a reply."""
+    history = plain(history)
+    pairs = [plain(pair) for pair in history] if isinstance(history, list) else []
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        return []
+    roles = ("user", "assistant")
+    return [{"role": role, "content": _text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]

@@ -1,0 +1,123 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text, so 007 is still 007."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kit.data.readers.headers import TITLE_LINES, Record, check_names, find_header, likeness
+from kit.data.readers.textfile import ROW_LIMIT, Warn, too_long
+from kit.recipe.locations import suffix_of
+from kit.support.errors import UsageError
+
+DELIMITERS = ",;\t|"
+_SEP_LINE = re.compile(r'"?sep=."?\s*')
+_COMMA_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+),\d+")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def delimited_rows(
+    path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn, edition: int
+) -> Iterator[dict[str, str]]:
+    """Rows by column name. `expected` holds lower-case names by which to tell the header from a title."""
+    head = list(itertools.islice(lines, TITLE_LINES))
+    if not any(line.strip() for line in head):
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))
+    delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + DELIMITERS
+    if edition == 1:
+        start, delimiter = _likeliest_line(head, delimiters, expected)
+    else:
+        start, delimiter = _header_line(head, delimiters, expected, path, warn)
+    reader = _reader(itertools.chain(head[start:], lines), delimiter, strict=True)
+    header: list[str] = []
+    while True:
+        line = start + reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(path, line) from None
+            raise UsageError(
+                f"{path}, line {line}: a quotation mark is out of place or never closed. Put the whole cell "
+                'in quotes, and write each quote inside it twice ("").'
+            ) from None
+        if not header:
+            header = cells
+            check_names(header, f"{path}, line {line}")
+        elif any(cells) and cells not in (header, ["```"]):  # files joined, or pasted from a chat
+            named_width = max(i for i, name in enumerate(header, 1) if name)
+            if any(cells[named_width:]):
+                raise UsageError(
+                    f"{path}, line {line}: more cells than the header's {named_width}. "
+                    f"Put quotes around any cell that holds {delimiter!r}."
+                )
+            if delimiter == ";":
+                cells = [_decimal_point(cell, path, warn) for cell in cells]
+            yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _likeliest_line(head: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
+    """Edition 1: the line with the most expected names and then the most cells; the first of those that tie."""
+
+    def score(candidate: tuple[int, str]) -> tuple[int, bool]:
+        number, delimiter = candidate
+        return likeness(Record(number, next(_reader([head[number][:10_000]], delimiter), [])), expected)
+
+    candidates = [
+        (number, delimiter)
+        for number, line in enumerate(head)
+        if line.strip() and not _SEP_LINE.fullmatch(line)
+        for delimiter in delimiters
+    ]
+    return max(candidates, key=score, default=(0, delimiters[0]))
+
+
+def _header_line(
+    head: list[str], delimiters: str, expected: Collection[str], path: Path, warn: Warn
+) -> tuple[int, str]:
+    tables = {delimiter: _records(head, delimiter) for delimiter in delimiters}
+    delimiter = max(tables, key=lambda delimiter: _fit(tables[delimiter], expected))
+    if not any(record.width for record in tables[delimiter]):
+        return 0, delimiter
+    return find_header(tables[delimiter], expected, path.name, warn).line - 1, delimiter
+
+
+def _fit(records: list[Record], expected: Collection[str]) -> tuple[int, bool, int]:
+    """How well a delimiter suits: the expected names that it gives, then the longest run of records it splits."""
+    is_split = [len(record.cells) > 1 for record in records if record.width]
+    run = max((len(list(group)) for splits, group in itertools.groupby(is_split) if splits), default=0)
+    known, has_several = max((likeness(record, expected) for record in records), default=(0, False))
+    if known == 1 and has_several and run == 1 and len(is_split) > 1:
+        known = 0  # one cell holds a list, such as "news|text"
+    return known, bool(known) and has_several, run if 2 * sum(is_split) > len(is_split) else 0
+
+
+def _records(head: list[str], delimiter: str) -> list[Record]:
+    """Unlike a line, a record cannot begin inside a quoted cell."""
+    reader = _reader(("\n" if _SEP_LINE.fullmatch(line) else line for line in head), delimiter)
+    records, line = [], 1
+    with contextlib.suppress(csv.Error):  # a cell over the limit, which the strict reader refuses with its line
+        for cells in reader:
+            records.append(Record(line, cells))
+            line = reader.line_num + 1
+    return records
+
+
+def _decimal_point(cell: str, path: Path, warn: Warn) -> str:
+    """Spreadsheets separate with semicolons where the comma is the decimal sign."""
+    if _THOUSANDS.fullmatch(cell):
+        warn(f"{path.name}: numbers like 1,234 were read as thousands. If they are decimals, write 1.234.")
+    elif _COMMA_NUMBER.fullmatch(cell):
+        warn(f"{path.name}: numbers like 2,5 were read as decimals.")
+        return cell.replace(".", "").replace(",", ".")
+    return cell

@@ -1,0 +1,179 @@
+"""Knowing a prompt that an earlier run trained on, though its template, system prompt or example has changed."""
+
+import contextlib
+import functools
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kit.core.episodes import Row
+from kit.data.conversations import REPLY, TURNS, before_the_first_reply
+from kit.data.mapping import prompt_template
+from kit.data.mapping.choices import INSTRUCTION
+from kit.data.mapping.columns import cell, find_columns
+from kit.data.mapping.prompts import identity, observed, own_system, system_prompt
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
+from kit.data.same_question import question_in
+from kit.recipe import Data, Recipe
+from kit.rendering.chat_format import Messages
+from kit.runs.files import to_json
+from kit.support.errors import UsageError
+from kit.support.text import REDACTED, is_redacted
+
+_SYSTEM, _WHOLE_ROW = "(system)", "(row)"  # compared as if they were columns
+_NO_COLUMNS = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
+_HIDDEN = (_WHOLE_ROW, "seed")  # an environment may make its task from these
+_GAP = "\0"
+
+
+class Mark(NamedTuple):
+    """One way to know a prompt. A row has it if it says the same, and differs in no column that both have."""
+
+    said: str
+    """A hash; or the text, where the first release blanked part of it."""
+    columns: dict[str, str]
+    """Hashes, by name."""
+
+
+@dataclass(frozen=True)
+class Wording:
+    """What a recipe put around each row's own words."""
+
+    system: str
+    example: Sequence[str] | None
+    template: str | None
+    prompt_column: str | None
+    has_environment: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Wording":
+        data = recipe.data
+        return cls(system_prompt(recipe), data.example, data.template, data.prompt, recipe.environment is not None)
+
+    @functools.cached_property
+    def finder(self) -> Data:
+        """What finds the column that a prompt was made from. One called `prompt` now holds the messages."""
+        return Data([], answer=False, prompt=None if self.prompt_column == "prompt" else self.prompt_column)
+
+
+class TrainedPrompts:
+    def __init__(self, marks: Iterable[Mark]) -> None:
+        self.marks = list({to_json(mark): mark for mark in marks}.values())
+        self._blanked = {mark.said for mark in self.marks if REDACTED in mark.said}
+        self._by_names: defaultdict[tuple[str, ...], list[Mark]] = defaultdict(list)
+        for mark in self.marks:
+            self._by_names[tuple(mark.columns)].append(mark)
+        self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
+
+    def include(self, row: Row, wording: Wording, observation: str | None = None, is_literal: bool = False) -> bool:
+        """Given `reset`'s `observation`, whether that task was trained on, under whatever seed or hidden columns."""
+        turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
+        if observation is not None:
+            columns = {name: value for name, value in columns.items() if name not in _HIDDEN}
+        # A warm start's conversation is recorded up to its first reply.
+        forms = [turns, _untemplated(turns, row, wording), _as_in_source(turns, row, wording)]
+        shown = [observed(form, observation or "") for form in [*forms, before_the_first_reply(turns)] if form]
+        texts = {identity(form) for form in shown}  # the marks of earlier releases are literal
+        texts |= set() if is_literal else {question_in(form, row) for form in shown}
+        said = {_hash(text) for text in texts}
+        said |= {blanked for blanked in self._blanked for text in texts if is_redacted(blanked, of=text)}
+        for names in self._by_names:
+            shared = tuple(name for name in names if name in columns)
+            values, index = [columns[name] for name in shared], self._index(names, shared)
+            if any((each, *values) in index for each in said):
+                return True
+        return False
+
+    def _index(self, names: tuple[str, ...], shared: tuple[str, ...]) -> set[tuple[str, ...]]:
+        if (names, shared) not in self._indexes:
+            marks = self._by_names[names]
+            self._indexes[names, shared] = {(mark.said, *(mark.columns[name] for name in shared)) for mark in marks}
+        return self._indexes[names, shared]
+
+
+def marks_of(row: Row, wording: Wording, observation: str = "") -> Iterator[Mark]:
+    """The less of the prompt that a mark holds, the more columns must agree, or "Summarise." would be every row."""
+    turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
+    always = {_SYSTEM, *(_HIDDEN if wording.has_environment else ())}
+    shown = {name.lower() for name in prompt_template.names(wording.template or "")}
+    shown -= {_prompt_column(row, wording).lower()}
+    for form, names in (
+        (turns, always),
+        (_untemplated(turns, row, wording), always | shown),
+        (_as_in_source(turns, row, wording), always | (columns.keys() - {_WHOLE_ROW})),
+    ):
+        if form:
+            agreeing = {name: columns[name] for name in sorted(names) if name in columns}
+            for asked in [form, observed(form, observation)] if observation else [form]:
+                text = identity(asked)
+                yield Mark(text if REDACTED in text else _hash(question_in(asked, row)), agreeing)
+
+
+def _own_turns(row: Row, wording: Wording) -> Messages:
+    """Without the system prompt, the example, and a reply that the data began."""
+    turns = [turn for turn in row["prompt"] if turn["role"] != "system"][len(wording.example or ()) :]
+    return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
+
+
+def _untemplated(turns: Messages, row: Row, wording: Wording) -> Messages | None:
+    if not (text := wording.template):
+        return None
+    has_prompt = "prompt" in prompt_template.paths(text)
+    gaps = {"prompt": _GAP} if has_prompt else {_prompt_column(row, wording): _GAP}
+    filled = prompt_template.fill(text, row | gaps).replace("<image>", "")
+    before, *after = map(_normal, filled.split(_GAP))
+    asked = _normal(_last_asked(turns))
+    if not after:  # an image or an environment is the task
+        return _asking(turns, "")
+    if not (asked.startswith(before) and asked.endswith(after[-1])):
+        return None
+    own = asked.removeprefix(before).removesuffix(after[-1])
+    return _asking(turns, own[: (len(own) - len("".join(after[:-1]))) // len(after)] if after[:-1] else own)
+
+
+def _as_in_source(turns: Messages, row: Row, wording: Wording) -> Messages | None:
+    """Before it was shortened, or had its choices, its input or the words of `data.map` added."""
+    asked = _last_asked(_untemplated(turns, row, wording) or turns)
+    source = cell(row, _prompt_column(row, wording))
+    if isinstance(source, str) and (_normal(source) in _normal(asked) or _normal(asked) in _normal(source)):
+        return _asking(turns, source)
+    if asked.endswith(INSTRUCTION):
+        return _asking(turns, asked.rpartition("\n\nA. ")[0])
+    return None
+
+
+def _prompt_column(row: Row, wording: Wording) -> str:
+    """Empty if the row no longer has it."""
+    columns = {name: value for name, value in row.items() if name not in _NO_COLUMNS}
+    with contextlib.suppress(UsageError):
+        return find_columns(wording.finder, list(columns), [columns]).prompt
+    return ""
+
+
+def _last_asked(turns: Messages) -> str:
+    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), "")
+
+
+def _asking(turns: Messages, text: str) -> Messages:
+    last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    return [turn | {"content": text} if i == last else turn for i, turn in enumerate(turns)]
+
+
+def _hashed_columns(row: Row, wording: Wording) -> dict[str, str]:
+    values: dict[str, Any] = {name.lower(): value for name, value in row.items() if name not in _NO_COLUMNS}
+    texts = {name: text for name, value in sorted(values.items()) if (text := to_json(value)) != "null"}
+    # An environment may make its task from any column. Otherwise the rewards decide what the gold looks like.
+    whole = to_json({name: text for name, text in texts.items() if name != "seed"})
+    texts = {name: text for name, text in texts.items() if name not in ("answer", "solution")}
+    texts |= {_WHOLE_ROW: whole, _SYSTEM: own_system(row["prompt"], wording.system)}
+    return {name: _hash(text) for name, text in texts.items() if text and REDACTED not in text}
+
+
+def _normal(text: str) -> str:
+    return identity([{"role": "user", "content": text}])
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).hexdigest()

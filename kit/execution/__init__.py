@@ -1,0 +1,1 @@
+"""Running users' code under a time limit."""

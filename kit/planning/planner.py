@@ -1,0 +1,309 @@
+"""`kit plan`: whether a recipe fits a device, and the smallest changes that would make it."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from kit.backends.backend import Backend
+from kit.backends.sizing.estimates import weight_bytes
+from kit.core.budget import GIB, Budget
+from kit.core.shape import Shape
+from kit.planning.changes import smallest_changes
+from kit.planning.choice import choose_backend
+from kit.planning.duration import Fill, hours, hours_in_words
+from kit.planning.measurement import Measurement
+from kit.planning.shapes import known_shape, shape_of
+from kit.planning.speeds import Timing, speed_of
+from kit.recipe import Model, Recipe
+from kit.rewards.calling import built_ins
+from kit.support.display import Block, Note, Shown, Table
+from kit.support.errors import KitError, UsageError
+from kit.support.gpu import GPU, find_gpu
+
+_MOST_CPU_WEIGHTS = 10**9
+_JUDGE_RUNTIME = 0.9 * GIB
+
+
+@dataclass(frozen=True)
+class Plan(Shown):
+    recipe: Recipe
+    shape: Shape
+    budget: Budget
+    backend: Backend
+    why_not_vllm: str | None = None
+    """On a GPU, why `model.sampler="auto"` goes without vLLM."""
+    measured: Measurement | None = None
+
+    @property
+    def verdict(self) -> str:
+        """ "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
+        measured = self.measured
+        if measured and measured.ran_out and measured.on_gpu == bool(self.backend.gpu):  # a CPU cannot answer for a GPU
+            return "does not fit"
+        is_hopeless = self.shape.counts and weight_bytes(self.shape, 4) > self.budget.capacity
+        if self.shape.why_rough and not is_hopeless:
+            return "may not fit" if self.budget.verdict == "does not fit" else "may fit"
+        return self.budget.verdict
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict not in ("does not fit", "may not fit")
+
+    @property
+    def sampler(self) -> str:
+        """ "vllm", "transformers", or a server's URL."""
+        return self.backend.sampler_name
+
+    @functools.cached_property
+    def changes(self) -> dict[str, Any]:
+        """The least that would move the verdict up; empty when it fits, or nothing helps."""
+        if self.budget.verdict == "fits":
+            return {}
+        return smallest_changes(self.recipe, bool(self.backend.gpu), lambda other: self._for(other).budget.verdict)
+
+    @property
+    def hours(self) -> tuple[float, float] | None:
+        """An estimate, at best and at worst. None on a CPU."""
+        if not (gpu := self.backend.gpu):
+            return None
+        timing = functools.partial(Timing, gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers")
+        best, worst = (hours(self.recipe, self.budget, timing(b), self.backend.world_size) for b in (True, False))
+        return best, worst
+
+    @functools.cached_property
+    def faster_in_16_bits(self) -> bool:
+        """Whether this 4-bit recipe would also fit in 16 bits, and take less time."""
+        if not (self.hours and self.recipe.model.bits == 4):
+            return False
+        if weight_bytes(self.shape, 16) > self.budget.capacity:  # which spares a look at another repository
+            return False
+        try:
+            other = self._for(self.recipe.replace({"model.bits": 16}))
+        except KitError:
+            return False
+        return other.verdict == "fits" and other.hours is not None and other.hours[1] < 0.9 * self.hours[1]
+
+    @property
+    def advice(self) -> str:
+        if self.changes:
+            settings = " ".join(f"--set {path}={value}" for path, value in self.changes.items())
+            is_sure = self.verdict == self.budget.verdict == "does not fit"
+            return f"{'It would fit with' if is_sure else 'For more room'}: {settings}"
+        if self.verdict == self.budget.verdict == "does not fit":
+            return "No setting makes it fit. Choose a smaller model or a larger GPU."
+        return "If memory runs out, close other programs on the device, or lower grpo.max_new_tokens."
+
+    def as_json(self) -> dict[str, Any]:
+        budget, context, coverage = self.budget, self.recipe.grpo.context, self._lora_coverage
+        sizes = {
+            "weights": budget.weights + budget.adapter,
+            "kv_cache": budget.kv_cache,
+            "peak": budget.peak,
+            "adapter": budget.adapter,
+            "optimiser": budget.optimiser,
+            "activations": budget.activations,
+            "logits": budget.logits,
+            "update_peak": budget.update_peak,
+            "device": budget.capacity,
+        }
+        return {
+            "fits": self.fits,
+            "verdict": self.verdict,
+            "why_rough": self.shape.why_rough,
+            "parameters": self.shape.weights,
+            "vision_parameters": self.shape.vision_weights,
+            "lora_coverage": None if coverage is None else round(coverage, 4),
+            "sampler": self.sampler,
+            "why_not_vllm": self.why_not_vllm,
+            "gpus": self.backend.world_size,
+            **{f"{name}_gib": round(size / GIB, 4) for name, size in sizes.items()},
+            "kv_bytes_per_token": self.shape.cache.of_tokens(context) // context,
+            "state_bytes_per_sequence": self.shape.cache.state,
+            "memory_share": budget.setup.memory_share,
+            "micro_batch": budget.setup.micro_batch,
+            "steps_per_sample": budget.setup.steps_per_sample,
+            "max_sequences": budget.setup.max_sequences,
+            "max_batched_tokens": budget.setup.max_batched_tokens,
+            "sampler_fill": round(self._fill.share, 4),
+            "hours": self.hours and [float(f"{value:.3g}") for value in self.hours],
+            "faster_in_16_bits": self.faster_in_16_bits,
+            "offload_embedding": budget.setup.offload_embedding,
+            "changes": self.changes,
+            "measured": asdict(self.measured) if self.measured else None,
+        }
+
+    @property
+    def _lora_coverage(self) -> float | None:
+        return self.shape.lora_coverage if self.recipe.model.lora else None
+
+    def _for(self, recipe: Recipe) -> "Plan":
+        """On the same hardware."""
+        return make_plan(recipe, self.backend.gpu, self.backend.world_size)
+
+    @property
+    def _fill(self) -> Fill:
+        return Fill.of(self.recipe, self.budget, self.backend.world_size)
+
+    @property
+    def _is_in_4_bits(self) -> bool:
+        return self.recipe.model.bits == 4 or self.shape.is_stored_in_4_bits
+
+    def _about_the_time(self) -> list[Block]:
+        if not (self.backend.gpu and self.hours and self.fits):
+            return []
+        grpo = self.recipe.grpo
+        said = (
+            f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}. That is an estimate, for "
+            f"longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} tokens, without rewards' time."
+        )
+        if speed_of(self.backend.gpu) is None:
+            said += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
+            said += "" if self.backend.gpu.is_here else " To name one, use --gpu."
+        blocks: list[Block] = [self._fill.describe(self.recipe), said]
+        if self.faster_in_16_bits:
+            blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
+        return blocks
+
+    def _about_the_model(self) -> str:
+        shape, coverage = self.shape, self._lora_coverage
+        said = f"{self.recipe.model.name} has {'' if shape.counts else 'about '}{_in_words(shape.weights)} parameters"
+        if shape.vision_weights:
+            said += f", {_in_words(shape.vision_weights)} of them for vision"
+        if coverage is not None:
+            said += f". LoRA adapts {coverage:.0%} of the language model's linear weights"
+        return f"{said}."
+
+    def _held_in(self) -> str:
+        shape, setup = self.shape, self.budget.setup
+        held_in: str = setup.precision
+        if self._is_in_4_bits:
+            held_in = f"{shape.quantised_weights(on_gpu=self.backend.gpu is not None) / shape.weights:.0%} in 4 bits"
+        return f"{held_in}, the embedding in RAM" if setup.offload_embedding else held_in
+
+    def _blocks(self) -> Sequence[Block]:
+        budget, setup, model, gpu = self.budget, self.budget.setup, self.recipe.model, self.backend.gpu
+        kept = "also while updating, since standby is off" if budget.keeps_cache else "while sampling"
+        micro_batch = f"micro-batch {setup.micro_batch}, {self.recipe.grpo.context:,} tokens each"
+        sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
+        if setup.memory_share:
+            sampling += f", memory share {setup.memory_share}"
+        gpus = self.backend.world_size
+        rows = [
+            ("weights", budget.weights, f"{self.backend.repository(model)}, {self._held_in()}"),
+            ("adapter" if model.lora else "gradients", budget.adapter + budget.training_state, "with all its copies"),
+            ("optimiser", budget.optimiser, f"sharded over {gpus} processes" if gpus > 1 and not model.lora else ""),
+            ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, {kept}"),
+            ("activations", budget.activations, micro_batch),
+            ("logits", budget.logits, ""),
+            ("runtime and judges", budget.other, ""),
+            ("peak while sampling", budget.sampling_peak, sampling),
+            ("peak while updating", budget.update_peak, "an estimate; runs record the real peak in run.json"),
+        ]
+        blocks: list[Block] = [
+            self._about_the_model(),
+            Table(["", "GiB", ""], [(name, f"{size / GIB:6.2f}", note) for name, size, note in rows]),
+        ]
+        if self.shape.why_rough:
+            blocks.append(Note(rough(self.shape.why_rough), "yellow"))
+        if self.why_not_vllm:
+            blocks.append(Note(without_vllm(self.why_not_vllm), "yellow"))
+        device = f"{gpu.name if gpu else 'this CPU'} ({budget.capacity / GIB:.1f} GiB)"
+        style = {"fits": "bold green", "does not fit": "bold red"}.get(self.verdict, "bold yellow")
+        blocks.append(Note(f"{self.recipe.name} on {f'{gpus} x ' if gpus > 1 else ''}{device}: {self.verdict}.", style))
+        if self.verdict != "fits":
+            blocks.append(self.advice)
+        blocks += self._about_the_time()
+        if gpu is None:
+            blocks.append("To plan for a GPU, add --gpu t4 or --vram 24.")
+        if self.measured:
+            blocks += self.measured.blocks()
+        return blocks
+
+
+def without_vllm(reason: str) -> str:
+    return f"Sampling goes without vLLM, and is slower for it: {reason}."
+
+
+def rough(reason: str) -> str:
+    return f"The plan's figures are rough: {reason}."
+
+
+def _in_words(count: int) -> str:
+    for size, word in ((10**9, "billion"), (10**6, "million")):
+        if count >= size:
+            return f"{count / size:,.1f} {word}"
+    return f"{count:,}"
+
+
+def require_a_prompt_each(recipe: Recipe, processes: int) -> None:
+    if recipe.grpo.prompts_per_step < processes:
+        raise UsageError(
+            f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
+        )
+
+
+def gpu_for(recipe: Recipe) -> GPU | None:
+    return None if recipe.model.device == "cpu" else find_gpu()
+
+
+def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
+    """For each of `gpus` processes; by default, as many as the launcher started."""
+    model = recipe.model
+    shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
+    backend, why_not_vllm = choose_backend(model, shape, gpu)
+    backend = replace(backend, world_size=gpus or int(os.environ.get("WORLD_SIZE", 1)))
+    judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
+    budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
+    return Plan(recipe, shape, budget, backend, why_not_vllm)
+
+
+def plan_to_run(recipe: Recipe) -> Plan:
+    """The plan for this machine; or an error, before anything large is downloaded."""
+    gpu = gpu_for(recipe)
+    if gpu is None:
+        require_small_on_a_cpu(recipe)
+    plan = make_plan(recipe, gpu)
+    if plan.verdict == "does not fit":
+        raise KitError(f"{recipe.name} does not fit {gpu.name if gpu else 'in memory'}. {plan.advice}")
+    return plan
+
+
+def require_small_on_a_cpu(recipe: Recipe) -> None:
+    model = recipe.model
+    if model.device == "auto" and (weights := _weights_of(recipe)) > _MOST_CPU_WEIGHTS:
+        raise KitError(
+            f"There is no NVIDIA GPU here, and {model.name} has {weights / 1e9:.1f} billion weights: far too "
+            "slow for a CPU. Try `kit train demo`, which trains a small model in minutes. To insist, add: "
+            "--set model.device=cpu"
+        )
+
+
+def _shape_of(model: Model, *, on_gpu: bool) -> Shape:
+    return shape_of(
+        model.name,
+        model.bits,
+        on_gpu=on_gpu,
+        revision=model.revision,
+        targets=model.lora.targets if model.lora else None,
+        trust_remote_code=model.trust_remote_code,
+    )
+
+
+def _weights_of(recipe: Recipe) -> float:
+    """0 where they could only be guessed."""
+    name = recipe.model.name
+    try:
+        shape = known_shape(name) or _shape_of(recipe.model, on_gpu=False)
+    except KitError:  # the run would stop anyway, and its size is then the more useful thing to say
+        if size := re.search(r"(?i)[-_](\d+(?:\.\d+)?)b(?:[-_]|$)", name):
+            return float(size[1]) * 1e9
+        raise
+    return shape.weights if shape.counts else 0
+
+
+def _judge_bytes(name: str, gpu: GPU | None) -> float:
+    bytes_each = 2 if gpu and gpu.has_bfloat16 else 4
+    return shape_of(name, 16, on_gpu=False).weights * bytes_each + _JUDGE_RUNTIME

@@ -1,0 +1,97 @@
+"""The model card that travels with an export."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from kit.evaluation.results import Evaluation
+from kit.report.prompt_format import Framing, redaction_warning
+from kit.report.snippet import TOOLS_FILE
+from kit.runs.snapshot import flatten, is_checksum
+from kit.support.text import printable, redact
+
+SYSTEM_PROMPT_FILE = "system_prompt.txt"
+# The model's own text, which is shown as it is even where it looks like a path or a key.
+_TEXTS = ("data.template", "data.example", "grpo.stop", "grpo.chat_template_kwargs")
+
+
+def model_card(
+    info: dict[str, Any],
+    base: str,
+    format: str,
+    framing: Framing,
+    code: str,
+    results: dict[str, Any] | None,
+    check: dict[str, Any] | None,
+) -> str:
+    """`code` loads and prompts the export, unless that is a GGUF file."""
+    recipe = info["recipe"]
+    header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
+    if format != "gguf":
+        header["library_name"] = "peft" if format == "adapter" else "transformers"
+    parts = [
+        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
+        f"# {_cell(_shareable(base))}, trained with GRPO",
+        f"Trained with grpo-kit on {_cell(info['device']['name'])}. This is the {format} export.",
+        "## Results",
+    ]
+    if results:
+        evaluation = Evaluation(results)
+        table = evaluation._table()
+        rows = [table.header, ["---"] * len(table.header), *table.rows]
+        parts += [" ".join(evaluation._sentences()), "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in rows)]
+    else:
+        parts.append("These weights were not evaluated.")
+    if check:
+        parts.append(
+            f"Merged in {check['dtype']}. On a probe, its logits are {check['to_trained']:.3g} from the trained "
+            f"model's and {check['to_base']:.3g} from the base model's."
+            + (" Quantisation came after this check." if format == "gguf" else "")
+        )
+    parts.append("## Use")
+    if warning := redaction_warning(info):
+        parts.append(f"**Warning.** {_cell(warning)}")
+    if format == "gguf":
+        parts.append(_fenced("ollama create my-model -f Modelfile"))
+        if framing.columns:
+            parts += ["Ollama cannot fill in its template, so write each message like this:", _fenced(framing.template)]
+    else:
+        parts.append(_fenced(code, "python"))
+    if recipe["data"].get("continue_reply"):
+        parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
+    if "tools" in info:
+        form = "its own format" if info["tool_format"] == "native" else "`<tool_call>` tags, as JSON"
+        schemas = f", whose schemas are in {TOOLS_FILE}" if framing.tools else ""
+        parts.append(
+            f"It was trained to call tools{schemas}. It writes a call in {form}, and ends its turn. Run the call, add "
+            "the result as a message with the role `tool`, and generate again."
+        )
+    if recipe.get("environment"):
+        parts.append("It was trained in an environment, which is not part of this export.")
+    if info["system_prompt"]:
+        parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
+    settings = []
+    for path, value in flatten(recipe):
+        is_text = path.startswith(_TEXTS) or value in (framing.system, info["chat_template"])
+        if value is not None and path != "file" and not is_checksum(path):
+            settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
+    return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
+
+
+def _shareable(value: Any) -> Any:
+    """A card may be published, so it names local files without their folders, and URLs without their passwords."""
+    if isinstance(value, list):
+        return [_shareable(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    return Path(value).name if re.fullmatch(r"/[^\n]+", value) else redact(value)
+
+
+def _cell(text: str) -> str:
+    return re.sub(r"([|<>\[\]*`\\])", r"\\\1", printable(text).replace("\n", " "))
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

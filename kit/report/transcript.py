@@ -1,0 +1,44 @@
+"""An episode's turns as a person reads them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from kit.data.mapping.prompts import observed
+from kit.rewards.base import question_of
+from kit.runs.files import to_json
+
+ENDINGS = {"truncated": "truncated", "max_turns": "out of turns", "failed": "environment failed"}
+
+
+class Line(NamedTuple):
+    kind: str
+    """"model" and "call" are the model's own; "tool" and "user" were given to it."""
+    label: str
+    text: str
+
+
+def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
+    """From a rollout or a held-out reply. There are none where its text says it all."""
+    for turn in record.get("messages") or []:
+        if turn["role"] == "tool":
+            yield Line("tool", f"{turn.get('name', 'tool')} returned", turn["content"])
+        elif turn["role"] != "assistant":
+            yield Line("user", "environment", turn["content"])
+        else:
+            said = [turn.get("reasoning_content") or turn.get("thinking"), turn["content"]]
+            if any(said) or not turn.get("tool_calls"):
+                yield Line("model", "model", "\n\n".join(filter(None, said)))
+            for call in turn.get("tool_calls", []):
+                yield Line("call", f"model calls {call['function']['name']}", to_json(call["function"]["arguments"]))
+
+
+def ending_of(record: Mapping[str, Any]) -> str:
+    return ENDINGS.get(record.get("stop_reason") or ("truncated" if record.get("cut_off") else ""), "")
+
+
+def transcript_of(record: Mapping[str, Any]) -> str:
+    return "\n".join(f"[{line.label}] {line.text}" for line in lines_of(record)) or record["text"]
+
+
+def question_in(record: Mapping[str, Any]) -> str:
+    return question_of(observed(record["prompt"], record.get("observation", "")))

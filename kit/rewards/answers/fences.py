@@ -1,0 +1,38 @@
+"""The part of a reply that holds its code, query or JSON."""
+
+import re
+from collections.abc import Collection
+
+from kit.rendering.tags import blocks, without_thinking
+
+_FENCE = re.compile(r"(`{3,})([\w+-]*)[ \t]*\r?(\n?)")
+
+
+def final_part(text: str) -> str:
+    """The last answer block, or else all that is outside the thinking."""
+    said = without_thinking(text)
+    return [said, *(block.content for block in blocks(said, "answer"))][-1]
+
+
+def fenced(text: str, languages: Collection[str]) -> list[str]:
+    """The code blocks in one of these languages or, failing that, in none. The last need not be closed."""
+    found: list[tuple[str, str]] = []
+    position = 0
+    while opening := _FENCE.search(text, position):
+        ticks, language, line_end = opening.groups()
+        start = opening.end()
+        if not line_end and language.lower() not in languages:  # on one line, where the first word is code
+            language, start = "", opening.end(1)
+        # Ticks inside a line may be part of a string, so those that begin one come first.
+        closing = _closing(text, ticks, start) if line_end else text.find(ticks, start)
+        end = len(text) if closing < 0 else closing
+        found.append((language.lower(), text[start:end]))
+        position = end + len(ticks)
+    named = [content for language, content in found if language in languages]
+    return named or [content for language, content in found if not language and content.strip()]
+
+
+def _closing(text: str, ticks: str, start: int) -> int:
+    """The first ticks that begin or end a line."""
+    match = re.compile(rf"^[ \t]{{0,40}}({ticks})|({ticks})[ \t]{{0,40}}\r?$", re.MULTILINE).search(text, start)
+    return match.start(match.lastindex or 0) if match else -1

@@ -1,0 +1,142 @@
+"""Finding the answer in a reply, and grading it against the gold."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kit.rendering.tags import blocks, boxed, without_thinking
+from kit.rewards.answers.comparing import LONGEST_ANSWER, Algebra, compare, gold_quantity, has_parts
+from kit.rewards.answers.notation import words_of
+from kit.rewards.answers.quantities import last_number
+from kit.rewards.base import Failure, Score
+from kit.support.errors import KitError
+from kit.support.worker import Worker
+
+_MOST_RESTATEMENTS = 4
+_WORKER_PATIENCE = 120  # seconds; each comparison has its own deadline, so this is for a hung worker
+_BLANK = re.compile(
+    r"(?:[\s.…?_~{}]|\\[,;:! _]|\\(?:[hv]?phantom|hspace) ?\{[^{}]*\}|\\(?:q?quad|[lc]?dots|square|text))*"
+)
+_symbolic = Worker("kit.rewards.answers.symbolic_worker")
+
+_Reading = list[bool | Algebra]  # one way for a reply to be right: all of these must hold
+
+
+def stated_answers(text: str, bare: bool = False) -> list[str]:
+    """The distinct answers that a reply commits to: its answer blocks, else its boxes, else its #### lines."""
+    text = without_thinking(text)
+    stated = _filled([block.content for block in blocks(text, "answer")])
+    stated = [inner for content in stated for inner in _marked(content) or [content]] or _marked(text)
+    if not stated and bare and _stands_alone(text):
+        stated = [text]
+    return list(dict.fromkeys(answer.strip() for answer in stated))
+
+
+def final_gold(gold: Any) -> str | None:
+    """The final answer in a gold, which may be a number or a whole worked solution. None if there is none.
+
+    Of a list of several accepted golds, the first that has one.
+    """
+    return next(iter(_final_golds(gold)), None)
+
+
+def grade(texts: Sequence[str], golds: Sequence[Any], *, bare: bool = False, lenient: bool = False) -> list[Score]:
+    """1 for each right reply and 0 for each wrong one; None where there is no gold. A list means any of its golds."""
+    replies = [_readings(text, _final_golds(gold), bare, lenient) for text, gold in zip(texts, golds, strict=True)]
+    questions = [each for readings in replies for reading in readings for each in reading if isinstance(each, Algebra)]
+    settled = _settle(questions)
+    return [_score(readings, settled) for readings in replies]
+
+
+def _final_golds(gold: Any) -> list[str]:
+    accepted = gold if isinstance(gold, list | tuple) else [gold]
+    return [final for each in accepted if (final := _final(each))]
+
+
+def _final(gold: Any) -> str | None:
+    """The data's fingerprint holds what this returns, so a change here stops old runs from resuming."""
+    if isinstance(gold, float):
+        return f"{gold:.15g}" if math.isfinite(gold) else None
+    if gold is None or isinstance(gold, list | tuple | dict):
+        return None
+    text = str(gold).strip()
+    marked = [block.content for block in blocks(text, "answer")] or _hash_lines(text) or boxed(text)
+    if marked:
+        text = (boxed(marked[-1]) or marked)[-1].strip()
+    elif "\n" in text and len(words_of(text)) > 8:  # working that never marks its result
+        return None
+    return text if text and len(text) <= LONGEST_ANSWER else None
+
+
+def _readings(text: str, golds: list[str], bare: bool, lenient: bool) -> list[_Reading]:
+    if not golds:
+        return []
+    if lenient:
+        last = last_number(without_thinking(text))
+        if any(number.value == last for gold in golds if (number := gold_quantity(gold))):
+            return [[True]]
+    answers = stated_answers(text, bare or lenient)
+    readings: list[_Reading] = []
+    for gold in golds:
+        if 0 < len(answers) <= _MOST_RESTATEMENTS:  # every one must be right, so hedging earns nothing
+            readings.append([compare(answer, gold) for answer in answers])
+        if len(answers) > 1 and has_parts(gold):  # a box for each part
+            readings.append([compare(", ".join(answers), gold)])
+    if any(all(verdict is True for verdict in reading) for reading in readings):
+        return [[True]]
+    return [reading for reading in readings if False not in reading] or [[False]]
+
+
+def _settle(questions: Sequence[Algebra]) -> dict[Algebra, bool | Failure]:
+    distinct = list(dict.fromkeys(questions))
+    if not distinct:
+        return {}
+    try:
+        pairs = [tuple(question) for question in distinct]
+        results = _symbolic.call("compare", pairs, timeout=_WORKER_PATIENCE + 2 * len(pairs))
+    except KitError as error:
+        return dict.fromkeys(distinct, Failure(str(error)))
+    return dict(zip(distinct, results, strict=True))
+
+
+def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> Score:
+    if not readings:
+        return None
+    for reading in readings:
+        verdicts = [settled[each] if isinstance(each, Algebra) else each for each in reading]
+        for verdict in verdicts:
+            if isinstance(verdict, Failure):
+                return verdict
+        if all(verdicts):
+            return 1.0
+    return 0.0
+
+
+def _filled(answers: list[str]) -> list[str]:
+    """Without the blanks that a question or a template shows, such as `\\boxed{\\phantom{2}}`."""
+    return [answer for answer in answers if len(answer) > LONGEST_ANSWER or not _BLANK.fullmatch(answer)]
+
+
+def _marked(text: str) -> list[str]:
+    return _filled(boxed(text)) or _hash_lines(text)
+
+
+def _hash_lines(text: str) -> list[str]:
+    """What follows #### on a line. A Markdown heading is not an answer, unless it ends the text."""
+    lines = [part.partition("\n") for part in text.rstrip().split("####")[1:]]
+    return [
+        line
+        for i, (line, line_end, _) in enumerate(lines, 1)
+        if line.strip() and ((i == len(lines) and not line_end) or _is_number(line))
+    ]
+
+
+def _is_number(text: str) -> bool:
+    return len(text) < 40 and bool(re.fullmatch(r"[\s$*+-]*[\d.,/]*\d[\s%*.]*", text))
+
+
+def _stands_alone(text: str) -> bool:
+    """Whether a whole reply is a number and nothing else, or a few words."""
+    text = text.strip()
+    return _is_number(text) or (len(text) <= 100 and not re.search(r"[\d\n]", text))

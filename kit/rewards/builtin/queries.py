@@ -1,0 +1,194 @@
+"""A reward for SQL that gives the gold query's rows."""
+
+import contextlib
+import functools
+import os
+import re
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kit.rewards.answers.fences import fenced, final_part
+from kit.rewards.base import Failure, Reward, Score, each_row
+from kit.rewards.builtin.made_up_rows import fill_empty_tables
+from kit.support.arguments import refusing_bools
+from kit.support.errors import UsageError, one_line
+
+MOST_ROWS = 1_000_000
+_SCHEMA_SECONDS = 60
+_LIMITS = {
+    sqlite3.SQLITE_LIMIT_LENGTH: 1_000_000,
+    sqlite3.SQLITE_LIMIT_SQL_LENGTH: 100_000,
+    sqlite3.SQLITE_LIMIT_COLUMN: 500,
+    sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH: 1000,
+}
+_READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\w+|[()]""", re.DOTALL)
+_STATEMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|--[^\n]*|[^;])++""")
+_MAKES_A_TABLE = re.compile(r"(?:--[^\n]*+\s*+|/\*.*?\*/\s*+)*+create\s+(?:\w+\s+)?(?:table|view)\b", re.I | re.S)
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+@refusing_bools
+def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Reward:
+    """1 when the reply's query gives the same rows as the gold query, in the same order if the gold orders them.
+
+    `database` is a SQLite file, which may be spelt with columns, as in "dbs/{db_id}.sqlite"; or a column that holds
+    a file's name or the statements that make the tables. `timeout` is in seconds, for each query.
+    `fill` puts made-up rows in the tables that such statements leave empty.
+    """
+    name, is_column = _named(database)
+    columns = [name] if is_column else _PLACEHOLDER.findall(name)
+    if not 0 < timeout <= 3600:
+        raise UsageError(f"sql's timeout is in seconds, over 0 and up to 3,600; got {timeout}.")
+
+    def score(text: str, row: Mapping[str, Any]) -> Score:
+        if not row.get("answer"):
+            return None
+        source = _source(name, is_column, row)
+        if not source.strip():
+            return Failure("the row names no database")
+        gold = _query_in(str(row["answer"]))
+        try:
+            with contextlib.closing(_opened(source, timeout, gold if fill else None)) as connection:
+                if fill and _finds_nothing(connection, gold, timeout):
+                    return Failure("the gold query finds nothing among the made-up rows")
+                return _compared(connection, _query_in(text), gold, timeout)
+        except (sqlite3.Error, ValueError) as error:
+            return Failure(f"the gold query, or its database, does not work: {one_line(error)}")
+
+    def good_reply(row: Mapping[str, Any]) -> str:
+        return f"```sql\n{_query_in(str(row.get('answer')))}\n```"
+
+    options = {"database": name if is_column else Path(name).name, "timeout": timeout}  # the file may move
+    options |= {"fill": True} if fill else {}  # a run that began without the argument must still resume
+    return Reward("sql", each_row(score), options, gold="text", columns=columns, is_task=True, good_reply=good_reply)
+
+
+def sql_schema(database: str | Path, row: Mapping[str, Any] | None = None) -> str:
+    """The statements that make a database's tables, to show the model. `database` is as in `sql`."""
+    try:
+        return _schema(_source(*_named(database), row or {}))
+    except KeyError as error:
+        raise UsageError(f"The database {str(database)!r} needs a row with the column {error}.") from None
+    except sqlite3.Error as error:
+        raise UsageError(f"SQLite cannot read the database {str(database)!r}: {one_line(error)}.") from None
+
+
+@functools.lru_cache(256)
+def _schema(source: str) -> str:
+    if _is_a_script(source) or not source.strip():  # not run, so that one in another dialect costs only its own row
+        statements = (each.strip() for each in _STATEMENT.findall(source))
+        return "\n".join(f"{each};" for each in statements if _MAKES_A_TABLE.match(each))
+    with contextlib.closing(_opened(source, _SCHEMA_SECONDS)) as connection:
+        made = connection.execute("SELECT name, sql FROM sqlite_master WHERE type IN ('table', 'view')")
+        return "\n".join(f"{text.decode(errors='replace')};" for name, text in made if not name.startswith(b"sqlite_"))
+
+
+def _is_a_script(source: str) -> bool:
+    return bool(re.search(r"\bcreate\s", source, re.IGNORECASE))
+
+
+def _named(database: str | Path) -> tuple[str, bool]:
+    """Its name, and whether that is a column's."""
+    name = os.path.expanduser(database)  # noqa: PTH111 - a column's name must stay as it is
+    return name, isinstance(database, str) and not re.search(r"[/{.]", name) and not Path(name).is_file()
+
+
+def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
+    return str(row[name] or "") if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
+
+
+def _query_in(text: str) -> str:
+    said = final_part(text)
+    return (fenced(said, ["sql", "sqlite"]) or [said])[-1].strip()
+
+
+def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3.Connection:
+    if _is_a_script(source):
+        connection = sqlite3.connect(":memory:")
+        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # so that the statements reach no file
+        _stop_after(connection, timeout)
+        connection.executescript(source)
+        if fill_for:
+            fill_empty_tables(connection, fill_for)
+    elif Path(source).is_file():
+        connection = sqlite3.connect(f"{Path(source).resolve().as_uri()}?mode=ro", uri=True)
+    else:
+        raise UsageError(f"sql finds no database file {Path(source).resolve()}. Give its whole path.")
+    connection.text_factory = bytes  # public databases hold text that is not UTF-8
+    connection.execute("SELECT 1 FROM sqlite_master").fetchone()  # reads the schema, before the limits
+    connection.set_authorizer(_reading_only)
+    for limit, value in _LIMITS.items():
+        connection.setlimit(limit, value)
+    return connection
+
+
+def _reading_only(action: int, table: str | None, *_: Any) -> int:
+    # SQLite asks to update its own table when it sets up json_each, and never lets a query do that.
+    is_setup = action == sqlite3.SQLITE_UPDATE and table == "sqlite_master"
+    return sqlite3.SQLITE_OK if action in _READING or is_setup else sqlite3.SQLITE_DENY
+
+
+def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: float) -> Score:
+    _stop_after(connection, timeout)
+    expected = connection.execute(gold)
+    wanted = list(_rounded(expected.fetchmany(MOST_ROWS + 1)))
+    if len(wanted) > MOST_ROWS:
+        return Failure(f"the gold query gives over {MOST_ROWS:,} rows")
+    if _has_tables_but_no_rows(connection):
+        return Failure("the database has no rows, so it cannot tell queries apart. Add INSERT statements, or fill=True")
+    _stop_after(connection, timeout)
+    try:
+        found = connection.execute(query)
+        if len(found.description or ()) != len(expected.description or ()):
+            return 0.0
+        return float(_are_same(_rounded(found), wanted, _orders(gold)))
+    except (sqlite3.Error, ValueError, MemoryError, OverflowError):
+        return 0.0
+
+
+def _finds_nothing(connection: sqlite3.Connection, query: str, timeout: float) -> bool:
+    """No row, or a count of 0 and a sum of NULL: most wrong queries would find the same."""
+    _stop_after(connection, timeout)
+    rows = connection.execute(query).fetchmany(2)
+    return len(rows) < 2 and not any(cell for row in rows for cell in row)
+
+
+def _are_same(found: Iterator[tuple[Any, ...]], wanted: list[tuple[Any, ...]], in_order: bool) -> bool:
+    """It stops at the first wrong row, so that a huge result is never held."""
+    left, count = Counter(wanted), 0
+    for count, row in enumerate(found, 1):
+        left[row] -= 1
+        if left[row] < 0 or (in_order and row != wanted[count - 1]):
+            return False
+    return count == len(wanted)
+
+
+def _rounded(rows: Any) -> Iterator[tuple[Any, ...]]:
+    """Sums of floats depend on the order of their terms."""
+    return (tuple(float(f"{cell:.12g}") if isinstance(cell, float) else cell for cell in row) for row in rows)
+
+
+def _orders(query: str) -> bool:
+    """Whether it has an ORDER BY of its own, outside any subquery, window, string or comment."""
+    depth = 0
+    for token in _TOKEN.findall(query):
+        depth += (token == "(") - (token == ")")
+        if not depth and token.lower() == "order":
+            return True
+    return False
+
+
+def _has_tables_but_no_rows(connection: sqlite3.Connection) -> bool:
+    tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+    names = [table.decode().replace('"', '""') for (table,) in tables]
+    return bool(names) and not any(connection.execute(f'SELECT 1 FROM "{name}"').fetchone() for name in names)
+
+
+def _stop_after(connection: sqlite3.Connection, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    connection.set_progress_handler(lambda: time.monotonic() > deadline, 200)

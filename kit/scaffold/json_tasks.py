@@ -1,0 +1,93 @@
+"""Drafts for tasks whose replies are JSON: records, and calls to tools."""
+
+import json
+from typing import Any
+
+from kit.data.mapping.tool_schemas import tools_column
+from kit.recipe.loading import literal
+from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin.structured import gold_calls, loaded
+from kit.scaffold.draft import Draft
+from kit.scaffold.source_head import Sample, most
+from kit.support.errors import UsageError
+from kit.support.text import shorten
+
+_LONGEST_SHAPE = 800  # characters; with more, the rows have no one shape
+_KINDS = {bool: "boolean", int: "number", float: "number", str: "text"}
+
+
+def records(sample: Sample) -> Draft:
+    named = sample.named("schema", "json_schema")
+    schema = named if most(sample.cells(named), _is_a_schema) else None
+    columns = sample.prompt_and_gold("JSON", _is_a_record, schema)
+    golds = sample.golds(columns)
+    if not most(golds, _is_a_record):
+        raise UsageError(
+            f"The golds in {columns.answer!r} are not JSON objects or lists: {shorten(repr(golds[:1]), 80)}. "
+            "JSON has double quotes, where Python prints single ones. Put each row's whole record in one column, "
+            "with json.dumps."
+        )
+    shape: Any = None
+    for gold in golds:
+        shape = _joined(shape, loaded(gold))
+    shown = json.dumps(shape, ensure_ascii=False)
+    system = "Reply with JSON alone."
+    if not schema and isinstance(shape, dict | list) and len(shown) <= _LONGEST_SHAPE:
+        system = f"Reply with JSON alone, in this shape: {shown}"
+    context = sample.context(columns, *filter(None, [schema]))
+    after = f"Follow this JSON Schema:\n{{{schema}}}" if schema in context else ""
+    template = sample.template(columns, [name for name in context if name != schema], after)
+    valid = f"(rewards.json_schema({literal(schema)}), 0.5), " if schema else ""
+    data = columns._asdict() | {"system": system, "template": template}
+    return Draft("reply with the right JSON", f"[{valid}rewards.json_fields()]", data)
+
+
+def tools(sample: Sample) -> Draft:
+    if not (column := tools_column(sample.rows)):
+        return _with_python(sample)
+    columns = sample.prompt_and_gold("the right calls", _are_calls, column)
+    return Draft("call the right tools", "[rewards.tool_call()]", columns._asdict(), grpo={"max_new_tokens": 256})
+
+
+def _with_python(sample: Sample) -> Draft:
+    """For questions that bring no tools of their own."""
+    columns = sample.prompt_and_gold("the answers")
+    golds = sample.golds(columns)
+    if most(golds, _are_calls) or not most(golds, final_gold):
+        problem = "No column holds the tools' JSON schemas, and the golds are no final answers."
+        raise sample.refusal(problem, "a column called tools to the file")
+    system = "Use the python tool to work it out. End with <answer>your answer</answer>."
+    data = columns._asdict() | {"system": system, "template": sample.template(columns, sample.context(columns))}
+    draft = Draft("work out answers with Python", "[rewards.correctness()]", data, tools="[tools.python()]")
+    draft.grpo = {"max_new_tokens": 1024, "max_turns": 4}
+    draft.notes.append("The file describes no tools, so the model gets Python. Add your own functions to tools=[...].")
+    return draft
+
+
+def _joined(shape: Any, value: Any) -> Any:
+    """A shape that also covers this value: its keys, and the kind of each field."""
+    if isinstance(value, dict):
+        known = shape if isinstance(shape, dict) else {}
+        return known | {str(key): _joined(known.get(key), inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        inner = shape[0] if isinstance(shape, list) and shape else None
+        for item in value:
+            inner = _joined(inner, item)
+        return [] if inner is None else [inner]
+    return shape or _KINDS.get(type(value))
+
+
+def _is_a_record(value: Any) -> bool:
+    value = loaded(value)
+    first = value[0] if isinstance(value, list) and value else None
+    is_a_chat = isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
+    return isinstance(value, dict | list) and not is_a_chat
+
+
+def _is_a_schema(value: Any) -> bool:
+    return isinstance(schema := loaded(value), dict) and bool({"type", "properties", "$schema"} & schema.keys())
+
+
+def _are_calls(value: Any) -> bool:
+    calls = gold_calls(value)
+    return calls is not None and None not in calls

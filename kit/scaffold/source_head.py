@@ -1,0 +1,161 @@
+"""A source's first rows, and which of their columns a task can use."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kit.core.episodes import Row
+from kit.data.mapping import prompt_template
+from kit.data.mapping.columns import Columns, cell, column_names, expected_names, find_columns, first_of, path_named
+from kit.data.mapping.messages import Dropped
+from kit.data.mapping.questions import Reader
+from kit.data.readers import sources
+from kit.recipe import Data, Model, Recipe
+from kit.rewards import exact_match
+from kit.support.errors import UsageError
+from kit.support.text import shorten
+
+ROWS = 200
+Test = Callable[[Any], object]
+_CONTEXT = ("context", "passage", "paragraph", "story", "article", "document", "premise", "table", "evidence")
+_ASKS = re.compile(r"(?<![a-z])(?:prompt|question|problem|instruction|description|request|task)", re.IGNORECASE)
+_CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the working
+
+
+@dataclass
+class Sample:
+    data: Data
+    """The source, with what the user said about it."""
+    database: str | None = None
+    tests: str | None = None
+
+    def read(self) -> Iterator[Row]:
+        # The check repeats any warning.
+        return sources.read(self.data, expected_names(self.data), lambda warning: None, sees=True)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        rows = list(itertools.islice(self.read(), ROWS))
+        if not rows:
+            raise UsageError(f"{self.data.source} has no rows.")
+        return rows
+
+    def named(self, *names: str) -> str | None:
+        return first_of(names, self.rows)
+
+    def cells(self, column: str | None) -> list[Any]:
+        """Those that are filled."""
+        found = (cell(row, column) for row in self.rows)
+        return [value for value in found if value is not None and not (isinstance(value, str) and not value.strip())]
+
+    def holding(self, test: Test) -> list[str]:
+        """The columns in which most cells pass this test."""
+        return [name for name in column_names(self.rows) if most(self.cells(name), test)]
+
+    def the_one(self, test: Test, what: str, option: str) -> str | None:
+        found = self.holding(test)
+        if len(found) > 1:
+            raise self.refusal(f"Both {found[0]!r} and {found[1]!r} hold {what}.", option)
+        return next(iter(found), None)
+
+    def gold(self, test: Test | None = None, *, beside: Sequence[str | None] = ()) -> str | None:
+        """The user's column; else the only one that passes `test`; else the one that the kit finds by its name."""
+        if self.data.answer is not None:
+            return path_named(self.data.answer, self.rows, "data.answer") if self.data.answer else None
+        taken = [*beside, self.data.prompt and self.named(self.data.prompt)]
+        names = [name for name in (self.holding(test) if test else column_names(self.rows)) if name not in taken]
+        if test and len(names) < 2:
+            return next(iter(names), None)
+        spelt = {name.lower().replace(" ", "_"): name for name in names}
+        if clear := next((spelt[name] for name in _CLEAR_GOLDS if name in spelt), None):
+            return clear
+        any_prompt = self.data.replace(prompt="?")
+        try:
+            found = find_columns(any_prompt, ["?", *names], [row | {"?": ""} for row in self.rows]).answer
+        except UsageError:
+            raise self.refusal("Several columns could be the gold.", "--set data.answer=COLUMN") from None
+        return found if not test or found in names else None
+
+    def prompt(self, *beside: str | None) -> str | None:
+        """`beside` are the columns that have another use."""
+        if self.data.prompt:
+            return path_named(self.data.prompt, self.rows, "--set data.prompt")
+        names = [name for name in column_names(self.rows) if name not in beside]
+        for candidates in ([name for name in names if name.lower() not in _CONTEXT], names):
+            with contextlib.suppress(UsageError):
+                found = find_columns(self.data.replace(answer=False), candidates, self.rows).prompt
+                if found not in beside:
+                    return found
+        left = [name for name in names if name.lower() not in ("", "id", "index")]
+        likely = [
+            name for name in self.holding(_is_a_sentence) if name in left and (_ASKS.search(name) or left == [name])
+        ]
+        return likely[0] if len(likely) == 1 else None
+
+    def required_prompt(self, *beside: str | None) -> str:
+        if prompt := self.prompt(*beside):
+            return prompt
+        raise self.refusal("The prompt's column cannot be told.", "--set data.prompt=COLUMN")
+
+    def prompt_and_gold(self, what: str, test: Test | None = None, *beside: str | None) -> Columns:
+        """The gold's column is None where each prompt is a chat that ends in it."""
+        gold = self.gold(test, beside=beside)
+        prompt = self.prompt(gold, *beside)
+        if not (prompt and (gold or most(self.golds(Columns(prompt, None)), test or bool))):
+            missing = {"prompt": not prompt, "answer": not gold}
+            options = " ".join(f"--set data.{name}=COLUMN" for name in missing if missing[name])
+            problem = "The prompt's column cannot be told." if gold else f"No column clearly holds {what}."
+            raise self.refusal(problem, f"{options}. If the file lacks that column, or a header, give it one.")
+        return Columns(prompt, gold)
+
+    def reader(self, columns: Columns) -> Reader:
+        recipe = Recipe(model=Model("none"), data=self.data, rewards=[exact_match()])
+        return Reader(recipe, self.data, columns, self.rows)
+
+    def golds(self, columns: Columns) -> list[Any]:
+        """As rewards will get them."""
+        reader, golds = self.reader(columns), []
+        for row, question in reader.questions():
+            with contextlib.suppress(Dropped):
+                golds.append(reader.for_rewards(row, question).get("answer"))
+        return [gold for gold in golds if gold is not None]
+
+    def context(self, columns: Columns, *more: str) -> list[str]:
+        """The columns that are part of the question, and that the prompts do not hold."""
+        found = []
+        for name in filter(None, (self.named(each) for each in dict.fromkeys([*more, *_CONTEXT]))):
+            pairs = [(cell(row, name), str(cell(row, columns.prompt))) for row in self.rows]
+            if name not in columns and any(
+                isinstance(text, str) and text.strip() not in asked for text, asked in pairs
+            ):
+                found.append(name)
+        return found
+
+    def template(self, columns: Columns, before: Sequence[str], after: str = "") -> str | None:
+        """With these columns above the prompt, and this text below it."""
+        if not (before or after):
+            return None
+        extra = (
+            self.named("input") if columns.prompt.lower() == "instruction" else None
+        )  # Alpaca's, which it would lose
+        shown = [f"{{{name}}}" for name in [*before, "prompt", extra] if name and prompt_template.paths(f"{{{name}}}")]
+        return "\n\n".join([*shown, after]).strip()
+
+    def refusal(self, problem: str, options: str) -> UsageError:
+        names = column_names(self.rows)
+        seen = [
+            f"  {shorten(name, 60)!r}: {shorten(repr(next(iter(self.cells(name)), '')), 70)}" for name in names[:30]
+        ]
+        return UsageError("\n".join([f"{problem} {self.data.source} has these columns:", *seen, f"Add: {options}"]))
+
+
+def most(values: Sequence[Any], test: Test) -> bool:
+    return 2 * sum(bool(test(value)) for value in values) > len(values)
+
+
+def _is_a_sentence(value: Any) -> bool:
+    return isinstance(value, str) and (len(value.split()) > 2 or (len(value) > 7 and not value.isascii()))

@@ -1,0 +1,127 @@
+"""What is settled before a sweep trains: which settings can run, and that their trials will compare."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kit.commands.preflight import Prepared, prepare
+from kit.commands.train.resume import reward_changes
+from kit.commands.train.run_setup import data_of, fingerprint_of
+from kit.evaluation.halves import Prompt, prompts_of
+from kit.evaluation.ranking import is_relative, rewards_behind
+from kit.evaluation.replies import has_answers
+from kit.evaluation.selection import Halves
+from kit.planning.planner import plan_to_run
+from kit.recipe import Recipe
+from kit.rewards.measure import metric_of
+from kit.runs.files import to_json
+from kit.runs.folder import RunFolder
+from kit.runs.snapshot import changes_since, differences, snapshot
+from kit.runs.sweep_folder import SweepFolder
+from kit.support.errors import KitError, UsageError
+from kit.sweeps.grid import Setting
+
+# Settings that differ in nothing else have the same prompts, so the data is read once for them all.
+_NOT_OF_THE_DATA = (
+    "grpo.learning_rate", "grpo.beta", "grpo.temperature", "grpo.top_", "grpo.epsilon", "grpo.loss_type",
+    "grpo.group_size", "grpo.prompts_per_step", "grpo.scale_rewards", "grpo.warmup_steps", "grpo.lr_scheduler_type",
+    "grpo.weight_decay", "grpo.num_iterations", "grpo.steps",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What a setting's trials will be scored on."""
+
+    prompts: list[Prompt]
+    metric: str | None
+    headline: str
+    fingerprint: str
+    has_gpu: bool
+    prepared: Prepared
+
+
+def check_settings(settings: Sequence[Setting], sweep: SweepFolder) -> tuple[dict[int, Checked], dict[int, KitError]]:
+    """By their place in the grid: the settings that can run, and why the others cannot."""
+    checked: dict[int, Checked] = {}
+    problems: dict[int, KitError] = {}
+    read: dict[str, Checked] = {}
+    for place, setting in enumerate(settings):
+        recipe = setting.trials[0].recipe
+        begun = data_of(recipe, sweep.trial(setting.trials[0].name).path)
+        of_the_data = {path: value for path, value in setting.values.items() if not path.startswith(_NOT_OF_THE_DATA)}
+        key = to_json([of_the_data, begun])
+        try:
+            plan = plan_to_run(recipe)
+            if key not in read:
+                prepared = prepare(plan, None, None, begun)
+                rows, metric = prepared.prompts.held_out, metric_of(recipe)
+                headline = metric or ("strict_accuracy" if has_answers(recipe, rows) else "reward")
+                read[key] = Checked(prompts_of(rows), metric, headline, fingerprint_of(prepared), False, prepared)
+            checked[place] = dataclasses.replace(read[key], has_gpu=plan.backend.gpu is not None)
+        except KitError as error:
+            problems[place] = error
+    return checked, problems
+
+
+def common_halves(checked: Sequence[Checked]) -> Halves:
+    most = max(len(each.prompts) for each in checked)
+    if most < 2:
+        raise UsageError(
+            "A sweep picks on half of the held-out prompts and reports on the rest, so it needs 2 or more; this "
+            f"recipe has {most}. Raise data.held_out."
+        )
+    shared = set.intersection(*(set(each.prompts) for each in checked))
+    if len(shared) < max(most / 2, 2):
+        raise UsageError(
+            f"These settings share only {len(shared)} of {most} held-out prompts, so their scores would not compare. "
+            "Give them all one data.held_out_source, and try no field that changes its questions."
+        )
+    return Halves.of(list(shared))
+
+
+def require_one_measure(settings: Sequence[Setting], checked: dict[int, Checked]) -> None:
+    way_out = "Name one reward to judge them all by, with --set eval.metric=NAME."
+    if len(headlines := {each.headline for each in checked.values()}) > 1:
+        raise UsageError(f"These settings would be judged by different measures: {sorted(headlines)}. {way_out}")
+    behind = [
+        rewards_behind(each.metric, each.headline, snapshot(settings[place].trials[0].recipe)["rewards"])
+        for place, each in checked.items()
+    ]
+    if any(differences(behind[0], other) for other in behind):
+        raise UsageError(f"These settings weigh the rewards differently, so their totals would not compare. {way_out}")
+    if is_relative(behind[0]):
+        raise UsageError(f"A judge with compare=True scores each trial against its own start alone. {way_out}")
+
+
+def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dict[int, Checked]) -> None:
+    """Trials that were trained on one recipe must not be ranked among those of another."""
+    for place, each in checked.items():
+        for trial in settings[place].trials:
+            run = sweep.trial(trial.name)
+            if _has_begun(run) and (changes := _changes(run, trial.recipe, each)):
+                listed = "".join(f"\n  {change}" for change in changes)
+                raise UsageError(
+                    f"{sweep.path} cannot go on, since this differs from its trial {trial.name}:{listed}\n"
+                    "Undo that, or use another --out."
+                )
+
+
+def _has_begun(run: RunFolder) -> bool:
+    """One that failed before its first step starts afresh, with whatever recipe."""
+    if not run.info_file.exists():
+        return False
+    return run.info()["status"] != "failed" or bool(run.metrics()) or run.warm_start.exists()
+
+
+def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
+    """More than a run refuses: a longer run has another schedule than one that was that long from its start."""
+    info, record = run.info(), snapshot(recipe)
+    changes = changes_since(info["recipe"], record)
+    length = "epochs" if record["grpo"].get("epochs") else "steps"
+    for part, name in (("grpo", length), ("eval", "patience")):
+        if (old := info["recipe"][part].get(name)) != (new := record[part].get(name)):
+            changes.append(f"{part}.{name}: {old} -> {new}")
+    if info["data_fingerprint"] != checked.fingerprint:
+        changes.append("the data's prompts, golds or order")
+    return list(dict.fromkeys(changes)) or reward_changes(run, recipe, record, checked.prepared).changes
