@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kit import rewards, tools
     from kit.commands.chat import chat
+    from kit.commands.check import check
+    from kit.commands.compare import compare
     from kit.commands.evaluate import evaluate
     from kit.commands.export import export
     from kit.commands.list_runs import list_runs
-    from kit.commands.preview import check, plan, preview
-    from kit.commands.run import Run, compare
+    from kit.commands.plan import plan
+    from kit.commands.preview import preview
+    from kit.commands.run import Run
     from kit.commands.score import score
     from kit.commands.train.command import train
     from kit.planning.doctor import doctor
@@ -31,13 +34,13 @@ _HOMES = {
     "Run": "commands.run",
     "Sandbox": "sandbox",
     "chat": "commands.chat",
-    "check": "commands.preview",
-    "compare": "commands.run",
+    "check": "commands.check",
+    "compare": "commands.compare",
     "doctor": "planning.doctor",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "list_runs": "commands.list_runs",
-    "plan": "commands.preview",
+    "plan": "commands.plan",
     "preview": "commands.preview",
     "score": "commands.score",
     "sweep": "sweeps.sweep",

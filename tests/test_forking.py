@@ -12,8 +12,8 @@ import kit
 from kit.data.seen_prompts import TrainedPrompts, Wording, marks_of
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
-from kit.runs import files
 from kit.runs.folder import RunFolder
+from kit.support.strict_json import to_json
 from tests import counting, scripted, tiny
 from tests.counting import before_and_after
 
@@ -234,5 +234,5 @@ def test_a_row_is_known_under_other_wording_and_its_neighbours_are_not(recipe, m
 
     one, other = map(read, shapes(0)[shape][1:])
     for (old, then), (new, now) in ((one, other), (other, one)):
-        trained = TrainedPrompts(mark for row in old[:3] for mark in marks_of(json.loads(files.to_json(row)), then))
+        trained = TrainedPrompts(mark for row in old[:3] for mark in marks_of(json.loads(to_json(row)), then))
         assert [trained.include(row, now) for row in new] == [True] * 3 + [False] * 9

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from kit.checks.findings import PENALTIES, Check, Finding
-from kit.checks.watch import NO_CALLS_REMEDY, TIED_REMEDY, TRUNCATED_REMEDY
+from kit.checks.watch import NO_CALLS_REMEDY
 from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of
-from kit.evaluation.groups import summarise
+from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY, summarise
 from kit.rewards.base import PART
 from kit.support.display import Table, number
 from kit.support.text import shorten

@@ -16,8 +16,9 @@ from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.recipe import Bundle, Recipe
 from kit.recipe.layout import TAG_NAME
 from kit.rendering.chat_format import ChatFormat, Messages
+from kit.rendering.tags import open_tag
 from kit.rendering.tool_format import ToolFormat
-from kit.rewards.base import Batch, open_tag
+from kit.rewards.base import Batch
 from kit.rewards.calling import built_ins
 from kit.rewards.scoring import Scorer
 from kit.support.text import shorten

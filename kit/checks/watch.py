@@ -10,16 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kit.checks.findings import PENALTIES
+from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY
 from kit.rewards.base import PART
 from kit.rewards.scoring import mean
 
 WINDOW = 10  # steps
 _LARGE_SAMPLER_GAP = 0.1  # nats a token: a probability that is typically 10% off
-TIED_REMEDY = (
-    "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
-    "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.select, also helps."
-)
-TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
 NO_CALLS_REMEDY = "Tell it to in data.system, or show it how with a warm start on conversations that hold calls."
 
 Metrics = dict[str, Any]

@@ -54,7 +54,7 @@ def show_result(work: Callable[[], T], as_json: bool) -> T:
 
 def show(result: Any, as_json: bool) -> None:
     if as_json:
-        from kit.runs.files import to_json
+        from kit.support.strict_json import to_json
 
         text = to_json(result if isinstance(result, dict) else result.as_json())
         sys.stdout.buffer.write(f"{text}\n".encode())

@@ -12,7 +12,6 @@ from kit.commands.loaded_model import load_base_of
 from kit.commands.run import RunLike, recorded_recipe
 from kit.core.episodes import ENVIRONMENT, Episode, Message, Row
 from kit.core.protocols import Decoding
-from kit.data.mapping.messages import Dropped
 from kit.data.mapping.row_images import parsed_list, placed
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, schemas_in, with_schemas
 from kit.recipe.loading import RecipeLike, load_recipe
@@ -25,7 +24,7 @@ from kit.rollouts import environment_for
 from kit.rollouts.collector import play
 from kit.runs.folder import RunFolder
 from kit.support.display import Block, Shown, Table
-from kit.support.errors import KitError, UsageError
+from kit.support.errors import Dropped, KitError, UsageError
 from kit.support.log import quietly
 from kit.support.text import shorten
 

@@ -10,7 +10,6 @@ from kit.commands.loaded_model import load_base_of
 from kit.commands.preflight import chat_format_or_guess, require_answers_for_pass_at, resetter, start_judges
 from kit.commands.run import Run, RunLike, recorded_recipe
 from kit.core.episodes import Row
-from kit.data.mapping.messages import Dropped
 from kit.data.mapping.tool_schemas import with_schemas
 from kit.data.seen_prompts import TrainedPrompts, Wording
 from kit.data.splits import TRAINED_ON, Prompts
@@ -23,11 +22,12 @@ from kit.recipe.loading import RecipeLike, load_recipe, run_file
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.calling import require_columns
 from kit.rewards.measure import metric_of
-from kit.runs import files, images
+from kit.runs import images
 from kit.runs.folder import RunFolder
-from kit.support.errors import UsageError, did_you_mean
+from kit.support.errors import Dropped, UsageError, did_you_mean
 from kit.support.listing import recipe_files, source_of
 from kit.support.log import quietly
+from kit.support.strict_json import to_json
 from kit.support.text import REDACTED, is_redacted
 
 _PICKED_ON = "prompt was used to pick these weights"
@@ -125,7 +125,7 @@ def _evaluate_run(
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(folder.info().get("picked")) and folder.step_of(weights) == folder.step_of(folder.final_weights)
     record |= about_the_run(folder.info(), is_picked and not has_other_prompts)
-    if any(REDACTED in files.to_json(row) for row in rows):
+    if any(REDACTED in to_json(row) for row in rows):
         warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
     record |= {"warnings": warnings} if warnings else {}
     folder.add_evaluation(record)

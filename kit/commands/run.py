@@ -1,21 +1,16 @@
 """A run, as the Python API hands it out."""
 
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from kit.evaluation.comparison import Comparison, compare_runs
 from kit.evaluation.results import Evaluation
 from kit.recipe import GRPO, Data, Eval, Model, Recipe, passthrough
 from kit.report import charts
-from kit.report.overlay import write_overlay
 from kit.report.page import write_report
 from kit.report.transcript import question_in, transcript_of
-from kit.runs import outputs
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import with_defaults
-from kit.runs.sweep_folder import runs_in
 from kit.support.arguments import refusing_bools
 from kit.support.display import Block, Page, Shown, Table
 from kit.support.errors import UsageError
@@ -74,21 +69,6 @@ class Run(Shown):
 
 
 RunLike = Run | str | Path
-
-
-def compare(*runs: str | PathLike[str], html: str | Path | None = None) -> Comparison:
-    """Runs side by side: the settings that differ, and the results. A sweep stands for its trials.
-
-    Runs that differ only in their seed are taken together. `html` names a file for a page with their curves.
-    """
-    if not runs:
-        raise UsageError("Give at least one run to compare.")
-    folders = [folder for path in runs for folder in runs_in(Path(path))]
-    page = None if html is None else outputs.page_file(html, "--html")
-    comparison = compare_runs(folders)
-    if page:
-        write_overlay(comparison, folders, page)
-    return comparison
 
 
 def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:

@@ -10,7 +10,7 @@ from kit.commands.preflight import chat_format_or_guess
 from kit.core.episodes import Message, Row
 from kit.data.data_warnings import about_golds
 from kit.data.mapping.columns import cell, expected_names, named, optional_columns
-from kit.data.mapping.messages import Dropped, turns_of
+from kit.data.mapping.messages import turns_of
 from kit.data.mapping.prompts import observed
 from kit.data.mapping.questions import Reader
 from kit.data.mapping.tool_schemas import schemas_in, tools_column
@@ -25,7 +25,7 @@ from kit.rewards.scoring import Scorer, mean, total
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.display import Block, Note, Shown, Table, number
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 
 _TEXT_COLUMNS = ("completion", "text", "reply", "response", "output")
 _AT_ONCE = 256

@@ -8,13 +8,14 @@ from jinja2 import TemplateError
 
 from kit.core.episodes import Episode, Message, Row
 from kit.data.mapping.columns import cell, expected_names, first_of, optional_columns
-from kit.data.mapping.messages import RESPONSE, Dropped, has_media, parsed, turns_of
+from kit.data.mapping.messages import RESPONSE, has_media, parsed, turns_of
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.readers import sources
 from kit.recipe import Data
 from kit.rendering import plain_tools
 from kit.rendering.chat_format import Messages
 from kit.rendering.tool_format import ToolFormat
+from kit.support.errors import Dropped
 
 REPLY, TURNS = "worked_reply", "worked_turns"
 _ROWS_TO_LOOK_AT = 20

@@ -12,7 +12,7 @@ from kit.core.episodes import Row
 from kit.data.mapping import prompt_template
 from kit.data.mapping.choices import choice_columns
 from kit.data.mapping.columns import cell, column_names, first_of
-from kit.data.mapping.messages import Dropped, has_media, plain
+from kit.data.mapping.messages import has_media, plain
 from kit.data.mapping.questions import Question, Reader
 from kit.data.mapping.tool_schemas import COLUMN_NAMES, schemas_in, tools_column
 from kit.data.readers.textfile import Warn
@@ -20,6 +20,7 @@ from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import Reward
 from kit.rewards.calling import columns_needed, parts_of
+from kit.support.errors import Dropped
 
 _OF_THE_QUESTION = {
     "context", "contexts", "passage", "passages", "paragraph", "paragraphs", "story", "article", "document",

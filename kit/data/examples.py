@@ -9,7 +9,6 @@ from typing import Any
 from kit.core.episodes import Episode, Row
 from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
 from kit.data.mapping.columns import cell, path_named
-from kit.data.mapping.messages import Dropped
 from kit.data.mapping.questions import is_many
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
@@ -17,7 +16,7 @@ from kit.recipe import Bundle, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from kit.rewards.answers.grading import final_gold
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 
 HELD_OUT = "held out for evaluation"
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")

@@ -18,8 +18,8 @@ from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.same_question import question_in
 from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import Messages
-from kit.runs.files import to_json
 from kit.support.errors import UsageError
+from kit.support.strict_json import to_json
 from kit.support.text import REDACTED, is_redacted
 
 _SYSTEM, _WHOLE_ROW = "(system)", "(row)"  # compared as if they were columns

@@ -12,7 +12,7 @@ from kit.core.episodes import Row, images_in
 from kit.data.data_warnings import doubts, watched
 from kit.data.keys import Key, KeySet, choose
 from kit.data.mapping.columns import column_names, expected_names, find_columns, first_of, optional_columns
-from kit.data.mapping.messages import MEDIA, Dropped
+from kit.data.mapping.messages import MEDIA
 from kit.data.mapping.prompts import PromptMaker, system_prompt
 from kit.data.mapping.questions import NO_SUCH_CHOICE, Reader
 from kit.data.mapping.row_images import MISMATCHED
@@ -24,7 +24,7 @@ from kit.data.tasks import SHARE, Reset, Resetter, Start, Survey, is_one_game, o
 from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.image_files import CORRUPT, MISSING, NOT_FETCHED
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 
 USUAL_HELD_OUT = 128
 _ROWS_FOR_COLUMNS = 20

@@ -5,9 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kit.checks.watch import TIED_REMEDY, TRUNCATED_REMEDY
 from kit.core.episodes import ROUNDING, Group, varies
-from kit.evaluation.groups import summarise
+from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY, summarise
 from kit.evaluation.pairs import Paired, Reply, headline_of, pair_headline, pair_overall, pair_reward
 from kit.evaluation.results import MEASURES, NO_VERDICT, Result, label_of
 from kit.recipe import GRPO

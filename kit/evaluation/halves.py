@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from kit.runs.files import to_json
 from kit.runs.folder import RunFolder
+from kit.support.strict_json import to_json
 
 Prompt = str
 """A hash that is the same in every run that held the prompt out."""

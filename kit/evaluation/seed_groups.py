@@ -9,10 +9,10 @@ from kit.evaluation import ranking
 from kit.evaluation.halves import Prompt, picks
 from kit.evaluation.ranking import Scores
 from kit.evaluation.selection import ranked
-from kit.runs.files import to_json
+from kit.recipe.labels import label_of
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import comparable, differences, differing_paths
-from kit.sweeps.grid import label_of
+from kit.support.strict_json import to_json
 
 _NOT_A_SETTING = {
     "file", "grpo.seed", "grpo.save_every", "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.report_to",

@@ -11,7 +11,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from kit.core.episodes import Message
 from kit.rendering import jinja
-from kit.rewards.base import open_tag
+from kit.rendering.tags import open_tag
 
 Messages = list[Message]
 

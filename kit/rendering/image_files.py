@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from kit.data.mapping.messages import Dropped
 from kit.support.env_vars import cache_folder
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 
 MOST_PIXELS = 64_000_000
 MOST_BYTES = 64 * 2**20

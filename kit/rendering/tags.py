@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kit.recipe.layout import TAG_NAME
+
 _THINKING = {
     "<think>": "</think>",  # DeepSeek, Qwen, GLM and most others
     "<thinking>": "</thinking>",
@@ -117,3 +119,9 @@ def _without_reasoning(text: str) -> str:
 def _joined(parts: list[str]) -> str:
     """On separate lines, so that the words on either side of a thought do not run together."""
     return "\n".join(part for part in parts if part)
+
+
+def open_tag(prompt: str) -> str:
+    """The tag that a rendered prompt leaves open for the model, such as `<think>\\n`, or nothing."""
+    match = re.search(rf"<{TAG_NAME}>\s*\Z", prompt[-80:])
+    return match[0] if match else ""

@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from kit.core.episodes import Episode, Message, images_in
-from kit.data.mapping.tool_schemas import WORKER, Schema
 from kit.rendering import plain_tools
 from kit.rendering.chat_format import ChatFormat, Messages
 from kit.rendering.tags import without_thinking
 from kit.support.errors import UsageError
+from kit.support.worker import Worker
+
+Schema = dict[str, Any]
+WORKER = Worker("kit.backends.workers.tool_worker")
 
 Schemas = Sequence[Schema] | None
 _END, _RESULT, _PURPOSE = "§end§", "§result§", "§purpose§"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kit.data.mapping.messages import Dropped
 from kit.rendering import image_files
+from kit.support.errors import Dropped
 from kit.support.worker import Worker
 
 WORKER = Worker("kit.backends.image_inputs")

@@ -19,6 +19,7 @@ from kit.runs.folder import Record, RunFolder
 from kit.runs.images import thumbnails_of
 from kit.runs.snapshot import flatten
 from kit.support.display import number
+from kit.support.strict_json import to_json
 from kit.support.text import printable, shorten
 
 _HERE = Path(__file__).parent
@@ -113,7 +114,7 @@ def _group_json(run: RunFolder, rollouts: list[Record]) -> str:
             for line in rollouts
         ],
     }
-    return files.to_json(group).replace("<", "\\u003c")  # nothing in it can close its <script>
+    return to_json(group).replace("<", "\\u003c")  # nothing in it can close its <script>
 
 
 def _side_by_side(run: RunFolder, stages: Sequence[list[Record]]) -> Iterator[tuple[Any, ...]]:

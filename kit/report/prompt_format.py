@@ -8,12 +8,13 @@ from typing import Any
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import find_columns
 from kit.data.mapping.prompts import frame
-from kit.data.mapping.tool_schemas import Schema
 from kit.recipe import Data
 from kit.rendering.chat_format import Messages
+from kit.rendering.tool_format import Schema
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
+from kit.support.strict_json import to_json
 from kit.support.text import REDACTED
 
 PROMPT = "prompt"
@@ -55,7 +56,7 @@ class Framing:
         if missing := [name for name in self.inputs if values[name] is prompt_template.MISSING]:
             raise UsageError(
                 f"The run's data.template also needs {', '.join(missing)}. "
-                f"Give the prompt as a JSON object: {files.to_json(dict.fromkeys(self.inputs, '...'))}"
+                f"Give the prompt as a JSON object: {to_json(dict.fromkeys(self.inputs, '...'))}"
             )
         if self.prompt_names and not may_be_empty and (prompt is None or not str(prompt).strip()):
             raise UsageError("The prompt is empty. Give the model something to answer.")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kit.data.mapping.prompts import observed
 from kit.rewards.base import question_of
-from kit.runs.files import to_json
+from kit.support.strict_json import to_json
 
 ENDINGS = {"truncated": "truncated", "max_turns": "out of turns", "failed": "environment failed"}
 

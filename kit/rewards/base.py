@@ -3,12 +3,11 @@
 import itertools
 import json
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from kit.recipe.layout import TAG_NAME
+from kit.rendering.tags import open_tag
 from kit.support.errors import UsageError
 
 
@@ -179,12 +178,6 @@ def each_text(score: Callable[[str], float]) -> Callable[[Batch], list[Score]]:
 
 def each_row(score: Callable[[str, Mapping[str, Any]], Score]) -> Callable[[Batch], list[Score]]:
     return lambda batch: list(map(score, batch.texts, batch.rows))
-
-
-def open_tag(prompt: str) -> str:
-    """The tag that a rendered prompt leaves open for the model, such as `<think>\\n`, or nothing."""
-    match = re.search(rf"<{TAG_NAME}>\s*\Z", prompt[-80:])
-    return match[0] if match else ""
 
 
 def content_of(message: Mapping[str, Any]) -> str:

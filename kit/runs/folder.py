@@ -13,6 +13,7 @@ from kit.runs import files, lock, outputs
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.migrate import migrated
 from kit.support.errors import KitError, UsageError
+from kit.support.strict_json import to_json
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -106,8 +107,8 @@ class RunFolder:
         """Whether the stage's file holds a whole reply to each of these rows."""
         replies = self.replies(stage)
         is_whole = all(reply.keys() >= {"prompt", "text", "reward", "rewards"} for reply in replies)
-        asked = files.to_json([row["prompt"] for row in rows])
-        return is_whole and files.to_json([reply["prompt"] for reply in replies]) == asked
+        asked = to_json([row["prompt"] for row in rows])
+        return is_whole and to_json([reply["prompt"] for reply in replies]) == asked
 
     @property
     def final_weights(self) -> Path:

@@ -15,7 +15,7 @@ from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
 from kit.rewards.calling import parts_of
 from kit.rewards.definition import Reach, describe
-from kit.runs.files import to_json
+from kit.support.strict_json import to_json
 from kit.support.text import is_redacted, redact, shorten
 
 # None of these changes what is learnt. The data is compared by its fingerprint, so that it can move.

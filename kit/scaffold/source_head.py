@@ -11,12 +11,11 @@ from typing import Any
 from kit.core.episodes import Row
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import Columns, cell, column_names, expected_names, find_columns, first_of, path_named
-from kit.data.mapping.messages import Dropped
 from kit.data.mapping.questions import Reader
 from kit.data.readers import sources
 from kit.recipe import Data, Model, Recipe
 from kit.rewards import exact_match
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
 
 ROWS = 200

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kit.commands.check import check
 from kit.commands.preflight import chat_format_or_guess
-from kit.commands.preview import check, preview
+from kit.commands.preview import preview
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import free_path, run_file, write_recipe
 from kit.scaffold import answer_tasks, json_tasks, program_tasks

@@ -52,3 +52,7 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, KitError):
         return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+class Dropped(Exception):
+    """A row that cannot be used, and the reason under which it is counted."""

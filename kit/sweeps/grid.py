@@ -1,6 +1,5 @@
 """A sweep's grid: from the values to try to a checked recipe for each trial."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -13,13 +12,13 @@ from typing import Any
 
 from kit.recipe.fields import Recipe
 from kit.recipe.frozen import Part, Typed
+from kit.recipe.labels import label_of, short_path, value_digest, value_text
 from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 
 MOST_TRIALS = 1000
 _LONGEST_NAME = 100
-_LONGEST_VALUE = 60
 _QUOTING = """Write a value that holds a comma as JSON, as in --try 'PATH="Yes, please","No"' or 'PATH=["a","b"],[]'."""
 
 
@@ -78,11 +77,6 @@ def settings_of(
         if settings.setdefault(setting.trials[0].name, setting) is not setting:
             raise UsageError(f"{setting.label} is in the grid twice. Take one out; for repeats, use --seeds.")
     return list(settings.values())
-
-
-def label_of(values: Mapping[str, Any]) -> str:
-    """With each path cut to its end, where that says which it is."""
-    return ", ".join(f"{_short(path, values)}={_brief(value)}" for path, value in values.items())
 
 
 def _split(path: str, text: str) -> list[str]:
@@ -165,30 +159,9 @@ def _plain(path: str, value: Any) -> Any:
 
 
 def _folder_name(values: Mapping[str, Any], seed: int) -> str:
-    words = [(_short(path, values), _spelt(values[path])) for path in sorted(values)]
+    words = [(short_path(path, values), value_text(values[path])) for path in sorted(values)]
     name = "_".join(f"{path}={value}" for path, value in words)
     safe = re.sub(r"[^a-z0-9_.=+-]+", "-", name.lower())[:_LONGEST_NAME]  # some filesystems ignore case
     if safe != name or any("=" in value or value == "null" for _, value in words):  # the name could be another's
-        safe += "_" + _digest(values)
+        safe += "_" + value_digest(values)
     return f"{safe}_seed={seed}".lstrip("_")
-
-
-def _short(path: str, among: Iterable[str]) -> str:
-    if path.startswith(("rewards.", "warm_start.", "eval.")):
-        return path.removeprefix("rewards.")
-    end = path.rpartition(".")[2]
-    return end if sum(other.rpartition(".")[2] == end for other in among) == 1 else path
-
-
-def _brief(value: Any) -> str:
-    """Two long prompts may differ only at their ends."""
-    text = _spelt(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{shorten(text, _LONGEST_VALUE - 10)} ({_digest(value)[:6]})"
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
-
-
-def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)

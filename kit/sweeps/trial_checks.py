@@ -14,11 +14,11 @@ from kit.evaluation.selection import Halves
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
 from kit.rewards.measure import metric_of
-from kit.runs.files import to_json
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import changes_since, differences, snapshot
 from kit.runs.sweep_folder import SweepFolder
 from kit.support.errors import KitError, UsageError
+from kit.support.strict_json import to_json
 from kit.sweeps.grid import Setting
 
 # Settings that differ in nothing else have the same prompts, so the data is read once for them all.

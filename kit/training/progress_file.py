@@ -5,6 +5,7 @@ from typing import Any
 
 from kit.core.episodes import Episode, Group, Interaction
 from kit.runs import files
+from kit.support.strict_json import to_json
 from kit.training.progress import Progress, Rest, Screened, Selection
 
 _NAME = "progress.json"
@@ -16,7 +17,7 @@ def write(folder: Path, progress: Progress, micro_batch: int) -> None:
     if (selection := progress.selection) != Selection():
         waiting = [{"position": at, "step": step, **_group_record(group)} for at, step, group in selection.waiting]
         feed["selection"] = vars(selection) | {"waiting": waiting}
-    files.write_text(folder / _NAME, files.to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
+    files.write_text(folder / _NAME, to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
 
 
 def read(folder: Path) -> tuple[Progress, int]:

@@ -22,6 +22,7 @@ from kit.rewards.scoring import Scored
 from kit.runs import files
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import EDITED
+from kit.support.strict_json import to_json
 from kit.support.text import REDACTED
 
 _STEPS, _GROUPS = 4, 4  # of the rollouts: so many steps, and so many groups of each
@@ -81,7 +82,7 @@ def _held_out(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
 
 def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
     """Whole groups, from steps spread over the run. Those with the most distinct scores come first."""
-    if any(json.loads(files.to_json(row)) != row for row in prepared.prompts.held_out or prepared.prompts.first(8)):
+    if any(json.loads(to_json(row)) != row for row in prepared.prompts.held_out or prepared.prompts.first(8)):
         return  # such columns as dates, tuples and images are not stored as the rewards saw them
     steps = [
         line["step"] for line in run.metrics() if line.get("sampled_completions")

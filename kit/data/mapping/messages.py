@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kit.core.episodes import Message
+from kit.support.errors import Dropped
 
 MEDIA = "prompt holds an image, audio or a file"
 _ROLES = {
@@ -17,10 +18,6 @@ _RESULTS = ("tool", "function", "observation", "ipython", "function_response", "
 RESPONSE = re.compile(r"(?s)<tool_response>\s*(.*?)\s*</tool_response>")  # as Hermes's datasets hold results
 _MEDIA_PART = re.compile("image|audio|video|file|document")
 _CHAT_AS_TEXT = re.compile(r"\s*\[\s*\{\s*[\"'](?:role|from|content|value)[\"']")
-
-
-class Dropped(Exception):
-    """A row that cannot be used, and the reason under which it is counted."""
 
 
 def clean(text: str) -> str:

@@ -12,15 +12,15 @@ from kit.core.episodes import Row, images_in
 from kit.data.conversations import TURNS
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
-from kit.data.mapping.messages import MEDIA, Dropped, has_media
+from kit.data.mapping.messages import MEDIA, has_media
 from kit.data.mapping.questions import Question, Reader
 from kit.data.mapping.row_images import ImageReader, placed
-from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, Schema, factory_for, schemas_for, schemas_in, tools_column
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, factory_for, schemas_for, schemas_in, tools_column
 from kit.data.readers import textfile
 from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import ChatFormat, Messages
-from kit.rendering.tool_format import ToolFormat
-from kit.support.errors import UsageError
+from kit.rendering.tool_format import Schema, ToolFormat
+from kit.support.errors import Dropped, UsageError
 
 
 def system_prompt(recipe: Recipe) -> str:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from kit.core.episodes import Message, Row
 from kit.data.mapping.choices import TEXT, Choices, choice_columns, choices_in, need_golds, readings
 from kit.data.mapping.columns import Columns, cell, column_names, first_of
-from kit.data.mapping.messages import Dropped, clean, plain, reply_in, turns_of
+from kit.data.mapping.messages import clean, plain, reply_in, turns_of
 from kit.recipe import Data, Recipe
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.calling import built_ins
+from kit.support.errors import Dropped
 
 NO_SUCH_CHOICE = "gold is none of the choices"
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)")

@@ -9,10 +9,11 @@ import numpy as np
 
 from kit.core.episodes import Message, Row
 from kit.data.mapping.columns import cell, path_named
-from kit.data.mapping.messages import Dropped, parsed, plain
+from kit.data.mapping.messages import parsed, plain
 from kit.recipe import Data, Recipe
 from kit.recipe.locations import listed_files, matches
 from kit.rendering import image_files
+from kit.support.errors import Dropped
 
 MOST_IMAGES = 16
 MISMATCHED = "its images do not match the places for them in its prompt"

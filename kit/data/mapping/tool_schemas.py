@@ -9,19 +9,17 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.mapping.columns import cell, first_of
-from kit.data.mapping.messages import Dropped, plain
+from kit.data.mapping.messages import plain
 from kit.recipe import Recipe
 from kit.recipe.environment import Factory, Tool, class_of, factories_of, methods_of, name_of
+from kit.rendering.tool_format import WORKER, Schema
 from kit.rendering.tool_signatures import doc_of, own_schema, signature_of
-from kit.support.errors import KitError, UsageError, one_line
-from kit.support.worker import Worker
+from kit.support.errors import Dropped, KitError, UsageError, one_line
 
-Schema = dict[str, Any]
 TOOL_SCHEMAS = "tool_schemas"
 """Where a row holds them, in transformers' form."""
 COLUMN_NAMES = ("tools", "functions", "function")
 NO_SUCH_ENVIRONMENT = "its `environment` column names none of the recipe's"
-WORKER = Worker("kit.backends.workers.tool_worker")
 
 
 def factory_for(recipe: Recipe, row: Row) -> Factory | None:
