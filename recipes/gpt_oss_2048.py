@@ -3,8 +3,7 @@
 import inspect
 import random
 
-from kit import GRPO, Data, Lora, Model, Recipe, Sandbox
-from kit.rewards.answers.fences import fenced, final_part
+from kit import GRPO, Data, Lora, Model, Recipe, Sandbox, rewards
 
 PROMPT = """Write a Python function strategy(board, moves) that plays 2048 for the highest score.
 board is 4 rows of 4 numbers, with 0 for an empty cell. moves lists those of "left", "right", "up" and "down" \
@@ -63,10 +62,10 @@ def replayed(moves, seed):
 
 def game_score(completion):
     """The mean score, in thousands. Reaching the 2048 tile takes about 20."""
-    blocks = [block for block in fenced(final_part(completion), ["python", "py"]) if "def strategy" in block]
-    if not blocks:
+    code = rewards.code_in(completion, "strategy")
+    if "def strategy" not in code:
         return 0.0
-    points = [replayed(sandbox.call(GAME, "moves_of", blocks[-1], seed).value, seed) for seed in SEEDS]
+    points = [replayed(sandbox.call(GAME, "moves_of", code, seed).value, seed) for seed in SEEDS]
     return sum(points) / len(points) / 1000
 
 
