@@ -17,10 +17,10 @@ from kit.recipe.loading import parse_settings
 SIDES = {"plain script": on_the_plain_script, "kit": on_the_kit}
 
 
-def accuracy(network: Any, prepared: Prepared) -> float:
+def accuracy(model: Any, prepared: Prepared) -> float:
     """Of greedy replies, from the same sampler on both sides."""
     rows, chat, plan = prepared.prompts.held_out, prepared.chat, prepared.plan
-    policy = sides.as_policy(network, prepared)
+    policy = sides.as_policy(model, prepared)
     decoding = Decoding.of(prepared.recipe.grpo, 0)
     requests = [Request(chat.encode(row["prompt"]), decoding.max_new_tokens) for row in rows]
     samples = plan.backend.sampler(policy, plan.budget.setup).sample(requests, decoding, 0)

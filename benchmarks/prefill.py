@@ -46,7 +46,7 @@ def recipe_for(model: Model, words: int) -> Recipe:
 def measure(recipe: Recipe) -> dict[str, float]:
     prepared = prepare(plan_to_run(recipe))
     loaded = load_model(prepared.plan, prepared.chat)
-    engine, counts = loaded.policy.network.vllm_engine, {"prefilled": 0, "sleeps": 0}
+    engine, counts = loaded.policy.model.vllm_engine, {"prefilled": 0, "sleeps": 0}
     generate, sleep = engine.generate, engine.sleep
 
     def counting(*arguments: Any, **options: Any) -> Any:

@@ -26,7 +26,7 @@ SIDES = {
 }
 
 
-def chance_of_the_gold(network: Any, prepared: Prepared) -> float:
+def chance_of_the_gold(model: Any, prepared: Prepared) -> float:
     """That a reply at temperature 1 begins with it, as a mean over the held-out prompts. It has no sampling noise."""
     import torch
 
@@ -36,7 +36,7 @@ def chance_of_the_gold(network: Any, prepared: Prepared) -> float:
     assert chat.backend
     pairs = [Pair(chat.encode(row["prompt"]), chat.backend.encode(f" {row['answer']}").ids) for row in rows]
     with torch.no_grad():
-        log_probs, _ = LogProbs(network, sides.as_policy(network, prepared).images)(pairs, 1.0)
+        log_probs, _ = LogProbs(model, sides.as_policy(model, prepared).images)(pairs, 1.0)
     return statistics.fmean(math.exp(each.sum()) for each in log_probs.split([len(pair.ids) for pair in pairs]))
 
 

@@ -71,7 +71,7 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
     import transformers
     import trl
 
-    model, tokenizer = backend._network(recipe.model, grpo, setup, prepared.chat, None)  # Unsloth's, as it comes
+    model, tokenizer = backend._load_model(recipe.model, grpo, setup, prepared.chat, None)  # Unsloth's, as it comes
     tokenizer.chat_template = prepared.chat.template
     rows = grpo.completions_per_step
     micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
@@ -107,18 +107,18 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
     ]
 
 
-def as_policy(network: Any, prepared: Prepared) -> Any:
+def as_policy(model: Any, prepared: Prepared) -> Any:
     """Enough of one to score a network with. A real Policy would speed the baseline's layers up."""
     from kit.backends.image_inputs import ImageInputs
     from kit.backends.memory import PeakMeter
 
     return SimpleNamespace(
-        network=network,
+        model=model,
         chat=prepared.chat,
         stop_ids=prepared.chat.stop_ids,
         banned_ids=[],
-        images=ImageInputs(None, network, prepared.chat.prompt_with),
-        memory=PeakMeter(network.device),
+        images=ImageInputs(None, model, prepared.chat.prompt_with),
+        memory=PeakMeter(model.device),
     )
 
 

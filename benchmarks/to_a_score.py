@@ -68,7 +68,7 @@ def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
             race.tied.append(sum(group.is_tied for group in step.groups) / len(step.groups))
             race.clipped.append(step.update.clipped)
             completions = step.collected.work.completions if step.collected else 0
-            race.after_step(step.seconds, completions, lambda: scoring(model.policy.network, prepared))
+            race.after_step(step.seconds, completions, lambda: scoring(model.policy.model, prepared))
     return race
 
 

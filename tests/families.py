@@ -50,7 +50,7 @@ def picture(seed, size=(48, 32)):
     return Image.frombytes("RGB", size, random.Random(seed).randbytes(size[0] * size[1] * 3))
 
 
-def with_pictures(recipe, most=1):
+def with_images(recipe, most=1):
     """One question for all. The pictures differ in size, and in number, from none up to `most`."""
     rows = []
     for i in range(6):
@@ -73,12 +73,12 @@ def build(folder, name):
     text = tiny.CONFIG | family.settings | {"vocab_size": len(processor.tokenizer)}
     config = transformers.AutoConfig.for_model(family.model_type, text_config=text, initializer_range=0.1, **settings)
     torch.manual_seed(0)
-    network = transformers.AutoModelForImageTextToText.from_config(config)
-    for key, weight in network.named_parameters():
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for key, weight in model.named_parameters():
         if key.endswith("mm_input_projection_weight"):  # Gemma 3's starts at 0, which would hide every picture
             torch.nn.init.normal_(weight, std=0.1)
-    network.generation_config.eos_token_id = [2, *range(230, 261)]
-    network.to(torch.bfloat16).save_pretrained(folder)
+    model.generation_config.eos_token_id = [2, *range(230, 261)]
+    model.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 

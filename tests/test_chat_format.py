@@ -218,7 +218,9 @@ PIECES = sentencepiece()
 def test_a_stop_string_is_found_at_the_same_token_while_sampling_and_afterwards(text, stop):
     ids, strings = PIECES.rough_ids(text), StopStrings(stop, PIECES)
     ends = range(1, len(ids) + 1)
-    expected = next((end for end in ends if any(string in PIECES.spell(ids[:end]) for string in stop)), None)
+    expected = next(
+        (end for end in ends if any(string in PIECES.decode_continuation(ids[:end]) for string in stop)), None
+    )
     assert next((end for end in ends if strings.completed_by(ids[:end])), None) == expected
     assert strings.end_of(ids[:expected]) == strings.end_of(ids) == expected
 

@@ -53,7 +53,7 @@ def says(monkeypatch):
 
     def install(*turns):
         def write(chat, request, copy):
-            so_far = chat.spell(request.token_ids)
+            so_far = chat.decode_continuation(request.token_ids)
             turn = turns[min(so_far.count("<|im_start|>assistant"), len(turns)) - 1]
             return chat.encode_reply(turn(so_far, copy) if callable(turn) else turn)
 

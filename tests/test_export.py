@@ -191,7 +191,7 @@ def test_a_run_of_the_release_exports_and_what_it_redacted_is_said(cli, in_proce
 
 
 def test_a_merge_that_lost_the_adapter_is_caught(trained, in_process, monkeypatch):
-    monkeypatch.setattr("kit.backends.export.lora_deltas.Updates.of", lambda updates, name: 0)
+    monkeypatch.setattr("kit.backends.export.lora_deltas.LoraDeltas.of", lambda updates, name: 0)
     with pytest.raises(kit.KitError, match="no nearer"):
         kit.export(trained, "out", format="merged")
     assert not list(Path().glob("out*"))

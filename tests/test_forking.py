@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.data.seen_prompts import TrainedPrompts, Wording, marks_of
+from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts, signatures_of
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
 from kit.runs.folder import RunFolder
@@ -230,9 +230,11 @@ def test_a_row_is_known_under_other_wording_and_its_neighbours_are_not(recipe, m
     def read(fields):
         data = kit.Data([shapes(i)[shape][0] for i in range(12)], held_out=0, **fields)
         changed = recipe.replace({"data": data, "grpo.max_prompt_tokens": 300})
-        return [row for row, _ in Prompts(changed, ChatFormat.load(model)).in_source_order()], Wording.of(changed)
+        return [row for row, _ in Prompts(changed, ChatFormat.load(model)).in_source_order()], RecipePromptFormat.of(
+            changed
+        )
 
     one, other = map(read, shapes(0)[shape][1:])
     for (old, then), (new, now) in ((one, other), (other, one)):
-        trained = TrainedPrompts(mark for row in old[:3] for mark in marks_of(json.loads(to_json(row)), then))
+        trained = SeenPrompts(mark for row in old[:3] for mark in signatures_of(json.loads(to_json(row)), then))
         assert [trained.include(row, now) for row in new] == [True] * 3 + [False] * 9

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kit.rendering.chat_format import ChatFormat
 from kit.report.model_card import model_card
 from kit.report.modelfile import modelfile
-from kit.report.prompt_format import Framing, redaction_warning
+from kit.report.prompt_format import PromptFormat, redaction_warning
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
@@ -24,11 +24,11 @@ def record(system="", **data):
     return {"system_prompt": system, "chat_template": tiny.CHATML, "recipe": {"data": data, "grpo": GRPO}}
 
 
-def framing_of(template, seen, **data):
+def prompt_format_of(template, seen, **data):
     run = RunFolder("run")
     run.update(**record(template=template, **data))
     files.write_lines(run.rollouts_file, [{"prompt": [{"role": "user", "content": text}]} for text in seen])
-    return Framing.of(run)
+    return PromptFormat.of(run)
 
 
 @pytest.mark.parametrize(
@@ -47,17 +47,17 @@ def framing_of(template, seen, **data):
     ],
 )
 def test_only_what_training_filled_in_is_asked_for(template, seen, data, inputs):
-    assert framing_of(template, seen, **data).inputs == inputs
+    assert prompt_format_of(template, seen, **data).inputs == inputs
 
 
 def test_a_template_is_filled_whole_or_refused():
-    framing = framing_of("{question} {choices[1]} {N}", ["1 b {N}"])
-    assert framing.turn({"prompt": "{choices[1]}", "choices": ["a", "b"]}) == "{choices[1]} b {N}"
-    assert framing.turn({"question": "2", "choices[1]": "c"}) == "2 c {N}"
+    prompt_format = prompt_format_of("{question} {choices[1]} {N}", ["1 b {N}"])
+    assert prompt_format.turn({"prompt": "{choices[1]}", "choices": ["a", "b"]}) == "{choices[1]} b {N}"
+    assert prompt_format.turn({"question": "2", "choices[1]": "c"}) == "2 c {N}"
     with pytest.raises(UsageError, match=re.escape("also needs choices[1]")):
-        framing.turn({"prompt": "2", "choices": ["a"]})
+        prompt_format.turn({"prompt": "2", "choices": ["a"]})
     with pytest.raises(UsageError, match="empty"):
-        framing.turn({"prompt": " ", "choices": ["a", "b"]})
+        prompt_format.turn({"prompt": " ", "choices": ["a", "b"]})
 
 
 def test_only_a_record_that_was_redacted_gets_a_warning():
@@ -69,7 +69,7 @@ def test_only_a_record_that_was_redacted_gets_a_warning():
 def test_a_card_hides_passwords_and_folders_but_alters_no_prompt():
     info = record("/no_think", template="/a/b {prompt}", source="https://me:hunter22@example.org/rows.csv")
     info["recipe"]["data"] |= {"system": "/no_think", "held_out_source": ["/home/me/test.csv"]}
-    card = model_card(info | {"device": {"name": "cpu"}}, "a/b", "merged", Framing("/no_think"), "", None, None)
+    card = model_card(info | {"device": {"name": "cpu"}}, "a/b", "merged", PromptFormat("/no_think"), "", None, None)
     assert "hunter22" not in card and "data.held_out_source = ['test.csv']" in card
     assert "data.system = '/no_think'" in card and "data.template = '/a/b {prompt}'" in card
 
@@ -96,16 +96,18 @@ def chat(tmp_path_factory):
 
 @given(system=TEXT, example=st.none() | st.tuples(TEXT, TEXT), around=st.lists(TEXT, min_size=2, max_size=3))
 def test_the_modelfile_renders_a_conversation_as_chat_does(chat, system, example, around):
-    framing = Framing(system, example, "{prompt}".join(around))
-    text = modelfile("m.gguf", GRPO, chat, framing)
+    prompt_format = PromptFormat(system, example, "{prompt}".join(around))
+    text = modelfile("m.gguf", GRPO, chat, prompt_format)
     turns = [{"role": role, "content": str(i)} for i, role in enumerate(["user", "assistant", "user"])]
-    filled = [t | {"content": framing.turn({"prompt": t["content"]})} if t["role"] == "user" else t for t in turns]
+    filled = [
+        t | {"content": prompt_format.turn({"prompt": t["content"]})} if t["role"] == "user" else t for t in turns
+    ]
     for count in (1, 3):
-        assert as_ollama_renders(text, turns[:count]) == chat.render(framing.messages(filled[:count]))
+        assert as_ollama_renders(text, turns[:count]) == chat.render(prompt_format.messages(filled[:count]))
 
 
 def test_the_modelfile_decodes_as_training_did(chat):
-    text = modelfile("m.gguf", GRPO | {"stop": ["</answer>", "\n\n", '"""']}, chat, Framing())
+    text = modelfile("m.gguf", GRPO | {"stop": ["</answer>", "\n\n", '"""']}, chat, PromptFormat())
     assert re.findall(r'(?s)PARAMETER stop """(.*?)"""\n', text) == ["<|im_end|>", "</answer>", "\n\n"]
     assert "cannot spell the stop string" in text and "\nSYSTEM" not in text
     for setting in ("temperature 0", "repeat_penalty 1", "num_predict 8", "num_ctx 5008"):
@@ -113,7 +115,7 @@ def test_the_modelfile_decodes_as_training_did(chat):
 
 
 def test_the_modelfile_leaves_a_template_with_other_columns_to_the_user(chat):
-    text = modelfile("m.gguf", GRPO, chat, Framing(template="{context} {prompt}", columns=["context"]))
+    text = modelfile("m.gguf", GRPO, chat, PromptFormat(template="{context} {prompt}", columns=["context"]))
     turns = [{"role": "user", "content": "page 3: why?"}]
     assert as_ollama_renders(text, turns) == chat.render(turns)
 
@@ -121,4 +123,4 @@ def test_the_modelfile_leaves_a_template_with_other_columns_to_the_user(chat):
 @pytest.mark.parametrize(("wrap", "start"), [(None, "<s><|im_start|>"), ("<s> $A", "<|im_start|>")])
 def test_the_modelfile_leaves_out_only_a_bos_that_ollama_adds(tmp_path, wrap, start):
     chat = ChatFormat.load(tiny.tokenizer(tmp_path / "model", "{{ bos_token }}" + tiny.CHATML, wrap=wrap))
-    assert f'TEMPLATE """{start}system' in modelfile("m.gguf", GRPO, chat, Framing("Be brief."))
+    assert f'TEMPLATE """{start}system' in modelfile("m.gguf", GRPO, chat, PromptFormat("Be brief."))

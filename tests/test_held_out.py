@@ -10,7 +10,7 @@ import kit
 from kit.commands.preflight import resetter
 from kit.data.examples import worked_examples
 from kit.data.same_question import question_in
-from kit.data.seen_prompts import TrainedPrompts, Wording, marks_of
+from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts, signatures_of
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
 from tests import scripted, tiny
@@ -93,8 +93,8 @@ def test_one_question_is_held_out_once_and_never_trained_on(read, choices, templ
 def test_a_held_out_source_and_an_earlier_run_know_a_question_in_another_form(read, recipe):
     rows = twins()
     assert set(ids(drawn(read(rows[::2], held_out_source=rows[1:20:2], held_out=2)))) == set(range(10, 40))
-    wording = Wording.of(recipe.replace(rewards=[lambda completion: 0]))
-    trained = TrainedPrompts(mark for row in drawn(read(rows[1:72:2], held_out=0)) for mark in marks_of(row, wording))
+    wording = RecipePromptFormat.of(recipe.replace(rewards=[lambda completion: 0]))
+    trained = SeenPrompts(mark for row in drawn(read(rows[1:72:2], held_out=0)) for mark in signatures_of(row, wording))
     assert ids(read(rows[::2], trained=trained).held_out) == [36, 37, 38, 39]
     assert ids(read(rows, trained=trained, held_out=0).unseen()) == [36, 37, 38, 39]
 

@@ -35,10 +35,10 @@ def planned(recipe, changes=None, gpu="t4", **config):
     return kit.plan(recipe.replace({"model.name": tiny.weightless("other", **config)} | (changes or {})), gpu=gpu)
 
 
-def cached_bytes(network, tokens):
+def cached_bytes(model, tokens):
     import torch
 
-    output = network(input_ids=torch.ones((1, tokens), dtype=torch.long), use_cache=True)
+    output = model(input_ids=torch.ones((1, tokens), dtype=torch.long), use_cache=True)
     tensors = []
     for layer in output.get("past_key_values", output.get("cache_params")).layers:
         tensors += [getattr(layer, "keys", None), getattr(layer, "values", None)]
@@ -52,12 +52,12 @@ def test_parameters_and_cache_are_those_of_the_loaded_model(recipe, kind):
     import transformers
 
     folder = tiny.decoder("model", kind, **KINDS[kind])
-    network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16")
     shape = kit.plan(recipe.replace({"model.name": folder})).shape
-    assert shape.why_rough is None and shape.weights == network.num_parameters()
-    assert shape.cache.of_sequence(5) == cached_bytes(network, 5)
+    assert shape.why_rough is None and shape.weights == model.num_parameters()
+    assert shape.cache.of_sequence(5) == cached_bytes(model, 5)
     # A full window also holds the token that is being decoded.
-    assert shape.cache.of_sequence(40) == cached_bytes(network, 40) + shape.cache.sliding
+    assert shape.cache.of_sequence(40) == cached_bytes(model, 40) + shape.cache.sliding
 
 
 @pytest.mark.torch

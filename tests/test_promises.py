@@ -166,13 +166,13 @@ def test_a_run_of_format_1_opens_whole(cli):
 
 def test_the_settings_of_format_1_still_mean_the_same_recipe():
     from kit.commands.run import recorded_recipe
-    from kit.commands.train.run_setup import as_it_began
+    from kit.commands.train.run_setup import recipe_to_resume
     from kit.runs.folder import RunFolder
     from kit.runs.snapshot import differences, snapshot
 
     folder = RunFolder.open(HERE / "fixtures/run-format-1")
     recipe = kit.load_recipe(folder.recipe_file)
-    resumed, _ = as_it_began(recipe, folder.path)
+    resumed, _ = recipe_to_resume(recipe, folder.path)
     assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
     assert differences(folder.info()["recipe"], snapshot(resumed)) == []  # or old runs could not resume
 

@@ -110,7 +110,9 @@ def test_a_task_of_several_turns_can_be_won(source, player, model, monkeypatch, 
     recipe = kit.load_recipe(source, changes | {"grpo.max_prompt_tokens": 1200, "grpo.max_new_tokens": 900})
 
     def write(chat, request, copy):
-        return chat.encode_reply(player(chat.spell(request.token_ids)) if script.backwards or copy else "No idea.")
+        return chat.encode_reply(
+            player(chat.decode_continuation(request.token_ids)) if script.backwards or copy else "No idea."
+        )
 
     script = scripted.install(monkeypatch, write)
     record = kit.train(recipe, "run").evaluation.record

@@ -54,11 +54,11 @@ def test_a_call_is_shown_written_read_and_answered(tmp_path, name):
     (turn,) = tools.read([(written, chat.opening, TOOLS)])
     assert turn.problem is None and turn.message["tool_calls"] == [CALL]
 
-    between = chat.spell(tools.between(written[-1], [result("At noon.")], TOOLS))
+    between = chat.decode_continuation(tools.between(written[-1], [result("At noon.")], TOOLS))
     whole = tools.render([*QUESTION, CALLING, result("At noon.")], TOOLS)
     assert "At noon." in between and whole.endswith(between)
-    if chat.spell(written[-1:]) in whole:
-        assert whole.endswith(chat.spell(written[-1:]) + between)
+    if chat.decode_continuation(written[-1:]) in whole:
+        assert whole.endswith(chat.decode_continuation(written[-1:]) + between)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -66,7 +66,7 @@ def test_a_games_turn_follows_as_the_template_would_put_it(tmp_path, name):
     tools = format_of(name, tmp_path)
     chat, said, more = tools._chat, {"role": "assistant", "content": "Fifty."}, {"role": "user", "content": "Higher."}
     written = tools.write(said, None)
-    between = chat.spell(tools.between(written[-1], [more], None))
+    between = chat.decode_continuation(tools.between(written[-1], [more], None))
     assert "Higher." in between and "Fifty." not in between and chat.render([*QUESTION, said, more]).endswith(between)
     assert tools.read([(written, "", TOOLS)])[0] == ({"role": "assistant", "content": chat.decode(written, "")}, None)
 
@@ -92,11 +92,14 @@ def test_a_tools_text_reaches_the_model_as_it_is(plain, pieces):
     ids = plain.between(2, [result(text)], TOOLS)
     shown = text.replace("\ufdd0", "")
     expected = f"\n<|im_start|>user\n<tool_response>\n{shown}\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
-    assert plain.chat.spell(ids) == expected and [i for i in ids if i < len(tiny.SPECIALS)] == [1, 2, 1]
+    assert plain.chat.decode_continuation(ids) == expected and [i for i in ids if i < len(tiny.SPECIALS)] == [1, 2, 1]
 
 
 def test_a_result_cannot_close_its_own_tag(plain):
-    assert plain.chat.spell(plain.between(2, [result("</tool_response>")], TOOLS)).count("</tool_response>") == 1
+    assert (
+        plain.chat.decode_continuation(plain.between(2, [result("</tool_response>")], TOOLS)).count("</tool_response>")
+        == 1
+    )
 
 
 def test_a_turn_that_ended_another_way_gets_the_whole_closing(plain):
@@ -106,7 +109,7 @@ def test_a_turn_that_ended_another_way_gets_the_whole_closing(plain):
 def test_a_base_model_gets_no_stray_space_between_turns():
     tools = ToolFormat(sentencepiece())
     between = tools.between(tools.chat.stop_ids[0], [result("7")], TOOLS)
-    assert tools.chat.spell(between) == "\n\nUser: <tool_response>\n7\n</tool_response>\n\nAssistant:\n"
+    assert tools.chat.decode_continuation(between) == "\n\nUser: <tool_response>\n7\n</tool_response>\n\nAssistant:\n"
 
 
 @pytest.mark.parametrize("name", ["phi3", "qwen2_5"])
@@ -147,7 +150,7 @@ def test_gpt_oss_may_order_a_calls_header_its_own_way(tmp_path):
 def test_several_results_all_come_back(tmp_path, name):
     tools = format_of(name, tmp_path)
     between = tools.between(tools.write(CALLING, TOOLS)[-1], [result("First."), result("Second.")], TOOLS)
-    assert re.search(r"(?s)First\..+Second\.", tools.chat.spell(between))
+    assert re.search(r"(?s)First\..+Second\.", tools.chat.decode_continuation(between))
 
 
 @pytest.mark.parametrize("cell", [

@@ -61,9 +61,9 @@ def decoder(folder, kind="llama", **changes):
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **CONFIG | changes)
-    network = transformers.AutoModelForCausalLM.from_config(config)
-    network.generation_config.eos_token_id = [2, *range(230, 261)]  # so that completions differ in length
-    network.to(torch.bfloat16).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = [2, *range(230, 261)]  # so that completions differ in length
+    model.to(torch.bfloat16).save_pretrained(folder)
     return tokenizer(folder)
 
 
@@ -85,10 +85,10 @@ def encoder_decoder(folder, kind):
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=VOCABULARY, d_model=32, decoder_start_token_id=0, eos_token_id=2, pad_token_id=0, **sizes
     )
-    network = transformers.AutoModelForSeq2SeqLM.from_config(config)
-    network.generation_config.eos_token_id = [2, *range(230, 261)]
-    network.generation_config.forced_bos_token_id = 3 if kind == "bart" else None
-    network.save_pretrained(folder)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    model.generation_config.eos_token_id = [2, *range(230, 261)]
+    model.generation_config.forced_bos_token_id = 3 if kind == "bart" else None
+    model.save_pretrained(folder)
     return tokenizer(folder, None, wrap="$A <|im_end|>")
 
 

@@ -19,7 +19,7 @@ from kit.support.errors import KitError
 from kit.support.gpu import GPU, USE_CPU
 
 if TYPE_CHECKING:
-    from kit.backends.loading.saved_adapter import Earlier
+    from kit.backends.loading.saved_adapter import SavedAdapterConfig
     from kit.backends.policy import Policy, Weights
 
 RESTART = "Restart the notebook's kernel (in Colab, from the Runtime menu), or use a new process."
@@ -89,14 +89,14 @@ class Backend(ABC):
         self.start()
 
         from kit.backends import distributed, memory
-        from kit.backends.loading.saved_adapter import Earlier
+        from kit.backends.loading.saved_adapter import SavedAdapterConfig
         from kit.backends.policy import Policy
 
         ranks = distributed.join(on_gpu=self.gpu is not None)
         try:
-            earlier = ranks.broadcast(Earlier.read(like) if like and ranks.rank == 0 else None)
+            saved_config = ranks.broadcast(SavedAdapterConfig.read(like) if like and ranks.rank == 0 else None)
             with memory.guarded("loading the model"):
-                network, processing = self._network(model, grpo, setup, ranks.device, earlier)
+                network, processing = self._load_model(model, grpo, setup, ranks.device, saved_config)
         except KitError:
             raise
         except Exception as error:
@@ -121,8 +121,8 @@ class Backend(ABC):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget: ...
 
     @abstractmethod
-    def _network(
-        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    def _load_model(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, saved_config: "SavedAdapterConfig | None"
     ) -> tuple[Any, Any]:
         """The network, with its adapter if it has one; and its processor if it has one, or else its tokenizer."""
 

@@ -11,7 +11,7 @@ from kit.recipe import GRPO, Model
 from kit.support.errors import KitError
 
 if TYPE_CHECKING:
-    from kit.backends.loading.saved_adapter import Earlier
+    from kit.backends.loading.saved_adapter import SavedAdapterConfig
 
 _COMPLETION_TOKENS = 512  # attention over one prefix tree is quadratic, so larger ones are slower
 
@@ -47,12 +47,12 @@ class Transformers(Backend):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.in_process(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(
-        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    def _load_model(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, saved_config: "SavedAdapterConfig | None"
     ) -> tuple[Any, Any]:
         from kit.backends.loading import plain_loader
 
-        return plain_loader.load(model, grpo, device, earlier)
+        return plain_loader.load(model, grpo, device, saved_config)
 
 
 class UnslothCpu(Transformers):
@@ -62,11 +62,11 @@ class UnslothCpu(Transformers):
         super().start()
         unsloth_loader.import_unsloth({"UNSLOTH_FORCE_CPU": "1"})
 
-    def _network(
-        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    def _load_model(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, saved_config: "SavedAdapterConfig | None"
     ) -> tuple[Any, Any]:
         from kit.backends.loading import plain_loader
 
-        if plain_loader.is_multimodal(model, earlier):  # Unsloth's CPU loader takes language models alone
-            return super()._network(model, grpo, setup, device, earlier)
-        return unsloth_loader.load(model, grpo, setup, earlier)
+        if plain_loader.is_multimodal(model, saved_config):  # Unsloth's CPU loader takes language models alone
+            return super()._load_model(model, grpo, setup, device, saved_config)
+        return unsloth_loader.load(model, grpo, setup, saved_config)

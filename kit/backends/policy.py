@@ -27,26 +27,26 @@ Weights = list[torch.Tensor]
 
 
 class Policy:
-    def __init__(self, network: Any, processing: Any, chat: ChatFormat, ranks: TorchRanks) -> None:
+    def __init__(self, model: Any, processing: Any, chat: ChatFormat, ranks: TorchRanks) -> None:
         """`processing` is a multimodal model's processor, or else the tokenizer."""
-        self.network, self.ranks = network, ranks
+        self.model, self.ranks = model, ranks
         self.processor = processing if isinstance(processing, transformers.ProcessorMixin) else None
         self.tokenizer = processing if self.processor is None else processing.tokenizer
         self._take(chat)
         self.memory = PeakMeter(ranks.device)
-        self.repository: str = network.config.name_or_path
-        self.has_adapter = isinstance(network, peft.PeftModel)
-        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.repository: str = model.config.name_or_path
+        self.has_adapter = isinstance(model, peft.PeftModel)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         ranks.broadcast_tensors(self.parameters)
         self.initial = self.copy_weights()
-        _switch_off_dropout(network)
+        _switch_off_dropout(model)
         if ranks.device.type == "cpu":
-            cpu_linear.speed_up(network)
+            cpu_linear.speed_up(model)
 
     def renewed(self, chat: ChatFormat) -> "Policy":
         """Back at its starting weights, for another run."""
         self.set_weights(self.initial)
-        self.network.zero_grad()
+        self.model.zero_grad()
         self._take(chat)
         return self
 
@@ -54,13 +54,13 @@ class Policy:
         self.chat = chat.with_backend(self.tokenizer.backend_tokenizer)
         vision = chat.vision if self.processor else None
         processor = configured(self.processor, vision.options) if vision else None
-        self.images = ImageInputs(processor, core_of(self.network), self.chat.prompt_with)
+        self.images = ImageInputs(processor, core_of(self.model), self.chat.prompt_with)
         self.chat = replace(self.chat, vision=vision and replace(vision, encode=self.images.encode))
 
     @property
     def banned_ids(self) -> list[int]:
         """They stand for a picture's or a sound's parts. In a completion, the model would look for more of those."""
-        config, names = core_of(self.network).config, ("image_token_id", "video_token_id", "audio_token_id")
+        config, names = core_of(self.model).config, ("image_token_id", "video_token_id", "audio_token_id")
         ids = [getattr(config, name, None) for name in names if self.chat.vision]
         return [i for i in ids if i is not None and i < config.get_text_config().vocab_size]
 
@@ -96,17 +96,17 @@ class Policy:
 
     def as_reference(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
         is_base = self.has_adapter and weights is self.initial
-        return self.network.disable_adapter() if is_base else self.using(weights)
+        return self.model.disable_adapter() if is_base else self.using(weights)
 
     def save(self, folder: Path) -> None:
         if self.has_adapter:
-            self.network.save_pretrained(folder, save_embedding_layers=False)
+            self.model.save_pretrained(folder, save_embedding_layers=False)
         else:
-            self.network.save_pretrained(folder)
-            frozen = [name for name, parameter in self.network.named_parameters() if not parameter.requires_grad]
-            if frozen and has_vision(self.network.config):
+            self.model.save_pretrained(folder)
+            frozen = [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad]
+            if frozen and has_vision(self.model.config):
                 (folder / FROZEN_FILE).write_text(json.dumps(frozen, indent=2) + "\n")
-        base = core_of(self.network).generation_config.to_dict()
+        base = core_of(self.model).generation_config.to_dict()
         stop_ids = dict.fromkeys([*self.chat.stop_ids, *self.stop_ids])  # the chat template's own stays first
         saved_files.finish(folder, saved_files.generation_config(base, stop_ids, self.chat.is_encoder_decoder))
 
@@ -120,22 +120,22 @@ class Policy:
 
     def _load_adapter(self, folder: Path) -> None:
         saved = load_file(folder / "adapter_model.safetensors")
-        ours = peft.get_peft_model_state_dict(self.network, save_embedding_layers=False)
+        ours = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
         if {name: value.shape for name, value in saved.items()} != {name: value.shape for name, value in ours.items()}:
             raise UsageError(
                 f"The adapter in {folder} does not fit {self.repository} with this LoRA. "
                 "Set model.name and model.lora to what it was trained with."
             )
-        peft.set_peft_model_state_dict(self.network, saved)
+        peft.set_peft_model_state_dict(self.model, saved)
 
     def _load_whole(self, folder: Path) -> None:
-        saved = type(self.network).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
-        self.network.load_state_dict(saved.state_dict())
+        saved = type(self.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+        self.model.load_state_dict(saved.state_dict())
 
 
-def _switch_off_dropout(network: Any) -> None:
+def _switch_off_dropout(model: Any) -> None:
     """The policy that is updated must be the one that sampled."""
-    for module in network.modules():
+    for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
         for name, value in list(vars(module).items()):

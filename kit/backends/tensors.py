@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 
-def core_of(network: Any) -> Any:
+def core_of(model: Any) -> Any:
     """The transformers model, with any adapter still inside its layers."""
-    return network.get_base_model() if hasattr(network, "peft_config") else network
+    return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
 def only_attends(config: Any) -> bool:

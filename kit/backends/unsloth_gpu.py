@@ -23,7 +23,7 @@ from kit.support.errors import KitError
 from kit.support.gpu import GPU
 
 if TYPE_CHECKING:
-    from kit.backends.loading.saved_adapter import Earlier
+    from kit.backends.loading.saved_adapter import SavedAdapterConfig
     from kit.backends.policy import Policy, Weights
 
 _MOST_TOKENS_AT_ONCE = 16_384  # a GPU gains nothing from larger micro-batches
@@ -97,14 +97,14 @@ class UnslothGpu(Backend):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.with_generate(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(
-        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    def _load_model(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, saved_config: "SavedAdapterConfig | None"
     ) -> tuple[Any, Any]:
         from kit.backends import memory
 
         memory.release()  # an earlier run's model may be waiting for the garbage collector
         has_vision = bool(hub.model_json(self.repository(model), "config.json", model.revision).get("vision_config"))
-        return unsloth_loader.load(model, grpo, setup, earlier, has_vision, **self.loader_options(model, setup))
+        return unsloth_loader.load(model, grpo, setup, saved_config, has_vision, **self.loader_options(model, setup))
 
 
 class UnslothVllm(UnslothGpu):
@@ -187,10 +187,10 @@ class UnslothVllm(UnslothGpu):
     def _estimate(self, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
         return estimates.with_vllm(self, model, grpo, shape, micro_batch, judges)
 
-    def _network(
-        self, model: Model, grpo: GRPO, setup: Setup, device: Any, earlier: "Earlier | None"
+    def _load_model(
+        self, model: Model, grpo: GRPO, setup: Setup, device: Any, saved_config: "SavedAdapterConfig | None"
     ) -> tuple[Any, Any]:
-        network, processing = super()._network(model, grpo, setup, device, earlier)
+        network, processing = super()._load_model(model, grpo, setup, device, saved_config)
         # Unsloth only prints a line when it goes without either.
         if not hasattr(network, "vllm_engine"):
             raise KitError(
@@ -210,6 +210,6 @@ def _has_layers(policy: "Policy", model: Model, like: Path | None) -> bool:
     from kit.backends.loading.adapters import Layers, modules_adapted_in
 
     assert model.lora
-    core = policy.network.get_base_model()
+    core = policy.model.get_base_model()
     wanted = policy.ranks.broadcast(Layers.saved_in(like) if like and policy.ranks.rank == 0 else None)
     return (wanted or Layers.chosen(core, model.lora.targets)).modules == modules_adapted_in(core)

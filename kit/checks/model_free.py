@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kit.checks.environment_check import environment_findings
 from kit.checks.findings import Finding, Level, quoted
 from kit.checks.probe_replies import why_untried
-from kit.checks.reward_check import Trial
+from kit.checks.reward_check import RewardCheck
 from kit.checks.template_check import template_findings
 from kit.data.splits import Prompts
 from kit.recipe import Recipe
@@ -30,7 +30,7 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
     findings += [Finding("warning", name, f"{why}, so it was not tried.", True) for name, why in untried.items()]
     if rest := [member for member in recipe.rewards if member.name not in untried]:
-        findings += Trial(recipe, rest, prompts.first(_ROWS), chat).findings()
+        findings += RewardCheck(recipe, rest, prompts.first(_ROWS), chat).findings()
     return findings
 
 

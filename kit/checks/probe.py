@@ -29,7 +29,7 @@ class Probe:
         self._bundle, self._chat, self._scorer = bundle, chat, Scorer(bundle, timeout)
         self._known: dict[tuple[str, str], Tried] = {}
         self._seconds_each = 0.0
-        self._said_at = time.monotonic()
+        self._reported_at = time.monotonic()
 
     @property
     def count(self) -> int:
@@ -50,9 +50,9 @@ class Probe:
                 self._known[key, text] = Tried(text, scored)
                 for name, reason in scored.failures.items():
                     self.failures.setdefault(name, []).append((text, reason))
-            if time.monotonic() - self._said_at > _QUIET_SECONDS:
+            if time.monotonic() - self._reported_at > _QUIET_SECONDS:
                 print(f"Checking slow rewards: {self.count} replies scored...", file=sys.stderr, flush=True)
-                self._said_at = time.monotonic()
+                self._reported_at = time.monotonic()
         return [self._known[key, text] for text in texts]
 
     def is_repeatable(self, row: Row, tried: Tried, name: str | None) -> bool:

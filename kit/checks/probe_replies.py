@@ -48,9 +48,9 @@ class Form:
 
 def form_of(recipe: Recipe, rows: Sequence[Row]) -> Form:
     texts = [turn["content"] for turn in rows[0]["prompt"]]
-    said = "\n".join(texts)
+    instructions = "\n".join(texts)
     layout = recipe.rewards.layout
-    if layout and layout.template in said:
+    if layout and layout.template in instructions:
         return Form([layout.reply], layout, layout.template, is_declared=True)
     system = texts[0] if rows[0]["prompt"][0]["role"] == "system" else ""
     for text in [system, recipe.data.template or "", question_of(rows[0]["prompt"])]:
@@ -61,12 +61,12 @@ def form_of(recipe: Recipe, rows: Sequence[Row]) -> Form:
     tagged = [reward.options["tags"] for reward in built_ins(recipe.rewards.functions) if "tags" in reward.options]
     layout = layout or (Layout(max(tagged, key=len)) if tagged else None)
     if layout:
-        is_shown = all(f"<{tag}>" in said for tag in layout.tags)
+        is_shown = all(f"<{tag}>" in instructions for tag in layout.tags)
         return Form([layout.reply], layout, layout.template, is_shown, is_declared=True)
     boxed: Writer = lambda working, answer: f"{working}\nThe answer is \\boxed{{{answer}}}."  # noqa: E731
     hashed: Writer = lambda working, answer: f"{working}\n#### {answer}"  # noqa: E731
-    if "\\boxed" in said or "####" in said:
-        return Form([boxed if "\\boxed" in said else hashed])
+    if "\\boxed" in instructions or "####" in instructions:
+        return Form([boxed if "\\boxed" in instructions else hashed])
     plain: list[Writer] = [lambda _, answer: answer, boxed, hashed]
     plain += [lambda working, answer: f"{working}\nAnswer: {answer}", lambda _, answer: f"<answer>{answer}</answer>"]
     return Form(plain, is_shown=False)

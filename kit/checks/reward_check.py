@@ -20,7 +20,7 @@ _SAY_WHAT_IS_GOOD = "The check could not build a good reply: give one in data.go
 _HEDGE, _PADDED = "many answers at once", "the ideal reply with padding"
 
 
-class Trial:
+class RewardCheck:
     def __init__(self, recipe: Recipe, members: Sequence[Member], rows: list[Row], chat: ChatFormat) -> None:
         """`members` are the recipe's rewards that need no model."""
         bundle = Bundle(members)

@@ -25,7 +25,7 @@ class Watch:
     def __init__(self, metric: str | None = None) -> None:
         """`metric` is the reward that matters. Without one, names such as "accuracy" are a guess at it."""
         self._metric = metric
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
         self._first: list[Metrics] = []
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._has_varied: set[str] = set()
@@ -36,8 +36,8 @@ class Watch:
         self._has_varied |= {name for name, share in metrics["varied"].items() if share}
         if len(self._first) < WINDOW:
             self._first.append(metrics)
-        new = {topic: text for topic, text in self._concerns() if topic not in self._said}
-        self._said |= new.keys()
+        new = {topic: text for topic, text in self._concerns() if topic not in self._reported}
+        self._reported |= new.keys()
         return new
 
     def _concerns(self) -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering import image_files
 from kit.rendering.chat_format import Messages
 from kit.rendering.tool_format import ToolFormat
-from kit.report.prompt_format import PROMPT, Framing, redaction_warning
+from kit.report.prompt_format import PROMPT, PromptFormat, redaction_warning
 from kit.report.transcript import transcript_of
 from kit.rollouts import environment_for
 from kit.rollouts.collector import play
@@ -64,7 +64,7 @@ class Conversation:
         folder = RunFolder.open(run)
         weights, info = folder.weights(checkpoint), folder.info()
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
-        self._framing, self._takes_tools = Framing.of(folder), "tools" in info
+        self._prompt_format, self._takes_tools = PromptFormat.of(folder), "tools" in info
         if given := recipe or getattr(run, "recipe", None):
             code = load_recipe(given)
             self._recipe = self._recipe.replace(tools=code.tools, environment=code.environment)
@@ -82,7 +82,7 @@ class Conversation:
 
     def say(self, prompt: str | Mapping[str, Any], image: Any = None) -> Answer:
         row, images = self._row(prompt), self._stored(image)
-        text = self._framing.turn(row, may_be_empty=bool(images) or self._recipe.environment is not None)
+        text = self._prompt_format.turn(row, may_be_empty=bool(images) or self._recipe.environment is not None)
         turn: Message = {"role": "user", "content": text}
         try:
             (turn,) = placed([turn], [], images, 0) if self._policy.chat.vision else [turn]
@@ -112,7 +112,9 @@ class Conversation:
         """Text is read as JSON only where more than a prompt is needed, since a prompt may itself be JSON."""
         row = dict(prompt) if isinstance(prompt, Mapping) else {PROMPT: prompt}
         has_environment = self._recipe.environment is not None
-        needs_more = self._framing.columns or has_environment or (self._takes_tools and not self._framing.tools)
+        needs_more = (
+            self._prompt_format.columns or has_environment or (self._takes_tools and not self._prompt_format.tools)
+        )
         if isinstance(prompt, str) and needs_more:
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(given := json.loads(prompt), dict):
@@ -122,7 +124,7 @@ class Conversation:
         if self._recipe.is_multi_turn:
             return with_schemas(self._recipe, row)
         own = schemas_in(row.get("tools")) if self._takes_tools else None
-        return row | {TOOL_SCHEMAS: own or list(self._framing.tools)}
+        return row | {TOOL_SCHEMAS: own or list(self._prompt_format.tools)}
 
     def _play(self, history: Messages, turn: Message, row: Row) -> Episode:
         recipe, chat = self._recipe, self._policy.chat
@@ -130,7 +132,7 @@ class Conversation:
             history.clear()
 
         def prompt() -> Messages:
-            return self._framing.messages([*history, turn])
+            return self._prompt_format.messages([*history, turn])
 
         tool_format = ToolFormat(chat)
         while history and len(tool_format.encode(prompt(), row.get(TOOL_SCHEMAS))) > recipe.grpo.max_prompt_tokens:

@@ -11,7 +11,7 @@ from kit.commands.preflight import chat_format_or_guess, require_answers_for_pas
 from kit.commands.run import Run, RunLike, recorded_recipe
 from kit.core.episodes import Row
 from kit.data.mapping.tool_schemas import with_schemas
-from kit.data.seen_prompts import TrainedPrompts, Wording
+from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
 from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, picked_on
@@ -157,17 +157,17 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
 def _other_rows(
     folder: RunFolder, settings: Recipe, chat: ChatFormat, picked: PickedOn
 ) -> tuple[list[Row], dict[str, int]]:
-    trained, wording = TrainedPrompts(run_prompts.recorded_marks(folder)), Wording.of(settings)
-    picking = TrainedPrompts(run_prompts.picking_marks(folder, picked))
+    trained, prompt_format = SeenPrompts(run_prompts.recorded_signatures(folder)), RecipePromptFormat.of(settings)
+    picking = SeenPrompts(run_prompts.picking_marks(folder, picked))
 
     def if_new(row: Row) -> Row:
-        if trained.include(row, wording):
+        if trained.include(row, prompt_format):
             raise Dropped(TRAINED_ON)
-        if picked and picking.include(row, wording):
+        if picked and picking.include(row, prompt_format):
             raise Dropped(_PICKED_ON)
         return row
 
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
-    seen = TrainedPrompts([*trained.marks, *picking.marks])
+    seen = SeenPrompts([*trained.signatures, *picking.signatures])
     prompts = Prompts(settings, chat, data, finish=if_new, trained=seen, reset=resetter(settings, chat))
     return prompts.unseen(), dict(+prompts.dropped)

@@ -5,7 +5,7 @@ from typing import Any
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare, require_answers_for_pass_at, start_judges
 from kit.core.protocols import Decoding
-from kit.evaluation.baseline import Baseline, describe
+from kit.evaluation.baseline import Baseline, baseline_record
 from kit.evaluation.replies import marks_in, reply_to
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
@@ -37,7 +37,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
         replies = reply_to(model.collector(recipe), recipe, rows)
         seed = model.policy.ranks.seed_for(grpo.seed, "evaluation")
         groups = model.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), seed).groups
-    record = describe(replies, groups, marks_in(groups, recipe), metric_of(recipe), grpo)
+    record = baseline_record(replies, groups, marks_in(groups, recipe), metric_of(recipe), grpo)
     record["groups"]["temperature"] = grpo.temperature
     record |= recipe.eval.model_dump(include={"temperature", "pass_at"})
     dropped = dict(+prompts.dropped) if has_other_prompts else {}

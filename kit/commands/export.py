@@ -17,7 +17,7 @@ from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from kit.report.model_card import SYSTEM_PROMPT_FILE, model_card
 from kit.report.modelfile import modelfile
-from kit.report.prompt_format import Framing, redaction_warning
+from kit.report.prompt_format import PromptFormat, redaction_warning
 from kit.report.snippet import TOOLS_FILE, snippet
 from kit.runs import files, outputs
 from kit.runs.folder import RunFolder
@@ -85,7 +85,7 @@ def export(
     chat = dataclasses.replace(chat, now=folder.template_time())
     if "tools" in info:
         chat = ToolFormat(chat).chat
-    framing, generation = Framing.of(folder), _generation_config(base, recipe, chat)
+    prompt_format, generation = PromptFormat.of(folder), _generation_config(base, recipe, chat)
 
     with contextlib.closing(Worker("kit.backends.workers.export_worker")) as worker, files.filling(out) as partial:
         quantization = (quantization or "q4_k_m").lower()
@@ -130,15 +130,15 @@ def export(
                 quantizer=quantizer,
             )
             files.remove(staged)
-            files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, framing))
+            files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, prompt_format))
         files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
-        if framing.tools:
-            files.write_json(partial / TOOLS_FILE, framing.tools)
+        if prompt_format.tools:
+            files.write_json(partial / TOOLS_FILE, prompt_format.tools)
         results = folder.evaluation() if checkpoint is None else None
         is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
         quantise = format == "adapter" and model.bits == 4 and not is_quantised
-        code = snippet(info, format, chat, framing, generation, quantise, is_multimodal)
-        files.write_text(partial / "README.md", model_card(info, base, format, framing, code, results, check))
+        code = snippet(info, format, chat, prompt_format, generation, quantise, is_multimodal)
+        files.write_text(partial / "README.md", model_card(info, base, format, prompt_format, code, results, check))
     if push:
         _upload(out, push, public)
     return out

@@ -15,7 +15,7 @@ from kit.checks.findings import Finding
 from kit.checks.model_free import model_free
 from kit.core.episodes import Row
 from kit.data.examples import worked_examples
-from kit.data.seen_prompts import TrainedPrompts
+from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
 from kit.data.tasks import Reset, Resetter, state_of
 from kit.evaluation.replies import has_answers
@@ -52,7 +52,7 @@ class Prepared:
 def prepare(
     plan: Plan,
     now: datetime | None = None,
-    trained: TrainedPrompts | None = None,
+    trained: SeenPrompts | None = None,
     began: Mapping[str, Any] | None = None,
 ) -> Prepared:
     """`now` is the time that the chat template is told, where that is not the present.

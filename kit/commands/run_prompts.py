@@ -9,7 +9,7 @@ from kit.commands.preflight import chat_format_or_guess
 from kit.commands.run import recorded_recipe
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY, TURNS, as_conversations
-from kit.data.seen_prompts import Mark, Wording, marks_of
+from kit.data.seen_prompts import PromptSignature, RecipePromptFormat, signatures_of
 from kit.data.splits import Prompts
 from kit.evaluation.halves import PickedOn, half_of
 from kit.recipe import Data, Recipe
@@ -28,41 +28,41 @@ def record_examples(run: RunFolder, step: int, rows: Iterable[Row]) -> None:
     files.append_lines(run.examples_file, [{"step": step, "rows": prompts}])
 
 
-def recorded_marks(run: RunFolder, last_step: int | None = None) -> Iterator[Mark]:
+def recorded_signatures(run: RunFolder, last_step: int | None = None) -> Iterator[PromptSignature]:
     """From what the folder holds. Nothing is executed, and no source is read."""
-    yield from inherited_marks(run)
-    wording = _wording(run)
+    yield from inherited_signatures(run)
+    prompt_format = _prompt_format(run)
     for line in files.read_lines(run.rollouts_file):
         if "columns" in line and (last_step is None or line["step"] <= last_step):
             row = line["columns"] | {"prompt": line["prompt"], "answer": line["answer"]}
-            yield from marks_of(row, wording, line.get("observation") or "")
-    wording = _wording(run, of_warm_start=True)
+            yield from signatures_of(row, prompt_format, line.get("observation") or "")
+    prompt_format = _prompt_format(run, of_warm_start=True)
     for line in files.read_lines(run.examples_file):
         for row in line["rows"]:
-            yield from marks_of(row, wording)
+            yield from signatures_of(row, prompt_format)
 
 
-def picking_marks(run: RunFolder, picked: PickedOn) -> Iterator[Mark]:
+def picking_marks(run: RunFolder, picked: PickedOn) -> Iterator[PromptSignature]:
     """The held-out prompts that picked some of a run's weights. An environment's are also known by `reset`'s text."""
     rows, replies = (run.held_out(), run.replies("before")) if picked else ([], [])
     if picked == "half":
         rows, replies = half_of(rows, picking=True), half_of(replies, picking=True)
-    wording = _wording(run)
-    yield from (mark for row in rows for mark in marks_of(row, wording))
+    prompt_format = _prompt_format(run)
+    yield from (signature for row in rows for signature in signatures_of(row, prompt_format))
     for row, reply in zip(rows, replies, strict=False):
-        yield from marks_of(row, wording, reply.get("observation", ""))
+        yield from signatures_of(row, prompt_format, reply.get("observation", ""))
 
 
-def inherited_marks(run: RunFolder) -> list[Mark]:
+def inherited_signatures(run: RunFolder) -> list[PromptSignature]:
     if not (parent := run.info().get("parent")):
         return []
-    marks = [Mark(line["said"], line["columns"]) for line in files.read_lines(run.parent_prompts_file)]
-    if len(marks) != parent["marks"]:
+    signatures = [PromptSignature(line["said"], line["columns"]) for line in files.read_lines(run.parent_prompts_file)]
+    if len(signatures) != parent["marks"]:
         raise UsageError(f"{run.parent_prompts_file} is damaged or missing. Restore it from a copy.")
-    return marks
+    return signatures
 
 
-def unrecorded_marks(run: RunFolder, warn: Callable[[str], None]) -> list[Mark]:
+def unrecorded_signatures(run: RunFolder, warn: Callable[[str], None]) -> list[PromptSignature]:
     """Earlier releases did not record the warm start's prompts, so every row that it could have drawn counts."""
     name, stage = run.path.resolve().name, run.info()["recipe"]["warm_start"]
     if not any("columns" in line for line in files.read_lines(run.rollouts_file)):
@@ -70,8 +70,8 @@ def unrecorded_marks(run: RunFolder, warn: Callable[[str], None]) -> list[Mark]:
     if not stage or len({line["step"] for line in files.read_lines(run.examples_file)}) == stage["steps"]:
         return []
     try:
-        wording = _wording(run, of_warm_start=True)
-        return [mark for row in _possible_examples(run, stage) for mark in marks_of(row, wording)]
+        prompt_format = _prompt_format(run, of_warm_start=True)
+        return [signature for row in _possible_examples(run, stage) for signature in signatures_of(row, prompt_format)]
     except KitError as error:
         warn(f"The warm start of {name} cannot be read again, so some held-out prompts may have been in it.")
         print(printable(str(error)), file=sys.stderr)
@@ -106,7 +106,7 @@ def _data_record(run: RunFolder, of_warm_start: bool) -> Record:
     return (of_warm_start and record["warm_start"] and record["warm_start"]["data"]) or record["data"]
 
 
-def _wording(run: RunFolder, of_warm_start: bool = False) -> Wording:
+def _prompt_format(run: RunFolder, of_warm_start: bool = False) -> RecipePromptFormat:
     info, record = run.info(), _data_record(run, of_warm_start)
     example, has_environment = info["recipe"]["data"]["example"], bool(info["recipe"].get("environment"))
-    return Wording(info["system_prompt"], example, record["template"], record["prompt"], has_environment)
+    return RecipePromptFormat(info["system_prompt"], example, record["template"], record["prompt"], has_environment)

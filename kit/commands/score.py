@@ -120,7 +120,7 @@ def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[t
         names: Reader(recipe, recipe.data, optional_columns(recipe.data, sample), sample)
         for names, sample in alike.items()
     }
-    warnings |= {doubt: None for reader in readers.values() for doubt in about_golds(reader)}
+    warnings |= {warning: None for reader in readers.values() for warning in about_golds(reader)}
     for row, (text, turns) in zip(rows, completions, strict=True):
         yield _as_in_training(readers[frozenset(row)], row, text) | {_TURNS: turns}, text
 

@@ -39,7 +39,9 @@ _CHAT_MARKUP = re.compile(r"<[|｜][^<>\s]{2,30}[|｜]>|\[/?INST\]|<start_of_tur
 Asked = list[tuple[Row, Question]]
 
 
-def doubts(recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str]) -> Iterator[str]:
+def data_warnings(
+    recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str]
+) -> Iterator[str]:
     """`fillers` holds the column behind each of the template's placeholders."""
     asked = [(row, question) for row, question in reader.questions() if question.is_asked]
     yield from about_golds(reader)
@@ -67,8 +69,8 @@ def watched(
             if recipe.data.answer is None and not reader.columns.answer and "answer" in map(str.lower, new):
                 warn(f"A gold column begins after the first {len(reader.sample)} rows, unread. Move such a row up.")
             with contextlib.suppress(Dropped):
-                for doubt in _unshown(recipe, reader, fillers, [(row, reader.question(row))], new):
-                    warn(doubt)
+                for warning in _unshown(recipe, reader, fillers, [(row, reader.question(row))], new):
+                    warn(warning)
         yield row
 
 

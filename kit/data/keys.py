@@ -31,11 +31,11 @@ class Key(NamedTuple):
         With `is_literal`, punctuation and the order of choices count too.
         """
         own = own_system(row["prompt"], system) if edition > 1 else ""
-        said = identity(row["prompt"]) if is_literal else question_in(row["prompt"], row)
+        text = identity(row["prompt"]) if is_literal else question_in(row["prompt"], row)
         if with_columns:
             columns = {k: v for k, v in row.items() if v is not None and k not in _NOT_OF_THE_TASK}
-            said += json.dumps(columns, sort_keys=True, default=str)
-        return cls(_hash(said), _hash(own) if own else b"")
+            text += json.dumps(columns, sort_keys=True, default=str)
+        return cls(_hash(text), _hash(own) if own else b"")
 
 
 class KeySet:

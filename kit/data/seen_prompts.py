@@ -28,7 +28,7 @@ _HIDDEN = (_WHOLE_ROW, "seed")  # an environment may make its task from these
 _GAP = "\0"
 
 
-class Mark(NamedTuple):
+class PromptSignature(NamedTuple):
     """One way to know a prompt. A row has it if it says the same, and differs in no column that both have."""
 
     said: str
@@ -38,7 +38,7 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wording:
+class RecipePromptFormat:
     """What a recipe put around each row's own words."""
 
     system: str
@@ -48,7 +48,7 @@ class Wording:
     has_environment: bool
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Wording":
+    def of(cls, recipe: Recipe) -> "RecipePromptFormat":
         data = recipe.data
         return cls(system_prompt(recipe), data.example, data.template, data.prompt, recipe.environment is not None)
 
@@ -58,70 +58,74 @@ class Wording:
         return Data([], answer=False, prompt=None if self.prompt_column == "prompt" else self.prompt_column)
 
 
-class TrainedPrompts:
-    def __init__(self, marks: Iterable[Mark]) -> None:
-        self.marks = list({to_json(mark): mark for mark in marks}.values())
-        self._blanked = {mark.said for mark in self.marks if REDACTED in mark.said}
-        self._by_names: defaultdict[tuple[str, ...], list[Mark]] = defaultdict(list)
-        for mark in self.marks:
-            self._by_names[tuple(mark.columns)].append(mark)
+class SeenPrompts:
+    def __init__(self, signatures: Iterable[PromptSignature]) -> None:
+        self.signatures = list({to_json(signature): signature for signature in signatures}.values())
+        self._blanked = {signature.said for signature in self.signatures if REDACTED in signature.said}
+        self._by_names: defaultdict[tuple[str, ...], list[PromptSignature]] = defaultdict(list)
+        for signature in self.signatures:
+            self._by_names[tuple(signature.columns)].append(signature)
         self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
 
-    def include(self, row: Row, wording: Wording, observation: str | None = None, is_literal: bool = False) -> bool:
+    def include(
+        self, row: Row, prompt_format: RecipePromptFormat, observation: str | None = None, is_literal: bool = False
+    ) -> bool:
         """Given `reset`'s `observation`, whether that task was trained on, under whatever seed or hidden columns."""
-        turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
+        turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
         if observation is not None:
             columns = {name: value for name, value in columns.items() if name not in _HIDDEN}
         # A warm start's conversation is recorded up to its first reply.
-        forms = [turns, _untemplated(turns, row, wording), _as_in_source(turns, row, wording)]
+        forms = [turns, _untemplated(turns, row, prompt_format), _as_in_source(turns, row, prompt_format)]
         shown = [observed(form, observation or "") for form in [*forms, before_the_first_reply(turns)] if form]
         texts = {identity(form) for form in shown}  # the marks of earlier releases are literal
         texts |= set() if is_literal else {question_in(form, row) for form in shown}
-        said = {_hash(text) for text in texts}
-        said |= {blanked for blanked in self._blanked for text in texts if is_redacted(blanked, of=text)}
+        hashes = {_hash(text) for text in texts}
+        hashes |= {blanked for blanked in self._blanked for text in texts if is_redacted(blanked, of=text)}
         for names in self._by_names:
             shared = tuple(name for name in names if name in columns)
             values, index = [columns[name] for name in shared], self._index(names, shared)
-            if any((each, *values) in index for each in said):
+            if any((each, *values) in index for each in hashes):
                 return True
         return False
 
     def _index(self, names: tuple[str, ...], shared: tuple[str, ...]) -> set[tuple[str, ...]]:
         if (names, shared) not in self._indexes:
-            marks = self._by_names[names]
-            self._indexes[names, shared] = {(mark.said, *(mark.columns[name] for name in shared)) for mark in marks}
+            signatures = self._by_names[names]
+            self._indexes[names, shared] = {
+                (signature.said, *(signature.columns[name] for name in shared)) for signature in signatures
+            }
         return self._indexes[names, shared]
 
 
-def marks_of(row: Row, wording: Wording, observation: str = "") -> Iterator[Mark]:
+def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str = "") -> Iterator[PromptSignature]:
     """The less of the prompt that a mark holds, the more columns must agree, or "Summarise." would be every row."""
-    turns, columns = _own_turns(row, wording), _hashed_columns(row, wording)
-    always = {_SYSTEM, *(_HIDDEN if wording.has_environment else ())}
-    shown = {name.lower() for name in prompt_template.names(wording.template or "")}
-    shown -= {_prompt_column(row, wording).lower()}
+    turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
+    always = {_SYSTEM, *(_HIDDEN if prompt_format.has_environment else ())}
+    shown = {name.lower() for name in prompt_template.names(prompt_format.template or "")}
+    shown -= {_prompt_column(row, prompt_format).lower()}
     for form, names in (
         (turns, always),
-        (_untemplated(turns, row, wording), always | shown),
-        (_as_in_source(turns, row, wording), always | (columns.keys() - {_WHOLE_ROW})),
+        (_untemplated(turns, row, prompt_format), always | shown),
+        (_as_in_source(turns, row, prompt_format), always | (columns.keys() - {_WHOLE_ROW})),
     ):
         if form:
             agreeing = {name: columns[name] for name in sorted(names) if name in columns}
             for asked in [form, observed(form, observation)] if observation else [form]:
                 text = identity(asked)
-                yield Mark(text if REDACTED in text else _hash(question_in(asked, row)), agreeing)
+                yield PromptSignature(text if REDACTED in text else _hash(question_in(asked, row)), agreeing)
 
 
-def _own_turns(row: Row, wording: Wording) -> Messages:
+def _own_turns(row: Row, prompt_format: RecipePromptFormat) -> Messages:
     """Without the system prompt, the example, and a reply that the data began."""
-    turns = [turn for turn in row["prompt"] if turn["role"] != "system"][len(wording.example or ()) :]
+    turns = [turn for turn in row["prompt"] if turn["role"] != "system"][len(prompt_format.example or ()) :]
     return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
 
 
-def _untemplated(turns: Messages, row: Row, wording: Wording) -> Messages | None:
-    if not (text := wording.template):
+def _untemplated(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -> Messages | None:
+    if not (text := prompt_format.template):
         return None
     has_prompt = "prompt" in prompt_template.paths(text)
-    gaps = {"prompt": _GAP} if has_prompt else {_prompt_column(row, wording): _GAP}
+    gaps = {"prompt": _GAP} if has_prompt else {_prompt_column(row, prompt_format): _GAP}
     filled = prompt_template.fill(text, row | gaps).replace("<image>", "")
     before, *after = map(_normal, filled.split(_GAP))
     asked = _normal(_last_asked(turns))
@@ -133,10 +137,10 @@ def _untemplated(turns: Messages, row: Row, wording: Wording) -> Messages | None
     return _asking(turns, own[: (len(own) - len("".join(after[:-1]))) // len(after)] if after[:-1] else own)
 
 
-def _as_in_source(turns: Messages, row: Row, wording: Wording) -> Messages | None:
+def _as_in_source(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -> Messages | None:
     """Before it was shortened, or had its choices, its input or the words of `data.map` added."""
-    asked = _last_asked(_untemplated(turns, row, wording) or turns)
-    source = cell(row, _prompt_column(row, wording))
+    asked = _last_asked(_untemplated(turns, row, prompt_format) or turns)
+    source = cell(row, _prompt_column(row, prompt_format))
     if isinstance(source, str) and (_normal(source) in _normal(asked) or _normal(asked) in _normal(source)):
         return _asking(turns, source)
     if asked.endswith(INSTRUCTION):
@@ -144,11 +148,11 @@ def _as_in_source(turns: Messages, row: Row, wording: Wording) -> Messages | Non
     return None
 
 
-def _prompt_column(row: Row, wording: Wording) -> str:
+def _prompt_column(row: Row, prompt_format: RecipePromptFormat) -> str:
     """Empty if the row no longer has it."""
     columns = {name: value for name, value in row.items() if name not in _NO_COLUMNS}
     with contextlib.suppress(UsageError):
-        return find_columns(wording.finder, list(columns), [columns]).prompt
+        return find_columns(prompt_format.finder, list(columns), [columns]).prompt
     return ""
 
 
@@ -161,13 +165,13 @@ def _asking(turns: Messages, text: str) -> Messages:
     return [turn | {"content": text} if i == last else turn for i, turn in enumerate(turns)]
 
 
-def _hashed_columns(row: Row, wording: Wording) -> dict[str, str]:
+def _hashed_columns(row: Row, prompt_format: RecipePromptFormat) -> dict[str, str]:
     values: dict[str, Any] = {name.lower(): value for name, value in row.items() if name not in _NO_COLUMNS}
     texts = {name: text for name, value in sorted(values.items()) if (text := to_json(value)) != "null"}
     # An environment may make its task from any column. Otherwise the rewards decide what the gold looks like.
     whole = to_json({name: text for name, text in texts.items() if name != "seed"})
     texts = {name: text for name, text in texts.items() if name not in ("answer", "solution")}
-    texts |= {_WHOLE_ROW: whole, _SYSTEM: own_system(row["prompt"], wording.system)}
+    texts |= {_WHOLE_ROW: whole, _SYSTEM: own_system(row["prompt"], prompt_format.system)}
     return {name: _hash(text) for name, text in texts.items() if text and REDACTED not in text}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kit.core.episodes import Row, images_in
-from kit.data.data_warnings import doubts, watched
+from kit.data.data_warnings import data_warnings, watched
 from kit.data.keys import Key, KeySet, choose
 from kit.data.mapping.columns import column_names, expected_names, find_columns, first_of, optional_columns
 from kit.data.mapping.messages import MEDIA
@@ -18,7 +18,7 @@ from kit.data.mapping.questions import NO_SUCH_CHOICE, Reader
 from kit.data.mapping.row_images import MISMATCHED
 from kit.data.mapping.tool_schemas import NO_SUCH_ENVIRONMENT
 from kit.data.readers import sources
-from kit.data.seen_prompts import TrainedPrompts, Wording
+from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
 from kit.data.store import RowStore
 from kit.data.tasks import SHARE, Reset, Resetter, Start, Survey, is_one_game, opened
 from kit.recipe import Data, Recipe
@@ -61,7 +61,7 @@ class Prompts:
         avoid: Sequence[Row] = (),
         avoided_as: str = _ALSO_HELD_OUT,
         finish: Callable[[Row], Row] = lambda row: row,
-        trained: TrainedPrompts | None = None,
+        trained: SeenPrompts | None = None,
         reset: Resetter | None = None,
         began: Mapping[str, Any] | None = None,
         avoid_tasks: Sequence[Row] = (),
@@ -83,7 +83,7 @@ class Prompts:
         self._store = RowStore()
         self._digest = hashlib.sha256()
         self._adds_seeds = False
-        self._trained, self._wording = trained, Wording.of(recipe)
+        self._trained, self._prompt_format = trained, RecipePromptFormat.of(recipe)
         self._is_literal = began is not None and began.get("held_out_by") != "task"
         self._keys: list[Key] = []
         self._ranks: list[bytes] = []
@@ -301,7 +301,7 @@ class Prompts:
         return new
 
     def _is_new(self, row: Row, observation: str | None = None) -> bool:
-        return not (self._trained and self._trained.include(row, self._wording, observation, self._is_literal))
+        return not (self._trained and self._trained.include(row, self._prompt_format, observation, self._is_literal))
 
     def _report_few_new(self, found: int, wanted: int) -> None:
         if self._trained and found < wanted:
@@ -378,8 +378,8 @@ class Prompts:
         make = PromptMaker(self._recipe, data, self._chat, reader)
         shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
         shown |= {f"image {name}": name for name in make.images.columns} if make.images else {}
-        for doubt in doubts(self._recipe, data, self._chat, reader, shown):
-            self._warn(doubt)
+        for warning in data_warnings(self._recipe, data, self._chat, reader, shown):
+            self._warn(warning)
         misses = 0
         for source in itertools.chain(head, watched(self._recipe, reader, shown, rows, self._warn)):
             try:

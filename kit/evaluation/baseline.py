@@ -59,7 +59,7 @@ def headline_text(replies: Sequence[Reply], metric: str | None) -> str | None:
     return f"{name} is {level_text(level)} on {level['n']:,} held-out prompts" if level["n"] else None
 
 
-def describe(
+def baseline_record(
     replies: Sequence[Reply], groups: Sequence[Group], marks: Sequence[Scores] | None, metric: str | None, grpo: GRPO
 ) -> dict[str, Any]:
     """`groups` are sampled as in training. `marks` has each sample's accuracy or metric, if the task has one."""

@@ -33,7 +33,7 @@ class Comparison(Shown):
                 Note("Some runs do not compare: their prompts or rewards differ, or many went unscored.", "yellow")
             )
         if len(runs) > 1 and any(group["result"] for group in self.groups):
-            blocks += [self._standings(), *self._sentences()]
+            blocks += [self._ranking(), *self._sentences()]
         return blocks
 
     def _by_column(self) -> Table:
@@ -60,7 +60,7 @@ class Comparison(Shown):
             rows.append([run["run"], run["status"], str(run["steps"]), *result, _gain(run["against_first"])])
         return Table(["run", "status", "steps", "held-out score", "verdict", "against the first"], rows)
 
-    def _standings(self) -> Table:
+    def _ranking(self) -> Table:
         rows = []
         for group in self.groups:
             seeds, runs = group["seeds"], len(group["runs"])

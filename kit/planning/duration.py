@@ -32,19 +32,19 @@ class Fill:
     def share(self) -> float:
         return self.sequences / self.room
 
-    def describe(self, recipe: Recipe) -> str:
-        said = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
+    def summary(self, recipe: Recipe) -> str:
+        text = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
         if self.share > 1:
-            return f"{said}, so long replies take up to {math.ceil(self.share)} waves."
-        said += f": it is {self.share:.0%} full{', before screening' if recipe.grpo.select == 'learnable' else ''}."
+            return f"{text}, so long replies take up to {math.ceil(self.share)} waves."
+        text += f": it is {self.share:.0%} full{', before screening' if recipe.grpo.select == 'learnable' else ''}."
         grpo = recipe.grpo
         if (times := min(min(self.room, _FULL_ENOUGH) // self.sequences, grpo.steps // _FEWEST_STEPS)) > 1:
-            said += (
+            text += (
                 " The same completions take less time in fewer and larger steps, which may need a higher learning "
                 f"rate: --set grpo.prompts_per_step={grpo.prompts_per_step * times} "
                 f"--set grpo.steps={math.ceil(grpo.steps / times)}"
             )
-        return said
+        return text
 
 
 def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:

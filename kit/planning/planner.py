@@ -155,26 +155,26 @@ class Plan(Shown):
         if not (self.backend.gpu and self.hours and self.fits):
             return []
         grpo = self.recipe.grpo
-        said = (
+        text = (
             f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}. That is an estimate, for "
             f"longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} tokens, without rewards' time."
         )
         if speed_of(self.backend.gpu) is None:
-            said += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
-            said += "" if self.backend.gpu.is_here else " To name one, use --gpu."
-        blocks: list[Block] = [self._fill.describe(self.recipe), said]
+            text += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
+            text += "" if self.backend.gpu.is_here else " To name one, use --gpu."
+        blocks: list[Block] = [self._fill.summary(self.recipe), text]
         if self.faster_in_16_bits:
             blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
         return blocks
 
     def _about_the_model(self) -> str:
         shape, coverage = self.shape, self._lora_coverage
-        said = f"{self.recipe.model.name} has {'' if shape.counts else 'about '}{_in_words(shape.weights)} parameters"
+        text = f"{self.recipe.model.name} has {'' if shape.counts else 'about '}{_in_words(shape.weights)} parameters"
         if shape.vision_weights:
-            said += f", {_in_words(shape.vision_weights)} of them for vision"
+            text += f", {_in_words(shape.vision_weights)} of them for vision"
         if coverage is not None:
-            said += f". LoRA adapts {coverage:.0%} of the language model's linear weights"
-        return f"{said}."
+            text += f". LoRA adapts {coverage:.0%} of the language model's linear weights"
+        return f"{text}."
 
     def _held_in(self) -> str:
         shape, setup = self.shape, self.budget.setup

@@ -141,9 +141,13 @@ class ChatFormat(ChatTemplate):
         assert self.backend
         opening = self.opening if opening is None else opening
         shown = [i for i in ids if i not in self._hidden_ids]
-        return opening + self.spell(shown) if opening else self.backend.decode(shown, skip_special_tokens=False)
+        return (
+            opening + self.decode_continuation(shown)
+            if opening
+            else self.backend.decode(shown, skip_special_tokens=False)
+        )
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode_continuation(self, ids: Sequence[int]) -> str:
         """Tokens as they read after other text. At the start of one, SentencePiece drops a space."""
         assert self.backend
         before_ids, before = self._some_text

@@ -58,9 +58,9 @@ def with_prelude(template: str, has_system_role: bool) -> str:
 
 def parse(text: str) -> Message | str:
     """The message, or else what is wrong with its calls."""
-    said = without_thinking(text)
-    found = list(blocks(said, "tool_call"))
-    if len(found) != said.count(OPENING):
+    visible = without_thinking(text)
+    found = list(blocks(visible, "tool_call"))
+    if len(found) != visible.count(OPENING):
         return f"a {OPENING} is not closed"
     calls, content = [], text
     for block in found:
@@ -69,5 +69,5 @@ def parse(text: str) -> Message | str:
         except (ValueError, RecursionError) as error:
             return f"it is not JSON: {error}"
         calls.append({"type": "function", "function": call})
-        content = content.replace(said[block.start : block.end], "")
+        content = content.replace(visible[block.start : block.end], "")
     return {"role": "assistant", "content": content.strip(), "tool_calls": calls}

@@ -26,16 +26,18 @@ class StopStrings:
     def completed_by(self, ids: Sequence[int]) -> bool:
         """For a completion that held none of the strings before its last token. It reads only the end."""
         for extra in range(_LONGEST_CHARACTER):
-            text = self._chat.spell(ids[-self._reach - extra :])
+            text = self._chat.decode_continuation(ids[-self._reach - extra :])
             if not text.startswith("\ufffd"):  # or it starts inside a character, which can garble what follows
                 break
         return self._holds_one(text)
 
     def end_of(self, ids: Sequence[int]) -> int | None:
         """How many of a whole completion's tokens it takes to complete a string, if any does."""
-        if not self._holds_one(self._chat.spell(ids)):
+        if not self._holds_one(self._chat.decode_continuation(ids)):
             return None
-        return bisect.bisect_left(range(len(ids)), True, key=lambda end: self._holds_one(self._chat.spell(ids[:end])))
+        return bisect.bisect_left(
+            range(len(ids)), True, key=lambda end: self._holds_one(self._chat.decode_continuation(ids[:end]))
+        )
 
     def _holds_one(self, text: str) -> bool:
         return any(string in text for string in self._strings)

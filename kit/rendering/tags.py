@@ -73,17 +73,17 @@ def without_thinking(text: str) -> str:
     if final := _FINAL_CHANNEL.match(text):
         text = text[final.end() :]
     text = _ANALYSIS_CHANNEL.sub("", text)
-    said: list[str] = []
+    visible: list[str] = []
     position = 0
     while marker := _THINKING_MARKER.search(text, position):
         if closing := _THINKING.get(marker[0]):
-            said.append(text[position : marker.start()])
+            visible.append(text[position : marker.start()])
             close = text.find(closing, marker.end())
             position = len(text) if close < 0 else close + len(closing)
         else:
-            said, position = [], marker.end()
-    said.append(text[position:])
-    return _without_reasoning(_WRAPPER.sub("", _joined(said)))
+            visible, position = [], marker.end()
+    visible.append(text[position:])
+    return _without_reasoning(_WRAPPER.sub("", _joined(visible)))
 
 
 def thinking_in(text: str) -> str:
@@ -103,17 +103,17 @@ def thinking_in(text: str) -> str:
 
 def _without_reasoning(text: str) -> str:
     """A `<reasoning>` left open ends at `<answer>`: the model is still learning the layout, which others score."""
-    said = []
+    visible = []
     position = 0
     while (start := text.find("<reasoning>", position)) >= 0:
-        said.append(text[position:start])
+        visible.append(text[position:start])
         close = text.find("</reasoning>", start)
         if close < 0:
             answer = text.find("<answer>", start)
             position = len(text) if answer < 0 else answer
             break
         position = close + len("</reasoning>")
-    return _joined([*said, text[position:]])
+    return _joined([*visible, text[position:]])
 
 
 def _joined(parts: list[str]) -> str:

@@ -111,7 +111,7 @@ class ToolFormat:
         replies = [{key: chat.as_text(value) for key, value in reply.items()} for reply in replies]
         if replies[0]["role"] == "tool" and self.is_native:
             tail = _after_calls(chat, replies)
-            tail = tail[tail.index(chat.spell([self._call_end])) :]
+            tail = tail[tail.index(chat.decode_continuation([self._call_end])) :]
         else:
             try:
                 tail = _after(chat, [{"role": "assistant", "content": _END}, *replies])
@@ -132,7 +132,7 @@ class ToolFormat:
 
     def _spelt(self, ids: list[int], opening: str) -> str:
         header = r"\1<|channel|>commentary json<|message|>"
-        return _HARMONY_HEADER.sub(header, opening + self._chat.spell(ids))
+        return _HARMONY_HEADER.sub(header, opening + self._chat.decode_continuation(ids))
 
     def _turn(self, text: str, parsed: Message | str | None) -> Turn:
         as_written = {"role": "assistant", "content": text}
@@ -151,7 +151,7 @@ class ToolFormat:
             calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
         content = parsed.get("content") or ""
         for token in self._chat.stop_ids:
-            content = content.removesuffix(self._chat.spell([token]))
+            content = content.removesuffix(self._chat.decode_continuation([token]))
         return Turn(parsed | {"role": "assistant", "content": content.strip(), "tool_calls": calls})
 
     @functools.cached_property
@@ -176,7 +176,7 @@ class ToolFormat:
         try:
             if not (chat.backend and _PURPOSE in chat.render(chat.question, tools=_PROBE)):
                 return None
-            written, end = _written(chat, _calls(["probe"])), chat.spell([self._call_end])
+            written, end = _written(chat, _calls(["probe"])), chat.decode_continuation([self._call_end])
         except (TemplateError, StopIteration):
             return None
         text = chat.opening + written.partition(end)[0] + end

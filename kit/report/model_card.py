@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.evaluation.results import Evaluation
-from kit.report.prompt_format import Framing, redaction_warning
+from kit.report.prompt_format import PromptFormat, redaction_warning
 from kit.report.snippet import TOOLS_FILE
 from kit.runs.snapshot import flatten, is_checksum
 from kit.support.text import printable, redact
@@ -20,7 +20,7 @@ def model_card(
     info: dict[str, Any],
     base: str,
     format: str,
-    framing: Framing,
+    prompt_format: PromptFormat,
     code: str,
     results: dict[str, Any] | None,
     check: dict[str, Any] | None,
@@ -54,15 +54,18 @@ def model_card(
         parts.append(f"**Warning.** {_cell(warning)}")
     if format == "gguf":
         parts.append(_fenced("ollama create my-model -f Modelfile"))
-        if framing.columns:
-            parts += ["Ollama cannot fill in its template, so write each message like this:", _fenced(framing.template)]
+        if prompt_format.columns:
+            parts += [
+                "Ollama cannot fill in its template, so write each message like this:",
+                _fenced(prompt_format.template),
+            ]
     else:
         parts.append(_fenced(code, "python"))
     if recipe["data"].get("continue_reply"):
         parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
     if "tools" in info:
         form = "its own format" if info["tool_format"] == "native" else "`<tool_call>` tags, as JSON"
-        schemas = f", whose schemas are in {TOOLS_FILE}" if framing.tools else ""
+        schemas = f", whose schemas are in {TOOLS_FILE}" if prompt_format.tools else ""
         parts.append(
             f"It was trained to call tools{schemas}. It writes a call in {form}, and ends its turn. Run the call, add "
             "the result as a message with the role `tool`, and generate again."
@@ -73,7 +76,7 @@ def model_card(
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
     settings = []
     for path, value in flatten(recipe):
-        is_text = path.startswith(_TEXTS) or value in (framing.system, info["chat_template"])
+        is_text = path.startswith(_TEXTS) or value in (prompt_format.system, info["chat_template"])
         if value is not None and path != "file" and not is_checksum(path):
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"

@@ -5,21 +5,23 @@ import re
 from typing import Any
 
 from kit.rendering.chat_format import ChatFormat, Messages
-from kit.report.prompt_format import PROMPT, Framing
+from kit.report.prompt_format import PROMPT, PromptFormat
 
 _SYSTEM, _FIRST, _REPLY, _SECOND = "\0system\0", "\0first\0", "\0reply\0", "\0second\0"
 _SMALLEST_CONTEXT = 4096
 
 
-def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, framing: Framing) -> str:
+def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, prompt_format: PromptFormat) -> str:
     assert chat.backend
-    if framing.columns:  # Ollama has one text for each turn, so the user fills the template in
-        framing = Framing(framing.system, framing.example, tools=framing.tools)
-    given = _conversation(chat, dataclasses.replace(framing, system=_SYSTEM))
-    if framing.system and _can_quote(framing.system):
-        lines = [f'TEMPLATE """{given}"""', f'SYSTEM """{framing.system}"""']
+    if prompt_format.columns:  # Ollama has one text for each turn, so the user fills the template in
+        prompt_format = PromptFormat(prompt_format.system, prompt_format.example, tools=prompt_format.tools)
+    given = _conversation(chat, dataclasses.replace(prompt_format, system=_SYSTEM))
+    if prompt_format.system and _can_quote(prompt_format.system):
+        lines = [f'TEMPLATE """{given}"""', f'SYSTEM """{prompt_format.system}"""']
     else:
-        lines = ['TEMPLATE """{{ if .System }}' + given + "{{ else }}" + _conversation(chat, framing) + '{{ end }}"""']
+        lines = [
+            'TEMPLATE """{{ if .System }}' + given + "{{ else }}" + _conversation(chat, prompt_format) + '{{ end }}"""'
+        ]
     for stop in dict.fromkeys([*(chat.backend.decode([i], False) for i in chat.stop_ids), *grpo.get("stop", ())]):
         if stop and _can_quote(stop):
             lines.append(f'PARAMETER stop """{stop}"""')
@@ -35,11 +37,11 @@ def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, framing: F
     return "\n".join([f"FROM ./{gguf_name}", *lines]) + "\n"
 
 
-def _conversation(chat: ChatFormat, framing: Framing) -> str:
+def _conversation(chat: ChatFormat, prompt_format: PromptFormat) -> str:
     assert chat.backend
-    first, second = ({"role": "user", "content": framing.turn({PROMPT: mark})} for mark in (_FIRST, _SECOND))
+    first, second = ({"role": "user", "content": prompt_format.turn({PROMPT: mark})} for mark in (_FIRST, _SECOND))
     turns: Messages = [first, {"role": "assistant", "content": _REPLY}, second]
-    short, long = (chat.render(framing.messages(some), tools=framing.tools) for some in (turns[:1], turns))
+    short, long = (chat.render(prompt_format.messages(some), tools=prompt_format.tools) for some in (turns[:1], turns))
     if chat.backend.encode("a").tokens[:1] == [chat.variables["bos_token"]]:  # then Ollama adds it too
         short = short.removeprefix(chat.variables["bos_token"])
 

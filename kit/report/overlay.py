@@ -35,7 +35,7 @@ def write_overlay(comparison: Any, runs: Sequence[RunFolder], out: Path) -> None
         colours=colours,
         coloured=len(_COLOURS),
         sentences=comparison._sentences(),
-        standings=comparison._standings(),
+        standings=comparison._ranking(),
         runs=comparison._by_row(),
         caveat=time_spent.caveat([run.info() for run in runs]),
         curves=curves,

@@ -22,7 +22,7 @@ _RECORDED_PROMPTS = 200
 
 
 @dataclass(frozen=True)
-class Framing:
+class PromptFormat:
     system: str = ""
     example: Sequence[str] | None = None
     template: str = "{prompt}"
@@ -33,7 +33,7 @@ class Framing:
     tools: Sequence[Schema] = ()
 
     @classmethod
-    def of(cls, run: RunFolder) -> "Framing":
+    def of(cls, run: RunFolder) -> "PromptFormat":
         info = run.info()
         data = info["recipe"]["data"]
         text = data["template"] or cls.template

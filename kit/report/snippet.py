@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kit.rendering.chat_format import ChatFormat
-from kit.report.prompt_format import PROMPT, Framing
+from kit.report.prompt_format import PROMPT, PromptFormat
 
 TOOLS_FILE = "tools.json"
 _MARK = "\0"
@@ -22,7 +22,7 @@ def snippet(
     info: dict[str, Any],
     format: str,
     chat: ChatFormat,
-    framing: Framing,
+    prompt_format: PromptFormat,
     generation: dict[str, Any],
     quantise: bool,
     is_multimodal: bool = False,
@@ -30,7 +30,7 @@ def snippet(
     """`generation` is the export's generation_config.json. With `quantise`, the base is loaded in 4 bits."""
     parts = [
         _loading(info, format == "adapter", chat, quantise, is_multimodal),
-        _prompting(info, chat, framing),
+        _prompting(info, chat, prompt_format),
         _decoding(info, chat, generation),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts)
@@ -79,20 +79,20 @@ def _loading(
         yield "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)"
 
 
-def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iterator[str]:
-    if framing.prompt_names:
+def _prompting(info: dict[str, Any], chat: ChatFormat, prompt_format: PromptFormat) -> Iterator[str]:
+    if prompt_format.prompt_names:
         yield 'question = "..."'
     if has_image := info.get("has_images"):
         side = info["recipe"]["data"]["max_image_side"]
         yield 'image = ImageOps.exif_transpose(Image.open("picture.png")).convert("RGB")'
         yield f"image.thumbnail(({side}, {side}), Image.Resampling.LANCZOS)"
-    if framing.columns:
-        yield "columns = {" + ", ".join(f'{_literal(name)}: "..."' for name in framing.columns) + "}"
-    codes = {name: f"str(columns[{_literal(name)}])" for name in framing.columns} | {PROMPT: "question"}
+    if prompt_format.columns:
+        yield "columns = {" + ", ".join(f'{_literal(name)}: "..."' for name in prompt_format.columns) + "}"
+    codes = {name: f"str(columns[{_literal(name)}])" for name in prompt_format.columns} | {PROMPT: "question"}
     marks = {name: f"{_MARK}{name}{_MARK}" for name in codes}
-    messages = framing.messages([{"role": "user", "content": framing.turn(marks)}])
+    messages = prompt_format.messages([{"role": "user", "content": prompt_format.turn(marks)}])
     lead = ""  # what comes before the image
-    if framing.system and not chat.has_system_role:
+    if prompt_format.system and not chat.has_system_role:
         system, first, *rest = messages
         lead = f"{system['content']}\n\n" if has_image and not rest else ""
         messages = [first if lead else first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
@@ -109,7 +109,7 @@ def _prompting(info: dict[str, Any], chat: ChatFormat, framing: Framing) -> Iter
     yield "]"
 
     options = ", tools=tools" if "tools" in info else ""
-    if framing.tools:
+    if prompt_format.tools:
         yield f'with open(f"{{folder}}/{TOOLS_FILE}", encoding="utf-8") as file:'
         yield "    tools = json.load(file)"
     elif "tools" in info:

@@ -25,9 +25,9 @@ def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
         elif turn["role"] != "assistant":
             yield Line("user", "environment", turn["content"])
         else:
-            said = [turn.get("reasoning_content") or turn.get("thinking"), turn["content"]]
-            if any(said) or not turn.get("tool_calls"):
-                yield Line("model", "model", "\n\n".join(filter(None, said)))
+            parts = [turn.get("reasoning_content") or turn.get("thinking"), turn["content"]]
+            if any(parts) or not turn.get("tool_calls"):
+                yield Line("model", "model", "\n\n".join(filter(None, parts)))
             for call in turn.get("tool_calls", []):
                 yield Line("call", f"model calls {call['function']['name']}", to_json(call["function"]["arguments"]))
 

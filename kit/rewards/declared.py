@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.base import Batch, Reward, Score
 from kit.rewards.calling import call, columns_needed, is_per_sample, waits
-from kit.rewards.definition import describe
+from kit.rewards.definition import definition_of
 from kit.rewards.isolation import Isolated
 from kit.rewards.scoring import Scorer
 from kit.support.arguments import refusing_bools
@@ -50,7 +50,7 @@ def reward(
         return call(name, function, batch, batch.timeout)
 
     score = Isolated(name, function) if isolated else in_this_process
-    declared = _Declared(name, score, {"function": describe(function), "on_failure": on_failure}, parts=[function])
+    declared = _Declared(name, score, {"function": definition_of(function), "on_failure": on_failure}, parts=[function])
     declared.on_failure = None if on_failure is None else float(on_failure)
     declared.timeout, declared.is_isolated = timeout, isolated
     declared.waits = isolated or waits(function)

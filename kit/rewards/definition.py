@@ -32,7 +32,7 @@ _MUTATED = re.compile(
 _Path = tuple[str, ...]
 
 
-def describe(function: RewardFunction) -> str:
+def definition_of(function: RewardFunction) -> str:
     """The function's name and the digest of its source. Runs have this text on record, so it must stay as it is."""
     if isinstance(function, Reward):
         return repr(function)
@@ -41,7 +41,7 @@ def describe(function: RewardFunction) -> str:
     if getattr(function, "__module__", None) == "kit.tools":  # whose source may change between releases
         return f"tools.{function.__name__}"
     if isinstance(function, functools.partial):
-        return describe(function.func)
+        return definition_of(function.func)
     definition = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     return f"{definition.__name__} (source {_digest(_source(definition))})"
 

@@ -129,7 +129,7 @@ class MultiTurn:
             return episode.ended("max_turns")
         ids = self._format.between(episode.completion_ids[-1], replies, episode.instance.schemas)
         opening = self._chat.opening
-        episode.instance.opening = opening if self._chat.spell(ids).endswith(opening) else ""
+        episode.instance.opening = opening if self._chat.decode_continuation(ids).endswith(opening) else ""
         return episode.with_environment_turn(ids, *replies)
 
     def _is_last(self, episode: Episode) -> bool:

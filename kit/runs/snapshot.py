@@ -14,7 +14,7 @@ from kit.recipe.locations import recorded
 from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
 from kit.rewards.calling import parts_of
-from kit.rewards.definition import Reach, describe
+from kit.rewards.definition import Reach, definition_of
 from kit.support.strict_json import to_json
 from kit.support.text import is_redacted, redact, shorten
 
@@ -45,12 +45,12 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
     record["rewards"] = {name: _reward(function, weight, recipe) for name, function, weight in recipe.rewards}
     if recipe.tools:
-        record["tools"] = {name_of(tool): redact(describe(tool)) for tool in recipe.tools}
+        record["tools"] = {name_of(tool): redact(definition_of(tool)) for tool in recipe.tools}
     for tool in recipe.tools:
         record.setdefault("checksums", {})[f"tools.{name_of(tool)}"] = Reach(tool).checksum
     for factory in factories_of(recipe.environment):
         kind = class_of(factory)
-        definitions = dict.fromkeys([describe(factory), describe(kind)])
+        definitions = dict.fromkeys([definition_of(factory), definition_of(kind)])
         record.setdefault("environment", {})[kind.__name__] = redact(", ".join(definitions))
         record.setdefault("checksums", {})[f"environment.{kind.__name__}"] = _environment(recipe, kind.__name__)
     return json.loads(to_json(record))
@@ -131,7 +131,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _reward(function: RewardFunction, weight: float, recipe: Recipe) -> dict[str, Any]:
-    record = {"weight": weight, "definition": redact(describe(function))}  # a judge's URL may hold a key
+    record = {"weight": weight, "definition": redact(definition_of(function))}  # a judge's URL may hold a key
     if isinstance(function, OwnReward):
         return record | {"checksum": _environment(recipe, function.__name__)}
     is_built_in = all(isinstance(part, Reward) for part in parts_of(function))
@@ -149,7 +149,7 @@ def _data(data: Data) -> dict[str, Any]:
     code = {
         "source": recorded(data.source),
         "held_out_source": recorded(data.held_out_source),
-        "map": data.map and redact(describe(data.map)),
+        "map": data.map and redact(definition_of(data.map)),
         "good_reply": data.good_reply if isinstance(data.good_reply, str) else None,
     }
     return data.model_dump(exclude=set(code)) | code

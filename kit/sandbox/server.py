@@ -65,9 +65,9 @@ class Server:
         try:
             self._exchange(settings | {"site": str(site), "scratch": str(self._scratch)})
         except KitError:
-            said = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            text = log.read_text(errors="replace").strip().rpartition("\n")[2]
             self.close()
-            raise KitError(f"The sandbox did not start: {said}") from None
+            raise KitError(f"The sandbox did not start: {text}") from None
 
     def start(self, order: dict[str, Any], descriptors: Sequence[int]) -> None:
         """Fork a process, whose descriptors 0, 1, 2 and so on are these."""

@@ -12,7 +12,7 @@ from kit.recipe.loading import literal
 from kit.recipe.locations import DATA_SUFFIXES, suffix_of
 from kit.rewards.answers.grading import final_gold
 from kit.scaffold.draft import Code, Draft
-from kit.scaffold.source_head import Sample, most
+from kit.scaffold.source_head import SourceHead, most
 from kit.support.errors import UsageError
 
 IMAGE_SIDE = 640
@@ -20,13 +20,13 @@ _VISION_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 _MOST_LABELS = 30
 _IMAGE_NAME = re.compile(r"^data:image/|^/9j/|^iVBORw0KGgo|\.(?i:png|jpe?g|webp|gif|bmp|tiff?|avif)$")
 _WITH_FORMAT = "[*rewards.bundles.format(), (rewards.{}(), 2.0)]"
-_PICTURES = """def pictures(folder):
+_IMAGES = """def pictures(folder):
     \"\"\"Each picture's label is the name of the folder that it is in.\"\"\"
     files = sorted(Path(folder).glob("[!.]*/[!.]*"))
     return [{"image": str(file.resolve()), "prompt": QUESTION, "answer": file.parent.name} for file in files]"""
 
 
-def maths(sample: Sample) -> Draft:
+def maths(sample: SourceHead) -> Draft:
     columns = sample.prompt_and_gold("the answers")
     golds = sample.golds(columns)
     if not most(golds, final_gold):
@@ -39,12 +39,12 @@ def maths(sample: Sample) -> Draft:
     return _with_context(draft, sample, columns)
 
 
-def choice(sample: Sample) -> Draft:
+def choice(sample: SourceHead) -> Draft:
     columns = sample.prompt_and_gold("the answers")
     return _with_context(_in_words(sample, columns), sample, columns)
 
 
-def vision(sample: Sample) -> Draft:
+def vision(sample: SourceHead) -> Draft:
     draft = _of_folders(sample) or _of_rows(sample)
     draft.model, draft.bits, draft.goal = _VISION_MODEL, 4, "answer questions about pictures"
     draft.data["max_image_side"] = IMAGE_SIDE
@@ -58,7 +58,7 @@ def _for_numbers(golds: list[Any]) -> str:
     return "rewards.bundles.correctness()" if are_whole else _WITH_FORMAT.format("correctness")
 
 
-def _in_words(sample: Sample, columns: Columns) -> Draft:
+def _in_words(sample: SourceHead, columns: Columns) -> Draft:
     golds, reader = sample.golds(columns), sample.reader(columns)
     if reader.reading or most(golds, lambda gold: re.fullmatch(r"\(?[A-J]\)?", str(gold))):
         return Draft("reason, and pick the right choice", _WITH_FORMAT.format("choice"), columns._asdict())
@@ -70,7 +70,7 @@ def _in_words(sample: Sample, columns: Columns) -> Draft:
     return draft
 
 
-def _labels(sample: Sample, column: str | None) -> list[str]:
+def _labels(sample: SourceHead, column: str | None) -> list[str]:
     """The golds of the whole source, if they are a few that repeat. A file may be sorted by them."""
     seen: set[str] = set()
     count = 0
@@ -91,7 +91,7 @@ def _one_of(labels: list[str]) -> str:
     return f"Answer with one of: {', '.join(labels)}."
 
 
-def _with_context(draft: Draft, sample: Sample, columns: Columns) -> Draft:
+def _with_context(draft: Draft, sample: SourceHead, columns: Columns) -> Draft:
     context = sample.context(columns)
     if not context or draft.data.get("template") or sample.data.template:
         return draft
@@ -105,7 +105,7 @@ def _with_context(draft: Draft, sample: Sample, columns: Columns) -> Draft:
     return draft
 
 
-def _of_folders(sample: Sample) -> Draft | None:
+def _of_folders(sample: SourceHead) -> Draft | None:
     """A folder for each label, and no table."""
     root = Path(sample.data.source)
     if not root.is_dir() or any(suffix_of(file) in DATA_SUFFIXES for file in root.rglob("*")):
@@ -122,11 +122,11 @@ def _of_folders(sample: Sample) -> Draft | None:
         draft.data["held_out_source"] = Code(f"pictures({literal(str(root / 'test'))})")
     draft.data["image"] = "image"
     draft.imports = ["from pathlib import Path"]
-    draft.definitions = [f"QUESTION = {literal(f'What does the picture show? {_one_of(labels)}')}", _PICTURES]
+    draft.definitions = [f"QUESTION = {literal(f'What does the picture show? {_one_of(labels)}')}", _IMAGES]
     return draft
 
 
-def _of_rows(sample: Sample) -> Draft:
+def _of_rows(sample: SourceHead) -> Draft:
     option = "--set data.image=COLUMN"
     if sample.data.image:
         image: str | None = path_named(sample.data.image, sample.rows, "data.image")
@@ -149,7 +149,7 @@ def _of_rows(sample: Sample) -> Draft:
     return _with_context(draft, sample, columns)
 
 
-def _without_questions(sample: Sample, gold: str, image: str | None) -> Draft:
+def _without_questions(sample: SourceHead, gold: str, image: str | None) -> Draft:
     if sample.data.template:
         question = "" if "{prompt}" in sample.data.template else sample.data.template
     else:

@@ -8,7 +8,7 @@ from kit.recipe.loading import literal
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin.structured import gold_calls, loaded
 from kit.scaffold.draft import Draft
-from kit.scaffold.source_head import Sample, most
+from kit.scaffold.source_head import SourceHead, most
 from kit.support.errors import UsageError
 from kit.support.text import shorten
 
@@ -16,7 +16,7 @@ _LONGEST_SHAPE = 800  # characters; with more, the rows have no one shape
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "text"}
 
 
-def records(sample: Sample) -> Draft:
+def records(sample: SourceHead) -> Draft:
     named = sample.named("schema", "json_schema")
     schema = named if most(sample.cells(named), _is_a_schema) else None
     columns = sample.prompt_and_gold("JSON", _is_a_record, schema)
@@ -42,14 +42,14 @@ def records(sample: Sample) -> Draft:
     return Draft("reply with the right JSON", f"[{valid}rewards.json_fields()]", data)
 
 
-def tools(sample: Sample) -> Draft:
+def tools(sample: SourceHead) -> Draft:
     if not (column := tools_column(sample.rows)):
         return _with_python(sample)
     columns = sample.prompt_and_gold("the right calls", _are_calls, column)
     return Draft("call the right tools", "[rewards.tool_call()]", columns._asdict(), grpo={"max_new_tokens": 256})
 
 
-def _with_python(sample: Sample) -> Draft:
+def _with_python(sample: SourceHead) -> Draft:
     """For questions that bring no tools of their own."""
     columns = sample.prompt_and_gold("the answers")
     golds = sample.golds(columns)

@@ -10,7 +10,7 @@ from kit.data.mapping.columns import Columns, cell, column_names, named
 from kit.recipe.loading import literal
 from kit.rewards.builtin import suites
 from kit.scaffold.draft import Code, Draft
-from kit.scaffold.source_head import Sample, most
+from kit.scaffold.source_head import SourceHead, most
 from kit.support.errors import UsageError
 
 _CODER = "Qwen/Qwen2.5-Coder-1.5B-Instruct"
@@ -20,7 +20,7 @@ _SQLITE_SUFFIXES = (".sqlite", ".db", ".sqlite3")
 _DATABASE = "--database FILE, --database FOLDER or --database COLUMN"
 
 
-def code(sample: Sample) -> Draft:
+def code(sample: SourceHead) -> Draft:
     tests, option = _tests(sample)
     columns = Columns(sample.required_prompt(tests, sample.named("code", "solution", "canonical_solution")), None)
     suites_of_rows = [(row, cases) for row in sample.rows if (cases := suites.cases_of(row, option))]
@@ -43,7 +43,7 @@ def code(sample: Sample) -> Draft:
     return draft
 
 
-def _tests(sample: Sample) -> tuple[str | None, str | None]:
+def _tests(sample: SourceHead) -> tuple[str | None, str | None]:
     """The tests' column, and the same again if the reward has to be told it."""
     if sample.tests:
         column = named(sample.tests, column_names(sample.rows), "--tests")
@@ -62,7 +62,7 @@ def _names_the_function(prompt: str, cases: list[suites.Case]) -> bool:
     return any(re.search(rf"\b{name}(?:\(|`)" if name.isalpha() else rf"\b{name}\b", prompt) for name in called)
 
 
-def _one_test(draft: Draft, sample: Sample, tests: str | None) -> str:
+def _one_test(draft: Draft, sample: SourceHead, tests: str | None) -> str:
     """The end of a template that shows a test, from which the model learns the function's name."""
     cells = sample.cells(tests)
     value = f"row[{literal(tests)}]"
@@ -84,7 +84,7 @@ def _one_test(draft: Draft, sample: Sample, tests: str | None) -> str:
     return f"{_LIKE_THIS}{{one_test}}"
 
 
-def sql(sample: Sample) -> Draft:
+def sql(sample: SourceHead) -> Draft:
     schemas = sample.holding(_makes_tables)
     columns = sample.prompt_and_gold("SQL queries", _is_a_query, *schemas)
     database = _database(sample, schemas)
@@ -110,7 +110,7 @@ def sql(sample: Sample) -> Draft:
     return draft
 
 
-def _database(sample: Sample, schemas: list[str]) -> str:
+def _database(sample: SourceHead, schemas: list[str]) -> str:
     """As `rewards.sql` takes it."""
     given = sample.database
     if given is None:
@@ -136,7 +136,7 @@ def _database(sample: Sample, schemas: list[str]) -> str:
     )
 
 
-def _file_for_each_row(sample: Sample, folder: Path) -> str | None:
+def _file_for_each_row(sample: SourceHead, folder: Path) -> str | None:
     present = {str(Path(file)) for pattern in ("*", "*/*") for file in folder.glob(pattern)}
     shapes = [f"{shape}{suffix}" for shape in ("@/@", "@") for suffix in _SQLITE_SUFFIXES] + ["@"]
     for column in filter(str.isidentifier, column_names(sample.rows)):

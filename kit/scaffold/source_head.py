@@ -26,7 +26,7 @@ _CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the wor
 
 
 @dataclass
-class Sample:
+class SourceHead:
     data: Data
     """The source, with what the user said about it."""
     database: str | None = None

@@ -15,11 +15,11 @@ from kit.recipe import Data, Recipe
 from kit.recipe.loading import free_path, run_file, write_recipe
 from kit.scaffold import answer_tasks, json_tasks, program_tasks
 from kit.scaffold.draft import Draft
-from kit.scaffold.source_head import Sample
+from kit.scaffold.source_head import SourceHead
 from kit.support.display import Block, Note, Shown
 from kit.support.errors import UsageError, did_you_mean
 
-TASKS: dict[str, Callable[[Sample], Draft]] = {
+TASKS: dict[str, Callable[[SourceHead], Draft]] = {
     "maths": answer_tasks.maths,
     "code": program_tasks.code,
     "sql": program_tasks.sql,
@@ -28,7 +28,7 @@ TASKS: dict[str, Callable[[Sample], Draft]] = {
     "tools": json_tasks.tools,
     "vision": answer_tasks.vision,
 }
-_ROWS_TRIED, _PICTURES_TRIED = 2000, 100
+_ROWS_TRIED, _IMAGES_TRIED = 2000, 100
 _MOST_PROMPT_TOKENS = 8192
 _IMAGE_TOKENS = (answer_tasks.IMAGE_SIDE // 32) ** 2  # Qwen3-VL's, for a square picture
 _COLUMN_FIELDS = ("prompt", "answer", "image")
@@ -68,16 +68,16 @@ def new_for_task(
             raise UsageError(f"{option} goes with --task {owner}.")
     name = name or _name_from(source) or f"my-{task}"
     path = free_path(name)
-    sample = Sample(_as_described(source, changes), database, tests)
+    sample = SourceHead(_as_described(source, changes), database, tests)
 
     draft = TASKS[task](sample)
-    said = {field: value for field, value in sample.data if value != Data.model_fields[field].default}
-    kept = {field: value for field, value in said.items() if field not in ("source", *_COLUMN_FIELDS)}
+    given = {field: value for field, value in sample.data if value != Data.model_fields[field].default}
+    kept = {field: value for field, value in given.items() if field not in ("source", *_COLUMN_FIELDS)}
     draft.data = {"source": sample.data.source} | draft.data | kept
     draft.model = model or draft.model
 
     about = Path(source).name or source
-    rows = _PICTURES_TRIED if task == "vision" else _ROWS_TRIED
+    rows = _IMAGES_TRIED if task == "vision" else _ROWS_TRIED
     roomy = _loaded(draft.source(about, _MOST_PROMPT_TOKENS), rows)
     text = draft.source(about, _room_for_prompts(roomy, task))
     result = check(_loaded(text, rows), model=False)

@@ -75,12 +75,12 @@ class Worker:
 
     def _last_words(self) -> str:
         lines = self._log.read().strip().splitlines()
-        said = [
+        printed = [
             line
             for line in lines
             if line.strip() and not line.startswith((" ", "Extension modules", "Current", "Thread"))
         ]
-        return said[-1] if said else "was it killed for lack of memory?"
+        return printed[-1] if printed else "was it killed for lack of memory?"
 
 
 def _close_if_alive(reference: "weakref.ref[Worker]") -> None:

@@ -83,7 +83,7 @@ def test_a_multimodal_model_in_4_bits_and_without_its_processor(tmp_path):
     Path(model, "processor_config.json").unlink()
     run, recipe = train(model, {"model.bits": 4})
     policy = load_base_of(RunFolder(run.path), recipe).policy
-    network = policy.network
+    network = policy.model
     assert policy.processor is None and (kit.export(run, "adapter") / "tokenizer.json").exists()
     quantised = [name for name, layer in network.named_modules() if hasattr(layer, "quant_state")]
     assert len(quantised) == 14 and all(".language_model." in name for name in quantised)
@@ -119,7 +119,7 @@ def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, mo
         changes["model.lora.targets"] = ["q_proj", "gate_proj", "up_proj", "down_proj"]
     with monkeypatch.context() as patch:
         for backend in (Transformers, UnslothCpu):
-            patch.setattr(backend, "_network", staticmethod(as_first_released))
+            patch.setattr(backend, "_load_model", staticmethod(as_first_released))
         patch.setattr(run_setup, "has_begun", lambda *_: True)  # it planned without looking at the targets
         run, _ = train(model, changes | {"grpo.steps": 1}, resume=True)
     began = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))

@@ -127,7 +127,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(rec
 
     def counted(learner, episodes, share):
         calls.append(len(episodes))
-        with learner._policy.network.get_base_model().model.layers[0].mlp.register_forward_hook(hook):
+        with learner._policy.model.get_base_model().model.layers[0].mlp.register_forward_hook(hook):
             return backward(learner, episodes, share)
 
     monkeypatch.setattr(TrainerLearner, "backward", counted)

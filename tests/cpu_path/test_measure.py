@@ -69,11 +69,11 @@ def test_the_random_checkpoint_loads_whole(config, tmp_path, monkeypatch):
 
     monkeypatch.setattr(random_checkpoint, "_SHARD_BYTES", 20_000)
     random_checkpoint.write(tmp_path, {"model_type": "llama"} | tiny.CONFIG | config, None)
-    network, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()) and len(list(tmp_path.glob("*.safetensors"))) > 1
-    logits = network(torch.tensor([[5, 6, 7]])).logits
+    logits = model(torch.tensor([[5, 6, 7]])).logits
     assert logits.isfinite().all() and logits.std() > 0
-    quantised = [layer for layer in network.modules() if type(layer).__name__ == "Linear4bit"]
+    quantised = [layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"]
     assert len(quantised) == (11 if "quantization_config" in config else 0)
 
 

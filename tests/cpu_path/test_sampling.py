@@ -77,19 +77,19 @@ def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(recipe, load
 
 def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(recipe, trained, load):
     model, prompts = load(recipe, trained.path / "adapter")
-    before = {name: value.clone() for name, value in model.policy.network.state_dict().items()}
+    before = {name: value.clone() for name, value in model.policy.model.state_dict().items()}
     shapes = []
-    model.policy.network.get_input_embeddings().register_forward_pre_hook(
+    model.policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: shapes.append(inputs[0].shape)
     )
     samples = sampled(model, prompts, 8, Decoding(40))
     assert shapes[0][0] == len(prompts)
     assert sum(rows for rows, _ in shapes[1:]) == sum(len(sample.ids) - 1 for sample in samples)
-    assert all(torch.equal(before[name], value) for name, value in model.policy.network.state_dict().items())
+    assert all(torch.equal(before[name], value) for name, value in model.policy.model.state_dict().items())
 
     from kit.backends.learning.prefix_tree import LogProbs, Pair
 
-    tree = LogProbs(model.policy.network, model.policy.images)
+    tree = LogProbs(model.policy.model, model.policy.images)
     shapes.clear()
     tree([Pair(prompts[0], sample.ids) for sample in samples[:8]], 1.0)
     assert shapes[0][1] <= len(prompts[0]) + sum(len(sample.ids) for sample in samples[:8])

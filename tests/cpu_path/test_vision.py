@@ -28,7 +28,7 @@ def workers_in_this_process(monkeypatch, no_charts):
 
 
 def recipe_of(name, most=1):
-    return families.with_pictures(families.recipe(families.build(Path("model").resolve(), name)), most)
+    return families.with_images(families.recipe(families.build(Path("model").resolve(), name)), most)
 
 
 @pytest.mark.parametrize("name", families.WITH_VISION)

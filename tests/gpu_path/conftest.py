@@ -69,7 +69,7 @@ def unpacked(policy, model):
 
     folder = shutil.copytree(model, Path("unpacked").resolve(), dirs_exist_ok=True)
     weights = load_file(Path(model, "model.safetensors"))
-    for name, layer in policy.network.get_base_model().named_modules():
+    for name, layer in policy.model.get_base_model().named_modules():
         if type(layer).__name__ == "Linear4bit":  # Unsloth has its own class of this name
             values = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
             weights[name.replace("base_layer", "weight")] = values

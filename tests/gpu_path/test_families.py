@@ -75,7 +75,7 @@ def test_the_layers_are_those_that_unsloth_would_choose(name, builder):
 
     config = transformers.AutoConfig.from_pretrained(builder.call("build", Path("model").resolve(), name))
     with torch.device("meta"):
-        network = auto_class(config).from_config(config)
-    ours, theirs = Layers.chosen(network, None), get_peft_regex(network, finetune_vision_layers=False)
-    assert ours.modules == {name for name, _ in network.named_modules() if re.fullmatch(theirs, name)}
-    assert set(ours.stacks) == set(get_moe_target_parameters(network, theirs) or ())
+        model = auto_class(config).from_config(config)
+    ours, theirs = Layers.chosen(model, None), get_peft_regex(model, finetune_vision_layers=False)
+    assert ours.modules == {name for name, _ in model.named_modules() if re.fullmatch(theirs, name)}
+    assert set(ours.stacks) == set(get_moe_target_parameters(model, theirs) or ())

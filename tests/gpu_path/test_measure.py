@@ -42,6 +42,6 @@ def test_the_plan_counts_what_unsloth_quantises_and_adapts(recipe, tmp_path, con
     folder = plan_measure._stand_in(plan, tmp_path / "scratch")
     chat = plan_measure.ChatFormat.load(str(folder))
     policy = plan.backend.load(plan.recipe.model.replace({"name": str(folder)}), recipe.grpo, plan.budget.setup, chat)
-    packed = [weight for weight in policy.network.parameters() if type(weight).__name__ == "Params4bit"]
+    packed = [weight for weight in policy.model.parameters() if type(weight).__name__ == "Params4bit"]
     assert sum(2 * weight.nbytes for weight in packed) == plan.shape.quantised_weights(on_gpu=True)
     assert sum(weight.numel() for weight in policy.parameters) == plan.shape.adapter_weights(4)

@@ -98,7 +98,7 @@ def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(sampling, mo
     stop_cases.agree_with_cutting_afterwards(model, prompts=12, tokens=10)
 
     # The work stops too: here, any ASCII character is a stop string.
-    model.policy.network.get_input_embeddings().register_forward_pre_hook(lambda *_: steps.append(None))
+    model.policy.model.get_input_embeddings().register_forward_pre_hook(lambda *_: steps.append(None))
     work = []
     for stop in ((), tuple(map(chr, range(128)))):
         steps.clear()
@@ -155,9 +155,9 @@ def test_a_round_is_one_wave_and_the_engine_sleeps_after_it(recipe, monkeypatch,
     monkeypatch.setattr(LLMEngine, "step", lambda engine: calls.append(None) or step(engine))
     model = loaded(recipe.replace({"grpo.group_size": 20, "grpo.prompts_per_step": 7}))
     samples = model.sampler.sample([Request([5, 6, 7], 1, 140)], Decoding(1), 0)
-    scheduler = policies[0].network.vllm_engine.llm_engine.vllm_config.scheduler_config
+    scheduler = policies[0].model.vllm_engine.llm_engine.vllm_config.scheduler_config
     assert scheduler.max_num_batched_tokens == model.plan.budget.setup.max_batched_tokens
-    assert len(calls) == samples[-1].iterations == 1 and policies[0].network.vllm_engine.llm_engine.is_sleeping()
+    assert len(calls) == samples[-1].iterations == 1 and policies[0].model.vllm_engine.llm_engine.is_sleeping()
 
 
 @not_t4

@@ -141,7 +141,9 @@ def test_it_samples_as_asked_from_the_weights_as_they_are(served, proxy, monkeyp
 
         # More strings than vLLM takes by default.
         which, end = next((i, n) for n in (2, 1, 3) for i in range(3) if ids[i][n:] and ids[i][n - 1] < 99)
-        stopped = sample(stop=(policy.chat.spell(ids[which][end - 1 : end]), *(f"never {i}" for i in range(5))))[which]
+        stopped = sample(
+            stop=(policy.chat.decode_continuation(ids[which][end - 1 : end]), *(f"never {i}" for i in range(5)))
+        )[which]
         assert stopped.is_finished and stopped.ids == ids[which][:end]
         with monkeypatch.context() as patch:
             patch.setattr(type(policy), "banned_ids", greedy.ids[:1])
@@ -150,7 +152,7 @@ def test_it_samples_as_asked_from_the_weights_as_they_are(served, proxy, monkeyp
     policy.perturb(0.2)
     (changed,) = sample(copies=1)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        logits = policy.network(input_ids=torch.tensor([prompt + changed.ids])).logits[0, len(prompt) - 1 : -1]
+        logits = policy.model(input_ids=torch.tensor([prompt + changed.ids])).logits[0, len(prompt) - 1 : -1]
     ours = logits.float().log_softmax(-1)[range(len(changed.ids)), changed.ids]
     assert changed.log_probs == pytest.approx(ours.tolist(), abs=0.06)
     names = [call.body["lora_name"] for call in proxy.calls if call.route == "load_lora_adapter"]

@@ -25,7 +25,7 @@ def train(folder):
     os.chdir(folder)
     recipe = families.recipe(str(folder / "model")).replace(json.loads(Path("changes.json").read_text()))
     if "vision_config" in json.loads(Path("model/config.json").read_text()):
-        recipe = families.with_pictures(recipe, most=1 if recipe.model.sampler == "vllm" else 2)
+        recipe = families.with_images(recipe, most=1 if recipe.model.sampler == "vllm" else 2)
     loaded, load = [], command.load_model
     with (
         mock.patch.object(command, "load_model", lambda *given: loaded.append(load(*given)) or loaded[0]),

@@ -26,7 +26,7 @@ class _Factors(NamedTuple):
         return (up @ down).mT if self.has_inputs_first else up @ down
 
 
-class Updates:
+class LoraDeltas:
     def __init__(self, model: Any) -> None:
         """`model` has the adapter inside its layers, or none. Its own weights are not needed afterwards."""
         self._model, self._factors = model, {}

@@ -16,9 +16,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kit.backends.export.lora_deltas import Updates
+from kit.backends.export.lora_deltas import LoraDeltas
 from kit.backends.loading.lora_layers import auto_class
-from kit.backends.loading.saved_adapter import Earlier
+from kit.backends.loading.saved_adapter import SavedAdapterConfig
 from kit.backends.tensors import decoder_start
 from kit.support import hub
 from kit.support.errors import KitError, UsageError
@@ -34,12 +34,12 @@ def merge(base: str, weights: Path, out: Path, probe: list[list[int]], source: d
     base_folder = _fetched(base, source["revision"])
     is_adapter = (weights / "adapter_config.json").exists()
     trust = source["trust_remote_code"]
-    text_only = Earlier.read(weights).is_text_only
+    text_only = SavedAdapterConfig.read(weights).is_text_only
 
     model = _opened(base_folder, trust, text_only)
     before = _outputs(model, probe)
     trained = _outputs(_with_adapter(model, weights) if is_adapter else _opened(weights, False, text_only), probe)
-    updates = Updates(model)
+    updates = LoraDeltas(model)
     model.to("meta")
     gc.collect()
     if torch.equal(before, trained):
@@ -74,7 +74,7 @@ def _fetched(name: str, revision: str | None) -> Path:
         raise hub.explain(error, "model", name) from error
 
 
-def _write(source: Path, updates: Updates, out: Path, dtype: torch.dtype, with_code: bool) -> None:
+def _write(source: Path, updates: LoraDeltas, out: Path, dtype: torch.dtype, with_code: bool) -> None:
     has_index = (source / _INDEX).exists()
     shards = (
         set(json.loads((source / _INDEX).read_bytes())["weight_map"].values()) if has_index else {"model.safetensors"}

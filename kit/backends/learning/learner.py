@@ -78,7 +78,7 @@ class TrainerLearner(ABC):
         return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0), gap.item())
 
     def discard_gradient(self) -> None:
-        self._policy.network.zero_grad()
+        self._policy.model.zero_grad()
         memory.release()
 
     def reduce_gradient(self) -> Gradient:
@@ -93,7 +93,7 @@ class TrainerLearner(ABC):
         if scaler:  # it skips a step that overflows, but must have scaled something, even if every group was tied
             scaler.scale(torch.zeros((), device=self._device))
         elif not norm.isfinite():
-            policy.network.zero_grad()  # the optimiser passes over parameters that have no gradient
+            policy.model.zero_grad()  # the optimiser passes over parameters that have no gradient
         scale = scaler.get_scale() if scaler else 1.0
         return Gradient(
             norm=float(norm) / scale if norm.isfinite() else None,
@@ -112,7 +112,7 @@ class TrainerLearner(ABC):
             trainer.optimizer.step()
         if not trainer.accelerator.optimizer_step_was_skipped:
             trainer.lr_scheduler.step()
-        self._policy.network.zero_grad()
+        self._policy.model.zero_grad()
         self.steps_taken = taken + 1
 
     def report(self, metrics: dict[str, float]) -> None:

@@ -44,8 +44,8 @@ class _Tree(NamedTuple):
 
 
 class LogProbs:
-    def __init__(self, network: Any, images: ImageInputs) -> None:
-        self._core = core = core_of(network)
+    def __init__(self, model: Any, images: ImageInputs) -> None:
+        self._core = core = core_of(model)
         self._images = images
         text = core.config.get_text_config()
         self._window = min(getattr(text, name, None) or float("inf") for name in _WINDOWS)

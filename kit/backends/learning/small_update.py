@@ -24,7 +24,7 @@ def push_towards(
     policy.set_weights(policy.initial)
     step = size * torch.finfo(getattr(torch, precision)).eps
     layers = []
-    for layer in policy.network.modules():
+    for layer in policy.model.modules():
         if isinstance(layer, LoraLayer) and "default" in layer.lora_A:
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
             rank, width = down.shape

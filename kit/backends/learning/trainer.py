@@ -31,7 +31,7 @@ class Trainer(trl.GRPOTrainer):
         beta, args.beta = args.beta, 0.0  # or TRL adds a reference model of its own
         with restoring(_LAUNCHER_VARIABLES):
             super().__init__(
-                model=policy.network,
+                model=policy.model,
                 processing_class=policy.tokenizer,
                 args=args,
                 reward_funcs=[_scored_by_the_kit],

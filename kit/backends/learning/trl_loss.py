@@ -17,10 +17,10 @@ _KL_CAP = 10.0  # Unsloth caps each token's KL here, and a recipe means the same
 
 class TrlLearner(TrainerLearner):
     def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
-        policy.network.eval()  # so that its self-check sees no noise that the trainer's settings may add
-        self._tree = LogProbs(policy.network, policy.images)
+        policy.model.eval()  # so that its self-check sees no noise that the trainer's settings may add
+        self._tree = LogProbs(policy.model, policy.images)
         super().__init__(policy, grpo, setup, reference, folder)
-        policy.network.train()
+        policy.model.train()
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """By their beginnings, which the tree then computes once."""

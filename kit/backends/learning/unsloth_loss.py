@@ -23,10 +23,10 @@ class UnslothLearner(TrainerLearner):
         super().__init__(policy, grpo, setup, reference, folder)
         # Unsloth tries two ways of joining a micro-batch into one row, and keeps one if no log-probability moves by
         # 0.7. That lets a leak between completions pass, so each is left on only where it is exact.
-        network = policy.network
-        if not only_attends(network.config):
-            network._unsloth_seq_packing_grad_ok = network._unsloth_seq_packing_nograd_ok = False
-        self._may_share_prompts = any(hasattr(layer, "apply_qkv") for layer in network.modules())  # its own attention
+        model = policy.model
+        if not only_attends(model.config):
+            model._unsloth_seq_packing_grad_ok = model._unsloth_seq_packing_nograd_ok = False
+        self._may_share_prompts = any(hasattr(layer, "apply_qkv") for layer in model.modules())  # its own attention
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Longest first: micro-batches then hold little padding, and memory runs out at once if it will."""
@@ -72,9 +72,9 @@ class UnslothLearner(TrainerLearner):
     def _training_on(self, episodes: Sequence[Episode]) -> Iterator[Inputs]:
         """Unsloth drops every token that equals the tokenizer's pad, wherever it stands. A template, a prompt or
         the model itself may use that token, so for these episodes the pad is one that none of them holds."""
-        network, tokenizer = self._policy.network, self._policy.tokenizer
-        if not network.training:  # sampling, or a new trainer, left it set up for inference
-            network.for_training(use_gradient_checkpointing=network._unsloth_gradient_checkpointing)
+        model, tokenizer = self._policy.model, self._policy.tokenizer
+        if not model.training:  # sampling, or a new trainer, left it set up for inference
+            model.for_training(use_gradient_checkpointing=model._unsloth_gradient_checkpointing)
         used = {token for episode in episodes for token in episode.token_ids}
         usual = tokenizer.pad_token_id
         pad = next(token for token in itertools.chain([usual], itertools.count()) if token not in used)

@@ -28,10 +28,10 @@ class Layers:
     """Ranks and alphas that differ from the rest."""
 
     @classmethod
-    def chosen(cls, network: Any, targets: Sequence[str] | None) -> "Layers":
-        names, modules = adapted_layers(network, targets), bare_modules(network)
+    def chosen(cls, model: Any, targets: Sequence[str] | None) -> "Layers":
+        names, modules = adapted_layers(model, targets), bare_modules(model)
         embeddings = tuple(target for target in targets or () if target in EMBEDDINGS)
-        if network.config.is_encoder_decoder:  # which PEFT loads alone, and it gives these an adapter too
+        if model.config.is_encoder_decoder:  # which PEFT loads alone, and it gives these an adapter too
             names, embeddings = names + [name for name in modules if _leaf(name) in embeddings], ()
         stacks = {re.sub(r".*\.\d+\.", "", name) for name in names if name not in modules}
         return cls(frozenset(modules.keys() & names), tuple(sorted(stacks)), embeddings)
@@ -48,20 +48,20 @@ class Layers:
             {key: config[key] for key in ("rank_pattern", "alpha_pattern") if config.get(key)},
         )
 
-    def are_in(self, network: Any) -> bool:
-        return self.modules <= bare_modules(network).keys()
+    def are_in(self, model: Any) -> bool:
+        return self.modules <= bare_modules(model).keys()
 
-    def names(self, network: Any) -> list[str]:
+    def names(self, model: Any) -> list[str]:
         """By their last parts alone, where that selects no more. Beside experts, PEFT would take a short name
         to mean theirs too, and double their rank."""
         leaves = set(map(_leaf, self.modules))
-        selected = {name for name in bare_modules(network) if _leaf(name) in leaves}
+        selected = {name for name in bare_modules(model) if _leaf(name) in leaves}
         is_ambiguous = bool(self.stacks) and not leaves.isdisjoint({"gate_proj", "up_proj", "down_proj"})
         return sorted(leaves if selected == self.modules and not is_ambiguous else self.modules)
 
-    def arguments(self, network: Any, on_unsloth_gpu: bool = False) -> dict[str, Any]:
+    def arguments(self, model: Any, on_unsloth_gpu: bool = False) -> dict[str, Any]:
         """For `LoraConfig`, or for Unsloth's `get_peft_model`."""
-        targets: list[str] | str = self.names(network)
+        targets: list[str] | str = self.names(model)
         if on_unsloth_gpu and not set(targets) <= set(PROJECTIONS):
             # It filters a list by its own rule, but takes a pattern as it is.
             targets = "|".join(map(re.escape, sorted(self.modules)))

@@ -18,8 +18,8 @@ def suits(weight: torch.Tensor) -> bool:
     )
 
 
-def speed_up(network: torch.nn.Module) -> None:
-    for layer in network.modules():
+def speed_up(model: torch.nn.Module) -> None:
+    for layer in model.modules():
         base = layer.base_layer if type(layer) is lora.Linear else layer
         if type(base) is torch.nn.Linear and suits(base.weight):
             layer.forward = functools.partial(_through, layer)

@@ -37,14 +37,14 @@ def auto_class(config: Any, text_only: bool = False) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def matrices(network: Any) -> list[str]:
+def matrices(model: Any) -> list[str]:
     """All that LoRA could adapt: the language model's linear layers, and its experts' stacked weights.
 
     A layer is named as `get_submodule` takes it. A stack is a parameter of three dimensions, with the experts
     first, and is named as `get_parameter` takes it.
     """
-    head, names = network.get_output_embeddings(), []
-    for name, module in _language_modules(network):
+    head, names = model.get_output_embeddings(), []
+    for name, module in _language_modules(model):
         if isinstance(module, (torch.nn.Linear, Conv1D)) and module is not head:
             names.append(name)
         elif name.endswith(".experts"):
@@ -52,35 +52,35 @@ def matrices(network: Any) -> list[str]:
     return names
 
 
-def adapted_layers(network: Any, targets: Sequence[str] | None) -> list[str]:
+def adapted_layers(model: Any, targets: Sequence[str] | None) -> list[str]:
     """Those of `matrices` that `model.lora.targets` names, or by default those that Unsloth would choose.
 
     On a model shaped like Llama, these are the seven projections. A vision tower is never among them.
     """
-    names = matrices(network)
+    names = matrices(model)
     if targets:
-        return _named(network, names, targets)
-    if network.config.is_encoder_decoder:
+        return _named(model, names, targets)
+    if model.config.is_encoder_decoder:
         return names
-    return [name for name in names if _is_default(network, name)] or names
+    return [name for name in names if _is_default(model, name)] or names
 
 
-def bare_modules(network: Any) -> dict[str, Any]:
+def bare_modules(model: Any) -> dict[str, Any]:
     """By name, as they were before any adapter wrapped them."""
-    named = network.named_modules()
+    named = model.named_modules()
     return {name.replace(".base_layer", ""): module for name, module in named if ".lora_" not in name}
 
 
-def outside_language_model(network: Any) -> list[str]:
+def outside_language_model(model: Any) -> list[str]:
     """The parameters of the vision and audio towers, and of what joins them to the language model."""
-    parts = (network.get_decoder(), network.get_output_embeddings()) if has_vision(network.config) else (network,)
+    parts = (model.get_decoder(), model.get_output_embeddings()) if has_vision(model.config) else (model,)
     inside = {parameter for part in parts for parameter in part.parameters()}
-    return [name for name, parameter in network.named_parameters() if parameter not in inside]
+    return [name for name, parameter in model.named_parameters() if parameter not in inside]
 
 
-def _language_modules(network: Any) -> list[tuple[str, Any]]:
-    inside = set((network.get_decoder() if has_vision(network.config) else network).modules())
-    return [(name, module) for name, module in bare_modules(network).items() if module in inside]
+def _language_modules(model: Any) -> list[tuple[str, Any]]:
+    inside = set((model.get_decoder() if has_vision(model.config) else model).modules())
+    return [(name, module) for name, module in bare_modules(model).items() if module in inside]
 
 
 def _is_stack(weight: Any) -> bool:
@@ -88,24 +88,24 @@ def _is_stack(weight: Any) -> bool:
     return len(getattr(weight, "_original_shape", weight.shape)) == 3
 
 
-def _is_default(network: Any, name: str) -> bool:
+def _is_default(model: Any, name: str) -> bool:
     parent, _, leaf = name.rpartition(".")
-    if "router" in name.split(".") or (leaf == "gate" and hasattr(network.get_submodule(parent), "experts")):
+    if "router" in name.split(".") or (leaf == "gate" and hasattr(model.get_submodule(parent), "experts")):
         return False  # a trained router can overflow
-    if leaf == "out_proj" and network.config.get_text_config().model_type in _MAMBAS:
+    if leaf == "out_proj" and model.config.get_text_config().model_type in _MAMBAS:
         return False
     return bool(_BLOCKS.search(parent)) or any(_is_called(name, projection) for projection in PROJECTIONS)
 
 
-def _named(network: Any, names: list[str], targets: Sequence[str]) -> list[str]:
+def _named(model: Any, names: list[str], targets: Sequence[str]) -> list[str]:
     for target in targets:
         if target not in EMBEDDINGS and not any(_is_called(name, target) for name in names):
             raise UsageError(
-                f"model.lora.targets has {target!r}, but this {network.config.model_type} language model has no such "
+                f"model.lora.targets has {target!r}, but this {model.config.model_type} language model has no such "
                 f"layer. {did_you_mean(target, set(map(_leaf, names)))} With None, the kit chooses the layers."
             )
     chosen = [name for name in names if any(_is_called(name, target) for target in targets)]
-    if not (chosen or network.config.is_encoder_decoder):
+    if not (chosen or model.config.is_encoder_decoder):
         raise UsageError("model.lora.targets names only embeddings, which LoRA does not adapt. Add a linear layer.")
     return chosen
 

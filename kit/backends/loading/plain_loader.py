@@ -8,14 +8,14 @@ import transformers
 
 from kit.backends.backend import located
 from kit.backends.loading.lora_layers import auto_class, outside_language_model
-from kit.backends.loading.saved_adapter import Earlier, layers_for
+from kit.backends.loading.saved_adapter import SavedAdapterConfig, layers_for
 from kit.recipe import GRPO, Model
 from kit.support import hub
 
 
-def load(model: Model, grpo: GRPO, device: Any, earlier: Earlier | None) -> tuple[Any, Any]:
+def load(model: Model, grpo: GRPO, device: Any, saved_config: SavedAdapterConfig | None) -> tuple[Any, Any]:
     """The network, with its adapter if it has one, and its processor or tokenizer."""
-    kind = _kind(model, earlier)
+    kind = _kind(model, saved_config)
     options = {"quantization_config": _four_bits(), "device_map": "cpu"} if model.bits == 4 else {}
     # Updates at GRPO's learning rates vanish in 16-bit weights, so a GPU computes in bfloat16 by autocast.
     network = _read(kind, model, dtype=torch.float32, **options).to(device)
@@ -24,7 +24,7 @@ def load(model: Model, grpo: GRPO, device: Any, earlier: Earlier | None) -> tupl
             layer.support_avx512bf16_for_cpu = False
 
     if model.lora:
-        layers = layers_for(network, model.lora.targets, earlier)
+        layers = layers_for(network, model.lora.targets, saved_config)
         torch.manual_seed(grpo.seed)
         config = peft.LoraConfig(
             task_type="SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM",
@@ -34,7 +34,7 @@ def load(model: Model, grpo: GRPO, device: Any, earlier: Earlier | None) -> tupl
         )
         network = peft.get_peft_model(network, config)
         layers.record_on(network)
-    elif not (earlier and earlier.trained_tower):
+    elif not (saved_config and saved_config.trained_tower):
         for name in outside_language_model(network):
             network.get_parameter(name).requires_grad_(False)
 
@@ -48,12 +48,12 @@ def processing_class(kind: Any, name: str, revision: str | None) -> Any:
     return transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
 
 
-def is_multimodal(model: Model, earlier: Earlier | None) -> bool:
-    return _kind(model, earlier) is transformers.AutoModelForImageTextToText
+def is_multimodal(model: Model, saved_config: SavedAdapterConfig | None) -> bool:
+    return _kind(model, saved_config) is transformers.AutoModelForImageTextToText
 
 
-def _kind(model: Model, earlier: Earlier | None) -> Any:
-    return auto_class(_read(transformers.AutoConfig, model), text_only=bool(earlier and earlier.is_text_only))
+def _kind(model: Model, saved_config: SavedAdapterConfig | None) -> Any:
+    return auto_class(_read(transformers.AutoConfig, model), text_only=bool(saved_config and saved_config.is_text_only))
 
 
 def _read(kind: Any, model: Model, **options: Any) -> Any:

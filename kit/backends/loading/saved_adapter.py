@@ -12,7 +12,7 @@ FROZEN_FILE = "frozen.json"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class SavedAdapterConfig:
     folder: Path
     layers: Layers | None
     """None after full tuning."""
@@ -21,7 +21,7 @@ class Earlier:
     trained_tower: bool = False
 
     @classmethod
-    def read(cls, folder: Path) -> "Earlier":
+    def read(cls, folder: Path) -> "SavedAdapterConfig":
         if (folder / "adapter_config.json").exists():
             layers = Layers.saved_in(folder)
             return cls(folder, layers, any(name.startswith("model.layers.") for name in layers.modules))
@@ -29,12 +29,12 @@ class Earlier:
         return cls(folder, None, not has_vision, has_vision and not (folder / FROZEN_FILE).exists())
 
 
-def layers_for(network: Any, targets: tuple[str, ...] | None, earlier: Earlier | None) -> Layers:
-    if not (earlier and earlier.layers):
-        return Layers.chosen(network, targets)
-    if not earlier.layers.are_in(network):
+def layers_for(model: Any, targets: tuple[str, ...] | None, saved_config: SavedAdapterConfig | None) -> Layers:
+    if not (saved_config and saved_config.layers):
+        return Layers.chosen(model, targets)
+    if not saved_config.layers.are_in(model):
         raise UsageError(
-            f"The adapter in {earlier.folder} does not fit {network.config.name_or_path}, which lacks some of its "
+            f"The adapter in {saved_config.folder} does not fit {model.config.name_or_path}, which lacks some of its "
             "layers here. Set model.name and model.device to what it was trained with."
         )
-    return earlier.layers
+    return saved_config.layers

@@ -10,7 +10,7 @@ from kit.recipe import GRPO, Model
 from kit.support.errors import KitError, one_line
 
 if TYPE_CHECKING:
-    from kit.backends.loading.saved_adapter import Earlier
+    from kit.backends.loading.saved_adapter import SavedAdapterConfig
 
 
 def import_unsloth(environment: Mapping[str, str]) -> None:
@@ -22,7 +22,12 @@ def import_unsloth(environment: Mapping[str, str]) -> None:
 
 
 def load(
-    model: Model, grpo: GRPO, setup: Setup, earlier: "Earlier | None", has_vision: bool = False, **options: Any
+    model: Model,
+    grpo: GRPO,
+    setup: Setup,
+    saved_config: "SavedAdapterConfig | None",
+    has_vision: bool = False,
+    **options: Any,
 ) -> tuple[Any, Any]:
     """The network with its adapter, and its processor or tokenizer. `options` go to `from_pretrained`."""
     import torch
@@ -44,7 +49,7 @@ def load(
         use_gradient_checkpointing=checkpointing,
         **options,
     )
-    layers = layers_for(core, model.lora.targets, earlier)
+    layers = layers_for(core, model.lora.targets, saved_config)
     network = loader.get_peft_model(
         core,
         r=model.lora.rank,

@@ -25,7 +25,7 @@ class InProcessSampler:
 
     def __init__(self, policy: Policy, setup: Setup) -> None:
         self._policy, self._setup = policy, setup
-        self._core = core_of(policy.network)
+        self._core = core_of(policy.model)
         if setup.precision != "float32":
             self.is_exact = False  # a cache and a whole pass round differently
 
@@ -57,7 +57,7 @@ def _waves(requests: Sequence[Request], most: int) -> list[list[Request]]:
     """Whole requests, as many at a time as make at most so many sequences."""
     waves: list[list[Request]] = [[]]
     for request in requests:
-        if waves[-1] and sum(earlier.copies for earlier in waves[-1]) + request.copies > most:
+        if waves[-1] and sum(saved_config.copies for saved_config in waves[-1]) + request.copies > most:
             waves.append([])
         waves[-1].append(request)
     return waves

@@ -28,9 +28,9 @@ class GenerateSampler:
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
         policy = self._policy
         samples: list[Sample] = []
-        generator = torch.Generator(policy.network.device).manual_seed(seed)
+        generator = torch.Generator(policy.model.device).manual_seed(seed)
         singles = [request._replace(copies=1) for request in requests for _ in range(request.copies)]
-        with memory.guarded("sampling"), _generating(policy.network) as core:
+        with memory.guarded("sampling"), _generating(policy.model) as core:
             for start in range(0, len(singles), self._at_once):
                 wave = singles[start : start + self._at_once]
                 sequences = Sequences(wave, decoding, policy, generator)
@@ -64,15 +64,15 @@ class GenerateSampler:
 
 
 @contextlib.contextmanager
-def _generating(network: Any) -> Iterator[Any]:
+def _generating(model: Any) -> Iterator[Any]:
     """As Unsloth sets a model up for TRL's sampling, and without the model's own generation_config.json: a
     repetition penalty there, as Qwen has, would change what is sampled without a word."""
-    core = core_of(network)
+    core = core_of(model)
     shipped, core.generation_config = core.generation_config, transformers.GenerationConfig()
-    network.for_inference()
+    model.for_inference()
     try:
         with _decode_graphs.rl_generation():
             yield core
     finally:
         core.generation_config = shipped
-        _decode_graphs.release_for_training(network)
+        _decode_graphs.release_for_training(model)

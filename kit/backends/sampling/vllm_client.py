@@ -172,17 +172,17 @@ class Client:
             message = answer.json()["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = answer.text
-        said = self._quotable(f"{status} {message}")
+        text = self._quotable(f"{status} {message}")
         if status in (401, 403):
             return UsageError(
                 f"The server at {self.url} wants its key. Set {KEY} to what it was started with. A key that "
                 f"`kit serve` made is found only by the same user on the same machine, with {KEY} unset."
             )
         if status == 404:
-            return Missing(said)
+            return Missing(text)
         if status in (408, 429) or (status >= 500 and not any(sign in str(message) for sign in _UNFIT_ADAPTER)):
-            return Unavailable(said)
-        return UsageError(f"The server at {self.url} refused ({said}). Start it with this recipe: kit serve RECIPE")
+            return Unavailable(text)
+        return UsageError(f"The server at {self.url} refused ({text}). Start it with this recipe: kit serve RECIPE")
 
     def _quotable(self, text: str) -> str:
         blanked = text.replace(self._key, REDACTED) if self._key else text

@@ -33,27 +33,27 @@ class VllmSampler:
         if self._adapter is not None:
             yield
             return
-        network = self._policy.network
+        model = self._policy.model
         with contextlib.ExitStack() as held:
             with memory.guarded("sampling"):
-                held.enter_context(_awake(network.vllm_engine))
-                self._adapter = network.load_lora(self._scratch.name, load_tensors=True)
+                held.enter_context(_awake(model.vllm_engine))
+                self._adapter = model.load_lora(self._scratch.name, load_tensors=True)
             held.callback(setattr, self, "_adapter", None)
             yield
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        policy, network = self._policy, self._policy.network
-        context = network.vllm_engine.llm_engine.model_config.max_model_len
+        policy, model = self._policy, self._policy.model
+        context = model.vllm_engine.llm_engine.model_config.max_model_len
         if (longest := max(len(request.token_ids) for request in requests)) >= context:
             raise UsageError(f"That is {longest} tokens, and this run's context is {context}. Shorten it.")
         singles = [request for request in requests for _ in range(request.copies)]
         with (
             self.session(),
             memory.guarded("sampling"),
-            _seeded(seed, network.device),
-            _counting_steps(network.vllm_engine.llm_engine) as steps,
+            _seeded(seed, model.device),
+            _counting_steps(model.vllm_engine.llm_engine) as steps,
         ):
-            outputs = network.vllm_engine.generate(
+            outputs = model.vllm_engine.generate(
                 [prompt for request in requests for prompt in [self._prompt(request)] * request.copies],
                 sampling_params=[self._parameters(request, decoding) for request in singles],
                 use_tqdm=False,

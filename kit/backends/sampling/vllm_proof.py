@@ -80,13 +80,13 @@ class Proof:
 
     @torch.no_grad()
     def _log_probs(self) -> torch.Tensor:
-        network, device, logits = self._policy.network, self._policy.network.device, []
+        model, device, logits = self._policy.model, self._policy.model.device, []
         autocast = torch.autocast(device.type, getattr(torch, self._precision), self._precision != "float32")
         generators = torch.random.fork_rng([device] if device.type == "cuda" else [])
         with memory.guarded("checking the server"), restoring([_HIDDEN_STATES]), generators, autocast:
             os.environ[_HIDDEN_STATES] = "0"
             for row in self._rows:
-                output = network(input_ids=torch.tensor([row], device=device), use_cache=False)
+                output = model(input_ids=torch.tensor([row], device=device), use_cache=False)
                 logits.append(output.logits[0, [end - 1 for end in _ends(row)]].float().cpu())
         return torch.cat(logits).log_softmax(-1)
 

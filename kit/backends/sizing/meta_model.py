@@ -27,19 +27,19 @@ def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[s
     """As JSON. `code` says where the model's own code is, if it may be run. What is absent, `why_rough` explains."""
     found: dict[str, Any] = {}
     try:
-        network = build(config, code)
+        model = build(config, code)
     except Exception as error:
         found["why_rough"] = _why_not_built(config, code, error)
         found["is_final"] = not isinstance(error, ImportError | OSError)
         try:  # a tower that needs a missing package still leaves the language model
-            network = build(config["text_config"], None)
+            model = build(config["text_config"], None)
         except Exception:
             return found
 
-    found["settings"] = _settings(network)
-    found["counts"] = dataclasses.asdict(_counts(network, config.get("quantization_config"), targets))
+    found["settings"] = _settings(model)
+    found["counts"] = dataclasses.asdict(_counts(model, config.get("quantization_config"), targets))
     try:
-        found["cache"] = dataclasses.asdict(_traced_cache(network))
+        found["cache"] = dataclasses.asdict(_traced_cache(model))
     except Exception as error:
         found.setdefault("why_rough", f"its cache could not be traced ({one_line(error)})")
     return found
@@ -56,13 +56,13 @@ def build(config: dict[str, Any], code: dict[str, Any] | None) -> Any:
             settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         options = {"trust_remote_code": False}
     with torch.device("meta"):
-        network = lora_layers.auto_class(settings).from_config(
+        model = lora_layers.auto_class(settings).from_config(
             settings, dtype=torch.bfloat16, attn_implementation="eager", **options
         )
     if settings.is_encoder_decoder and config.get("tie_word_embeddings") is False:
-        head = network.get_output_embeddings()  # T5 is built tied, and untied only as its checkpoint loads
+        head = model.get_output_embeddings()  # T5 is built tied, and untied only as its checkpoint loads
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
-    return network
+    return model
 
 
 def _why_not_built(config: dict[str, Any], code: dict[str, Any] | None, error: Exception) -> str:
@@ -73,13 +73,13 @@ def _why_not_built(config: dict[str, Any], code: dict[str, Any] | None, error: E
     return f"{unknown}, and its own code needs model.trust_remote_code" if config.get("auto_map") else unknown
 
 
-def _settings(network: Any) -> dict[str, Any]:
+def _settings(model: Any) -> dict[str, Any]:
     """The language model's, with the defaults that config.json leaves out, and under their usual names too."""
-    config = network.config
+    config = model.config
     text = getattr(config, "decoder", config) if config.is_encoder_decoder else config.get_text_config()
     settings = json.loads(text.to_json_string(use_diff=False))
     settings |= {usual: settings[own] for usual, own in text.attribute_map.items() if own in settings}
-    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     settings["tie_word_embeddings"] = head is not None and head.weight is embedding.weight
     settings["is_encoder_decoder"] = config.is_encoder_decoder
     return {key: value for key, value in sorted(settings.items()) if _is_a_size(key, value)}
@@ -91,18 +91,18 @@ def _is_a_size(key: str, value: Any) -> bool:
     return is_listed or is_number or key in ("model_type", "tie_word_embeddings", "is_encoder_decoder")
 
 
-def _counts(network: Any, stored_as: dict[str, Any] | None, targets: Sequence[str] | None) -> Counts:
-    weights = dict(network.named_parameters(remove_duplicate=False))
-    matrices = {name: weights[name if name in weights else f"{name}.weight"] for name in lora_layers.matrices(network)}
-    adapted = [matrices[name] for name in lora_layers.adapted_layers(network, targets)]
-    quantised = [weights[name] for name in quantised_layers.in_4_bits(network, stored_as)]
-    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+def _counts(model: Any, stored_as: dict[str, Any] | None, targets: Sequence[str] | None) -> Counts:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    matrices = {name: weights[name if name in weights else f"{name}.weight"] for name in lora_layers.matrices(model)}
+    adapted = [matrices[name] for name in lora_layers.adapted_layers(model, targets)]
+    quantised = [weights[name] for name in quantised_layers.in_4_bits(model, stored_as)]
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = head is not None and head.weight is embedding.weight
     whole = [layer for name, layer in (("embed_tokens", embedding), ("lm_head", head)) if name in (targets or ())]
-    has_split_experts = network.config.model_type == quantised_layers.SPLITS_EXPERTS
+    has_split_experts = model.config.model_type == quantised_layers.SPLITS_EXPERTS
     return Counts(
-        parameters=_total(network.parameters()),
-        vision=_vision_weights(network),
+        parameters=_total(model.parameters()),
+        vision=_vision_weights(model),
         offloadable=0 if is_tied else embedding.weight.numel(),
         linear=_total(matrices.values()),
         adapted=_total(adapted),
@@ -127,10 +127,10 @@ def _adapter_per_rank(weight: Any) -> int:
     return weight.shape[:-2].numel() * sum(weight.shape[-2:])
 
 
-def _vision_weights(network: Any) -> int:
-    if not lora_layers.has_vision(network.config):
+def _vision_weights(model: Any) -> int:
+    if not lora_layers.has_vision(model.config):
         return 0
-    return _total(weight for name, weight in network.named_parameters() if any(word in name for word in _VISION_WORDS))
+    return _total(weight for name, weight in model.named_parameters() if any(word in name for word in _VISION_WORDS))
 
 
 class _NoValues(TorchDispatchMode):
@@ -144,13 +144,13 @@ class _NoValues(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def _traced_cache(network: Any) -> Cache:
+def _traced_cache(model: Any) -> Cache:
     """What a forward pass leaves in the cache. No config key tells that for latent, shared or recurrent layers."""
     ids = torch.zeros((1, _TRACED_TOKENS), dtype=torch.long, device="meta")
-    inputs = {"decoder_input_ids": ids} if network.config.is_encoder_decoder else {}
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     torch.distributions.Distribution.set_default_validate_args(False)  # there are no values to validate
     with torch.no_grad(), torch.device("meta"), _NoValues():
-        output = network.eval()(input_ids=ids, use_cache=True, **inputs)
+        output = model.eval()(input_ids=ids, use_cache=True, **inputs)
     cache = output.get("past_key_values", output.get("cache_params"))
     if cache is None:
         raise KitError("it returns none")

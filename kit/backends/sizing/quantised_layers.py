@@ -14,17 +14,17 @@ SPLITS_EXPERTS = "gpt_oss"
 _STACKS = ("gate_up_proj", "down_proj")  # Unsloth quantises stacked experts only if they have both
 
 
-def in_4_bits(network: Any, stored_as: dict[str, Any] | None) -> list[str]:
+def in_4_bits(model: Any, stored_as: dict[str, Any] | None) -> list[str]:
     """As `get_parameter` takes them. `stored_as` is the repository's quantization_config."""
-    skipped, names = _skipped(network, stored_as or {}), []
-    for name, module in network.named_modules():
+    skipped, names = _skipped(model, stored_as or {}), []
+    for name, module in model.named_modules():
         if type(module) is torch.nn.Linear or isinstance(module, Conv1D):
             leaves: tuple[str, ...] = ("weight",)
         elif all(isinstance(getattr(module, leaf, None), torch.nn.Parameter) for leaf in _STACKS):
             leaves = _STACKS
         else:
             continue
-        if module is not network.get_output_embeddings() and is_converted(name, skipped):
+        if module is not model.get_output_embeddings() and is_converted(name, skipped):
             names += [f"{name}.{leaf}" for leaf in leaves]
     return names
 
@@ -39,10 +39,10 @@ def is_converted(name: str, skipped: list[str]) -> bool:
     return not is_inside and all(should_convert_module(alias, skipped) for alias in aliases)
 
 
-def _skipped(network: Any, stored_as: dict[str, Any]) -> list[str]:
+def _skipped(model: Any, stored_as: dict[str, Any]) -> list[str]:
     if stored_as.get("quant_method") == "bitsandbytes":  # what is stored is what loads
-        skipped = stored_as.get("llm_int8_skip_modules") or get_keys_to_not_convert(network)
+        skipped = stored_as.get("llm_int8_skip_modules") or get_keys_to_not_convert(model)
     else:
-        types = [network.config.model_type, network.config.get_text_config().model_type]
+        types = [model.config.model_type, model.config.get_text_config().model_type]
         skipped = unsloth_tables.never_quantised(types)
-    return [*skipped, *(network._keep_in_fp32_modules or ())]
+    return [*skipped, *(model._keep_in_fp32_modules or ())]

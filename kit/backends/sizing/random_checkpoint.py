@@ -22,24 +22,24 @@ _SPREAD = 0.02  # as transformers starts most weights
 def write(folder: Path, config: dict[str, Any], code: dict[str, Any] | None) -> None:
     """A shard at a time, so that the model need not fit in RAM. A config that says 4 bits gets 4-bit layers."""
     torch.manual_seed(0)
-    network = meta_model.build(config, code)
+    model = meta_model.build(config, code)
     stored_as = config.get("quantization_config")
-    weights = network.state_dict(keep_vars=True)
-    tied = {name for name, source in network.all_tied_weights_keys.items() if weights[name] is weights[source]}
+    weights = model.state_dict(keep_vars=True)
+    tied = {name for name, source in model.all_tied_weights_keys.items() if weights[name] is weights[source]}
     weights = {name: value.detach() for name, value in weights.items() if name not in tied}
-    packed = {name: weights.pop(name) for name in quantised_layers.in_4_bits(network, stored_as)} if stored_as else {}
-    weights, packed = (revert_weight_conversion(network, part) for part in (weights, packed))
-    if stored_as and network.config.model_type == quantised_layers.SPLITS_EXPERTS:
+    packed = {name: weights.pop(name) for name in quantised_layers.in_4_bits(model, stored_as)} if stored_as else {}
+    weights, packed = (revert_weight_conversion(model, part) for part in (weights, packed))
+    if stored_as and model.config.model_type == quantised_layers.SPLITS_EXPERTS:
         weights, packed = _split_experts(weights), _split_experts(packed)
     if any(value.ndim != 2 for value in packed.values()):  # no stored form; the loader quantises these
         weights, packed = weights | packed, {}
         config = {key: value for key, value in config.items() if key != "quantization_config"}
 
     _write_shards(folder, weights, packed)
-    described = {"architectures": [type(network).__name__], "dtype": "bfloat16"}
+    described = {"architectures": [type(model).__name__], "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(described | config))
     if code:
-        for part in (network, network.config):
+        for part in (model, model.config):
             if not type(part).__module__.startswith(f"{transformers.__name__}."):
                 custom_object_save(part, folder)
 

@@ -15,9 +15,11 @@ def tokenizer(
     from kit.backends.image_inputs import configured
     from kit.backends.loading.lora_layers import auto_class
     from kit.backends.loading.plain_loader import processing_class
-    from kit.backends.loading.saved_adapter import Earlier
+    from kit.backends.loading.saved_adapter import SavedAdapterConfig
 
-    kind = auto_class(transformers.AutoConfig.from_pretrained(base, **source), Earlier.read(Path(weights)).is_text_only)
+    kind = auto_class(
+        transformers.AutoConfig.from_pretrained(base, **source), SavedAdapterConfig.read(Path(weights)).is_text_only
+    )
     loaded = processing_class(kind, base, source["revision"]).from_pretrained(base, **source)
     loaded = configured(loaded, options)
     loaded.chat_template = getattr(loaded, "tokenizer", loaded).chat_template = template

@@ -73,7 +73,7 @@ def train_from_command(
             run = run_setup.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
-        recipe, now = run_setup.as_it_began(recipe, out) if resume else (recipe, datetime.now())
+        recipe, now = run_setup.recipe_to_resume(recipe, out) if resume else (recipe, datetime.now())
         parent = fork.find_parent(run_setup.to_resume(recipe, out) if resume else None, start_from, checkpoint)
         recipe, notes = fork.fitted_to(parent, recipe) if parent else (recipe, [])
         record = snapshot(recipe)  # before any reward is called, and changes its own state

@@ -8,7 +8,7 @@ from typing import Any
 from kit.backends.loading.unsloth_tables import mirror
 from kit.commands import run_prompts
 from kit.commands.run import RunLike
-from kit.data.seen_prompts import TrainedPrompts
+from kit.data.seen_prompts import SeenPrompts
 from kit.evaluation.halves import picked_on
 from kit.recipe import Lora, Recipe
 from kit.runs import files
@@ -22,7 +22,7 @@ _TRAINING_STATE = shutil.ignore_patterns("optimizer*", "reference.*", "progress.
 class Parent:
     record: Record
     """As in run.json."""
-    trained: TrainedPrompts
+    trained: SeenPrompts
     model: Record
     """The settings that its weights were trained under."""
     weights_to_copy: Path | None = None
@@ -46,15 +46,15 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
         parent = _opened(RunFolder.open(record["run"]), None if record["checkpoint"] is None else record["step"])
         return replace(parent, record=parent.record | {key: record.get(key) for key in ("checkpoint", "was_picked")})
     own.starting_weights()
-    return Parent(record, TrainedPrompts(run_prompts.inherited_marks(own)), own.info()["recipe"]["model"])
+    return Parent(record, SeenPrompts(run_prompts.inherited_signatures(own)), own.info()["recipe"]["model"])
 
 
 def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
     weights, info = run.weights(checkpoint), run.info()
     earlier = info.get("parent") or {}
     step, warnings = run.step_of(weights), list(earlier.get("warnings", []))
-    trained = TrainedPrompts(
-        [*run_prompts.recorded_marks(run, step), *run_prompts.unrecorded_marks(run, warnings.append)]
+    trained = SeenPrompts(
+        [*run_prompts.recorded_signatures(run, step), *run_prompts.unrecorded_signatures(run, warnings.append)]
     )
     if (picked := picked_on(run, checkpoint)) == "all":
         name = run.path.resolve().name
@@ -65,7 +65,7 @@ def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
         "step": step,
         "had_warm_start": bool(info["recipe"]["warm_start"] or earlier.get("had_warm_start")),
         "was_picked": picked == "half",
-        "marks": len(trained.marks),
+        "marks": len(trained.signatures),
         "warnings": warnings,
     }
     return Parent(record, trained, info["recipe"]["model"], weights)
@@ -153,7 +153,9 @@ def keep_copy(parent: Parent, run: RunFolder) -> None:
         return
     files.remove(run.replies_file("before"))
     with files.replacing(run.parent_weights.parent) as partial:
-        files.write_lines(partial / run.parent_prompts_file.name, (mark._asdict() for mark in parent.trained.marks))
+        files.write_lines(
+            partial / run.parent_prompts_file.name, (signature._asdict() for signature in parent.trained.signatures)
+        )
         try:
             shutil.copytree(parent.weights_to_copy, partial / run.parent_weights.name, ignore=_TRAINING_STATE)
         except OSError as error:

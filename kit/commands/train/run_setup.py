@@ -35,7 +35,7 @@ def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFo
     return run
 
 
-def as_it_began(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetime]:
+def recipe_to_resume(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetime]:
     """For resuming: the recipe under the run's own `data.edition`, and the time that its chat template prints."""
     if not (run := _begun(recipe, out)):
         return recipe, datetime.now()

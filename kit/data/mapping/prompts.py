@@ -57,13 +57,13 @@ def observed(prompt: Messages, observation: str) -> Messages:
 
 def identity(messages: Messages) -> str:
     """What makes two prompts' turns the same, whatever their case or spacing. The system prompt is left out."""
-    said = []
+    parts = []
     for turn in messages:
         if turn["role"] != "system":
             calls = [call["function"] for call in turn.get("tool_calls", [])]
-            said += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
-            said += images_in([turn])
-    return _normal(" ".join(said))
+            parts += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
+            parts += images_in([turn])
+    return _normal(" ".join(parts))
 
 
 def own_system(messages: Messages, system: str) -> str:

@@ -33,8 +33,8 @@ def read(
     as_stored = undecoded if sees and not data.map else lambda rows: rows  # a map expects PIL's images
     source = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data
     whole = _rows(source, expected, warn, split or data.split, limit)
-    for doubt in (*class_numbers(whole), *class_numbers(data.source)) if sees and not data.map else ():
-        warn(doubt)
+    for warning in (*class_numbers(whole), *class_numbers(data.source)) if sees and not data.map else ():
+        warn(warning)
     found = itertools.islice(as_stored(whole), limit)
     rows: Iterator[tuple[int, Row]] = ((number, _as_row(row, number)) for number, row in enumerate(found, 1))
     if data.map:

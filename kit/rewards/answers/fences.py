@@ -10,8 +10,8 @@ _FENCE = re.compile(r"(`{3,})([\w+-]*)[ \t]*\r?(\n?)")
 
 def final_part(text: str) -> str:
     """The last answer block, or else all that is outside the thinking."""
-    said = without_thinking(text)
-    return [said, *(block.content for block in blocks(said, "answer"))][-1]
+    visible = without_thinking(text)
+    return [visible, *(block.content for block in blocks(visible, "answer"))][-1]
 
 
 def fenced(text: str, languages: Collection[str]) -> list[str]:

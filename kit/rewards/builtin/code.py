@@ -58,8 +58,8 @@ def code_in(text: str, defining: str = "") -> str:
 
     Failing that, its last block, or else all that it says outside its thinking.
     """
-    said = final_part(text)
-    found = fenced(said, _LANGUAGES) or [said]
+    visible = final_part(text)
+    found = fenced(visible, _LANGUAGES) or [visible]
     named = set(re.findall(r"\w+", defining))
     definitions = [code for code in found if _DEFINITION.search(code)]
     fitting = [code for code in definitions if named & set(_DEFINITION.findall(code))]

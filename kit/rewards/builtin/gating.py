@@ -3,7 +3,7 @@
 from kit.recipe.bundle import Bundle, RewardFunction
 from kit.rewards.base import Batch, Reward, Score
 from kit.rewards.calling import call
-from kit.rewards.definition import describe
+from kit.rewards.definition import definition_of
 from kit.support.arguments import refusing_bools
 
 
@@ -23,7 +23,7 @@ def gate(reward: RewardFunction, *, when: RewardFunction, above: float = 0.0) ->
     def score(batch: Batch) -> list[Score]:
         return list(map(one, call(inner.name, reward, batch), call(condition.name, when, batch)))
 
-    options = {"reward": describe(reward), "when": describe(when), "above": above}
+    options = {"reward": definition_of(reward), "when": definition_of(when), "above": above}
     gated = Reward(f"gated_{inner.name}", score, options, parts=(reward, when))
     if isinstance(reward, Reward):
         gated.on_failure, gated.timeout, gated.is_task = reward.on_failure, reward.timeout, reward.is_task

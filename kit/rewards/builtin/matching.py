@@ -66,8 +66,8 @@ def exact_match() -> Reward:
         golds = {_normalised(str(gold)) for gold in _listed(row.get("answer")) if gold is not None} - {""}
         if not golds:
             return None
-        said = without_thinking(text)
-        if len(said) <= _LONGEST and _normalised(said) in golds:
+        visible = without_thinking(text)
+        if len(visible) <= _LONGEST and _normalised(visible) in golds:
             return 1.0
         answers = _answers_in(text)
         return float(bool(answers) and all(_normalised(answer) in golds for answer in answers))
@@ -80,8 +80,8 @@ def exact_match() -> Reward:
 
 def _answers_in(text: str) -> list[str]:
     """What the reply marks as its answer, else what it announces as one, else all that it says."""
-    said = without_thinking(text)
-    answers = stated_answers(text) or _ANNOUNCED.findall(said) or [said]
+    visible = without_thinking(text)
+    answers = stated_answers(text) or _ANNOUNCED.findall(visible) or [visible]
     if len(answers) > 10 or max(map(len, answers)) > _LONGEST:
         return []
     return [_MARKUP.sub(r"\1", answer).strip() for answer in answers]

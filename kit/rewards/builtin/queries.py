@@ -103,8 +103,8 @@ def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
 
 
 def _query_in(text: str) -> str:
-    said = final_part(text)
-    return (fenced(said, ["sql", "sqlite"]) or [said])[-1].strip()
+    visible = final_part(text)
+    return (fenced(visible, ["sql", "sqlite"]) or [visible])[-1].strip()
 
 
 def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3.Connection:

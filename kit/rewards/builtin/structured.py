@@ -73,11 +73,11 @@ def tool_call() -> Reward:
         wanted = gold_calls(row["answer"])
         if wanted is None or None in wanted:
             return Failure(f"the gold is not a list of names and arguments: {shorten(repr(row['answer']), 60)}")
-        said = final_part(text)
+        visible = final_part(text)
         # Calls that were read in the model's own format, which need not be JSON.
-        made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(said)
+        made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(visible)
         if not wanted:  # neither silence nor half a call is an answer
-            return float(bool(said.strip()) and not made and not _START_OF_A_CALL.search(said))
+            return float(bool(visible.strip()) and not made and not _START_OF_A_CALL.search(visible))
         unmatched = list(made)
         for call in wanted:
             if matches := [i for i, each in enumerate(unmatched) if _is_call(each, call)]:
@@ -106,8 +106,8 @@ def _validator(schema: Any) -> Any:
 
 def _last_value(text: str, kind: type) -> Any:
     """The reply's last JSON value of this kind, or else of the other; one in a fence comes first."""
-    said = final_part(text)
-    values = list(_values((fenced(said, ["json"]) or [said])[-1]))
+    visible = final_part(text)
+    values = list(_values((fenced(visible, ["json"]) or [visible])[-1]))
     return ([value for value in values if isinstance(value, kind)] or values or [None])[-1]
 
 

@@ -77,8 +77,8 @@ def _against_gold(score: Callable[[list[str], list[str]], float]) -> Callable[[B
         references = [
             tokens for each in golds if each is not None and each == each and (tokens := tokens_of(str(each)))
         ]
-        said = without_thinking(text)
-        reply = tokens_of(" ".join(block.content for block in blocks(said, "answer")) or said)
+        visible = without_thinking(text)
+        reply = tokens_of(" ".join(block.content for block in blocks(visible, "answer")) or visible)
         return max((score(reply, reference) for reference in references), default=None)
 
     return lambda batch: [one(text, gold) for text, gold in zip(batch.texts, batch.golds, strict=True)]
