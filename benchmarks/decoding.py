@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Any
 
 import kit
-from tests import tiny
-from tests.rehearsal import vllm_on_cpu
+from tests.support import tiny
+from tests.support.rehearsal import vllm_on_cpu
 
 UNSLOTHS = (8, 2048)  # its max_num_seqs and max_num_batched_tokens, for a KV cache of under 2 GiB
 HELD_OUT = 128

@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--pretend", choices=["t4", "4090"], help="a GPU to rehearse on")
     options = parser.parse_args()
     if options.pretend:
-        from tests import rehearsal
+        from tests.support import rehearsal
 
         rehearsal.install(options.pretend)
     for words in options.words:

@@ -8,7 +8,7 @@ import kit
 from kit.planning.choice import choose_backend
 from kit.support.gpu import GPUS
 from kit.support.listing import SHIPPED
-from tests.families import FAMILIES, REHEARSED
+from tests.support.families import FAMILIES, REHEARSED
 
 DOCS = Path(__file__).parent
 PARTS = [kit.Recipe, kit.Model, kit.Lora, kit.Data, kit.GRPO, kit.Eval, kit.WarmStart]

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import settings
 
 from kit.planning import descriptions
-from tests import tiny
+from tests.support import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -41,7 +41,7 @@ def pytest_configure(config):
     if config.getoption("--quick"):
         sys.meta_path.insert(0, NoTorch())
     if gpu := config.getoption("--gpu"):
-        from tests import rehearsal
+        from tests.support import rehearsal
 
         os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{home.name}/compiled"
         rehearsal.install(gpu)

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 from kit.support.env_vars import cache_folder
-from tests import tiny
+from tests.support import tiny
 
 SGD = {
     "grpo.optim": "sgd",

@@ -15,7 +15,7 @@ from kit.core.ranks import Ranks
 from kit.planning.choice import Choice
 from kit.rendering.stop_strings import StopStrings
 from kit.support.errors import OutOfMemory
-from tests import tiny
+from tests.support import tiny
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """How long a GPU takes to decode and to train, at best and at worst.
 
-The factors are fitted to the step times in Unsloth's saved notebooks; tests/test_duration.py holds those runs.
+The factors are fitted to the step times in Unsloth's saved notebooks;
+tests/unit/planning/test_duration.py holds those runs.
 """
 
 import re

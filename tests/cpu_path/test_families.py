@@ -13,8 +13,9 @@ from kit.commands.loaded_model import load_base_of
 from kit.commands.train import run_setup
 from kit.core.protocols import Decoding, Request
 from kit.runs.folder import RunFolder
-from tests import families, formulas, tiny
-from tests.families import PROMPTS
+from tests import formulas
+from tests.support import families, tiny
+from tests.support.families import PROMPTS
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import kit
-from tests import families, formulas, tiny
+from tests import formulas
+from tests.support import families, tiny
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 

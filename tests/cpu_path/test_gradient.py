@@ -6,7 +6,8 @@ import torch
 import kit
 from kit.backends.sampling.in_process import InProcessSampler
 from kit.runs import files
-from tests import formulas, scripted, tiny
+from tests import formulas, scripted
+from tests.support import tiny
 
 LOSSES = ["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 CLOSE = 2e-4

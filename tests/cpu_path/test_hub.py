@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from tests import tiny
+from tests.support import tiny
 
 PROGRAM = """
 import sys, types, huggingface_hub.utils._http as client, kit

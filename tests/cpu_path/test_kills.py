@@ -7,7 +7,7 @@ import pytest
 @pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.slow)])
 def test_a_run_killed_at_any_point_resumes_to_the_same_bits(model, count):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kills", model, str(count)], capture_output=True, text=True, timeout=1800
+        [sys.executable, "-m", "tests.support.kills", model, str(count)], capture_output=True, text=True, timeout=1800
     )
     assert done.returncode == 0 and done.stderr.count("same after a kill") == count, done.stderr[-3000:]
 

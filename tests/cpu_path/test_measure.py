@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from tests import servers, tiny
+from tests.support import servers, tiny
 
 IN_4_BITS = {
     "quant_method": "bitsandbytes",

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import kit
-from tests import tiny
+from tests.support import tiny
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 

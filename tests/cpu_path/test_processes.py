@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import kit
-from tests import formulas, tiny
+from tests import formulas
+from tests.support import tiny
 
 STOPPING = """
 import os, pathlib, signal

@@ -12,7 +12,8 @@ import torch
 import kit
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
-from tests import scripted, tiny
+from tests import scripted
+from tests.support import tiny
 
 CHANGES = {
     "grpo.steps": 7,

@@ -12,7 +12,8 @@ from kit.core.episodes import Episode
 from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
 from kit.planning.planner import plan_to_run
-from tests import formulas, stop_cases, tiny
+from tests import formulas
+from tests.support import stop_cases, tiny
 
 
 @pytest.fixture

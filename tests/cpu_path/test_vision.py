@@ -17,7 +17,8 @@ from kit.commands.loaded_model import load_base_of
 from kit.rendering import image_files
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
-from tests import families, formulas, tiny
+from tests import formulas
+from tests.support import families, tiny
 
 
 @pytest.fixture(autouse=True)

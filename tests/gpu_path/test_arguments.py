@@ -16,7 +16,7 @@ from kit.planning import shapes
 from kit.planning.planner import make_plan
 from kit.support.gpu import GPU, GPUS
 from kit.support.listing import recipe_files
-from tests.rehearsal.nvml import capability_of
+from tests.support.rehearsal.nvml import capability_of
 
 
 def config_of(shape):

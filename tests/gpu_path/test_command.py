@@ -1,4 +1,4 @@
-"""`python -m tests.rehearsal`, in a new process, where the order of the imports shows."""
+"""`python -m tests.support.rehearsal`, in a new process, where the order of the imports shows."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
+from tests.support import tiny
 
 
 def train_phi4_aha(gpu, model, first_line="", python=(), path=()):
@@ -19,7 +19,7 @@ def train_phi4_aha(gpu, model, first_line="", python=(), path=()):
     # Nothing that this process's own run has set.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("UNSLOTH", "VLLM", "ACC"))}
     environment["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *path])
-    command = [sys.executable, *python, "-m", "tests.rehearsal", gpu, "train", "aha.py", "--out", "run"]
+    command = [sys.executable, *python, "-m", "tests.support.rehearsal", gpu, "train", "aha.py", "--out", "run"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:] + Path("run/train.log").read_text()[-3000:]
     assert len(tiny.lines("run", "rollouts")) == 24 and not Path("unsloth_compiled_cache").exists()

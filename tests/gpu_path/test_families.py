@@ -11,7 +11,7 @@ import pytest
 
 import kit
 from kit.support.worker import Worker
-from tests import families, tiny
+from tests.support import families, tiny
 
 CASES = [
     pytest.param(case, id="-".join(case), marks=[pytest.mark.only_on(case.gpu), *([] if quick else [pytest.mark.slow])])
@@ -21,7 +21,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def builder():
-    with contextlib.closing(Worker("tests.families")) as worker:
+    with contextlib.closing(Worker("tests.support.families")) as worker:
         yield worker
 
 
@@ -33,7 +33,7 @@ def rehearsed(request, builder, tmp_path_factory):
     for case, folder in folders.items():
         builder.call("build", folder / "model", case.family)
         (folder / "changes.json").write_text(json.dumps({"model.sampler": case.sampler}))
-    command = [sys.executable, "-m", "tests.rehearsal.each_family", selected[0].gpu, *folders.values()]
+    command = [sys.executable, "-m", "tests.support.rehearsal.each_family", selected[0].gpu, *folders.values()]
     subprocess.run(command, check=True, cwd=tmp_path_factory.mktemp("rehearsal"))
     return folders
 

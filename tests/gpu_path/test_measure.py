@@ -6,8 +6,8 @@ import pytest
 
 import kit
 from kit.commands import plan_measure
-from tests import tiny
 from tests.cpu_path.test_measure import IN_4_BITS
+from tests.support import tiny
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GPT_OSS = {

@@ -18,7 +18,7 @@ from kit.core.protocols import Decoding, Request
 from kit.planning import toy_model
 from kit.planning.planner import plan_to_run
 from kit.support.errors import Interrupted
-from tests import stop_cases, tiny
+from tests.support import stop_cases, tiny
 
 t4 = pytest.mark.only_on("t4")
 not_t4 = pytest.mark.only_on("4090")

@@ -22,7 +22,8 @@ from kit.core.protocols import Decoding, Request
 from kit.planning.planner import plan_to_run
 from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
-from tests import scripted, servers, tiny
+from tests import scripted
+from tests.support import servers, tiny
 
 pytestmark = pytest.mark.only_on("4090")
 
@@ -41,7 +42,7 @@ def new_process_environment():
 def server(model, tmp_path_factory):
     folder, url = tmp_path_factory.mktemp("server"), servers.free_url()
     file, log = tiny.recipe_file(folder, model, {"model.sampler": url, "grpo.max_new_tokens": 44}), folder / "log"
-    command = [sys.executable, "-m", "tests.rehearsal", "4090", "serve", file]
+    command = [sys.executable, "-m", "tests.support.rehearsal", "4090", "serve", file]
     with log.open("w") as output:
         process = subprocess.Popen(command, env=new_process_environment(), cwd=folder, stdout=output, stderr=output)
     try:

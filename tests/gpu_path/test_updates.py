@@ -7,7 +7,8 @@ import pytest
 
 import kit
 from kit.runs.folder import RunFolder
-from tests import formulas, scripted, tiny
+from tests import formulas, scripted
+from tests.support import tiny
 
 t4 = pytest.mark.only_on("t4")  # float16 rounds the least, so it tells a fault from rounding best
 TWO_STEPS = formulas.SGD | {"grpo.steps": 2}

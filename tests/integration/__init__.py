@@ -1,0 +1,1 @@
+"""Tests that run whole commands, sweeps, real processes, the sandbox or a browser."""

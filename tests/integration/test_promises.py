@@ -1,0 +1,182 @@
+"""What a release promises: its public names keep working, and its run folders keep opening."""
+
+import functools
+import inspect
+import json
+import os
+import runpy
+import shutil
+from pathlib import Path
+
+import pydantic
+import pytest
+import typer
+
+import kit
+from kit.cli.commands import app
+from kit.sweeps import launcher, trial_worker
+from tests.support import tiny
+
+HERE = Path(__file__).parents[1]
+PINNED = json.loads((HERE / "public_surface.json").read_text())
+
+
+def surface():
+    """Each public thing, with its arguments, fields or flags. A positional one has its place."""
+
+    def parameters(function):
+        listed = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+        return [p.name if p.kind is p.KEYWORD_ONLY else f"{i}:{p.name}" for i, p in enumerate(listed)]
+
+    found = {}
+    for module in (kit, kit.rewards, kit.rewards.bundles, kit.tools):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isfunction(value):
+                found[path] = parameters(value)
+            elif inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
+                found[path] = [*value.model_fields, *["replace"] * hasattr(value, "replace")]
+            elif inspect.isclass(value) and not issubclass(value, Exception):
+                found[path] = [*parameters(value), *(member for member in vars(value) if member[0] != "_")]
+            else:
+                found[path] = []
+    for name, command in typer.main.get_command(app).commands.items():
+        found[f"kit {name}"] = [parameter.opts[0] for parameter in command.params]
+    return found
+
+
+def pinned(*endings):
+    return {name: items for name, items in PINNED.items() if name.endswith(endings)}
+
+
+def key_paths(value, prefix=""):
+    """Every key of a JSON value, as a dotted path."""
+    if isinstance(value, list):
+        return {path for item in value for path in key_paths(item, prefix)}
+    if not isinstance(value, dict):
+        return set()
+    paths = set()
+    for key, inner in value.items():
+        path = prefix + ("REWARD" if key in ("number_only", "correctness") else key)
+        paths |= {path} | key_paths(inner, f"{path}.")
+    return paths
+
+
+def test_the_public_surface_is_the_pinned_one():
+    """To add a name, add it to the file. Removing or moving one breaks users' programs."""
+    assert surface() | pinned(" --json", " result") == PINNED
+
+
+@pytest.fixture
+def full_run(model):
+    """A recipe and its run, with every optional part that adds a key."""
+    changes = {"model.name": model, "data.source": tiny.data_file(tiny.ROWS), "data.held_out": 2, "grpo.steps": 2}
+    changes |= {"grpo.max_prompt_tokens": 128, "grpo.beta": 0.1, "eval.pass_at": 2}
+    changes |= {"warm_start.steps": 1, "warm_start.working": "answer"}
+    Path("full.py").write_text(f"import kit\nrecipe = kit.load_recipe('demo', {changes!r})")
+    return kit.train("full.py", "run", check=False)
+
+
+@pytest.mark.torch
+def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, monkeypatch):
+    monkeypatch.setattr(kit, "doctor", functools.partial(kit.doctor, imports=False), raising=False)
+    monkeypatch.setattr(launcher._Process, "run", lambda _, *arguments: trial_worker.run_trial(*arguments))  # quicker
+    commands = {
+        "recipes": [],
+        "data": ["full.py"],
+        "score": ["full.py", "run"],
+        "check": ["full.py", "--groups", "1"],
+        "plan": ["full.py", "--gpu", "t4"],
+        "doctor": [],
+        "eval": ["run"],
+        "compare": ["run", "run"],
+        "report": ["run"],
+        "chat": ["run", "--prompt", "1 + 1"],
+        "export": ["run", "--out", "out"],
+        "runs": ["."],
+        "sweep": ["full.py", "--try", "grpo.beta=0,0.1", "--set", "data.held_out=4", "--out", "sweep", "--no-check"],
+    }
+    assert commands.keys() == {name[4:] for name, flags in surface().items() if "--json" in flags}
+    found = {
+        f"kit {name} --json": sorted(key_paths(json.loads(cli(name, *arguments, "--json").out)))
+        for name, arguments in commands.items()
+    }
+    found["kit eval RECIPE --json"] = sorted(key_paths(json.loads(cli("eval", "full.py", "--json").out)))
+
+    check, doctor = kit.check("full.py", groups=1), kit.doctor()
+    results = {
+        "kit.chat": kit.chat("run", "1 + 1"),
+        "kit.check": check,
+        "kit.check.findings": check.findings[0],
+        "kit.compare": kit.compare("run"),
+        "kit.doctor": doctor,
+        "kit.doctor.items": doctor.items[0],
+        "kit.evaluate": full_run.evaluation,
+        "kit.evaluate(recipe)": kit.evaluate("full.py"),
+        "kit.list_runs": kit.list_runs("."),
+        "kit.plan": kit.plan("full.py"),
+        "kit.preview": kit.preview("full.py"),
+        "kit.score": kit.score("full.py", "run"),
+        "kit.sweep": kit.sweep("full.py", {"grpo.beta": [0, 0.1]}, "sweep", changes={"data.held_out": 4}, check=False),
+        "kit.train": full_run,
+        "kit.Run.replies": full_run.replies(),
+    }
+    found |= {f"{name} result": [a for a in dir(result) if a[0] != "_"] for name, result in results.items()}
+    assert found == pinned(" --json", " result")
+
+
+@pytest.mark.torch
+def test_a_run_of_format_1_that_stopped_in_the_middle_of_a_round_resumes(cli):
+    """`unbroken` holds what the release that wrote the run reached without stopping."""
+    from safetensors.numpy import load_file
+
+    fixture = HERE / "fixtures/run-format-1-stopped"
+    shutil.copytree(fixture / "run", "run")
+    # The run names a hub model, so that it holds no path: put that model in the hub's cache.
+    cached = Path(os.environ["HF_HOME"], "hub/models--fixtures--tiny-llama")
+    shutil.copytree(fixture / "model", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+
+    result = cli("train", fixture / "run/recipe.py", "--out", "run", "--resume", "--no-check")
+    assert result.code == 0 and "Resuming from step 5" in result.out
+    assert [line["step"] for line in tiny.lines("run", "metrics")] == list(range(1, 13))
+    assert tiny.lines("run", "rollouts") == tiny.lines(fixture / "unbroken", "rollouts")
+    found, expected = (load_file(f / "adapter_model.safetensors") for f in (Path("run/adapter"), fixture / "unbroken"))
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert found[name] == pytest.approx(values, abs=1e-4)  # a step moves a weight by about 0.01
+    before = json.loads((fixture / "unbroken/eval.json").read_text())["metrics"]["low_tokens"]
+    assert kit.Run("run").evaluation.record["metrics"]["low_tokens"]["gain"] == pytest.approx(before["gain"])
+
+
+def test_a_run_of_format_1_opens_whole(cli):
+    shutil.copytree(HERE / "fixtures/run-format-1", "run")
+    run = kit.Run("run")
+    assert run.status == "finished" and [line["step"] for line in run.metrics] == [1, 2, 3]
+    assert run.evaluation.record["n"] == 8 and "correctness" in str(run) and "+" in str(run.replies())
+    assert "All 24 rollouts" in run.report().read_text()
+    assert json.loads(cli("compare", "run", "run", "--json").out)["runs"][1]["against_first"]["gain"] == 0
+    assert [row["rewards"] for row in kit.score("run/recipe.py", run).rows] == [
+        line["rewards"] for line in tiny.lines(run, "rollouts")
+    ]
+    with pytest.raises(kit.KitError, match="no final weights"):
+        kit.chat(run, "1 + 1 =")
+
+
+def test_the_settings_of_format_1_still_mean_the_same_recipe():
+    from kit.commands.run import recorded_recipe
+    from kit.commands.train.run_setup import recipe_to_resume
+    from kit.runs.folder import RunFolder
+    from kit.runs.snapshot import differences, snapshot
+
+    folder = RunFolder.open(HERE / "fixtures/run-format-1")
+    recipe = kit.load_recipe(folder.recipe_file)
+    resumed, _ = recipe_to_resume(recipe, folder.path)
+    assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
+    assert differences(folder.info()["recipe"], snapshot(resumed)) == []  # or old runs could not resume
+
+
+def test_the_generated_docs_are_current():
+    for path, text in runpy.run_path(str(HERE.parent / "docs/generate.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run: make docs"

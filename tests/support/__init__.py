@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, scripted tasks, servers and the rehearsal."""

@@ -1,0 +1,1 @@
+"""Tests of functions and classes, in this process. The folders mirror kit's packages."""

@@ -1,0 +1,302 @@
+"""`kit new --task`: a recipe for a file, in the shapes that public datasets have."""
+
+import csv
+import json
+import sqlite3
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import kit
+from kit.checks.probe_replies import known_answer
+from kit.commands.preflight import chat_format_or_guess
+from kit.data.splits import Prompts
+from kit.recipe.loading import literal
+from kit.rewards.base import Batch
+from tests.support import tiny
+
+N = range(2, 14)
+ODD = 'He said "x" \\n {prompt} """'
+TOWNS = "CREATE TABLE town (name VARCHAR, people INTEGER)"
+FILLED = TOWNS + ";" + "".join(f"INSERT INTO town VALUES ('SECRET {n}', {n});" for n in range(20))
+WEATHER = {"name": "weather", "description": "The forecast.", "parameters": {"day": {"type": "int"}}}
+
+
+def ask(n):
+    return f"What is {n} times 1000?"
+
+
+def query(n):
+    return f"SELECT name FROM town WHERE people > {n}"
+
+
+def asserts(n):
+    return [f"assert times_{n}(1) == {n}", f"assert times_{n}(2) == {2 * n}, 'SECRET'"]
+
+
+def call(n):
+    return {"name": "weather", "arguments": {"day": n}}
+
+
+def chat(*turns):
+    return [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns, strict=False)]
+
+
+def saved(rows, name="rows.jsonl"):
+    if name.endswith(".jsonl"):
+        Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return name
+    table = [list(rows[0]), *([json.dumps(v) if isinstance(v, list | dict) else v for v in r.values()] for r in rows)]
+    if name.endswith(".xlsx"):
+        book = openpyxl.Workbook()
+        for line in table:
+            book.active.append(line)
+        book.save(name)
+    else:
+        with Path(name).open("w", newline="") as file:
+            csv.writer(file).writerows(table)
+    return name
+
+
+def database(path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    sqlite3.connect(path).executescript(FILLED).connection.close()
+    return path
+
+
+def picture(path, n):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (20, 20), (n, len(path), 0)).save(path)
+    return path
+
+
+@pytest.fixture
+def new(cli):
+    """The rows that the written recipe trains on. Every one is kept, and its own gold earns full marks."""
+
+    def write(task, file, *options, count=12):
+        result = cli("new", "mine", "--task", task, "--data", file, *options)
+        assert result.code == 0, result.err
+        assert "never sees" not in result.out and "cannot use" not in result.out
+        recipe = kit.load_recipe("mine")
+        rows = [row for row, _ in Prompts(recipe, chat_format_or_guess(recipe)[0]).in_source_order()]
+        assert len(rows) == count
+        if reply := known_answer(recipe, rows[0]):
+            assert recipe.rewards.functions[-1].score(Batch.of(rows[:1], [reply])) == [1]
+        rows[0]["shown"] = "\n".join(turn["content"] for turn in rows[0]["prompt"])
+        assert "SECRET" not in rows[0]["shown"]
+        return rows[0]
+
+    return write
+
+
+# For each shape: its task, a row, what the first prompt must show, and its gold.
+SHAPES = {
+    "gsm8k": ("math", lambda n: {"question": ask(n), "answer": f"SECRET\n#### {n}000"}, ask(2), "2000"),
+    "math-500": (
+        "maths",
+        lambda n: {"problem": ask(n), "solution": "SECRET", "answer": f"\\frac{{1}}{{{n}}}"},
+        ask(2),
+        "\\frac{1}{2}",
+    ),
+    "a passage": (
+        "maths",
+        lambda n: {"Passage": f"Ann has {n}.", "Question text": "How many has she?", "Answer": str(n)},
+        "Ann has 2.\n\nHow many has she?",
+        "2",
+    ),
+    "chats": ("maths", lambda n: {"messages": chat(ask(n), f"SECRET \\boxed{{{n}000}}")}, ask(2), "2000"),
+    "mbpp": (
+        "code",
+        lambda n: {"text": f"Multiply by {n}.", "code": f"def times_{n}(x): return {n} * x", "test_list": asserts(n)},
+        "like this one:\nassert times_2(1) == 2",
+        None,
+    ),
+    "asserts": (
+        "code",
+        lambda n: {"task": f"Write code to multiply by {n}.", "my checks": "\n".join(asserts(n))},
+        "like this one:\nassert times_2(1) == 2",
+        None,
+    ),
+    "humaneval": (
+        "code",
+        lambda n: {
+            "prompt": f'def f(x):\n    """Times {n}."""\n',
+            "canonical_solution": f"    return {n} * x",
+            "entry_point": "f",
+            "test": f"def check(candidate):\n    assert candidate(2) == {2 * n}, 'SECRET'",
+        },
+        "def f(x):",
+        None,
+    ),
+    "apps": (
+        "code",
+        lambda n: {"question": f"Add {n}.", "input_output": json.dumps({"inputs": ["1"], "outputs": [f"{n + 1}"]})},
+        "reads standard input",
+        None,
+    ),
+    "sql-create-context": (
+        "sql",
+        lambda n: {"answer": query(n), "question": f"Towns over {n}?", "context": TOWNS},
+        f"{TOWNS}\n\nTowns",
+        query(2),
+    ),
+    "gretel": (
+        "sql",
+        lambda n: {"sql_prompt": f"Which towns are over {n}?", "sql_context": FILLED, "sql": query(n)},
+        f"{TOWNS};\n\nWhich",
+        query(2),
+    ),
+    "records": (
+        "json",
+        lambda n: {"note": f"Send {n} red lamps.", "order": {"count": n, "tags": ["red"]}},
+        '{"count": "number", "tags": ["text"]}',
+        {"count": 2, "tags": ["red"]},
+    ),
+    "schemas": (
+        "json",
+        lambda n: {"prompt": f"Send {n}.", "schema": '{"type": "object"}', "completion": f'{{"count": {n}}}'},
+        'JSON Schema:\n{"type": "object"}',
+        {"count": 2},
+    ),
+    "mmlu": (
+        "choice",
+        lambda n: {"question": ask(n), "subject": "sums", "choices": ["x", "y", "z"], "answer": n % 3},
+        "C. z",
+        "C",
+    ),
+    "arc": (
+        "choice",
+        lambda n: {"question": ask(n), "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"},
+        "B. y",
+        "B",
+    ),
+    "race": (
+        "choice",
+        lambda n: {"article": f"Story {n}.", "question": "Who?", "options": ["x", "y"], "answer": "A"},
+        "Story 2.\n\nWho?\n\nA. x",
+        "A",
+    ),
+    "labels": (
+        "choice",
+        lambda n: {"text": f"Review {n}.", "label": "good" if n < 9 else "bad"},
+        "one of: bad, good.",
+        "good",
+    ),
+    "xlam": (
+        "tools",
+        lambda n: {"id": n, "query": f"Day {n}?", "answers": json.dumps([call(n)]), "tools": json.dumps([WEATHER])},
+        "Day 2?",
+        [call(2)],
+    ),
+    "sums": ("tools", lambda n: {"question": ask(n), "answer": f"{n}000"}, "Use the python tool", "2000"),
+    "bfcl": (
+        "tools",
+        lambda n: {"question": [chat(f"Day {n}?")], "function": [WEATHER], "ground_truth": [{"weather": {"day": [n]}}]},
+        "Day 2?",
+        [{"weather": {"day": [2]}}],
+    ),
+}
+IN_A_TABLE = [("mbpp", "rows.csv"), ("mmlu", "rows.xlsx"), ("records", "rows.csv"), ("bfcl", "rows.csv")]
+
+
+@pytest.mark.parametrize(("shape", "name"), [*((shape, "rows.jsonl") for shape in SHAPES), *IN_A_TABLE])
+def test_a_public_shape(new, shape, name):
+    task, row, shown, gold = SHAPES[shape]
+    first = new(task, saved(list(map(row, N)), name))
+    assert shown in first["shown"] and first.get("answer") in (gold, json.dumps(gold))
+
+
+def test_a_whole_number_is_rewarded_only_where_the_golds_are_whole(new):
+    new("maths", saved([{"question": ask(n), "answer": n / 4} for n in N]))
+    assert "integer" not in [name for name, _, _ in kit.load_recipe("mine").rewards]
+
+
+@pytest.mark.parametrize(("file", "options"), [
+    ("database/shop/shop.sqlite", []), ("dbs/shop.db", ["--database", "dbs"]), ("shop.db", ["--database", "shop.db"]),
+])  # fmt: skip
+def test_spider(new, file, options):
+    database(file)
+    rows = [{"db_id": "shop", "query": query(n), "question": f"Over {n}?", "query_toks": ["SELECT"]} for n in N]
+    first = new("sql", saved(rows), *options)
+    assert TOWNS in first["shown"] and first["answer"] == query(2)
+
+
+def test_a_folder_for_each_label(new):
+    for n in N:
+        picture(f"pets/{'cat' if n < 8 else 'dog'}/{n}.png", n)
+    first = new("vision", "pets")
+    assert "one of: cat, dog." in first["shown"] and first["answer"] == "cat"
+
+
+@pytest.mark.parametrize(("row", "shown", "gold"), [
+    (lambda n: {"question": "How many dots?", "answer": str(n)}, "How many dots?", "2"),
+    (lambda n: {"label": "cat" if n < 8 else "dog"}, "one of: cat, dog.", "cat"),
+])  # fmt: skip
+def test_a_table_of_pictures(new, row, shown, gold):
+    first = new("vision", saved([{"file_name": picture(f"all/{n}.png", n)} | row(n) for n in N], "metadata.csv"))
+    assert shown in first["shown"] and first["answer"] == gold and first["prompt"][-1]["images"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_odd_names_are_asked_for_and_stay_text(cli, new, suffix):
+    file = saved([{ODD: ask(n), "Lösung's": n, "why": "It is a SECRET."} for n in N], f'a "b" {{c}}\\{suffix}')
+    refused = cli("new", "--task", "maths", "--data", file)
+    assert refused.code == 2 and not Path("recipes").exists()
+    assert all(each in refused.err for each in (repr(ODD), "Lösung's", "--set data.answer="))
+    first = new("maths", file, "--set", f"data.prompt={ODD}", "--set", "data.answer=Lösung's", "--model", 'a/"b"')
+    assert (first["prompt"][-1]["content"], first["answer"]) == (ask(2), "2")
+    assert file in cli("recipes", "--json").out.encode().decode("unicode_escape")
+
+
+@given(st.text(st.characters()))
+def test_any_text_is_itself_in_a_recipe(text):
+    assert eval(literal(text)) == text and eval(f'""{literal(text)}""') == text
+
+
+def test_the_name_comes_from_the_file_and_replaces_no_recipe(cli):
+    command = ["new", "--task", "maths", "--data", saved([{"question": ask(n), "answer": n} for n in N], "My Sums.csv")]
+    assert cli(*command).code == 0 and cli("check", "my-sums", "--no-model").code == 0
+    Path("recipes/my_sums.py").write_text("# edited")
+    assert "exists" in cli(*command).err and Path("recipes/my_sums.py").read_text() == "# edited"
+
+
+def test_the_only_column_of_sentences_is_not_taken_for_the_prompt(cli):
+    rows = [{"q": f"{n}*1000", "why": "Put three zeros on it.", "answer": n * 1000} for n in N]
+    assert "--set data.prompt=COLUMN" in cli("new", "--task", "maths", "--data", saved(rows)).err
+
+
+def test_long_prompts_get_room(new):
+    new("maths", saved([{"question": "Some words. " * 300 + ask(n), "answer": n} for n in N]))
+
+
+@pytest.mark.parametrize(("shape", "options", "message"), [
+    ("mbpp", "--task maths", "No column clearly holds the answers"),
+    ("gsm8k", "--task code", "--tests COLUMN"),
+    ("gsm8k", "--task sql", "No column clearly holds SQL"),
+    ("gsm8k", "--task json", "No column clearly holds JSON"),
+    ("gsm8k", "--task vision", "No column holds images"),
+    ("gsm8k", "--task cod", "Did you mean 'code'"),
+    ("gsm8k", "--task maths --from demo", "no --from"),
+    ("gsm8k", "", "give --task"),
+    ("gsm8k", "--task maths --database a.db", "goes with --task sql"),
+    ("gsm8k", "--task maths --set grpo.steps=1", "Edit grpo.steps in the recipe"),
+    ("gsm8k", "--task maths --set data.prompt=nope", "question, answer"),
+    ("gretel", "--task sql --database nowhere.db", "no file, folder or column"),
+    ("gretel", "--task sql --database rows.jsonl", "not a database"),
+    ("gretel", "--task sql --database empty.db", "no such table"),
+])  # fmt: skip
+def test_what_does_not_fit_is_refused_and_nothing_is_written(cli, shape, options, message):
+    Path("empty.db").touch()
+    result = cli("new", "--data", tiny.data_file(map(SHAPES[shape][1], N)), *options.split())
+    assert result.code == 2 and message in result.err and not Path("recipes").exists()
+
+
+def test_golds_that_python_printed_are_named_as_the_cause(cli):
+    file = saved([{"text": f"{n} owls", "seen": str({"bird": "owl", "n": n})} for n in N], "rows.csv")
+    result = cli("new", "birds", "--task", "json", "--data", file, "--set", "data.answer=seen")
+    assert result.code == 2 and "double quotes" in result.err and not list(Path().glob("recipes/*"))
