@@ -11,8 +11,9 @@ import kit
 from benchmarks import sides
 from benchmarks.to_a_score import Race, on_the_kit, on_the_plain_script
 from kit.commands.preflight import Prepared
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
 from kit.recipe.loading import parse_settings
+from kit.rollouts.collector import sample_all
 
 SIDES = {"plain script": on_the_plain_script, "kit": on_the_kit}
 
@@ -21,9 +22,8 @@ def accuracy(model: Any, prepared: Prepared) -> float:
     """Of greedy replies, from the same sampler on both sides."""
     rows, chat, plan = prepared.prompts.held_out, prepared.chat, prepared.plan
     policy = sides.as_policy(model, prepared)
-    decoding = Decoding.of(prepared.recipe.grpo, 0)
-    requests = [Request(chat.encode(row["prompt"]), decoding.max_new_tokens) for row in rows]
-    samples = plan.backend.sampler(policy, plan.budget.setup).sample(requests, decoding, 0)
+    sampler, params = plan.backend.sampler(policy, plan.budget.setup), SamplingParams.of(prepared.recipe.grpo, 0)
+    samples = sample_all(sampler, [chat.encode(row["prompt"]) for row in rows], params, 0)
     texts, golds = [chat.decode(sample.ids) for sample in samples], [row["answer"] for row in rows]
     return statistics.fmean(kit.rewards.correctness(bare=True)(completions=texts, answer=golds))
 

@@ -13,7 +13,7 @@ from kit import GRPO, Data, Model, Recipe
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare
 from kit.core.episodes import episodes_of
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.planning.planner import plan_to_run
 
 TURNS = 5
@@ -47,10 +47,10 @@ def measure(recipe: Recipe) -> dict[str, float]:
     prepared = prepare(plan_to_run(recipe))
     loaded = load_model(prepared.plan, prepared.chat)
     engine, counts = loaded.policy.model.vllm_engine, {"prefilled": 0, "sleeps": 0}
-    generate, sleep = engine.generate, engine.sleep
+    step, sleep = engine.llm_engine.step, engine.sleep
 
-    def counting(*arguments: Any, **options: Any) -> Any:
-        outputs = generate(*arguments, **options)
+    def counting() -> Any:
+        outputs = step()
         counts["prefilled"] += sum(len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs)
         return outputs
 
@@ -59,10 +59,11 @@ def measure(recipe: Recipe) -> dict[str, float]:
         sleep(level=level)
 
     with contextlib.ExitStack() as patched:
-        engine.generate, engine.sleep = counting, sleeping
-        patched.callback(vars(engine).update, generate=generate, sleep=sleep)
+        engine.llm_engine.step, engine.sleep = counting, sleeping
+        patched.callback(delattr, engine.llm_engine, "step")
+        patched.callback(vars(engine).update, sleep=sleep)
         rows, grpo = prepared.prompts.first(2), recipe.grpo
-        groups = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), 0).groups
+        groups = loaded.collector(recipe).collect(rows, grpo.group_size, SamplingParams.of(grpo), 0).groups
     episodes = episodes_of(groups)
     given = sum(episode.loss_mask.count(0) for episode in episodes)
     distinct = given + sum(len(group.episodes[0].prompt_ids) for group in groups)

@@ -1,19 +1,22 @@
 """A backend with no torch, whose Sampler and Learner do as a test says; and other parts that tests put in."""
 
-import contextlib
+import itertools
 import json
 import random
 import signal
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from kit.backends.plain import Transformers
+from kit.backends.sampling.batching import BatchingSampler
 from kit.core.protocols import Gradient, Losses, Sample
 from kit.core.ranks import Ranks
 from kit.planning.choice import Choice
 from kit.rendering.stop_strings import StopStrings
+from kit.rollouts.collector import episode_seed
 from kit.support.errors import OutOfMemory
 from tests.support import tiny
 
@@ -23,10 +26,12 @@ class Script:
     """What the scripted parts are told to do, and what they were asked."""
 
     write: object = None
-    """From the chat format, a request and which copy of it, to the ids. None: seeded random ones."""
+    """From the chat format, a request and its episode's place in the group, to the ids. None: seeded random ones."""
     is_exact: bool = False
     gap: object = lambda episode: 0.0
     """The sampler gap of each of an episode's tokens."""
+    linger_seconds: float = 0.01
+    """A test that counts batches raises this, so that a slow machine does not split one."""
     fits: int = 1000
     """The most episodes in a micro-batch that do not run out of memory."""
     overflows: object = ()
@@ -59,29 +64,46 @@ class Policy:
         self.weight = load_file(folder / "weight.safetensors")["weight"].item()
 
 
-class Sampler:
+class Alike(NamedTuple):
+    """A group's requests, in one batch, for the same tokens."""
+
+    token_ids: list
+    copies: int
+
+
+def place_of(request):
+    """Its group's number in the round, and its episode's in the group."""
+    return divmod(
+        request.seed % episode_seed(1, 0, 0) // episode_seed(0, 0, 1), episode_seed(0, 1, 0) // episode_seed(0, 0, 1)
+    )
+
+
+class Sampler(BatchingSampler):
     def __init__(self, policy, script):
         self.policy, self.script, self.is_exact = policy, script, script.is_exact
+        self.linger_seconds = script.linger_seconds
 
-    @contextlib.contextmanager
     def session(self):
         self.script.sessions += 1
+        return super().session()
+
+    def _decode(self, batch):
+        runs = itertools.groupby((place_of(request)[0], request.token_ids) for request, _ in batch)
+        self.script.requests.append([Alike(ids, len(list(run))) for (_, ids), run in runs])
+        for request, sample in batch:
+            sample.set_result(self.sample(request))
         yield
 
-    def sample(self, requests, decoding, seed):
-        self.script.requests.append(list(requests))
-        pick, samples = random.Random(f"{seed} {self.policy.weight}"), []
-        for request in requests:
-            for copy in range(request.copies):
-                if self.script.write:
-                    ids = self.script.write(self.policy.chat, request, copy)
-                else:
-                    ids = [*pick.choices(range(5, 100), k=pick.randint(1, 9)), 2]
-                ids = ids[: request.max_tokens]
-                end = StopStrings(decoding.stop, self.policy.chat).end_of(ids) if decoding.stop else None
-                ids = ids[:end]
-                samples.append(Sample(ids, [-1.0] * len(ids), ids[-1] == 2 or end is not None))
-        return samples
+    def sample(self, request):
+        if self.script.write:
+            ids = self.script.write(self.policy.chat, request, place_of(request)[1])
+        else:
+            pick = random.Random(f"{request.seed} {self.policy.weight}")
+            ids = [*pick.choices(range(5, 100), k=pick.randint(1, 9)), 2]
+        ids, stop = ids[: request.max_tokens], request.params.stop
+        end = StopStrings(stop, self.policy.chat).end_of(ids) if stop else None
+        ids = ids[:end]
+        return Sample(ids, [-1.0] * len(ids), ids[-1] == 2 or end is not None)
 
 
 class Learner:
@@ -199,15 +221,13 @@ def differ_from_the_learner(sampler, monkeypatch):
     """Make a real sampler's class report other log-probabilities than the policy's."""
     from tests.formulas import mismatch
 
-    sample = sampler.sample
+    generate = sampler.generate
 
-    def shifted(*arguments):
-        return [
-            each._replace(log_probs=[value + mismatch(t) for t, value in zip(each.ids, each.log_probs, strict=True)])
-            for each in sample(*arguments)
-        ]
+    async def shifted(self, request):
+        ids, log_probs, is_finished = await generate(self, request)
+        return Sample(ids, [value + mismatch(token) for token, value in zip(ids, log_probs, strict=True)], is_finished)
 
-    monkeypatch.setattr(sampler, "sample", shifted)
+    monkeypatch.setattr(sampler, "generate", shifted)
     monkeypatch.setattr(sampler, "is_exact", False)
 
 

@@ -1,6 +1,5 @@
 """The check of an environment, with no model: does it start, and does a group get one task?"""
 
-import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
 
@@ -27,9 +26,11 @@ def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> 
                 "If its methods are tools, rename `step`."
             )
             yield Finding("warning", None, message)
-    with contextlib.closing(MultiTurn(recipe, chat)) as environment:
-        pairs = [environment.start(row, 2) for row in prompts.first(_ROWS)]
-        tasks = [(e.observation, state_of(e.instance.environment)) for e, _ in pairs if not e.has_failed]
+    rollout, pairs, tasks = MultiTurn(recipe, chat), [], []
+    for row in prompts.first(_ROWS):
+        first, state = rollout.at_start(row, lambda episode: (episode, state_of(episode.instance.environment)))
+        pairs.append([first, rollout.at_start(row, lambda episode: episode)])
+        tasks += [] if first.has_failed else [(first.observation, state)]
     episodes = [episode for pair in pairs for episode in pair]
     if reasons := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
         message = f"The environment failed to start {len(reasons)} of {len(episodes)} episodes: {reasons[0]}"

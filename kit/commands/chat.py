@@ -11,7 +11,7 @@ from typing import Any
 from kit.commands.loaded_model import load_base_of
 from kit.commands.run import RunLike, recorded_recipe
 from kit.core.episodes import ENVIRONMENT, Episode, Message, Row
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.data.mapping.row_images import parsed_list, placed
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, schemas_in, with_schemas
 from kit.recipe.loading import RecipeLike, load_recipe
@@ -20,8 +20,8 @@ from kit.rendering.chat_format import Messages
 from kit.rendering.tool_format import ToolFormat
 from kit.report.prompt_format import PROMPT, PromptFormat, redaction_warning
 from kit.report.transcript import transcript_of
-from kit.rollouts import environment_for
-from kit.rollouts.collector import play
+from kit.rollouts import rollout_for
+from kit.rollouts.collector import in_session
 from kit.runs.folder import RunFolder
 from kit.support.display import Block, Shown, Table
 from kit.support.errors import Dropped, KitError, UsageError
@@ -89,11 +89,11 @@ class Conversation:
         except Dropped:
             raise UsageError(f"The prompt needs one <image> for each of its {len(images)} images, or none.") from None
         with quietly():
-            trained = self._play(self._histories["text"], turn, row)
+            trained = self._roll_out(self._histories["text"], turn, row)
             if "base" not in self._histories:
                 return Answer(trained.text, messages=_turns(trained))
             with self._policy.using(self._policy.initial):
-                base = self._play(self._histories["base"], turn, row)
+                base = self._roll_out(self._histories["base"], turn, row)
         return Answer(trained.text, base.text, _turns(trained), _turns(base))
 
     def _stored(self, image: Any) -> list[str]:
@@ -126,7 +126,7 @@ class Conversation:
         own = schemas_in(row.get("tools")) if self._takes_tools else None
         return row | {TOOL_SCHEMAS: own or list(self._prompt_format.tools)}
 
-    def _play(self, history: Messages, turn: Message, row: Row) -> Episode:
+    def _roll_out(self, history: Messages, turn: Message, row: Row) -> Episode:
         recipe, chat = self._recipe, self._policy.chat
         if chat.is_encoder_decoder or recipe.environment is not None:  # each message starts the environment afresh
             history.clear()
@@ -138,11 +138,9 @@ class Conversation:
         while history and len(tool_format.encode(prompt(), row.get(TOOL_SCHEMAS))) > recipe.grpo.max_prompt_tokens:
             asked = (i for i, earlier in enumerate(history) if i and earlier["role"] == "user")
             del history[: next(asked, len(history))]  # the oldest exchange makes room
-        decoding = Decoding.of(recipe.grpo, recipe.eval.temperature)
-        with contextlib.closing(environment_for(recipe, chat)) as environment:
-            wanted = [(row | {"prompt": prompt()}, 1)]
-            (group,), _ = play(wanted, environment, self._sampler, decoding, secrets.randbits(32))
-        (episode,) = group.episodes
+        params, rollout = SamplingParams.of(recipe.grpo, recipe.eval.temperature), rollout_for(recipe, chat)
+        start, seed = row | {"prompt": prompt()}, secrets.randbits(32)
+        episode = in_session(self._sampler, rollout, lambda: rollout(start, self._sampler, params, seed))
         if episode.has_failed:
             raise KitError(f"The environment failed: {episode.failures[ENVIRONMENT]}")
         given = [

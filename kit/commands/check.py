@@ -7,7 +7,7 @@ from kit.checks.model_free import model_free
 from kit.checks.sampled import with_samples
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import chat_format_or_guess, prepare, resetter, start_judges
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.data.examples import notes_on, worked_examples
 from kit.data.splits import Prompts
 from kit.planning.planner import plan_to_run
@@ -44,7 +44,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         if prepared.adapter:
             loaded.policy.load(prepared.adapter)
         rows = prepared.prompts.first(groups)
-        sampled = loaded.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), grpo.seed).groups
+        sampled = loaded.collector(recipe).collect(rows, grpo.group_size, SamplingParams.of(grpo), grpo.seed).groups
     return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
 
 

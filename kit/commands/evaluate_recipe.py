@@ -4,7 +4,7 @@ from typing import Any
 
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare, require_answers_for_pass_at, start_judges
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.evaluation.baseline import Baseline, baseline_record
 from kit.evaluation.replies import marks_in, reply_to
 from kit.planning.planner import plan_to_run
@@ -36,7 +36,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
             model.policy.load(prepared.adapter)
         replies = reply_to(model.collector(recipe), recipe, rows)
         seed = model.policy.ranks.seed_for(grpo.seed, "evaluation")
-        groups = model.collector(recipe).collect(rows, grpo.group_size, Decoding.of(grpo), seed).groups
+        groups = model.collector(recipe).collect(rows, grpo.group_size, SamplingParams.of(grpo), seed).groups
     record = baseline_record(replies, groups, marks_in(groups, recipe), metric_of(recipe), grpo)
     record["groups"]["temperature"] = grpo.temperature
     record |= recipe.eval.model_dump(include={"temperature", "pass_at"})

@@ -16,7 +16,7 @@ from kit.commands.loaded_model import LoadedModel, load_model
 from kit.commands.preflight import prepare
 from kit.commands.train.command import train
 from kit.core.episodes import Episode, Row, episodes_of
-from kit.core.protocols import Decoding, Learner
+from kit.core.protocols import Learner, SamplingParams
 from kit.planning import toy_model
 from kit.planning.doctor import Doctor, Item, doctor
 from kit.planning.planner import plan_to_run
@@ -125,7 +125,7 @@ def _agreement(recipe: Recipe, out: Path) -> list[tuple[str, bool, str]]:
     learner = model.learner(recipe.grpo.replace(beta=0), model.policy.initial, out)
 
     def sample() -> list[Episode]:
-        return episodes_of(model.collector(recipe).collect(rows, 2, Decoding.of(recipe.grpo), 0).groups)
+        return episodes_of(model.collector(recipe).collect(rows, 2, SamplingParams.of(recipe.grpo), 0).groups)
 
     def computed(episodes: list[Episode], of_reference: bool) -> list[list[float]]:
         return learner.log_probs([[episode] for episode in episodes], of_reference)
@@ -155,7 +155,7 @@ def _moved_by_a_small_update(
     from kit.backends.learning.small_update import push_towards
 
     def greedy(row: Row) -> Episode:
-        (episode,) = episodes_of(model.collector(recipe).collect([row], 1, Decoding(1, temperature=0), 0).groups)
+        (episode,) = episodes_of(model.collector(recipe).collect([row], 1, SamplingParams(1, temperature=0), 0).groups)
         return replace(episode, advantage=1.0)
 
     def computed(episode: Episode) -> float:

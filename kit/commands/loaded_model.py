@@ -12,7 +12,7 @@ from kit.planning.planner import Plan, gpu_for, make_plan
 from kit.recipe import GRPO, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.scoring import Scorer
-from kit.rollouts import environment_for
+from kit.rollouts import rollout_for
 from kit.rollouts.collector import Collector
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
@@ -29,7 +29,7 @@ class LoadedModel:
 
     def collector(self, recipe: Recipe) -> Collector:
         scorer = Scorer(recipe.rewards, recipe.grpo.reward_timeout)
-        return Collector(environment_for(recipe, self.policy.chat), self.sampler, scorer, self.policy.ranks)
+        return Collector(rollout_for(recipe, self.policy.chat), self.sampler, scorer, self.policy.ranks)
 
     def learner(self, grpo: GRPO, reference: "Weights", folder: Path) -> Learner:
         return self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)

@@ -19,7 +19,7 @@ from kit.backends.backend import Backend
 from kit.backends.sizing.estimates import weight_bytes
 from kit.core.budget import GIB, Setup
 from kit.core.episodes import Episode, Group, episodes_of
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
 from kit.planning import toy_model
 from kit.planning.choice import choose_backend
 from kit.planning.descriptions import in_worker
@@ -28,6 +28,7 @@ from kit.planning.planner import Plan, gpu_for, make_plan, require_small_on_a_cp
 from kit.planning.shapes import source_of
 from kit.recipe import GRPO, Model, Recipe
 from kit.rendering.chat_format import ChatFormat
+from kit.rollouts.collector import sample_all
 from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, OutOfMemory, UsageError
 from kit.support.gpu import GPU
@@ -155,8 +156,8 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         first_peak = update([Group({}, longest[0].episodes[:1])])
 
         started = time.perf_counter()
-        requests = [Request(group.episodes[0].prompt_ids, grpo.max_new_tokens, grpo.group_size) for group in longest]
-        samples = sampler.sample(requests, Decoding.of(grpo), grpo.seed) if groups else []
+        prompts = [episode.prompt_ids for episode in episodes_of(longest)] if groups else []
+        samples = sample_all(sampler, prompts, SamplingParams.of(grpo), grpo.seed)
         sampling_seconds = time.perf_counter() - started
 
         started = time.perf_counter()

@@ -1,6 +1,5 @@
 """All that can be known about a recipe before its weights are loaded."""
 
-import contextlib
 import functools
 import json
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ from kit.backends.loading.unsloth_tables import mirror
 from kit.backends.served import NO_IMAGES
 from kit.checks.findings import Finding
 from kit.checks.model_free import model_free
-from kit.core.episodes import Row
+from kit.core.episodes import Episode, Row
 from kit.data.examples import worked_examples
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
@@ -30,7 +29,7 @@ from kit.rewards.base import Batch, Failure
 from kit.rewards.builtin.judging import NO_GRADE
 from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.measure import metric_of
-from kit.rollouts import environment_for
+from kit.rollouts.multi_turn import MultiTurn
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file, model_json
 
@@ -87,15 +86,13 @@ def prepare(
 
 def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:
     """How `Prompts` sees the task that a row opens on."""
-    return None if recipe.environment is None else functools.partial(_reset, recipe, chat)
+    return None if recipe.environment is None else functools.partial(MultiTurn(recipe, chat).at_start, look=_reset_of)
 
 
-def _reset(recipe: Recipe, chat: ChatFormat, row: Row) -> Reset | None:
-    with contextlib.closing(environment_for(recipe, chat)) as environment:
-        (episode,) = environment.start(row, 1)
-        if episode.has_failed and not episode.observation:
-            return None
-        return Reset(episode.observation, state_of(episode.instance.environment))
+def _reset_of(episode: Episode) -> Reset | None:
+    if episode.has_failed and not episode.observation:
+        return None
+    return Reset(episode.observation, state_of(episode.instance.environment))
 
 
 def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:

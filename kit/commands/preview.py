@@ -1,6 +1,5 @@
 """`kit data`: a recipe's prompts as the model will see them."""
 
-import contextlib
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -79,5 +78,4 @@ def _as_started(recipe: Recipe, chat: ChatFormat, row: Row) -> Messages:
     """The prompt with whatever the environment's `reset` adds."""
     if recipe.environment is None:
         return row["prompt"]
-    with contextlib.closing(MultiTurn(recipe, chat)) as environment:
-        return observed(row["prompt"], environment.start(row, 1)[0].observation)
+    return observed(row["prompt"], MultiTurn(recipe, chat).at_start(row, lambda episode: episode.observation))

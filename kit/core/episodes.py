@@ -88,6 +88,21 @@ class Episode:
         faults = (ENVIRONMENT,) if self.completion_ids and not is_outage else ()
         return replace(self, stop_reason="failed", failures={ENVIRONMENT: reason}, faults=faults)
 
+    def with_scores(
+        self, scores: Scores, failures: dict[str, str], logged: dict[str, Any], faults: tuple[str, ...]
+    ) -> Self:
+        """With some more rewards' results."""
+        return replace(
+            self,
+            scores=self.scores | scores,
+            failures=self.failures | failures,
+            logged=self.logged | logged,
+            faults=self.faults + faults,
+        )
+
+    def unscored(self) -> Self:
+        return replace(self, scores={}, failures={}, faults=(), logged={})
+
     def ended(self, reason: StopReason) -> Self:
         return replace(self, stop_reason=reason)
 

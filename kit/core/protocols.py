@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,9 +11,9 @@ from kit.recipe import GRPO
 
 
 @dataclass(frozen=True)
-class Decoding:
+class SamplingParams:
     max_new_tokens: int
-    """For a whole episode."""
+    """For a whole episode; in a request, for that turn."""
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -23,7 +23,7 @@ class Decoding:
     """A sample ends with the token that completes one of these."""
 
     @classmethod
-    def of(cls, grpo: GRPO, temperature: float | None = None) -> "Decoding":
+    def of(cls, grpo: GRPO, temperature: float | None = None) -> "SamplingParams":
         return cls(
             grpo.max_new_tokens,
             grpo.temperature if temperature is None else temperature,
@@ -36,19 +36,26 @@ class Decoding:
 
 
 class Request(NamedTuple):
-    """Continue these tokens, `copies` times over."""
+    """One continuation of these tokens."""
 
     token_ids: list[int]
-    max_tokens: int
-    copies: int = 1
+    params: SamplingParams
+    seed: int
+    """Its own, so that what it draws depends on no other request. Those of a round rise in its episodes' order."""
     images: tuple[str, ...] = ()
     bare_ids: Sequence[int] = ()
     """With images: `token_ids` with one mark for each, for an engine that has a processor of its own."""
 
     @classmethod
-    def of(cls, episode: Episode, budget: int, copies: int) -> "Request":
+    def of(cls, episode: Episode, params: SamplingParams, seed: int) -> "Request":
+        """The episode's next turn, with the tokens that it has left."""
+        left = replace(params, max_new_tokens=params.max_new_tokens - len(episode.completion_ids))
         bare_ids = episode.bare_prompt_ids + episode.completion_ids if episode.images else ()
-        return cls(episode.token_ids, budget - len(episode.completion_ids), copies, episode.images, bare_ids)
+        return cls(episode.token_ids, left, seed + episode.turns, episode.images, bare_ids)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.params.max_new_tokens
 
 
 class Sample(NamedTuple):
@@ -56,8 +63,6 @@ class Sample(NamedTuple):
     log_probs: list[float]
     is_finished: bool
     """True if it ends in a stop token or a stop string, and False if it ran out of tokens."""
-    iterations: int | None = None
-    """The decode iterations from the start of the call until it was handed over. None: the sampler cannot tell."""
 
 
 class Sampler(Protocol):
@@ -66,27 +71,25 @@ class Sampler(Protocol):
     is_exact: bool
     """Whether its log-probabilities are the learner's own, so that they need not be computed again."""
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        """Each request's copies, one request's after another. The same seed gives the same samples."""
+    @property
+    def iterations(self) -> int | None:
+        """The decode iterations of the latest session. None: the sampler cannot tell."""
 
     def session(self) -> AbstractContextManager[None]:
-        """Around calls between which the weights do not change, so that what is set up or cached can be kept."""
+        """Open the sampler. The weights do not change inside, so what is set up or cached can be kept."""
+
+    async def generate(self, request: Request) -> Sample:
+        """Sample one turn. Batching it with whatever else is waiting is the sampler's business."""
 
 
-class Environment(Protocol):
-    """The task. It gets episodes in batches, so that it can work on them side by side."""
+class Rollout(Protocol):
+    """A kind of episode."""
 
-    def start(self, row: Row, count: int) -> list[Episode]:
-        """A group's episodes, before the model has written anything."""
+    async def __call__(self, row: Row, sampler: Sampler, params: SamplingParams, seed: int) -> Episode:
+        """Roll out one episode, to its end."""
 
-    def respond(self, episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[Episode]:
-        """Each episode with the model's turn added, and then either answered or ended."""
-
-    def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """The episodes, once all have ended, with the environment's own scores."""
-
-    def close(self) -> None:
-        """Let go of what the episodes so far hold. More can be started."""
+    async def close(self) -> None:
+        """Close what the episodes so far hold, once the rewards have seen it. More can be rolled out."""
 
 
 class Losses(NamedTuple):
@@ -118,7 +121,7 @@ class Learner(Protocol):
     """Whether the loss holds anything, such as KL or entropy, that does not vanish with the advantage."""
 
     def set_seed(self, seed: int) -> None:
-        """Seed every global generator, for rewards that draw random numbers."""
+        """Seed every global generator."""
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Sorted so that neighbours make the cheapest micro-batches."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kit.core.episodes import ROUNDING, Group, Row, episodes_of
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.evaluation.groups import record_of
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
@@ -21,7 +21,7 @@ from kit.support.errors import UsageError, did_you_mean
 def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[Reply]:
     """The decoding and the seed are the same at every stage."""
     seed = collector.ranks.seed_for(recipe.grpo.seed, "evaluation")
-    groups = collector.collect(rows, 1, Decoding.of(recipe.grpo, recipe.eval.temperature), seed).groups
+    groups = collector.collect(rows, 1, SamplingParams.of(recipe.grpo, recipe.eval.temperature), seed).groups
     replies = [
         {
             "prompt": group.row["prompt"],
@@ -42,7 +42,7 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
         columns["strict_accuracy"] = _solved(recipe, groups, lenient=False)
         columns["lenient_accuracy"] = _solved(recipe, groups, lenient=True)
     if k := recipe.eval.pass_at:
-        sampled = collector.collect(rows, k, Decoding.of(recipe.grpo), seed).groups
+        sampled = collector.collect(rows, k, SamplingParams.of(recipe.grpo), seed).groups
         columns["pass_at_k"] = _passed(sampled, metric) if metric else _solved(recipe, sampled, lenient=False)
     for name, values in columns.items():
         for reply, value in zip(replies, values, strict=True):

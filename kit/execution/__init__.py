@@ -1,1 +1,1 @@
-"""Running users' code under a time limit."""
+"""Running the kit's coroutines, and users' code under a time limit. Start at scheduler.py."""

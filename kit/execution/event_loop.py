@@ -1,27 +1,44 @@
-"""One event loop for all async rewards, since async clients stay bound to the loop that first ran them."""
+"""Event loops on threads of their own, since a notebook's main thread runs one already."""
 
 import asyncio
 import functools
 import inspect
+import os
 import threading
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 from anyio.from_thread import BlockingPortal
 
-from kit.execution.guard import in_background
+from kit.execution.threads import in_background
 
 _PING_SECONDS = 0.2
 _starting = threading.Lock()
+_portals: dict[str, BlockingPortal] = {}
+os.register_at_fork(after_in_child=_portals.clear)
+
+
+def portal(whose: Literal["kit", "users", "nested"]) -> BlockingPortal:
+    """The way into a loop. It lasts, since async clients stay bound to the loop that first ran them.
+
+    Users' coroutines have one apart from the kit's: they may block it, and the time limits must still run.
+    """
+    with _starting:
+        if whose not in _portals:
+            started: Future[BlockingPortal] = Future()
+            # Not `start_blocking_portal`, whose clean-up at exit waits for a thread that has been frozen by then.
+            in_background(functools.partial(anyio.run, _serve, started))
+            _portals[whose] = started.result()
+        return _portals[whose]
 
 
 def resolve(result: Any, timeout: float | None) -> Any:
-    """Await a result, or a list's items side by side."""
+    """Await a user's result, or a list's items side by side."""
     try:
-        task = _portal().start_task_soon(_awaited_within, result, timeout)
-    except RuntimeError:  # the caller is on the loop, as an async reward that asks a judge is
-        task = _portal(is_spare=True).start_task_soon(_awaited_within, result, timeout)
+        task = portal("users").start_task_soon(_awaited_within, result, timeout)
+    except RuntimeError:  # the caller is on that loop, as an async reward that asks a judge is
+        task = portal("nested").start_task_soon(_awaited_within, result, timeout)
     try:
         return task.result()
     finally:
@@ -29,13 +46,19 @@ def resolve(result: Any, timeout: float | None) -> Any:
 
 
 def abandon_if_blocked() -> None:
-    """After a time-out. A blocking call holds the loop, and every later sample would wait behind it."""
-    if _started_portal.cache_info().currsize:
-        portal = _portal()
+    """Replace users' loop if a blocking call holds it, or every later call would wait behind that one."""
+    if users := _portals.get("users"):
         try:
-            in_background(lambda: portal.call(int)).result(_PING_SECONDS)
+            in_background(lambda: users.call(int)).result(_PING_SECONDS)
         except TimeoutError:
-            _started_portal.cache_clear()
+            if _portals.get("users") is users:
+                del _portals["users"]
+
+
+async def _serve(started: Future[BlockingPortal]) -> None:
+    async with BlockingPortal() as opened:
+        started.set_result(opened)
+        await opened.sleep_until_stopped()
 
 
 async def _awaited_within(result: Any, timeout: float | None) -> Any:
@@ -50,22 +73,3 @@ async def _awaited(result: Any) -> Any:
         return await result if inspect.isawaitable(result) else result
     except SystemExit as stop:  # asyncio would end the loop with it
         raise RuntimeError(f"it called exit({stop.code!r})") from None
-
-
-def _portal(is_spare: bool = False) -> BlockingPortal:
-    with _starting:
-        return _started_portal(is_spare)
-
-
-@functools.cache
-def _started_portal(is_spare: bool) -> BlockingPortal:
-    """Not `start_blocking_portal`, whose clean-up at exit waits for a thread that has been frozen by then."""
-    started: Future[BlockingPortal] = Future()
-
-    async def serve() -> None:
-        async with BlockingPortal() as portal:
-            started.set_result(portal)
-            await portal.sleep_until_stopped()
-
-    in_background(lambda: anyio.run(serve))
-    return started.result()

@@ -8,10 +8,8 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import IO, NamedTuple, TypeVar
 
 from kit.execution import watchdog
@@ -35,23 +33,9 @@ class _Expired(BaseException):
     """Not an Exception, so that a reward's own `except Exception` does not swallow it."""
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """A daemon thread, because a pool's threads would keep a process with a hung reward from exiting."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
-
-
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Around a batch's calls to `within`: a crash then has a place, and the working directory comes back."""
+    """Start the watchdog for some calls: a crash then has a place, and the working directory comes back."""
     global _watchdog
     if _watchdog is None or _watchdog.poll() is not None:
         command = [sys.executable, "-I", "-S", watchdog.__file__]
@@ -69,19 +53,16 @@ def watching() -> Iterator[None]:
             faulthandler.enable(2)
 
 
-def within(seconds: float, work: Callable[[], T], place: Place) -> T:
-    """Do the work, or raise TimeoutError.
+def interrupted_after(seconds: float, work: Callable[[], T], place: Place) -> T:
+    """On the main thread, do the work or raise TimeoutError.
 
-    On the main thread the watchdog's signal interrupts it, which also stops a runaway regular expression and lets
-    the work use signals itself, as math-verify does. Elsewhere the work is abandoned in its thread.
+    The watchdog's signal interrupts it, which also stops a runaway regular expression and lets the work use
+    signals itself, as math-verify does.
     """
     deadline = time.monotonic() + seconds
     try:
-        with watched(place, seconds):
-            if threading.current_thread() is not threading.main_thread():
-                return in_background(lambda: _in_this_process(work)).result(seconds)
-            with contextlib.chdir("."), _own_alarm(), _interrupted_at(deadline):
-                return _in_this_process(work)
+        with watched(place, seconds), contextlib.chdir("."), _own_alarm(), _interrupted_at(deadline):
+            return work()
     except _Expired:
         raise TimeoutError from None
 
@@ -97,7 +78,7 @@ def watched(place: Place, seconds: float) -> Iterator[None]:
         _tell(key=key)
 
 
-def _in_this_process(work: Callable[[], T]) -> T:
+def in_this_process(work: Callable[[], T]) -> T:
     """A child that the work forks ends when it leaves the work, and does not go on training."""
     parent, status = os.getpid(), 1
     try:

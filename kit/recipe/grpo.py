@@ -62,6 +62,9 @@ class GRPO(Part):
     """Seconds after which a call to a tool or an environment counts as hung."""
     tool_workers: Annotated[int, Field(ge=1, le=1024)] = 32
     """How many such calls run at once, in threads. 1 runs them in turn, on the main thread."""
+    max_environments: Count | None = None
+    """The most environments that a process has open at once, for a server with few seats. Each is then closed as
+    its episode ends, before the other rewards run. None: all of a round's."""
 
     loss_type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """Average over each completion (grpo), over all tokens (dapo) or over a constant (dr_grpo). gspo is

@@ -6,12 +6,13 @@ import inspect
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from kit.execution.event_loop import resolve
 from kit.execution.guard import Place
 from kit.recipe import Recipe
 from kit.recipe.bundle import RewardFunction
+from kit.recipe.environment import OwnReward
 from kit.rewards.base import Batch, Failure, Itemised, Reward, Score, question_of
 from kit.support.errors import UsageError
 from kit.support.text import shorten
@@ -21,6 +22,7 @@ _SUPPLIED = {
     "loss_mask", "turns",
 }  # fmt: skip
 _INSTANCES = {"environment", "environments"}
+Scope = Literal["episode", "group", "round"]
 
 
 class Completion(str):
@@ -86,6 +88,16 @@ def is_per_sample(function: RewardFunction) -> bool:
     return bool(names & {"turns", "environment"}) and not names & {"prompts", "completion_ids", "environments"}
 
 
+def scope_of(function: RewardFunction) -> Scope:
+    """What one call scores. A user's function in TRL's batch form may count on seeing all of a round at once."""
+    if isinstance(function, Reward):
+        if not function.is_isolated and "round" in map(scope_of, function.parts):
+            return "round"
+    elif not (is_per_sample(function) or isinstance(function, OwnReward)):
+        return "round"
+    return "episode" if is_per_sample(function) and not waits(function) else "group"
+
+
 def needs_environments(function: RewardFunction) -> bool:
     own = (part for part in parts_of(function) if not isinstance(part, Reward))
     parameters = [parameter for part in own for parameter in inspect.signature(part).parameters.values()]
@@ -131,6 +143,11 @@ def columns_needed(function: RewardFunction) -> set[str]:
 def require_columns(recipe: Recipe, columns: Iterable[str]) -> None:
     present = sorted(set(columns) - {"prompt"})
     for name, function, _ in recipe.rewards:
+        if recipe.grpo.max_environments and needs_environments(function):
+            raise UsageError(
+                f"The reward {name} looks at the environment, which grpo.max_environments closes as its episode ends. "
+                "Move that into the environment's get_reward."
+            )
         for missing in sorted(columns_needed(function) - {*present, *(_INSTANCES if recipe.environment else ())}):
             fix = "Set data.answer to the gold's column" if missing == "answer" else "Rename the parameter"
             raise UsageError(

@@ -1,9 +1,10 @@
 """Scoring a batch with a whole bundle, so that one odd reply costs one score and never the run."""
 
-import contextlib
+import asyncio
 import copy
 import functools
 import statistics
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,17 +12,20 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kit.core.episodes import ENVIRONMENT, Scores
-from kit.execution.event_loop import abandon_if_blocked
-from kit.execution.guard import in_background, watching, within
+from kit.execution.calls import Called, call_within
+from kit.execution.randomness import OwnRandomness
+from kit.execution.scheduler import gather, on_host, run
+from kit.execution.threads import finished, in_background
 from kit.recipe.bundle import Bundle, Member, RewardFunction
 from kit.rewards.base import PART, Batch, Failure, Itemised, Reward, Score
-from kit.rewards.calling import call, is_per_sample, is_trusted, parts_of, place_of, waits
-from kit.support.errors import KitError, UsageError, one_line
+from kit.rewards.calling import built_ins, call, is_per_sample, is_trusted, place_of, waits
+from kit.support.errors import KitError, one_line
 from kit.support.outage import is_outage
 from kit.support.text import redact
 
 _FAILING_BATCHES = 3  # in a row, before the run stops
 _HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
+_MOST_WAITING_CALLS = 128  # each holds a thread
 
 
 class Scored(NamedTuple):
@@ -49,23 +53,38 @@ class Scorer:
         self.state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)  # rewards see it as trainer_state
         self._timeout = timeout
         self._failing: Counter[str] = Counter()
+        self._hangs: Counter[str] = Counter()
+        self._one_by_one, self._threads = asyncio.Lock(), asyncio.Semaphore(_MOST_WAITING_CALLS)
 
     def __call__(self, batch: Batch) -> list[Scored]:
-        with contextlib.nullcontext() if all(map(is_trusted, self.bundle.functions)) else watching():
-            calls = self._call_all(batch)
-        results = [Scored({}, {}, {}) for _ in range(len(batch))]
-        for member in self.bundle:
-            _enter_scores(member, [score for each in calls[member.name] for score in each.scores], results)
-            _enter_logs(calls[member.name], results)
-        metrics = defaultdict(list)
-        for metric, value in (pair for made in calls.values() for each in made for pair in each.metrics):
-            metrics[metric].append(value)
-        for result in results:
-            result.logged.update({metric: statistics.fmean(values) for metric, values in metrics.items()})
-        return results
+        self._hangs.clear()
+        return run(self.score, list(self.bundle), batch)
+
+    async def score(self, members: Sequence[Member], batch: Batch, seed: int | None = None) -> list[Scored]:
+        """Score a batch with some of the bundle. `seed` decides what plain functions draw from the global generators,
+        so that the order in which batches come does not."""
+        waiting = [member for member in members if waits(member.function)]
+        wholes: dict[str, _Call | Failure] = {}
+        calls: dict[str, list[_Call]] = {}
+
+        async def call_whole(member: Member) -> None:
+            wholes[member.name] = await self._attempt(member, batch, seed)
+
+        async def in_turn() -> None:
+            for member in (member for member in members if member not in waiting):
+                # A function of one sample is called one by one, so that each sample has the whole time-out.
+                whole = None if is_per_sample(member.function) else await self._attempt(member, batch, seed)
+                calls[member.name] = await self._or_one_by_one(whole, member, batch, seed)
+
+        await gather([*map(call_whole, waiting), in_turn()])
+        # Retries wait for every first call, so that one reward's blocking call cannot fail another's.
+        for member in waiting:
+            calls[member.name] = await self._or_one_by_one(wholes[member.name], member, batch, seed)
+        return _results([(member, calls[member.name]) for member in members], len(batch))
 
     def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
         """Called with each batch's failures; raises once a reward or the environment keeps failing."""
+        self._hangs.clear()
         is_broken = bool(failures) and all(ENVIRONMENT in failed for failed in failures)
         self._failing[ENVIRONMENT] = self._failing[ENVIRONMENT] + 1 if is_broken else 0
         if self._failing[ENVIRONMENT] >= _FAILING_BATCHES:
@@ -84,62 +103,47 @@ class Scorer:
                     f"last with: {reasons[-1]}"
                 )
 
-    def _call_all(self, batch: Batch) -> dict[str, list[_Call]]:
-        waiting = {
-            member.name: in_background(functools.partial(self._attempt, member, batch))
-            for member in self.bundle
-            if waits(member.function)
-        }
-        calls = {}
-        for member in self.bundle:
-            if member.name not in waiting:
-                # A function of one sample is called one by one, so that each sample has the whole time-out.
-                whole = None if is_per_sample(member.function) else self._attempt(member, batch)
-                calls[member.name] = self._or_one_by_one(whole, member, batch)
-        # Retries wait for every first call, so that one reward's blocking call cannot fail another's.
-        wholes = [(member, waiting[member.name].result()) for member in self.bundle if member.name in waiting]
-        calls |= {member.name: self._or_one_by_one(whole, member, batch) for member, whole in wholes}
-        return {name: calls[name] for name, _, _ in self.bundle}
-
-    def _or_one_by_one(self, whole: _Call | Failure | None, member: Member, batch: Batch) -> list[_Call]:
+    async def _or_one_by_one(
+        self, whole: _Call | Failure | None, member: Member, batch: Batch, seed: int | None
+    ) -> list[_Call]:
         if isinstance(whole, _Call):
             return [whole]
         if whole and len(batch) == 1:
             return [_Call([whole])]
-        calls, hung, hangs = [], self._hung(member), 0
-        for i in range(len(batch)):
-            # Where a hang has a score of its own, an untried sample must not get it.
-            gave_up = hangs >= _HANGS_PER_BATCH and _on_failure(member.function) is None
-            one = hung if gave_up else self._attempt(member, batch.only(i))
-            hangs = hangs + 1 if one == hung else 0
-            calls.append(_Call([one]) if isinstance(one, Failure) else one)
+        calls, hung = [], self._hung(member)
+        async with self._one_by_one:
+            for i in range(len(batch)):
+                # Where a hang has a score of its own, an untried sample must not get it.
+                gave_up = self._hangs[member.name] >= _HANGS_PER_BATCH and _on_failure(member.function) is None
+                one = hung if gave_up else await self._attempt(member, batch.only(i), seed, i)
+                self._hangs[member.name] = self._hangs[member.name] + 1 if one == hung else 0
+                calls.append(_Call([one]) if isinstance(one, Failure) else one)
         return calls
 
-    def _attempt(self, member: Member, batch: Batch) -> _Call | Failure:
-        made, seconds = _Call(), self._seconds(member)
+    async def _attempt(self, member: Member, batch: Batch, seed: int | None, place: int = 0) -> _Call | Failure:
+        (name, function, _), made, seconds = member, _Call(), self._seconds(member)
         context = {
             "trainer_state": copy.copy(self.state),
             "log_metric": lambda name, value: made.metrics.append((name, float(value))),
             "log_extra": lambda column, values: made.extras[column].extend(values),
         }
-
-        def work() -> _Call:
-            given = replace(batch, context={**context, **batch.context}, timeout=seconds)
-            made.scores = call(member.name, member.function, given, seconds)
-            return made
-
-        judges = any(isinstance(part, Reward) and part.is_judge for part in parts_of(member.function))
-        try:
-            if is_trusted(member.function):
-                return work()
-            return within(seconds * (len(batch) if judges else 1), work, place_of(member.name, member.function))
-        except UsageError:
-            raise
-        except TimeoutError:
-            abandon_if_blocked()
+        given = replace(batch, context={**context, **batch.context}, timeout=seconds)
+        work, is_plain = functools.partial(call, name, function, given, seconds), not waits(function)
+        async with self._threads:
+            if is_trusted(function):
+                called = Called.of(await (on_host(work) if is_plain else finished(in_background(work))))
+            else:
+                if is_plain and seed is not None:
+                    work = functools.partial(OwnRandomness(zlib.crc32(f"{seed} {name} {place}".encode())).call, work)
+                judges = any(reward.is_judge for reward in built_ins([function]))
+                limit = seconds * (len(batch) if judges else 1)
+                called = await call_within(limit, work, place_of(name, function), on_main=is_plain)
+        if called.has_hung:
             return self._hung(member)
-        except (Exception, SystemExit) as error:
-            return Failure(one_line(error), is_outage(error))
+        if called.error:
+            return Failure(one_line(called.error), is_outage(called.error))
+        made.scores = called.value
+        return made
 
     def _seconds(self, member: Member) -> float:
         return (member.function.timeout if isinstance(member.function, Reward) else None) or self._timeout
@@ -151,6 +155,18 @@ class Scorer:
 
 def _on_failure(function: RewardFunction) -> float | None:
     return function.on_failure if isinstance(function, Reward) else None
+
+
+def _results(calls: Sequence[tuple[Member, list[_Call]]], size: int) -> list[Scored]:
+    results, metrics = [Scored({}, {}, {}) for _ in range(size)], defaultdict(list)
+    for member, made in calls:
+        _enter_scores(member, [score for each in made for score in each.scores], results)
+        _enter_logs(made, results)
+        for metric, value in (pair for each in made for pair in each.metrics):
+            metrics[metric].append(value)
+    for result in results:
+        result.logged.update({metric: statistics.fmean(values) for metric, values in metrics.items()})
+    return results
 
 
 def _enter_scores(member: Member, scores: Sequence[Score], results: list[Scored]) -> None:

@@ -1,115 +1,151 @@
-"""Sample, then score: the one way that episodes are made, for training, evaluation and checks."""
+"""The collector: the one way that scored episodes are made, for training, evaluation and checks.
 
-import contextlib
-import itertools
+Every episode is a coroutine, so none waits for another's tool, and each reward runs as soon as what it needs has
+ended, while the other episodes still sample.
+"""
+
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar, get_args
+
+import anyio
 
 from kit.core.episodes import Episode, Group, Row, episodes_of
-from kit.core.protocols import Decoding, Environment, Request, Sample, Sampler
+from kit.core.protocols import Request, Rollout, Sample, Sampler, SamplingParams
 from kit.core.ranks import Ranks
-from kit.core.work import Work, side_by_side
+from kit.core.sampling_stats import SamplingStats, side_by_side
 from kit.data.mapping.prompts import observed
+from kit.execution.scheduler import gather, run
+from kit.recipe.bundle import Member
 from kit.rewards.advantages import group_totals
-from kit.rewards.base import Batch
-from kit.rewards.scoring import Scored, Scorer
+from kit.rewards.base import PART, Batch
+from kit.rewards.calling import Scope, scope_of
+from kit.rewards.scoring import Scorer
+from kit.rollouts.single_turn import SingleTurn
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Collected:
+class RolloutBatch:
     """Scored groups, and what making them took."""
 
     groups: list[Group]
-    work: Work = field(default_factory=Work)
+    stats: SamplingStats = field(default_factory=SamplingStats)
     discarded: Sequence[Group] = ()
     """Tied groups that others took the place of."""
 
 
 @dataclass(frozen=True)
 class Collector:
-    environment: Environment
+    rollout: Rollout
     sampler: Sampler
     scorer: Scorer
     ranks: Ranks
 
-    def collect(self, rows: Sequence[Row], size: int, decoding: Decoding, seed: int) -> Collected:
-        """A scored group of `size` for each row."""
-        return self.grow([(Group(row, []), size) for row in rows], decoding, seed)
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sampler's log-probabilities can stand for the learner's. Not where tools' timing decides what
+        is batched together, since the weights would then depend on that through rounding."""
+        return self.sampler.is_exact and isinstance(self.rollout, SingleTurn)
 
-    def grow(self, wanted: Sequence[tuple[Group, int]], decoding: Decoding, seed: int) -> Collected:
-        """Each group, scored, with as many episodes added as bring it to its size.
+    def collect(self, rows: Sequence[Row], size: int, params: SamplingParams, seed: int) -> RolloutBatch:
+        """Roll out and score a group of `size` episodes for each row."""
+        return self.grow([(Group(row, []), size) for row in rows], params, seed)
 
-        Each rank takes a shard of the groups, and all get every one.
-        """
+    def grow(self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int) -> RolloutBatch:
+        """Bring each group to its size, and score it. Each rank takes a shard of the groups, and all get every one."""
         started, mine = time.perf_counter(), self.ranks.shard(wanted)
-        with contextlib.closing(self.environment):  # after the rewards, which may look at its instances
-            missing = [(group.row, size - len(group.episodes)) for group, size in mine]
-            added, work = play(missing, self.environment, self.sampler, decoding, seed)
-            sampled = time.perf_counter()
-            groups = _scored_together([group for group, _ in mine], added, self.scorer)
-        groups, work = self.ranks.unshard(groups), side_by_side(self.ranks.all_gather(work))
+        own = in_session(self.sampler, self.rollout, lambda: self._round(mine, params, seed, started))
+        groups, stats = self.ranks.unshard(own.groups), side_by_side(self.ranks.all_gather(own.stats))
         self.scorer.stop_if_failing([episode.failures for episode in episodes_of(groups)])
-        work = replace(work, sample_seconds=sampled - started, score_seconds=time.perf_counter() - sampled)
-        return Collected(groups, work)
+        return RolloutBatch(groups, replace(stats, score_seconds=time.perf_counter() - started - stats.sample_seconds))
+
+    @functools.cached_property
+    def _by_scope(self) -> dict[Scope, list[Member]]:
+        return {scope: [m for m in self.scorer.bundle if scope_of(m.function) == scope] for scope in get_args(Scope)}
+
+    async def _round(
+        self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int, started: float
+    ) -> RolloutBatch:
+        sampled: list[Episode] = []
+        sampled_at = started
+
+        async def episode_of(group: Group, member: int, own_seed: int) -> Episode:
+            nonlocal sampled_at
+            if member < len(group.episodes):  # it is scored again, since a reward may compare a group's members
+                episode = group.episodes[member]
+                episode = episode if episode.interaction else episode.unscored()
+            else:
+                sampled.append(episode := await self.rollout(group.row, self.sampler, params, own_seed))
+                sampled_at = time.perf_counter()
+            (alone,) = await self._scored([Group(group.row, [episode])], "episode", own_seed)
+            return alone.episodes[0]
+
+        async def grown(number: int, group: Group, size: int) -> Group:
+            episodes = await gather(episode_of(group, i, episode_seed(seed, number, i)) for i in range(size))
+            (group,) = await self._scored([Group(group.row, episodes)], "group", episode_seed(seed, number, 0))
+            return group
+
+        groups = await gather(grown(number, *each) for number, each in enumerate(wanted))
+        groups = await self._scored(groups, "round", seed)
+        stats = SamplingStats.of(sampled, self.sampler.iterations, sampled_at - started)
+        return RolloutBatch([self._totalled(group) for group in groups], stats)
+
+    async def _scored(self, groups: Sequence[Group], scope: Scope, seed: int) -> list[Group]:
+        """The groups, with the scores of the rewards that need to see just so much."""
+        members = self._by_scope[scope]
+        shown = [Group(group.row, list(filter(_can_be_scored, group.episodes))) for group in groups]
+        if not (members and episodes_of(shown)):
+            return list(groups)
+        results = iter(await self.scorer.score(members, _batch(shown), seed))
+        return [group.map(lambda e: e.with_scores(*next(results)) if _can_be_scored(e) else e) for group in groups]
+
+    def _totalled(self, group: Group) -> Group:
+        """The group with every reward's score in the bundle's order, and with its total rewards."""
+        names = [member.name for member in self.scorer.bundle]
+
+        def settled(episode: Episode) -> Episode:
+            scores = dict.fromkeys(names) | episode.scores
+            ordered = sorted(scores, key=lambda name: names.index(name if name in names else name.partition(PART)[0]))
+            return replace(episode, scores={name: scores[name] for name in ordered}, instance=None)
+
+        episodes = list(map(settled, group.episodes))
+        totals = zip(episodes, group_totals(self.scorer.bundle, episodes), strict=True)
+        return Group(group.row, [replace(episode, reward=total) for episode, total in totals])
 
 
-def play(
-    wanted: Sequence[tuple[Row, int]], environment: Environment, sampler: Sampler, decoding: Decoding, seed: int
-) -> tuple[list[Group], Work]:
-    """So many episodes of each row. They take turns until all have ended, and each turn is sampled together."""
-    episodes = [episode for row, count in wanted if count for episode in environment.start(row, count)]
-    owners = [number for number, (_, count) in enumerate(wanted) for _ in range(count)]
-    work = Work(completions=len(episodes))
+def in_session(sampler: Sampler, rollout: Rollout, work: Callable[[], Awaitable[T]]) -> T:
+    """Run some rollouts with the sampler open. However that ends, their environments are closed after it."""
+
+    async def closing() -> T:
+        try:
+            return await work()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await rollout.close()
+
     with sampler.session():
-        for turn in itertools.count():
-            live = [i for i, episode in enumerate(episodes) if episode.stop_reason is None]
-            if not live:
-                break
-            requests = []
-            # Within a group, episodes with the same tokens are one request, which is read once.
-            for _, alike in itertools.groupby(live, lambda i: (owners[i], episodes[i].token_ids)):
-                first, *copies = (episodes[i] for i in alike)
-                requests.append(Request.of(first, decoding.max_new_tokens, 1 + len(copies)))
-            samples = sampler.sample(requests, decoding, (seed + turn) % 2**32)
-            work += _work_of(samples)
-            for i, episode in zip(live, environment.respond([episodes[i] for i in live], samples), strict=True):
-                episodes[i] = _within_budget(episode, decoding.max_new_tokens)
-    ended = iter(environment.finish(episodes))
-    return [Group(row, list(itertools.islice(ended, count))) for row, count in wanted], work
+        return run(closing)
 
 
-def _work_of(samples: Sequence[Sample]) -> Work:
-    iterations = max((sample.iterations for sample in samples if sample.iterations is not None), default=None)
-    return Work(tokens=sum(len(sample.ids) for sample in samples), calls=1, decode_iterations=iterations)
+def sample_all(sampler: Sampler, prompts: Sequence[list[int]], params: SamplingParams, seed: int) -> list[Sample]:
+    """Sample one continuation of each prompt, with no episode and no rewards."""
+    requests = [Request(prompt, params, episode_seed(seed, number, 0)) for number, prompt in enumerate(prompts)]
+    with sampler.session():
+        return run(gather, map(sampler.generate, requests))
 
 
-def _scored_together(earlier: Sequence[Group], added: Sequence[Group], scorer: Scorer) -> list[Group]:
-    """Earlier completions are scored again, since a reward may compare a group's members with each other.
+def episode_seed(seed: int, group: int, member: int) -> int:
+    """From a round's 32-bit seed, one of 63 bits. They rise in the episodes' order, with room to add the turn."""
+    return (seed << 31) + (group << 17) + (member << 7)
 
-    An episode of several turns keeps its scores, since its environment is gone. One whose environment broke is
-    not shown to the rewards, and has no scores.
-    """
-    groups = [Group(new.row, old.episodes + new.episodes) for old, new in zip(earlier, added, strict=True)]
 
-    def is_shown(episode: Episode) -> bool:
-        return not episode.has_failed and not (episode.interaction and episode.scores)
-
-    shown = [Group(group.row, list(filter(is_shown, group.episodes))) for group in groups]
-    results = iter(scorer(_batch(shown)) if episodes_of(shown) else [])
-    abstention = dict.fromkeys(member.name for member in scorer.bundle)
-    scored_groups = []
-    for group in groups:
-        own = [
-            next(results)
-            if is_shown(episode)
-            else Scored(episode.scores or abstention, episode.failures, episode.logged, episode.faults)
-            for episode in group.episodes
-        ]
-        scored = [replace(e, **result._asdict(), instance=None) for e, result in zip(group.episodes, own, strict=True)]
-        totals = zip(scored, group_totals(scorer.bundle, scored), strict=True)
-        scored_groups.append(Group(group.row, [replace(episode, reward=total) for episode, total in totals]))
-    return scored_groups
+def _can_be_scored(episode: Episode) -> bool:
+    """Not if its environment broke, or is gone because an earlier round played it."""
+    return not episode.has_failed and not (episode.interaction and episode.instance is None)
 
 
 def _batch(groups: Sequence[Group]) -> Batch:
@@ -127,23 +163,10 @@ def _batch(groups: Sequence[Group]) -> Batch:
     )
     if not (interactions := [episode.interaction for episode in episodes if episode.interaction]):
         return batch
-    batch, instances = replace(batch, is_multi_turn=True), [episode.instance.environment for episode in episodes]
-    if instances[0] is None:  # there are only tools
-        return batch
-    return replace(batch, environments=instances, environment_scores=[each.scores for each in interactions])
-
-
-def _within_budget(episode: Episode, budget: int) -> Episode:
-    """An episode that has no room for another turn ends with the model's last, without what answered it."""
-    if episode.stop_reason or len(episode.completion_ids) < budget:
-        return episode
-    end = len(episode.loss_mask) - episode.loss_mask[::-1].index(1)
-    last = max(i for i, message in enumerate(episode.messages) if message["role"] == "assistant")
+    instances = [episode.instance.environment for episode in episodes]
     return replace(
-        episode,
-        completion_ids=episode.completion_ids[:end],
-        loss_mask=episode.loss_mask[:end],
-        sampler_log_probs=episode.sampler_log_probs[:end],
-        messages=episode.messages[: last + 1],
-        stop_reason="truncated",
+        batch,
+        is_multi_turn=True,
+        environments=None if instances[0] is None else instances,
+        environment_scores=[each.scores for each in interactions] if episodes[0].instance.kind else None,
     )

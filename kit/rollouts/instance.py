@@ -1,31 +1,42 @@
-"""One episode's tools and environment instance, and the jobs that call them."""
+"""One episode's tools and environment instance, and calling them."""
 
+import asyncio
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import re
+import sqlite3
+from collections.abc import Callable
 from typing import Any
 
 from kit.core.episodes import Row
-from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, factory_for
+from kit.execution.calls import Called, call_within
 from kit.execution.event_loop import resolve
 from kit.execution.randomness import OwnRandomness
-from kit.recipe.environment import Factory, Tool, class_of, is_game, methods_of, name_of
+from kit.execution.threads import Strand
+from kit.recipe import Recipe
+from kit.recipe.environment import class_of, is_game, methods_of, name_of
 from kit.rendering.tool_signatures import converted
 from kit.rewards.calling import copied, place_of
-from kit.rollouts.runner import Job, Strand
-from kit.support.errors import ToolError, UsageError
+from kit.support.errors import ToolError, UsageError, one_line
+
+_NO_LIMIT = 86_400  # seconds
+_NEEDS_THE_MAIN_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
 
 
 class Instance:
-    def __init__(self, tools: Sequence[Tool], factory: Factory | None, row: Row) -> None:
+    def __init__(self, recipe: Recipe, row: Row, workers: asyncio.Semaphore) -> None:
+        """`workers` limits the calls that run at once, over all episodes."""
+        self._factory = factory_for(recipe, row)
         self.row, self.schemas = row, row.get(TOOL_SCHEMAS)
-        self.kind = class_of(factory) if factory else None
+        self.kind = class_of(self._factory) if self._factory else None
         self.environment: Any = None
-        """The user's own object, once `reset` has made it."""
+        """The user's own object, from `reset` until `close`."""
         self.opening = ""
         """How the model's next turn starts before it writes."""
-        self.strand = Strand()
-        self._tools, self._factory = {name_of(tool): tool for tool in tools}, factory
+        self._tools, self._grpo, self._workers = {name_of(tool): tool for tool in recipe.tools}, recipe.grpo, workers
+        self._strand, self._in_order = Strand(), asyncio.Lock()
 
     @property
     def is_game(self) -> bool:
@@ -39,7 +50,7 @@ class Instance:
     def has(self, method: str) -> bool:
         return hasattr(self.environment, method)
 
-    def reset(self) -> Job:
+    async def reset(self) -> Called:
         """The global generators are seeded too, so that a class which takes no seed still gives its group one task."""
         assert self._factory and self.kind
         factory, reset = self._factory, getattr(self.kind, "reset", None)
@@ -47,32 +58,60 @@ class Instance:
         def begin() -> Any:
             self.environment = factory()
             result = self.environment.reset(**_columns_for(self.environment.reset, self.row)) if reset else None
-            return resolve(result, None) if inspect.isawaitable(result) else result
+            return _resolved(result, self._grpo.tool_timeout)
 
         seed = self.row.get("seed")
         randomness = OwnRandomness(seed % 2**32 if isinstance(seed, int) else sum(map(ord, str(seed))))
-        return self._job("reset", lambda: randomness.call(begin), reset or self.kind)
+        return await self._run("reset", reset or self.kind, lambda: randomness.call(begin), self._strand, True)
 
-    def ask(self, method: str, *arguments: Any) -> Job:
+    async def ask(self, method: str, *arguments: Any) -> Called:
         bound = getattr(self.environment, method)
-        return self._job(method, functools.partial(bound, *arguments), bound)
+        async with self._in_order, self._workers:
+            return await self._run(method, bound, functools.partial(bound, *arguments), self._strand)
 
-    def call(self, name: str, arguments: dict[str, Any]) -> Job:
-        """Only what the model was shown can be called, whatever else the instance has."""
+    async def call(self, name: str, arguments: dict[str, Any]) -> Called:
+        """Call a tool. Only what the model was shown can be called, whatever else the instance has."""
         methods = methods_of(self.kind) if self.kind else {}
         tool = getattr(self.environment, name) if name in methods else self._tools.get(name)
+        if tool is None:
+            known = ", ".join([*self._tools, *methods])
+            return Called(error=ToolError(f"there is no tool {name!r}. The tools are: {known}."))
 
         def work() -> Any:
-            if tool is None:
-                raise ToolError(f"there is no tool {name!r}. The tools are: {', '.join([*self._tools, *methods])}.")
             result = tool(**converted(tool, copied(arguments)))
             return list(result) if inspect.isgenerator(result) else result
 
-        place = place_of(name, tool or work)._replace(kind="tool")
-        return Job(work, place, self.strand if name in methods else None, hasattr(tool, "keeps_its_own_time"))
+        async with self._in_order if name in methods else contextlib.nullcontext(), self._workers:
+            return await self._run(name, tool, work, self._strand if name in methods else None)
 
-    def _job(self, name: str, work: Callable[[], Any], definition: Callable[..., Any]) -> Job:
-        return Job(work, place_of(name, definition)._replace(kind="tool"), self.strand)
+    async def close(self) -> None:
+        with contextlib.closing(self._strand):
+            if self.has("close"):
+                await self.ask("close")
+        self.environment = None
+
+    async def _run(
+        self, name: str, definition: Any, work: Callable[[], Any], strand: Strand | None, is_exclusive: bool = False
+    ) -> Called:
+        seconds = _NO_LIMIT if hasattr(definition, "keeps_its_own_time") else self._grpo.tool_timeout
+        place, on_main = place_of(name, definition)._replace(kind="tool"), self._grpo.tool_workers == 1
+        called = await call_within(
+            seconds,
+            lambda: _resolved(work(), seconds),
+            place,
+            on_main=on_main,
+            strand=strand,
+            is_exclusive=is_exclusive,
+        )
+        # TRL calls tools on the main thread, so those written for it may set alarms or share a connection.
+        error = called.error
+        if isinstance(error, ValueError | sqlite3.ProgrammingError) and _NEEDS_THE_MAIN_THREAD.match(str(error)):
+            raise UsageError(f"{name} works only on the main thread ({one_line(error)}). Set grpo.tool_workers=1.")
+        return Called(error=TimeoutError(f"no answer within {seconds:g} s")) if called.has_hung else called
+
+
+def _resolved(result: Any, seconds: float) -> Any:
+    return resolve(result, seconds) if inspect.isawaitable(result) else result
 
 
 def _columns_for(reset: Callable[..., Any], row: Row) -> Row:

@@ -1,72 +1,71 @@
-"""Episodes in which tools, or a game, answer the model."""
+"""The multi-turn rollout: episodes in which tools, or a game, answer the model."""
 
-import itertools
+import asyncio
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
+
+import anyio
 
 from kit.core.episodes import Episode, Interaction, Message, Row, images_in
-from kit.core.protocols import Sample
+from kit.core.protocols import Request, Sample, Sampler, SamplingParams
 from kit.data.mapping.prompts import observed
-from kit.data.mapping.tool_schemas import factory_for
+from kit.execution.calls import Called
+from kit.execution.scheduler import gather, run
 from kit.recipe import Recipe
 from kit.rendering.chat_format import ChatFormat
-from kit.rendering.tool_format import ToolFormat, Turn
+from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.instance import Instance
-from kit.rollouts.runner import Job, Outcome, Runner
 from kit.support.errors import ToolError
 from kit.support.outage import is_outage
 from kit.support.text import redact, shorten
 
+T = TypeVar("T")
 _LONGEST_TOKEN = 200  # characters, so that a huge result is cut before it is tokenised
 
 
 class MultiTurn:
     def __init__(self, recipe: Recipe, chat: ChatFormat) -> None:
         self._recipe, self._grpo, self._chat, self._format = recipe, recipe.grpo, chat, ToolFormat(chat)
-        self._runner = Runner(recipe.grpo.tool_timeout, recipe.grpo.tool_workers)
+        self._workers = asyncio.Semaphore(recipe.grpo.tool_workers)
+        self._seats = asyncio.Semaphore(seats) if (seats := recipe.grpo.max_environments) else None
         self._open: list[Instance] = []
 
-    def start(self, row: Row, count: int) -> list[Episode]:
-        """One after another, since each `reset` has the global generators to itself."""
-        return [self._start(row) for _ in range(count)]
+    async def __call__(self, row: Row, sampler: Sampler, params: SamplingParams, seed: int) -> Episode:
+        async with self._seats or contextlib.nullcontext():
+            episode = await self._start(row)
+            while episode.stop_reason is None:
+                sample = await sampler.generate(Request.of(episode, params, seed))
+                episode = _within_budget(await self._answered(episode, sample), params.max_new_tokens)
+            episode = await _with_own_reward(episode)
+            if self._seats:
+                await episode.instance.close()
+        return episode
 
-    def respond(self, episodes: Sequence[Episode], samples: Sequence[Sample]) -> list[Episode]:
-        pairs = list(zip(episodes, samples, strict=True))
-        turns = self._format.read(
-            [(s.ids, e.instance.opening, e.instance.schemas if s.is_finished else None) for e, s in pairs]
-        )
-        episodes = [self._with_turn(e, sample, turn) for (e, sample), turn in zip(pairs, turns, strict=True)]
-        jobs = [self._jobs(episode, turn) for episode, turn in zip(episodes, turns, strict=True)]
-        outcomes = iter(self._runner.run([job for own in jobs for job in own]))
-        return [
-            self._answered(episode, turn, list(itertools.islice(outcomes, len(own))))
-            for episode, turn, own in zip(episodes, turns, jobs, strict=True)
-        ]
-
-    def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
-        finished = list(episodes)
-        asked = [i for i, e in enumerate(episodes) if not e.has_failed and e.instance.has("get_reward")]
-        outcomes = self._runner.run([episodes[i].instance.ask("get_reward") for i in asked])
-        for i, (score, error) in zip(asked, outcomes, strict=True):
-            episode = episodes[i]
-            scores = {episode.instance.kind.__name__: score}
-            finished[i] = _broken(episode, "get_reward", error) if error else episode.noting(scores=scores)
-        return finished
-
-    def close(self) -> None:
+    async def close(self) -> None:
         instances, self._open = self._open, []
-        self._runner.run([instance.ask("close") for instance in instances if instance.has("close")])
-        for instance in instances:
-            instance.strand.close()
+        await gather(instance.close() for instance in instances)
 
-    def _start(self, row: Row) -> Episode:
-        instance = Instance(self._recipe.tools, factory_for(self._recipe, row), row)
+    def at_start(self, row: Row, look: Callable[[Episode], T]) -> T:
+        """Look at an episode as `reset` leaves it, while its environment is open."""
+
+        async def looked() -> T:
+            try:
+                return look(await self._start(row))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await self.close()
+
+        return run(looked)
+
+    async def _start(self, row: Row) -> Episode:
+        instance = Instance(self._recipe, row, self._workers)
         self._open.append(instance)
         episode, prompt = Episode([], interaction=Interaction(), instance=instance), row["prompt"]
         if instance.kind:
-            ((observation, error),) = self._runner.run([instance.reset()])
+            observation, error = await instance.reset()
             if error:
                 return _broken(episode, "reset", error)
             if not isinstance(observation, str | None):  # Gymnasium's pair would show the model its `info`
@@ -85,49 +84,44 @@ class MultiTurn:
         instance.opening = self._chat.opening_of(prompt)
         return replace(begun, interaction=episode.interaction, instance=instance)
 
-    def _with_turn(self, episode: Episode, sample: Sample, turn: Turn) -> Episode:
+    async def _answered(self, episode: Episode, sample: Sample) -> Episode:
+        """The episode with the model's turn added, and then either answered or ended."""
+        instance = episode.instance
+        (turn,) = self._format.read([(sample.ids, instance.opening, instance.schemas if sample.is_finished else None)])
+        calls = turn.message.get("tool_calls", [])
         episode = episode.with_model_turn(sample.ids, sample.log_probs, turn.message)
-        episode = episode.counting(calls=len(turn.message.get("tool_calls", [])) + bool(turn.problem))
+        episode = episode.counting(calls=len(calls) + bool(turn.problem))
         if not sample.is_finished:
             return episode.ended("truncated")
-        if not (turn.problem or "tool_calls" in turn.message or episode.instance.is_game):
-            return episode.ended("finished")
-        return episode
 
-    def _jobs(self, episode: Episode, turn: Turn) -> list[Job]:
-        instance = episode.instance
-        # In a last turn, only what changes the environment can still matter.
-        if episode.stop_reason or turn.problem or (self._is_last(episode) and not instance.kind):
-            return []
-        if calls := turn.message.get("tool_calls"):
-            return [instance.call(**call["function"]) for call in calls]
-        return [instance.ask("step", turn.message["content"])]
-
-    def _answered(self, episode: Episode, turn: Turn, outcomes: Sequence[Outcome]) -> Episode:
-        if episode.stop_reason:
-            return episode
         if turn.problem:
             text = f"Error: your tool call could not be read: {turn.problem}"
-            episode, replies = episode.counting(errors=[text]), [{"role": "user", "content": self._capped(text)}]
-        elif calls := turn.message.get("tool_calls"):
-            replies = [self._result(call, outcome) for call, outcome in zip(calls, outcomes, strict=False)]
-            errors = [reply["content"] for reply, outcome in zip(replies, outcomes, strict=True) if outcome.error]
-            episode = episode.counting(errors=errors)
-        else:
-            ((said, error),) = outcomes
-            if error:
-                return _broken(episode, "step", error)
-            if said is None:
-                return episode.ended("finished")
-            if not isinstance(said, str):
-                return episode.failed(f"its step returned {shorten(repr(said), 60)}: return text, or None to end")
-            replies = [{"role": "user", "content": self._capped(_as_text(said))}]
+            return self._continued(episode.counting(errors=[text]), [{"role": "user", "content": self._capped(text)}])
+        if calls:
+            if self._is_last(episode) and not instance.kind:  # only what changes an environment can still matter
+                return episode.ended("max_turns")
+            results = await gather(instance.call(**call["function"]) for call in calls)
+            replies = list(map(self._result, calls, results))
+            errors = [reply["content"] for reply, result in zip(replies, results, strict=True) if result.error]
+            return self._continued(episode.counting(errors=errors), replies)
+        if not instance.is_game:
+            return episode.ended("finished")
 
+        text, error = await instance.ask("step", turn.message["content"])
+        if error:
+            return _broken(episode, "step", error)
+        if text is None:
+            return episode.ended("finished")
+        if not isinstance(text, str):
+            return episode.failed(f"its step returned {shorten(repr(text), 60)}: return text, or None to end")
+        return self._continued(episode, [{"role": "user", "content": self._capped(_as_text(text))}])
+
+    def _continued(self, episode: Episode, replies: Sequence[Message]) -> Episode:
         if episode.instance.is_done:
             return episode.ended("finished")
         if self._is_last(episode):
             return episode.ended("max_turns")
-        ids = self._format.between(episode.completion_ids[-1], replies, episode.instance.schemas)
+        ids = self._format.between(episode.completion_ids[-1], list(replies), episode.instance.schemas)
         opening = self._chat.opening
         episode.instance.opening = opening if self._chat.decode_continuation(ids).endswith(opening) else ""
         return episode.with_environment_turn(ids, *replies)
@@ -135,8 +129,8 @@ class MultiTurn:
     def _is_last(self, episode: Episode) -> bool:
         return episode.turns == self._grpo.max_turns
 
-    def _result(self, call: dict[str, Any], outcome: Outcome) -> Message:
-        text = f"Error: {_described(outcome.error)}" if outcome.error else outcome.value
+    def _result(self, call: dict[str, Any], result: Called) -> Message:
+        text = f"Error: {_described(result.error)}" if result.error else result.value
         return {"role": "tool", "name": call["function"]["name"], "content": self._capped(_as_text(text))}
 
     def _capped(self, text: str) -> str:
@@ -145,6 +139,30 @@ class MultiTurn:
         if (excess := self._chat.count([head])[0] - limit) > 0:
             head = self._chat.cut(head, excess)
         return text if head == text else f"{head}\n[truncated: {len(text) - len(head):,} more characters]"
+
+
+async def _with_own_reward(episode: Episode) -> Episode:
+    instance = episode.instance
+    if episode.has_failed or not instance.has("get_reward"):
+        return episode
+    score, error = await instance.ask("get_reward")
+    return _broken(episode, "get_reward", error) if error else episode.noting(scores={instance.kind.__name__: score})
+
+
+def _within_budget(episode: Episode, budget: int) -> Episode:
+    """An episode that has no room for another turn ends with the model's last, without what answered it."""
+    if episode.stop_reason or len(episode.completion_ids) < budget:
+        return episode
+    end = len(episode.loss_mask) - episode.loss_mask[::-1].index(1)
+    last = max(i for i, message in enumerate(episode.messages) if message["role"] == "assistant")
+    return replace(
+        episode,
+        completion_ids=episode.completion_ids[:end],
+        loss_mask=episode.loss_mask[:end],
+        sampler_log_probs=episode.sampler_log_probs[:end],
+        messages=episode.messages[: last + 1],
+        stop_reason="truncated",
+    )
 
 
 def _as_text(value: Any) -> str:

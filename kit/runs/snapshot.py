@@ -24,8 +24,8 @@ _MAY_CHANGE = {
     "model.sampler", "model.memory_share", "grpo.steps", "grpo.micro_batch", "grpo.save_every",
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
-    "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "eval.patience", "model.sampler_timeout",
-    "model.sampler_folder",
+    "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
+    "model.sampler_timeout", "model.sampler_folder",
 }  # fmt: skip
 _CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
 EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"

@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kit.core.episodes import Group, Row
-from kit.core.protocols import Decoding
-from kit.core.work import Work
+from kit.core.protocols import SamplingParams
+from kit.core.sampling_stats import SamplingStats
 from kit.data.splits import Prompts
 from kit.recipe import GRPO
-from kit.rollouts.collector import Collected, Collector
+from kit.rollouts.collector import Collector, RolloutBatch
 from kit.support.errors import NothingToLearn
 from kit.training.progress import Progress, Rest, Screened, Selection
 
@@ -51,14 +51,14 @@ class Learnable:
         self._rows = enumerate(prompts.stream(first), first)
         self._read_again = dict(itertools.islice(self._rows, progress.drawn - first))
 
-    def next_round(self, count: int, progress: Progress) -> tuple[Collected, Progress]:
+    def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
         waiting = [
             Screened(position, step, Group(self._read_again.get(position, group.row), group.episodes))
             for position, step, group in progress.selection.waiting
             if progress.step - step <= self._longest_wait
         ]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
-        work, ties = Work(), 0
+        stats, ties = SamplingStats(), 0
         discarded: list[Group] = []
         for call in itertools.count():
             # Screening takes a call of its own only in the first round, and when too few prompts varied.
@@ -68,7 +68,7 @@ class Learnable:
                 raise NothingToLearn(self._why_nothing(discarded))
             finishing = waiting[:count] if is_ready else []
             collected, progress = self._call(finishing, progress, call)
-            work, discarded = work + collected.work, [*discarded, *collected.discarded]
+            stats, discarded = stats + collected.stats, [*discarded, *collected.discarded]
             if finishing:
                 break
             ties = ties + len(collected.discarded) if len(progress.selection.waiting) == len(waiting) else 0
@@ -76,9 +76,9 @@ class Learnable:
         groups = self._with_old_log_probs([screened.group for screened in progress.selection.waiting])
         waiting = [old._replace(group=group) for old, group in zip(progress.selection.waiting, groups, strict=True)]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
-        return Collected(collected.groups, work, discarded), progress
+        return RolloutBatch(collected.groups, stats, discarded), progress
 
-    def _call(self, finishing: Sequence[Screened], progress: Progress, call: int) -> tuple[Collected, Progress]:
+    def _call(self, finishing: Sequence[Screened], progress: Progress, call: int) -> tuple[RolloutBatch, Progress]:
         """Finish these, which are the newest that wait, and screen enough others to take their places."""
         grpo, selection = self._grpo, progress.selection
         waiting, rests = list(selection.waiting[len(finishing) :]), dict(selection.rests)
@@ -87,7 +87,7 @@ class Learnable:
         wanted = [(screened.group, grpo.group_size) for screened in finishing]
         wanted += [(Group(row, []), grpo.screening) for _, row in drawn]
         seed = self._collector.ranks.seed_for(grpo.seed, progress.step, call)
-        collected = self._collector.grow(wanted, Decoding.of(grpo), seed)
+        collected = self._collector.grow(wanted, SamplingParams.of(grpo), seed)
 
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
         tied = [group for group in screened if group.is_tied]
@@ -102,7 +102,7 @@ class Learnable:
             varied=_DECAY * selection.varied + len(screened) - len(tied),
         )
         progress = replace(progress, drawn=drawn[-1][0] + 1 if drawn else progress.drawn, selection=selection)
-        return Collected(finished, collected.work, tied), progress
+        return RolloutBatch(finished, collected.stats, tied), progress
 
     def _how_many(self, waiting: int, selection: Selection) -> int:
         """Enough to screen for a whole round to be waiting, with some to spare. The spare ones go on waiting."""

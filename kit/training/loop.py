@@ -12,7 +12,7 @@ from kit.data.splits import Prompts
 from kit.recipe import GRPO
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
-from kit.rollouts.collector import Collected, Collector
+from kit.rollouts.collector import Collector, RolloutBatch
 from kit.training.learnable import Learnable
 from kit.training.progress import Progress
 from kit.training.rounds import groups_in_round, in_batches, with_advantages
@@ -28,7 +28,7 @@ class Step:
     seconds: float
     groups: list[Group]
     is_first_use: bool = True
-    collected: Collected | None = None
+    collected: RolloutBatch | None = None
     """The round that this step sampled, if it sampled one."""
 
 
@@ -36,7 +36,7 @@ def grpo_steps(
     prompts: Prompts, collector: Collector, updater: Updater, grpo: GRPO, steps_per_sample: int, progress: Progress
 ) -> Iterator[Step]:
     """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times."""
-    is_exact = collector.sampler.is_exact
+    is_exact = collector.is_exact
     selector: Uniform | Learnable
     if grpo.select == "learnable":
         with_old_log_probs = functools.partial(updater.with_old_log_probs, sampler_is_exact=is_exact)

@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import replace
 
-from kit.core.protocols import Decoding
+from kit.core.protocols import SamplingParams
 from kit.data.splits import Prompts
 from kit.recipe import GRPO
-from kit.rollouts.collector import Collected, Collector
+from kit.rollouts.collector import Collector, RolloutBatch
 from kit.training.progress import Progress
 
 
@@ -15,23 +15,23 @@ class Uniform:
         self._collector, self._grpo = collector, grpo
         self._rows = prompts.stream(progress.drawn)
 
-    def next_round(self, count: int, progress: Progress) -> tuple[Collected, Progress]:
+    def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
         collected = self._draw(count, progress.step, 0)
         for attempt in range(1, self._grpo.resample_tied + 1):
             if tied := sum(group.is_tied for group in collected.groups):
                 collected = _with_tied_replaced(collected, self._draw(tied, progress.step, attempt))
         return collected, replace(progress, drawn=progress.drawn + count + len(collected.discarded))
 
-    def _draw(self, count: int, step: int, attempt: int) -> Collected:
+    def _draw(self, count: int, step: int, attempt: int) -> RolloutBatch:
         grpo, rows = self._grpo, list(itertools.islice(self._rows, count))
         seed = self._collector.ranks.seed_for(grpo.seed, step, attempt)
-        return self._collector.collect(rows, grpo.group_size, Decoding.of(grpo), seed)
+        return self._collector.collect(rows, grpo.group_size, SamplingParams.of(grpo), seed)
 
 
-def _with_tied_replaced(collected: Collected, fresh: Collected) -> Collected:
+def _with_tied_replaced(collected: RolloutBatch, fresh: RolloutBatch) -> RolloutBatch:
     replacements = iter(fresh.groups)
-    return Collected(
+    return RolloutBatch(
         groups=[next(replacements) if group.is_tied else group for group in collected.groups],
-        work=collected.work + fresh.work,
+        stats=collected.stats + fresh.stats,
         discarded=[*collected.discarded, *(group for group in collected.groups if group.is_tied)],
     )

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import kit
 from kit.commands.loaded_model import load_base_of
 from kit.commands.train import run_setup
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
+from kit.rollouts.collector import sample_all
 from kit.runs.folder import RunFolder
 from tests import formulas
 from tests.support import families, tiny
@@ -43,12 +44,11 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
 
     model.policy.load(run.path / "adapter")
     plain, _ = formulas.start(recipe, run.path / "adapter")
-    requests = [Request(prompt, 12, copies=3) for prompt in PROMPTS]
-    samples = model.sampler.sample(requests, Decoding(12), 0)
     prompts = [prompt for prompt in PROMPTS for _ in range(3)]
+    samples = sample_all(model.sampler, prompts, SamplingParams(12), 0)
     expected = formulas.of_ids(recipe, run.path / "adapter", prompts, [sample.ids for sample in samples])
     assert [value for sample in samples for value in sample.log_probs] == pytest.approx(expected, abs=2e-4)
-    for prompt, sample in zip(PROMPTS, model.sampler.sample(requests, Decoding(12, 0), 0)[::3], strict=True):
+    for prompt, sample in zip(PROMPTS, sample_all(model.sampler, prompts, SamplingParams(12, 0), 0)[::3], strict=True):
         ids = torch.tensor([prompt])
         options = {"max_new_tokens": 12, "do_sample": False, "suppress_tokens": model.policy.banned_ids or None}
         greedy = plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)

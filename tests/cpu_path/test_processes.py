@@ -87,9 +87,11 @@ import random
 from kit.backends.sampling.in_process import InProcessSampler
 from kit.core.protocols import Sample
 
-def sample(sampler, requests, decoding, seed):
-    picks = [random.Random(f"{request.token_ids} {i}") for request in requests for i in range(request.copies)]
-    return [Sample([*pick.choices(range(5, 200), k=5), 2], [0.0] * 6, True) for pick in picks]
+from tests.scripted import place_of
+
+async def generate(sampler, request):
+    pick = random.Random(f"{request.token_ids} {place_of(request)[1]}")
+    return Sample([*pick.choices(range(5, 200), k=5), 2], [0.0] * 6, True)
 """
 
 
@@ -97,8 +99,8 @@ def test_full_tuning_shards_the_optimiser_and_resumes_under_any_number_of_proces
     from kit.backends.sampling.in_process import InProcessSampler
     from kit.training.update import Updater
 
-    monkeypatch.setattr(InProcessSampler, "sample", InProcessSampler.sample)  # to be put back
-    file = tiny.recipe_file(tmp_path, model, FULL, f"{SCRIPTED}\nInProcessSampler.sample = sample")
+    monkeypatch.setattr(InProcessSampler, "generate", InProcessSampler.generate)  # to be put back
+    file = tiny.recipe_file(tmp_path, model, FULL, f"{SCRIPTED}\nInProcessSampler.generate = generate")
     whole = kit.train(file, "whole", check=False)
     with monkeypatch.context() as patch, pytest.raises(kit.KitError, match="Step 2 is saved"):
         patch.setattr(Updater, "begin", lambda updater, step: 1 / (2 - step))

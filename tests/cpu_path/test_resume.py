@@ -155,7 +155,7 @@ def disk_full(*_, **__):
 
 @pytest.mark.parametrize(("target", "fault", "message", "steps"), [
     ("kit.backends.learning.trl_loss.TrlLearner._loss", exhausted, "one completion at a time.*max_new_tokens", [2, 3]),
-    ("kit.backends.sampling.in_process._decode", exhausted, "while sampling.*max_new_tokens", [2, 4]),
+    ("kit.backends.sampling.in_process._DecoderOnly", exhausted, "while sampling.*max_new_tokens", [2, 4]),
     ("torch.save", disk_full, "disk .* is full", [2]),
 ])  # fmt: skip
 def test_a_fault_stops_the_run_saved_and_it_resumes_exactly(recipe, monkeypatch, target, fault, message, steps):

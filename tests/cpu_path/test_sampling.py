@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,11 +10,12 @@ from kit.backends.sampling.in_process import InProcessSampler
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare
 from kit.core.episodes import Episode
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
 from kit.planning import toy_model
 from kit.planning.planner import plan_to_run
+from kit.rollouts.collector import sample_all
 from tests import formulas
-from tests.support import stop_cases, tiny
+from tests.support import stop_cases, stream_cases, tiny
 
 
 @pytest.fixture
@@ -28,14 +30,14 @@ def load(trained):
     return loaded
 
 
-def sampled(model, prompts, copies, decoding):
-    return model.sampler.sample([Request(prompt, decoding.max_new_tokens, copies) for prompt in prompts], decoding, 0)
+def sampled(model, prompts, copies, params):
+    return sample_all(model.sampler, [prompt for prompt in prompts for _ in range(copies)], params, 0)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
 def test_greedy_output_is_that_of_generate(recipe, trained, load, penalty):
     model, prompts = load(recipe, trained.path / "adapter")
-    samples = sampled(model, prompts, 2, Decoding(50, 0, repetition_penalty=penalty))
+    samples = sampled(model, prompts, 2, SamplingParams(50, 0, repetition_penalty=penalty))
     plain, _ = formulas.start(recipe, trained.path / "adapter")
     for i, sample in enumerate(samples):
         prompt = prompts[i // 2]
@@ -52,7 +54,7 @@ def test_in_bfloat16_the_sampler_keeps_an_update_that_a_merge_would_round_away(r
     samplers = model.sampler, InProcessSampler(policy, dataclasses.replace(setup, precision="bfloat16"))
 
     def greedy():
-        return [sampler.sample([Request(prompts[0], 1)], Decoding(1, 0), 0)[0] for sampler in samplers]
+        return [sample_all(sampler, prompts[:1], SamplingParams(1, 0), 0)[0] for sampler in samplers]
 
     before = greedy()
     episode = Episode(prompts[0], advantage=1.0).with_model_turn(before[0].ids, before[0].log_probs, {})
@@ -65,7 +67,7 @@ def test_in_bfloat16_the_sampler_keeps_an_update_that_a_merge_would_round_away(r
 def test_greedy_output_of_an_encoder_decoder_is_that_of_generate(recipe, t5, load):
     recipe = recipe.replace({"model.name": t5})
     model, prompts = load(recipe)
-    for prompt, sample in zip(prompts, sampled(model, prompts, 1, Decoding(10, 0)), strict=True):
+    for prompt, sample in zip(prompts, sampled(model, prompts, 1, SamplingParams(10, 0)), strict=True):
         expected = formulas.start(recipe)[0].generate(input_ids=torch.tensor([prompt]), max_new_tokens=10)
         assert sample.ids == expected[0, 1:].tolist()
 
@@ -76,6 +78,23 @@ def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(recipe, load
     stop_cases.agree_with_cutting_afterwards(model, prompts=40, tokens=12)
 
 
+def test_late_requests_join_in_and_decoding_goes_on_while_a_reward_waits(recipe, trained, load):
+    model, _ = load(recipe, trained.path / "adapter")
+    stream_cases.draws_do_not_depend_on_arrival(model.sampler, tolerance=1e-4)
+
+
+def test_draws_follow_their_weights_across_blocks_and_bear_rounding():
+    from kit.backends.sampling.tokens import draw
+
+    def drawn(weights):
+        return draw(weights.expand(4000, -1), [np.random.default_rng(seed) for seed in range(4000)])
+
+    weights = torch.zeros(700).index_put((torch.tensor([0, 255, 256, 699]),), torch.tensor([0.1, 0.2, 0.3, 0.4]))
+    assert (drawn(weights).bincount(minlength=700) / 4000 - weights).abs().max() < 0.025
+    flat = torch.rand(5000, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(drawn(flat), drawn(flat * (1 + 1e-6 * flat.flip(0))))
+
+
 def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(recipe, trained, load):
     model, prompts = load(recipe, trained.path / "adapter")
     before = {name: value.clone() for name, value in model.policy.model.state_dict().items()}
@@ -83,7 +102,7 @@ def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(
     model.policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, inputs: shapes.append(inputs[0].shape)
     )
-    samples = sampled(model, prompts, 8, Decoding(40))
+    samples = sampled(model, prompts, 8, SamplingParams(40))
     assert shapes[0][0] == len(prompts)
     assert sum(rows for rows, _ in shapes[1:]) == sum(len(sample.ids) - 1 for sample in samples)
     assert all(torch.equal(before[name], value) for name, value in model.policy.model.state_dict().items())
@@ -99,7 +118,7 @@ def test_each_prompt_is_read_once_finished_rows_leave_and_the_base_is_untouched(
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.3}])
 def test_tokens_are_drawn_with_the_models_probabilities(recipe, load, options):
     model, prompts = load(recipe)
-    drawn = torch.tensor([s.ids[0] for s in sampled(model, prompts[:1], 4000, Decoding(1, 0.5, **options))])
+    drawn = torch.tensor([s.ids[0] for s in sampled(model, prompts[:1], 4000, SamplingParams(1, 0.5, **options))])
     with torch.no_grad():
         chances = (formulas.start(recipe)[0](torch.tensor(prompts[:1])).logits[0, -1] / 0.5).softmax(0)
     ranked = chances.sort(descending=True)

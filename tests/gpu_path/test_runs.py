@@ -1,5 +1,6 @@
 """Sampling, evaluating, stopping and chatting, on the real engine and on Unsloth's own generation."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,11 +15,12 @@ from kit.backends.unsloth_gpu import UnslothVllm
 from kit.commands import gpu_check
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
 from kit.planning import toy_model
 from kit.planning.planner import plan_to_run
+from kit.rollouts.collector import sample_all
 from kit.support.errors import Interrupted
-from tests.support import stop_cases, tiny
+from tests.support import stop_cases, stream_cases, tiny
 
 t4 = pytest.mark.only_on("t4")
 not_t4 = pytest.mark.only_on("4090")
@@ -81,7 +83,7 @@ def test_the_seed_decides_the_samples_and_leaves_numpy_alone(sampling):
 
     model = loaded(sampling)
     np.random.seed(1)
-    first, same, other = (model.sampler.sample([Request([5, 6, 7], 6, 8)], Decoding(6), seed) for seed in (1, 1, 2))
+    first, same, other = (sample_all(model.sampler, [[5, 6, 7]] * 8, SamplingParams(6), seed) for seed in (1, 1, 2))
     assert [sample.ids for sample in first] == [sample.ids for sample in same] != [sample.ids for sample in other]
     assert len({tuple(sample.ids) for sample in first}) == 8
     assert np.random.random() == np.random.RandomState(1).random_sample()
@@ -102,10 +104,14 @@ def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(sampling, mo
     work = []
     for stop in ((), tuple(map(chr, range(128)))):
         steps.clear()
-        requests = [Request([5, 6, token], 16) for token in range(40, 44)]
-        model.sampler.sample(requests, Decoding(16, 0, stop=stop), 0)
+        sample_all(model.sampler, [[5, 6, token] for token in range(40, 44)], SamplingParams(16, 0, stop=stop), 0)
         work.append(len(steps))
     assert work[1] < work[0]
+
+
+@not_t4
+def test_late_requests_join_in_and_decoding_goes_on_while_a_reward_waits(sampling):
+    stream_cases.draws_do_not_depend_on_arrival(loaded(sampling).sampler, tolerance=0.05)
 
 
 @t4
@@ -118,7 +124,7 @@ def test_the_recipe_decides_the_decoding_and_the_models_generation_config_does_n
     expected, prompt = plain.call("greedy", recipe, None, messages), model.policy.chat.encode(messages)
 
     def ids(**settings):
-        return model.sampler.sample([Request(prompt, 8)], Decoding(8, **settings), 0)[0].ids
+        return sample_all(model.sampler, [prompt], SamplingParams(8, **settings), 0)[0].ids
 
     assert ids(temperature=0) == ids(top_k=1) == ids(top_p=1e-3) == ids(min_p=1.0) == expected != ids()
     assert ids(temperature=0, repetition_penalty=50.0) != expected
@@ -154,10 +160,10 @@ def test_a_round_is_one_wave_and_the_engine_sleeps_after_it(recipe, monkeypatch,
     step, calls = LLMEngine.step, []
     monkeypatch.setattr(LLMEngine, "step", lambda engine: calls.append(None) or step(engine))
     model = loaded(recipe.replace({"grpo.group_size": 20, "grpo.prompts_per_step": 7}))
-    samples = model.sampler.sample([Request([5, 6, 7], 1, 140)], Decoding(1), 0)
+    sample_all(model.sampler, [[5, 6, 7]] * 140, SamplingParams(1), 0)
     scheduler = policies[0].model.vllm_engine.llm_engine.vllm_config.scheduler_config
     assert scheduler.max_num_batched_tokens == model.plan.budget.setup.max_batched_tokens
-    assert len(calls) == samples[-1].iterations == 1 and policies[0].model.vllm_engine.llm_engine.is_sleeping()
+    assert len(calls) == model.sampler.iterations == 1 and policies[0].model.vllm_engine.llm_engine.is_sleeping()
 
 
 @not_t4
@@ -208,10 +214,22 @@ def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monke
 def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, fault, failing):
     from unsloth_zoo import vllm_utils
 
+    from kit.backends.sampling.vllm_engine import VllmSampler
+
+    session = VllmSampler.session
+
+    @contextlib.contextmanager
+    def folded(engine):
+        with session(engine), vllm_utils.merged_rollout(engine._adapter.state):
+            engine._adapter = None
+            engine._llm.reset_prefix_cache()
+            yield
+
     monkeypatch.setattr(gpu_check, "_PROMPT_TOKENS", 40)
     monkeypatch.setattr(gpu_check, "_STEPS", 1)
     if fault == "folds":  # Unsloth's own round(W + sBA)
         monkeypatch.setattr(vllm_utils, "_merged_rollout_mode", lambda: "all")
+        monkeypatch.setattr(VllmSampler, "session", folded)
     if fault == "ignores":
         monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
     items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run")

@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -18,7 +17,8 @@ from kit.backends.sampling.server_key import made_key
 from kit.backends.sampling.vllm_client import Client
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import Request, SamplingParams
+from kit.execution.scheduler import gather, run
 from kit.planning.planner import plan_to_run
 from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
@@ -128,7 +128,8 @@ def test_it_samples_as_asked_from_the_weights_as_they_are(served, proxy, monkeyp
     assert torch.equal(generator, torch.get_rng_state())
 
     def sample(seed=0, copies=3, tokens=5, **settings):
-        return sampler.sample([Request(prompt, tokens, copies)], replace(Decoding(tokens), **settings), seed)
+        requests = [Request(prompt, SamplingParams(tokens, **settings), 100 * seed + copy) for copy in range(copies)]
+        return run(gather, map(sampler.generate, requests))
 
     with sampler.session():
         first, (greedy, again) = sample(), sample(copies=2, temperature=0)
@@ -151,7 +152,8 @@ def test_it_samples_as_asked_from_the_weights_as_they_are(served, proxy, monkeyp
             assert sample(copies=1, tokens=1, temperature=0)[0].ids != greedy.ids[:1]
 
     policy.perturb(0.2)
-    (changed,) = sample(copies=1)
+    with sampler.session():
+        (changed,) = sample(copies=1)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         logits = policy.model(input_ids=torch.tensor([prompt + changed.ids])).logits[0, len(prompt) - 1 : -1]
     ours = logits.float().log_softmax(-1)[range(len(changed.ids)), changed.ids]

@@ -88,6 +88,7 @@ def test_a_result_is_appended_and_only_the_models_tokens_count(says, train):
         return varying(completions)
 
     script = says(call("add", a=3, b=4), "It is 7.")
+    script.linger_seconds = 60
     own = len(call("add", a=3, b=4)) + len("It is 7.") + 2
     run = train(tools=[add], rewards=[look, kit.rewards.overlong(own + 1, ramp=2)])
     made = {"type": "function", "function": {"name": "add", "arguments": {"a": 3, "b": 4}}}

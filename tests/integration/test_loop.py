@@ -152,6 +152,7 @@ def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script
 
 def test_turns_are_sampled_together_tokens_are_only_appended_and_the_budget_holds(recipe, script, monkeypatch):
     changes = scripted.IN_TWO_TURNS | {"grpo.steps": 1, "grpo.skip_zero_advantage": False}
+    script.linger_seconds = 60
     run = train(recipe, changes)
     first_turns, second_turns = script.requests
     episodes = episodes_in(script.backwards[0])

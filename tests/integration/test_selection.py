@@ -69,8 +69,9 @@ def test_a_prompt_that_tied_rests_and_is_tried_again(train, script):
 def test_each_episode_has_the_log_probs_of_the_policy_that_sampled_it(train, script, monkeypatch, steps_per_sample):
     sample = scripted.Sampler.sample
 
-    def stamped(sampler, *arguments):
-        return [s._replace(log_probs=[sampler.policy.weight] * len(s.ids)) for s in sample(sampler, *arguments)]
+    def stamped(sampler, request):
+        made = sample(sampler, request)
+        return made._replace(log_probs=[sampler.policy.weight] * len(made.ids))
 
     monkeypatch.setattr(scripted.Sampler, "sample", stamped)
     train(LEARNABLE | {"grpo.steps": 8, "grpo.steps_per_sample": steps_per_sample})

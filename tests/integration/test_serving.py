@@ -1,7 +1,7 @@
 """`model.sampler` as a URL, and `kit serve`, as far as they go without vLLM. tests/gpu_path has the real server."""
 
+import functools
 import os
-import threading
 from pathlib import Path
 
 import anyio
@@ -14,6 +14,7 @@ from kit.backends.sampling.vllm_client import Client, Unavailable
 from kit.backends.sampling.vllm_routes import OnlyGuardedRoutes
 from kit.backends.served import Served
 from kit.commands import serve
+from kit.execution.scheduler import gather, run
 from kit.planning.choice import choose_backend
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPUS
@@ -107,53 +108,46 @@ def test_a_run_that_used_a_server_is_read_without_it(recipe, monkeypatch, no_cha
 
 
 def test_failures_that_pass_are_retried_and_answers_are_kept():
-    faults, have_first = [servers.DROP, (503, "busy"), (429, "later"), servers.HANG], threading.Event()
+    faults = [servers.DROP, (503, "busy"), (429, "later"), servers.HANG]
 
     def answer(_, body):
-        if body["prompt"] == 0:
-            return 200, 0
-        have_first.wait(60)
-        return faults.pop(0) if faults else (200, 1)
-
-    class Answers(dict):
-        def __setitem__(self, index, value):
-            super().__setitem__(index, value)
-            have_first.set()
+        return faults.pop(0) if faults and body["prompt"] else (200, body["prompt"])
 
     with servers.listening(answer) as server:
-        client, answers = Client(server.url, 60), Answers()
+        client = Client(server.url, 60)
 
-        def attempt():
-            bodies = {i: {"prompt": i, "max_tokens": 0} for i in range(2) if i not in answers}
-            (Client(server.url, 1) if faults == [servers.HANG] else client).complete(bodies, answers)
+        async def attempt(prompt):
+            impatient = prompt and faults == [servers.HANG]
+            return await (Client(server.url, 1) if impatient else client).complete({"prompt": prompt, "max_tokens": 0})
 
-        client.retrying(attempt)
-    assert [answers[i].json() for i in range(2)] == [0, 1]
-    assert sum(call.body["prompt"] == 0 for call in server.calls) == 1
+        answers = run(gather, [client.retrying(functools.partial(attempt, prompt)) for prompt in range(2)])
+    assert [each.json() for each in answers] == [0, 1]
+    assert [sum(call.body["prompt"] == prompt for call in server.calls) for prompt in range(2)] == [1, 5]
 
 
 @pytest.mark.parametrize("fault", [servers.DROP, servers.HANG, (500, "dead"), (404, "forgotten")])
 def test_a_failure_that_stays_ends_in_an_error(fault):
     with servers.listening(lambda *_: fault) as server, pytest.raises(KitError, match="kept failing"):
         client = Client(server.url, 0.2)
-        client.retrying(lambda: client.complete({0: {"max_tokens": 1}}, {}))
+        run(client.retrying, lambda: client.complete({"max_tokens": 1}))
 
 
 def test_the_tries_are_counted_afresh_after_progress():
-    tries = []
+    client, tries = Client(URL, 1e-9), []
 
-    def attempt():
+    async def attempt():
         tries.append(None)
+        client.progress = min(len(tries), 5)
         raise Unavailable
 
     with pytest.raises(KitError):
-        Client(URL, 1e-9).retrying(attempt, progress=lambda: min(len(tries), 5))
+        run(client.retrying, attempt)
     assert len(tries) == 7
 
 
 def test_a_load_whose_answer_was_lost_counts():
     with servers.listening(lambda *_: (400, {"error": {"message": "'a' has already been loaded."}})) as server:
-        Client(server.url, 60).load("a", "folder")
+        run(Client(server.url, 60).load, "a", "folder")
     assert server.calls[0].body == {"lora_name": "a", "lora_path": "folder"}
 
 

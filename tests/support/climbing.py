@@ -10,13 +10,9 @@ ROWS = [{"prompt": f"question {i}"} for i in range(90)]
 
 
 class Sampler(scripted.Sampler):
-    def sample(self, requests, decoding, seed):
-        pick, samples = random.Random(seed), []
-        for request in requests:
-            for _ in range(request.copies):
-                token = min(5 + round(self.policy.weight + 10 * pick.random()), 105)
-                samples.append(Sample([token, 2], [-1.0, -1.0], True))
-        return samples
+    def sample(self, request):
+        token = min(5 + round(self.policy.weight + 10 * random.Random(request.seed).random()), 105)
+        return Sample([token, 2], [-1.0, -1.0], True)
 
 
 class Learner(scripted.Learner):

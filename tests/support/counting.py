@@ -10,9 +10,9 @@ def install(monkeypatch):
         learner.script.backwards.append(learner.pending)
         learner.pending, learner.steps_taken = [], learner.steps_taken + 1
 
-    def sample(sampler, requests, decoding, seed):
+    def sample(sampler, request):
         ids = sampler.policy.chat.encode_reply(str(int(sampler.policy.weight)))
-        return [Sample(ids, [-1.0] * len(ids), True) for request in requests for _ in range(request.copies)]
+        return Sample(ids, [-1.0] * len(ids), True)
 
     monkeypatch.setattr(scripted.Learner, "step", step)
     monkeypatch.setattr(scripted.Sampler, "sample", sample)

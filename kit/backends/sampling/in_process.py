@@ -8,59 +8,72 @@ import torch
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 
-from kit.backends import memory
 from kit.backends.image_inputs import ImageInputs
 from kit.backends.loading.cpu_linear import FixedLinear
 from kit.backends.policy import Policy
+from kit.backends.sampling.batching import Pending, alike, waves
 from kit.backends.sampling.kv_cache import grouped_attention, make_room
+from kit.backends.sampling.on_device import DeviceSampler
 from kit.backends.sampling.tokens import Sequences
 from kit.backends.sizing.estimates import MOST_MERGED_WEIGHTS
 from kit.backends.tensors import core_of, decoder_start, padded
 from kit.core.budget import Setup
-from kit.core.protocols import Decoding, Request, Sample
+from kit.core.protocols import Request
 
 
-class InProcessSampler:
-    is_exact = True
-
+class InProcessSampler(DeviceSampler):
     def __init__(self, policy: Policy, setup: Setup) -> None:
-        self._policy, self._setup = policy, setup
-        self._core = core_of(policy.model)
-        if setup.precision != "float32":
-            self.is_exact = False  # a cache and a whole pass round differently
+        super().__init__(policy)
+        self._setup, self._core = setup, core_of(policy.model)
+        self.is_exact = setup.precision == "float32"  # in 16 bits, a cache and a whole pass round differently
 
-    def session(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        self._is_merged = False
+        with _evaluating(self._core), grouped_attention(self._core), super().session():
+            yield
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        core = self._core
-        samples: list[Sample] = []
-        generator = torch.Generator(core.device).manual_seed(seed)
-        waves = _waves(requests, self._setup.max_sequences)
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        device = self._core.device
         with (
-            memory.guarded("sampling"),
+            super()._computing(),
             torch.no_grad(),
-            torch.autocast(core.device.type, torch.bfloat16, enabled=self._setup.precision == "bfloat16"),
-            _evaluating(core),
-            grouped_attention(core),
-            _merged(core, sum(request.copies for request in waves[0])),
+            torch.autocast(device.type, torch.bfloat16, enabled=self._setup.precision == "bfloat16"),
         ):
-            for wave in waves:
-                sequences = Sequences(wave, decoding, self._policy, generator)
-                _decode(core, self._policy.images, wave, sequences)
-                samples += sequences.samples(after=samples)
-            self._policy.memory.note()
-        return samples
+            yield
 
+    def _decode(self, batch: list[Pending]) -> Iterator[None]:
+        for wave in waves(alike(batch), self._setup.max_sequences):
+            if not self._is_merged:  # only now is it known for how many rows to lay the weights out
+                self._held.enter_context(_merged(self._core, len(wave)))
+                self._is_merged = True
+            yield from self._decode_wave(wave)
 
-def _waves(requests: Sequence[Request], most: int) -> list[list[Request]]:
-    """Whole requests, as many at a time as make at most so many sequences."""
-    waves: list[list[Request]] = [[]]
-    for request in requests:
-        if waves[-1] and sum(saved_config.copies for saved_config in waves[-1]) + request.copies > most:
-            waves.append([])
-        waves[-1].append(request)
-    return waves
+    def _decode_wave(self, wave: list[Pending]) -> Iterator[None]:
+        core, runs, sequences = self._core, alike(wave), Sequences(wave, self._policy)
+        requests = [run[0].request for run in runs]
+        state: _EncoderDecoder | _DecoderOnly
+        if core.config.is_encoder_decoder:
+            state = _EncoderDecoder(core, [request.token_ids for request in requests])
+        else:
+            state = _DecoderOnly(core, self._policy.images, requests)
+        owners = torch.tensor([i for i, run in enumerate(runs) for _ in run], device=core.device)
+        state.keep(owners)
+        logits = state.logits[owners]
+        while True:
+            in_batch = sequences.live
+            self.iterations += 1
+            tokens = sequences.extend(logits)
+            if not sequences.live:
+                self._policy.memory.note()
+                return
+            yield
+            if len(sequences.live) < len(in_batch):
+                going = tokens.new_tensor([in_batch.index(row) for row in sequences.live])
+                state.keep(going)
+                tokens = tokens[going]
+            logits = state.advance(tokens)
 
 
 class _DecoderOnly:
@@ -128,27 +141,6 @@ class _EncoderDecoder:
         )
         self._cache = output.past_key_values
         return output.logits[:, -1]
-
-
-def _decode(core: Any, images: ImageInputs, requests: Sequence[Request], sequences: Sequences) -> None:
-    state: _EncoderDecoder | _DecoderOnly
-    if core.config.is_encoder_decoder:
-        state = _EncoderDecoder(core, [request.token_ids for request in requests])
-    else:
-        state = _DecoderOnly(core, images, requests)
-    owners = torch.tensor([i for i, request in enumerate(requests) for _ in range(request.copies)], device=core.device)
-    state.keep(owners)
-    logits = state.logits[owners]
-    while True:
-        in_batch = sequences.live
-        tokens = sequences.extend(logits)
-        if not sequences.live:
-            return
-        if len(sequences.live) < len(in_batch):
-            going = tokens.new_tensor([in_batch.index(row) for row in sequences.live])
-            state.keep(going)
-            tokens = tokens[going]
-        logits = state.advance(tokens)
 
 
 @contextlib.contextmanager

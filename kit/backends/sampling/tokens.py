@@ -2,78 +2,87 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import transformers
 
 from kit.backends.policy import Policy
-from kit.core.protocols import Decoding, Request, Sample
+from kit.backends.sampling.batching import Pending
+from kit.core.protocols import Sample, SamplingParams
 from kit.rendering.stop_strings import StopStrings
+
+_BLOCK = 256  # tokens
 
 
 class Sequences:
-    """The copies of some requests, as they grow."""
+    """A batch's sequences as they grow. They share their sampling params, apart from the limit on tokens."""
 
-    def __init__(
-        self, requests: Sequence[Request], decoding: Decoding, policy: Policy, generator: torch.Generator
-    ) -> None:
-        self._requests = [request for request in requests for _ in range(request.copies)]
-        self._decoding, self._stop_ids, self._generator = decoding, policy.stop_ids, generator
-        self._strings = StopStrings(decoding.stop, policy.chat) if decoding.stop else None
-        self._banned_ids = policy.banned_ids
-        self._is_finished = [False] * len(self._requests)
-        self._ids: list[list[int]] = [[] for _ in self._requests]
-        self._log_probs: list[list[float]] = [[] for _ in self._requests]
-        self.live = list(range(len(self._requests)))
+    def __init__(self, batch: Sequence[Pending], policy: Policy) -> None:
+        self._batch, self._params = batch, batch[0].request.params
+        self._stop_ids, self._banned_ids = policy.stop_ids, policy.banned_ids
+        self._strings = StopStrings(self._params.stop, policy.chat) if self._params.stop else None
+        self._generators = [np.random.default_rng(pending.request.seed) for pending in batch]
+        self._ids: list[list[int]] = [[] for _ in batch]
+        self._log_probs: list[list[float]] = [[] for _ in batch]
+        self.live = list(range(len(batch)))
 
     def extend(self, logits: torch.Tensor) -> torch.Tensor:
-        """Given a row of logits for each live sequence, add a token to each. Those that end leave `live`."""
+        """Given a row of logits for each live sequence, add a token to each. One that ends is handed over at once."""
         history = []
-        if self._decoding.repetition_penalty != 1:
-            history = [self._requests[row].token_ids + self._ids[row] for row in self.live]
-        tokens, log_probs = _choose(logits.float(), self._decoding, history, self._banned_ids, self._generator)
+        if self._params.repetition_penalty != 1:
+            history = [self._batch[row].request.token_ids + self._ids[row] for row in self.live]
+        generators = [self._generators[row] for row in self.live]
+        tokens, log_probs = _choose(logits.float(), self._params, history, self._banned_ids, generators)
         for row, token, log_prob in zip(self.live, tokens.tolist(), log_probs.tolist(), strict=True):
-            self._ids[row].append(token)
+            (request, sample), ids = self._batch[row], self._ids[row]
+            ids.append(token)
             self._log_probs[row].append(log_prob)
-            self._is_finished[row] = token in self._stop_ids or bool(
-                self._strings and self._strings.completed_by(self._ids[row])
-            )
-        self.live = [row for row in self.live if not self._has_ended(row)]
+            is_finished = token in self._stop_ids or bool(self._strings and self._strings.completed_by(ids))
+            if is_finished or len(ids) == request.max_tokens:
+                sample.set_result(Sample(ids, self._log_probs[row], is_finished))
+        self.live = [row for row in self.live if not self._batch[row].sample.done()]
         return tokens
-
-    def samples(self, after: Sequence[Sample]) -> list[Sample]:
-        """`after` holds the samples of the call's earlier waves."""
-        iterations = max(map(len, self._ids)) + max((sample.iterations or 0 for sample in after), default=0)
-        return [Sample(*each, iterations) for each in zip(self._ids, self._log_probs, self._is_finished, strict=True)]
-
-    def _has_ended(self, row: int) -> bool:
-        return self._is_finished[row] or len(self._ids[row]) == self._requests[row].max_tokens
 
 
 def _choose(
-    logits: torch.Tensor, decoding: Decoding, history: list[list[int]], banned: list[int], generator: torch.Generator
+    logits: torch.Tensor,
+    params: SamplingParams,
+    history: list[list[int]],
+    banned: list[int],
+    generators: list[np.random.Generator],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A token for each row, and its log-probability as the update computes it: before any filter."""
-    log_probs = scores = (logits / (decoding.temperature or 1.0)).log_softmax(-1)
+    log_probs = scores = (logits / (params.temperature or 1.0)).log_softmax(-1)
     if history:
-        penalise = transformers.RepetitionPenaltyLogitsProcessor(float(decoding.repetition_penalty))
+        penalise = transformers.RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
         rows = [
             penalise(row.new_tensor([ids], dtype=torch.long), row[None])
             for row, ids in zip(logits, history, strict=True)
         ]
-        scores = (torch.cat(rows) / (decoding.temperature or 1.0)).log_softmax(-1)
+        scores = (torch.cat(rows) / (params.temperature or 1.0)).log_softmax(-1)
     if banned:
         scores = scores.index_fill(1, torch.tensor(banned, device=scores.device), -torch.inf)
-    if decoding.temperature == 0:
+    if params.temperature == 0:
         tokens = scores.argmax(-1, keepdim=True)
     else:
-        if decoding.top_k:
-            scores = transformers.TopKLogitsWarper(decoding.top_k)(None, scores)
-        if decoding.top_p < 1:
-            scores = transformers.TopPLogitsWarper(decoding.top_p)(None, scores)
-        if decoding.min_p:
-            scores = transformers.MinPLogitsWarper(decoding.min_p)(None, scores)
-        # One random number a row; multinomial draws one for every token of the vocabulary.
-        cumulative = scores.exp().cumsum(-1)
-        draws = 1 - torch.rand(len(scores), 1, generator=generator, device=scores.device)
-        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp(max=scores.shape[1] - 1)
+        if params.top_k:
+            scores = transformers.TopKLogitsWarper(params.top_k)(None, scores)
+        if params.top_p < 1:
+            scores = transformers.TopPLogitsWarper(params.top_p)(None, scores)
+        if params.min_p:
+            scores = transformers.MinPLogitsWarper(params.min_p)(None, scores)
+        tokens = draw(scores.exp(), generators)[:, None]
     return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
+
+
+def draw(weights: torch.Tensor, generators: Sequence[np.random.Generator]) -> torch.Tensor:
+    """Draw a token from each row's weights, with that row's generator: first a block of tokens, then one in it.
+
+    Each stage is the Gumbel-max trick, as a race of exponentials. Rounding, which differs with the batch, then changes
+    a draw only at a near-tie, where it would shift every boundary of a cumulative sum. Two stages need few numbers.
+    """
+    blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    waits = np.stack([generator.standard_exponential(blocks.shape[1] + _BLOCK) for generator in generators])
+    of_blocks, of_tokens = weights.new_tensor(waits).clamp(min=1e-30).split([blocks.shape[1], _BLOCK], 1)
+    block = (blocks.sum(2) / of_blocks).argmax(1)
+    return block * _BLOCK + (blocks[range(len(blocks)), block] / of_tokens).argmax(1)

@@ -8,36 +8,29 @@ import torch
 import transformers
 from unsloth.models import _decode_graphs
 
-from kit.backends import memory
 from kit.backends.policy import Policy
+from kit.backends.sampling.batching import Pending, waves
+from kit.backends.sampling.on_device import DeviceSampler
 from kit.backends.sampling.tokens import Sequences
 from kit.backends.tensors import core_of, padded
 from kit.core.budget import Setup
-from kit.core.protocols import Decoding, Request, Sample
+from kit.core.protocols import Request
 
 
-class GenerateSampler:
+class GenerateSampler(DeviceSampler):
     is_exact = False  # decoding and training use different kernels
 
     def __init__(self, policy: Policy, setup: Setup) -> None:
-        self._policy, self._at_once = policy, setup.max_sequences
+        super().__init__(policy)
+        self._at_once = setup.max_sequences
 
-    def session(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding, seed: int) -> list[Sample]:
-        policy = self._policy
-        samples: list[Sample] = []
-        generator = torch.Generator(policy.model.device).manual_seed(seed)
-        singles = [request._replace(copies=1) for request in requests for _ in range(request.copies)]
-        with memory.guarded("sampling"), _generating(policy.model) as core:
-            for start in range(0, len(singles), self._at_once):
-                wave = singles[start : start + self._at_once]
-                sequences = Sequences(wave, decoding, policy, generator)
-                self._generate(core, wave, sequences)
-                samples += sequences.samples(after=samples)
-            policy.memory.note()
-        return samples
+    def _decode(self, batch: list[Pending]) -> Iterator[None]:
+        """`generate` cannot be paused, so the whole batch is one piece of work. Its samples still leave as they end."""
+        with _generating(self._policy.model) as core:
+            for wave in waves([[pending] for pending in batch], self._at_once):
+                self._generate(core, [pending.request for pending in wave], Sequences(wave, self._policy))
+            self._policy.memory.note()
+        yield
 
     def _generate(self, core: Any, wave: Sequence[Request], sequences: Sequences) -> None:
         """The kit draws each token and hands it to greedy decoding, which gives it the seed and the log-probability."""
@@ -46,6 +39,7 @@ class GenerateSampler:
         def draw(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             tokens = torch.full((len(wave),), stop, device=logits.device)
             if live := sequences.live:
+                self.iterations += 1
                 tokens[live] = sequences.extend(logits[live])
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 

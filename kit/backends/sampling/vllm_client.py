@@ -1,17 +1,17 @@
 """HTTP to a vLLM server: its key, many requests at once, and how long a failure is borne."""
 
+import asyncio
 import contextlib
 import ipaddress
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import anyio
-import anyio.from_thread
 import httpx
 
 from kit.backends.sampling.server_key import KEY, given_key, made_key
+from kit.execution.scheduler import run
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.text import REDACTED, printable, shorten
 
@@ -58,38 +58,40 @@ class Client:
         host = urlsplit(url).hostname or ""
         self._may_proxy = not (is_loopback(host) or host in ("0.0.0.0", "::"))
         self._tls = httpx.create_ssl_context()  # slow to make
+        self._slots, self._open = asyncio.Semaphore(_MOST_REQUESTS), dict[anyio.CancelScope, float]()
+        self.progress = 0
+        """Whoever gets what they wanted from the server counts it here."""
 
     def first_contact(self) -> ServedModel:
         """A wrong URL should not take as long to show as a restart may take."""
         try:
-            return _within(self._brief, self.base_model, int)
+            return run(self._patiently, self._brief, self.base_model)
         except Unavailable as error:
             raise KitError(
                 f"No vLLM server answers at {self.url} ({error}). Start one with `kit serve RECIPE`, and wait until "
                 "it says that its startup is complete."
             ) from None
 
-    def retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
-        """The time and the tries are counted afresh after an attempt that raised `progress`."""
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         try:
-            return _within(self._timeout, attempt, progress)
+            return await self._patiently(self._timeout, attempt)
         except Unavailable as error:
             raise KitError(
                 f"The vLLM server at {self.url} kept failing for {self._timeout:g} s or more ({error}). "
                 "Start it again with `kit serve RECIPE`; if it is only slow, raise model.sampler_timeout."
             ) from None
 
-    def base_model(self) -> ServedModel:
-        listing = self._one("models", None, self._brief)
+    async def base_model(self) -> ServedModel:
+        listing = await self._send("models", None, self._brief)
         try:
             base = listing.json()["data"][0]
             return ServedModel(str(base["id"]), int(base["max_model_len"]))
         except (ValueError, LookupError, TypeError):
             raise UsageError(f"What answers at {self.url} is not a vLLM server. Check model.sampler.") from None
 
-    def load(self, name: str, folder: str) -> None:
+    async def load(self, name: str, folder: str) -> None:
         try:
-            self._one("load_lora_adapter", {"lora_name": name, "lora_path": folder}, self._timeout)
+            await self._send("load_lora_adapter", {"lora_name": name, "lora_path": folder}, self._timeout)
         except Missing as error:
             raise UsageError(
                 f"The server at {self.url} cannot load the adapter ({error}). Start it with `kit serve RECIPE`. On "
@@ -99,57 +101,50 @@ class Client:
             if "already been loaded" not in str(error):  # by a try whose answer was lost
                 raise
 
-    def unload(self, name: str) -> None:
+    async def unload(self, name: str) -> None:
         """Once, and briefly: a server that has gone holds nothing."""
         with contextlib.suppress(Unavailable, KitError):
-            self._one("unload_lora_adapter", {"lora_name": name}, self._brief)
+            await self._send("unload_lora_adapter", {"lora_name": name}, self._brief)
 
-    def complete(self, bodies: dict[int, dict[str, Any]], into: dict[int, httpx.Response]) -> None:
-        """What has been answered is in `into` even after a failure, and need not be asked for again."""
-        longest = max((body["max_tokens"] for body in bodies.values()), default=0)
-        self._send("completions", bodies, into, self._timeout + _SECONDS_PER_TOKEN * longest)
+    async def complete(self, body: dict[str, Any]) -> httpx.Response:
+        async with self._slots:
+            return await self._send("completions", body, self._timeout + _SECONDS_PER_TOKEN * body["max_tokens"])
 
-    def _one(self, route: str, body: dict[str, Any] | None, silence: float) -> httpx.Response:
-        answers: dict[int, httpx.Response] = {}
-        self._send(route, {0: body}, answers, silence)
-        return answers[0]
+    async def _send(self, route: str, body: dict[str, Any] | None, silence: float) -> httpx.Response:
+        """A request fails once the server has answered none for `silence` seconds: it may be queued behind others.
 
-    def _send(self, route: str, bodies: dict[int, Any], into: dict[int, httpx.Response], silence: float) -> None:
-        """The event loop has a thread of its own, since a notebook's has one already. Ctrl-C cancels every request,
-        and vLLM stops work on one whose connection closes."""
-        with anyio.from_thread.start_blocking_portal() as portal:
-            failures = portal.call(self._send_all, route, bodies, into, silence)
-        if failures:
-            raise failures[0]
-
-    async def _send_all(
-        self, route: str, bodies: dict[int, Any], into: dict[int, httpx.Response], silence: float
-    ) -> Sequence[Exception]:
-        """It ends at the first failure, or when none has been answered for `silence` seconds."""
-        failures: list[Exception] = []
-        slots = anyio.Semaphore(_MOST_REQUESTS)
-
-        async def send(http: httpx.AsyncClient, index: int, scope: anyio.CancelScope) -> None:
-            body = bodies[index]
+        A cancelled one closes its connection, and vLLM then stops work on it.
+        """
+        with anyio.move_on_after(silence) as scope:
+            self._open[scope] = silence
             try:
-                async with slots:
+                async with self._http() as http:
                     answer = await http.request("POST" if body else "GET", route, json=body)
             except httpx.HTTPError as error:
-                failures.append(Unavailable(self._quotable(one_line(error))))
-            else:
-                if answer.is_success:
-                    into[index], scope.deadline = answer, anyio.current_time() + silence
-                    return
-                failures.append(self._failure(answer))
-            scope.cancel()
+                raise Unavailable(self._quotable(one_line(error))) from None
+            finally:
+                del self._open[scope]
+            if not answer.is_success:
+                raise self._failure(answer)
+            for other, seconds in self._open.items():
+                other.deadline = anyio.current_time() + seconds
+            return answer
+        raise Unavailable(f"no answer within {silence:g} s")
 
-        with anyio.move_on_after(silence) as scope:
-            async with self._http() as http, anyio.create_task_group() as tasks:
-                for index in bodies:
-                    tasks.start_soon(send, http, index, scope)
-        if failures or bodies.keys() <= into.keys():
-            return failures
-        return [Unavailable(f"no answer within {silence:g} s")]
+    async def _patiently(self, seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
+        """The time and the tries run from the first failure, and afresh whenever there has been progress."""
+        tries, deadline, reached = 0, 0.0, self.progress
+        while True:
+            try:
+                return await attempt()
+            except Unavailable as error:
+                if tries == 0 or self.progress > reached:
+                    tries, deadline, reached = 0, anyio.current_time() + seconds, self.progress
+                tries, left = tries + 1, max(deadline - anyio.current_time(), 0)
+                if tries >= _LEAST_TRIES and not left:
+                    raise
+                print(f"The vLLM server failed ({error}). Trying again.")  # into the log
+                await anyio.sleep(min(0.1 * tries**2, _LONGEST_PAUSE, left))
 
     def _http(self) -> httpx.AsyncClient:
         url = httpx.URL(self.url).copy_with(path="/v1/")
@@ -187,19 +182,3 @@ class Client:
     def _quotable(self, text: str) -> str:
         blanked = text.replace(self._key, REDACTED) if self._key else text
         return shorten(printable(" ".join(blanked.split())), 300)
-
-
-def _within(seconds: float, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
-    """The time runs from the first failure."""
-    tries, deadline, reached = 0, 0.0, progress()
-    while True:
-        try:
-            return attempt()
-        except Unavailable as error:
-            if tries == 0 or progress() > reached:
-                tries, deadline, reached = 0, time.monotonic() + seconds, progress()
-            tries, left = tries + 1, max(deadline - time.monotonic(), 0)
-            if tries >= _LEAST_TRIES and not left:
-                raise
-            print(f"The vLLM server failed ({error}). Trying again.")  # into the log
-            time.sleep(min(0.1 * tries**2, _LONGEST_PAUSE, left))

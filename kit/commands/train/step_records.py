@@ -7,7 +7,7 @@ from typing import Any
 from kit.core.episodes import Group, episodes_of
 from kit.evaluation.groups import record_of, summarise
 from kit.rewards.scoring import mean
-from kit.rollouts.collector import Collected
+from kit.rollouts.collector import RolloutBatch
 from kit.training.loop import Step
 
 
@@ -19,20 +19,20 @@ def update_metrics(step: Step) -> dict[str, Any]:
 
 
 def step_metrics(step: Step) -> dict[str, Any]:
-    collected, episodes = step.collected or Collected([]), episodes_of(step.groups)
-    work = collected.work
+    collected, episodes = step.collected or RolloutBatch([]), episodes_of(step.groups)
+    stats = collected.stats
     tied = [*collected.discarded, *(group for group in collected.groups if group.is_tied)]
     metrics = update_metrics(step) | summarise(step.groups)
     metrics |= {
-        "sampled_completions": work.completions,
-        "sampled_tokens": work.tokens,
+        "sampled_completions": stats.completions,
+        "sampled_tokens": stats.tokens,
         "tied_tokens": sum(episode.length for episode in episodes_of(tied)),
-        "sampler_calls": work.calls,
-        "decode_iterations": work.decode_iterations,
-        "sample_seconds": work.sample_seconds,
-        "score_seconds": work.score_seconds,
-        "update_seconds": step.seconds - work.sample_seconds - work.score_seconds,
-        "tokens_per_second": work.tokens / work.sample_seconds if work.tokens else None,
+        "sampler_calls": stats.calls,
+        "decode_iterations": stats.decode_iterations,
+        "sample_seconds": stats.sample_seconds,
+        "score_seconds": stats.score_seconds,
+        "update_seconds": step.seconds - stats.sample_seconds - stats.score_seconds,
+        "tokens_per_second": stats.tokens / stats.sample_seconds if stats.tokens else None,
         "reward_failures": sum(len(episode.failures) for episode in episodes if not episode.has_failed),
         "replaced_groups": len(collected.discarded),
     }

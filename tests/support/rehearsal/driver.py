@@ -4,10 +4,12 @@ import functools
 import os
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kit.execution import scheduler
 from tests.support.rehearsal.nvml import capability_of
 
 OFFLOADING = "unsloth_zoo.gradient_checkpointing"
@@ -19,6 +21,7 @@ def install(gpu):
     pretend_streams()
     redirect_autocast()
     GpuIsCpu().__enter__()
+    scheduler.ThreadPoolExecutor = functools.partial(ThreadPoolExecutor, initializer=GpuIsCpu().__enter__)
     torch.autograd._engine_run_backward = _in_mode(torch.autograd._engine_run_backward)
 
 
@@ -74,7 +77,7 @@ def pretend_driver(gpu):
 
 
 class _Instant:
-    """A stream or an event. Work on a CPU is done as soon as it is asked for."""
+    """A stream or an event. SamplingStats on a CPU is done as soon as it is asked for."""
 
     cuda_stream = 0
     device = torch.device("cpu")
@@ -96,7 +99,7 @@ class _Instant:
 
 def pretend_streams():
     torch.cuda.Event = torch.cuda.Stream = _Instant
-    torch.cuda.current_stream = torch.cuda.default_stream = torch.cuda.stream = _Instant
+    torch.cuda.current_stream = torch.cuda.default_stream = torch.cuda.stream = torch.cuda.set_stream = _Instant
 
 
 def redirect_autocast():

@@ -16,7 +16,8 @@ from unittest import mock
 import kit
 from kit.backends.unsloth_gpu import UnslothVllm
 from kit.commands.train import command
-from kit.core.protocols import Decoding, Request
+from kit.core.protocols import SamplingParams
+from kit.rollouts.collector import sample_all
 from kit.support.gpu import find_gpu
 from tests.support import families, rehearsal
 
@@ -38,7 +39,7 @@ def train(folder):
     policy.set_weights(policy.initial)
     policy.perturb(0.1)  # so that a layer whose adapter the sampler ignored would show
     policy.save(Path("perturbed"))
-    samples = sampler.sample([Request(prompt, 6) for prompt in families.PROMPTS], Decoding(6), 0)
+    samples = sample_all(sampler, families.PROMPTS, SamplingParams(6), 0)
     return {
         "sampler": loaded[0].plan.sampler,
         "has_processor": policy.processor is not None,

@@ -207,16 +207,13 @@ def test_learning_a_games_few_tasks_by_heart_is_no_gain(task, monkeypatch, count
     def says_better(salt):
         known = set()
 
-        def sample(sampler, requests, decoding, seed):
+        def sample(sampler, request):
             """Right on a task that it has trained on, and otherwise by chance."""
-            samples = []
-            for request in requests:
-                opening = tuple(request.token_ids)
-                is_right = opening in known or toss(salt, opening, sampler.policy.weight) < 0.3
-                known.update([opening] if decoding.temperature else [])
-                ids = sampler.policy.chat.encode_reply(str(int(is_right)))
-                samples += [Sample(ids, [-1.0] * len(ids), True)] * request.copies
-            return samples
+            opening = tuple(request.token_ids)
+            is_right = opening in known or toss(salt, opening, sampler.policy.weight) < 0.3
+            known.update([opening] if request.params.temperature else [])
+            ids = sampler.policy.chat.encode_reply(str(int(is_right)))
+            return Sample(ids, [-1.0] * len(ids), True)
 
         monkeypatch.setattr(scripted.Sampler, "sample", sample)
         game = task(lambda question, said: float(said)).replace(environment=FewTasks, data=kit.Data([{"prompt": ""}]))
