@@ -77,7 +77,7 @@ def pretend_driver(gpu):
 
 
 class _Instant:
-    """A stream or an event. SamplingStats on a CPU is done as soon as it is asked for."""
+    """A stream or an event. Work on a CPU is done as soon as it is asked for."""
 
     cuda_stream = 0
     device = torch.device("cpu")
