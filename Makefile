@@ -1,7 +1,7 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-TASKS := help install test test-quick test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families lint docs lock gpu-check bench bench-learning bench-selection bench-gsm8k
+TASKS := help install test test-quick test-slow test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families test-verdicts lint docs lock gpu-check bench bench-learning bench-selection bench-streaming bench-gsm8k
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := .venv/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
@@ -13,8 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 help:
 	@echo "Train:   $(RECIPES)"
-	@echo "Check:   gpu-check test test-quick test-gpu-path test-kills test-families lint"
-	@echo "Time:    bench bench-learning bench-selection bench-gsm8k"
+	@echo "Check:   gpu-check test-quick test test-slow test-kills test-families test-verdicts lint"
+	@echo "Time:    bench bench-learning bench-selection bench-streaming bench-gsm8k"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -28,14 +28,18 @@ gpu-check: $(READY)
 # Tiny models gain nothing from a second thread, so the parts run two at a time, with one each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
 TWO_AT_A_TIME := --no-print-directory --jobs 2 --output-sync=target
+PARTS := test-cpu-path test-4090 test-t4 test-quick
 
 test: .venv/dev.ready
-	@$(MAKE) $(TWO_AT_A_TIME) test-cpu-path test-gpu-path test-quick
+	@$(MAKE) $(TWO_AT_A_TIME) $(PARTS)
+
+test-slow: .venv/dev.ready
+	@$(MAKE) $(TWO_AT_A_TIME) $(PARTS) PYTEST='$(PYTEST) -m slow'
 
 test-gpu-path: test-t4 test-4090
 
 test-quick: .venv/dev.ready
-	$(PYTEST) --quick $(ARGS)
+	$(PYTEST) --quick -n logical --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-cpu-path: .venv/dev.ready
 	$(PYTEST) $(ARGS)
@@ -44,11 +48,14 @@ test-t4 test-4090: test-%: .venv/dev.ready
 	$(PYTEST) --gpu $* $(ARGS)
 
 test-kills: .venv/dev.ready
-	$(BIN)/pytest -m slow tests/cpu_path/test_kills.py $(ARGS)
+	$(BIN)/pytest -m exhaustive tests/cpu_path/test_kills.py $(ARGS)
 
 test-families: .venv/dev.ready
 	$(PYTEST) --gpu t4 -m '' tests/gpu_path/test_families.py $(ARGS)
 	$(PYTEST) --gpu 4090 -m '' tests/gpu_path/test_families.py $(ARGS)
+
+test-verdicts: .venv/dev.ready
+	$(PYTEST) --quick -s -m exhaustive tests/unit/evaluation/test_false_verdicts.py $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .
@@ -64,6 +71,9 @@ bench-learning: .venv/dev.ready
 
 bench-selection: .venv/dev.ready
 	@$(BIN)/python -m benchmarks.selection $(ARGS)
+
+bench-streaming: .venv/dev.ready
+	@$(BIN)/python -m benchmarks.streaming $(ARGS)
 
 bench-gsm8k: .venv/gpu.ready
 	@$(BIN)/python -m benchmarks.learning --recipe qwen-gsm8k-fast --target 0.77 --every 10 --seeds 1 $(ARGS)

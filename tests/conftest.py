@@ -1,16 +1,17 @@
 """The suite has three parts, and one process can hold only one of them.
 
-    pytest --quick        whatever needs no torch in this process, which is kept from importing it
-    pytest                the rest, on the CPU's backends: tests/cpu_path, and the tests that are marked `torch`
+    pytest --quick        tests/unit and tests/integration, in a process that is kept from importing torch
+    pytest                tests/cpu_path, and the tests of those two that are marked `torch`
     pytest --gpu t4       tests/gpu_path, on a pretend T4 or 4090
 
-Tests that are named on the command line run whatever their part.
+Each leaves out what is marked `slow` or `exhaustive`, which `-m` selects. `pytest FILE` runs torch-free tests too.
 """
 
 import gc
 import os
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +22,10 @@ from tests.support import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+# Caches that outlive a run of pytest. Each is keyed by what it depends on, and takes seconds to fill.
+KEPT = ("grpo-kit/shapes", "matplotlib", "vllm/modelinfos")
+REAL = {"trained", "t5", "bart"}  # fixtures with real weights, which stand for the mark `torch`
 
 
 def pytest_addoption(parser):
@@ -35,7 +40,13 @@ def pytest_configure(config):
     os.environ.update(
         HF_HUB_OFFLINE="1", HF_HOME=home.name, XDG_CACHE_HOME=home.name, CUDA_VISIBLE_DEVICES="", COLUMNS="200"
     )
+    for name in KEPT:
+        kept, link = config.rootpath / ".pytest_cache/kept" / name, Path(home.name, name)
+        for folder in (kept, link.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(kept)
     os.environ["PYTHONPATH"] = str(config.rootpath)
+    os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or importing vLLM starts two builds of kernels for a GPU
     os.environ.pop("KIT_DEBUG", None)
     descriptions._IDLE_SECONDS = 3600  # one worker for the whole suite
     if config.getoption("--quick"):
@@ -54,23 +65,26 @@ class NoTorch:
 
 
 def pytest_ignore_collect(collection_path, config):
-    on_gpu = bool(config.getoption("--gpu"))
-    if collection_path.name.startswith("test_") and on_gpu != (collection_path.parent.name == "gpu_path"):
-        return True
-    return (collection_path.name == "cpu_path" and config.getoption("--quick")) or None
+    """A part's files import its libraries, so they are not even collected in another."""
+    is_wanted = {
+        "unit": not config.option.gpu,
+        "integration": not config.option.gpu,
+        "cpu_path": not config.option.gpu and not config.option.quick,
+        "gpu_path": config.option.gpu,
+    }
+    return None if is_wanted.get(collection_path.name, True) else True
 
 
 def pytest_collection_modifyitems(config, items):
-    def wanted(item):
-        if gpu := config.getoption("--gpu"):
+    def is_wanted(item):
+        if config.option.gpu:
             only = item.get_closest_marker("only_on")
-            return not only or gpu in only.args
-        needs_torch = item.path.parent.name == "cpu_path" or item.get_closest_marker("torch")
-        if needs_torch or {"trained", "t5", "bart"} & set(item.fixturenames):
-            return not config.getoption("--quick")
-        return config.getoption("--quick") or config.args_source is config.ArgsSource.ARGS
+            return not only or config.option.gpu in only.args
+        if item.path.parent.name == "cpu_path" or item.get_closest_marker("torch") or REAL & set(item.fixturenames):
+            return not config.option.quick
+        return config.option.quick or config.args_source is config.ArgsSource.ARGS
 
-    items[:] = filter(wanted, items)
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +93,9 @@ def scratch(tmp_path, monkeypatch):
     gc.freeze()  # or each collection walks every imported library
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
-    """Drawing them takes as long as a tiny run."""
+    """Drawing a report's takes longer than a tiny run. The report of `trained` has them."""
     monkeypatch.setattr("kit.report.page.charts", SimpleNamespace(curves=list, as_svg=lambda figure: ""))
 
 

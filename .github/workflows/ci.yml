@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 90
     env:
       UV_NO_CACHE: "1"  # a second copy of the CUDA wheels would not fit
     steps:

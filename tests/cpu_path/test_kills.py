@@ -4,7 +4,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(30, marks=pytest.mark.exhaustive)])
 def test_a_run_killed_at_any_point_resumes_to_the_same_bits(model, count):
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.kills", model, str(count)], capture_output=True, text=True, timeout=1800
@@ -12,7 +12,7 @@ def test_a_run_killed_at_any_point_resumes_to_the_same_bits(model, count):
     assert done.returncode == 0 and done.stderr.count("same after a kill") == count, done.stderr[-3000:]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_stays_flat_over_a_thousand_steps(recipe):
     import kit
 

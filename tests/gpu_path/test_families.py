@@ -8,14 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from pytest import mark
 
 import kit
 from kit.support.worker import Worker
 from tests.support import families, tiny
 
 CASES = [
-    pytest.param(case, id="-".join(case), marks=[pytest.mark.only_on(case.gpu), *([] if quick else [pytest.mark.slow])])
-    for case, quick in families.REHEARSED.items()
+    pytest.param(case, id="-".join(case), marks=[mark.only_on(case.gpu), mark.slow if is_in_ci else mark.exhaustive])
+    for case, is_in_ci in families.REHEARSED.items()
 ]
 
 
@@ -38,7 +39,7 @@ def rehearsed(request, builder, tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("case", CASES)
+@mark.parametrize("case", CASES)
 def test_a_family_trains_samples_and_exports_as_plain_transformers_would(case, rehearsed, plain, builder, monkeypatch):
     folder = rehearsed[case]
     result, recipe = json.loads((folder / "result.json").read_text()), families.recipe(str(folder / "model"))
@@ -62,8 +63,9 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(case, r
     assert of_adapter < 1e-4 and of_merged < 0.25
 
 
-@pytest.mark.only_on("4090")
-@pytest.mark.parametrize("name", families.FAMILIES)
+@mark.slow
+@mark.only_on("4090")
+@mark.parametrize("name", families.FAMILIES)
 def test_the_layers_are_those_that_unsloth_would_choose(name, builder):
     import torch
     import transformers

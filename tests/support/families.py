@@ -254,7 +254,7 @@ FAMILIES = {
 }
 WITH_VISION = [name for name, family in FAMILIES.items() if family.vision]
 
-# What runs in the rehearsal, and whether `make test` runs it. `make test-families` runs them all.
+# What runs in the rehearsal, and whether `make test-slow` runs it. `make test-families` runs them all.
 # On a T4 the scaler skips both steps of the tiny LFM2 and Qwen3-VL; on a 4090, bfloat16 rounds Qwen3.5's and
 # Gemma 4's updates by a sixth.
 REHEARSED = {

@@ -1,7 +1,7 @@
 """Seeded simulations: with no true gain at most 5% of runs say "better", and a true gain is still found.
 
 The quick ones make up replies and hand them to the kit's own picking and verdict. Each is also run by the rule that
-it guards against, which must fail. `pytest -m slow -s` trains whole runs on the scripted learner, and prints the rates.
+it guards against, which must fail. `make test-verdicts` trains whole scripted runs, and prints the rates.
 """
 
 import hashlib
@@ -202,7 +202,7 @@ class FewTasks:
         return None
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(40, marks=pytest.mark.exhaustive)])
 def test_learning_a_games_few_tasks_by_heart_is_no_gain(task, monkeypatch, count):
     def says_better(salt):
         known = set()
@@ -226,7 +226,7 @@ def test_learning_a_games_few_tasks_by_heart_is_no_gain(task, monkeypatch, count
     assert np.mean(said) <= 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("way", "fails"), [(run_plain, 0), (run_plain, 0.55), *((way, 0) for way in PICKERS)])
 def test_few_whole_runs_say_better_of_noise(task, way, fails):
     def noise(salt):
