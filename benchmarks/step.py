@@ -86,7 +86,6 @@ def main() -> None:
     parser.add_argument("--only", choices=RUNS, help="one kind of run")
     parser.add_argument(
         "--baseline-checkpointing",
-        "--peer-recomputes",
         action="store_true",
         dest="checkpointing",
         help="give the baseline gradient checkpointing",
