@@ -84,6 +84,8 @@ docs: .venv/dev.ready
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		pyproject.toml -o requirements.lock
+	@$(MAKE) --no-print-directory .venv/dev.ready
+	$(BIN)/python scripts/library_tables.py
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit("grpo-kit needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

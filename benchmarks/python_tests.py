@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kit import rewards
-from kit.sandbox.server import CORES
+from kit.support.env_vars import CORES
 
 
 def plain(row: dict[str, str]) -> bool:

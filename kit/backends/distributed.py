@@ -1,6 +1,5 @@
 """This process's device, and its ranks under accelerate or torchrun."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from kit.core.ranks import Ranks
-from kit.support.gpu import local_rank
+from kit.support.env_vars import local_rank, world_size
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ class TorchRanks(Ranks):
 
 def join(*, on_gpu: bool) -> TorchRanks:
     device = torch.device("cuda", local_rank()) if on_gpu else torch.device("cpu")
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if world_size() == 1:
         return TorchRanks(device, 0, 1)
     from accelerate import PartialState
 

@@ -1,54 +1,17 @@
-"""Images as a model's inputs, by its own processor. A worker also counts their tokens here, before loading."""
+"""Images as a model's inputs, by its own processor."""
 
 import contextlib
-import copy
 import functools
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import transformers
-from PIL import Image
 
 from kit.rendering import image_files
-from kit.support.errors import UsageError, did_you_mean
 
 Files = tuple[str, ...]
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _KEPT = 8  # batches of images; a group's episodes come one after another
-
-
-def configured(processor: Any, options: Mapping[str, Any]) -> Any:
-    """A copy that has `model.processor_options` as its own settings."""
-    if not options:
-        return processor
-    images = processor.image_processor
-    known = images.valid_kwargs.__annotations__
-    for name in options.keys() - known.keys():
-        raise UsageError(f"model.processor_options has {name!r}, which this model's lacks. {did_you_mean(name, known)}")
-    processor = copy.copy(processor)
-    processor.image_processor = type(images).from_dict(images.to_dict() | dict(options))
-    return processor
-
-
-def extra_tokens(source: str, prompt: str, size: tuple[int, int]) -> int | str:
-    """Or why an image of this size cannot be taken."""
-    processor = _processor(source)
-    try:
-        (ids,) = processor(text=[prompt], images=[[Image.new("RGB", size)]], add_special_tokens=False)["input_ids"]
-    except ValueError as error:
-        return str(error).partition(", got")[0][:100]
-    return len(ids) - len(processor.tokenizer(prompt, add_special_tokens=False)["input_ids"])
-
-
-@functools.cache
-def _processor(source: str) -> Any:
-    name, revision, trusts, options = json.loads(source)
-    processor = transformers.AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=trusts)
-    if not hasattr(processor, "image_processor"):
-        raise UsageError(f"{name} was saved without its image processor. Copy its base model's processor files to it.")
-    return configured(processor, options)
 
 
 class ImageInputs:

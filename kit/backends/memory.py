@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from kit.support.errors import OutOfMemory
-from kit.support.hub import causes
+from kit.support.errors import OutOfMemory, causes
 
 _SIGNS = (
     "out of memory",

@@ -14,13 +14,14 @@ from safetensors.torch import load_file
 
 from kit.backends.distributed import TorchRanks
 from kit.backends.export import saved_files
-from kit.backends.image_inputs import ImageInputs, configured
+from kit.backends.image_inputs import ImageInputs
 from kit.backends.loading import cpu_linear
 from kit.backends.loading.lora_layers import has_vision
 from kit.backends.loading.saved_adapter import FROZEN_FILE
 from kit.backends.memory import PeakMeter
 from kit.backends.tensors import core_of
 from kit.rendering.chat_format import ChatFormat
+from kit.rendering.vision import configured
 from kit.support.errors import UsageError
 
 Weights = list[torch.Tensor]

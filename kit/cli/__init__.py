@@ -4,8 +4,7 @@ import io
 import os
 import sys
 
-from kit.support.errors import Interrupted, KitError, UsageError, one_line
-from kit.support.hub import is_disk_full
+from kit.support.errors import DISK_FULL, Interrupted, KitError, UsageError, is_disk_full, one_line
 from kit.support.text import printable, redact
 
 
@@ -30,7 +29,7 @@ def _explained(error: Exception) -> KitError:
     if isinstance(error, KitError):
         return error
     if is_disk_full(error):
-        return KitError("The disk is full. Free some space, and run the command again.")
+        return KitError(DISK_FULL)
     if isinstance(error, OSError) and error.filename:
         return UsageError(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
     return KitError(f"{one_line(error)}\nThat was not expected. For the traceback, run again with KIT_DEBUG=1.")

@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kit.backends.export import saved_files
+from kit.backends.export import export_worker, saved_files
 from kit.backends.loading.unsloth_tables import mirror
 from kit.commands.preflight import chat_format
 from kit.commands.run import RunLike, recorded_recipe
 from kit.data.mapping.prompts import observed
+from kit.execution.worker import Worker
 from kit.recipe import Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
@@ -23,7 +24,6 @@ from kit.runs import files, outputs
 from kit.runs.folder import RunFolder
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
 from kit.support.hub import model_json
-from kit.support.worker import Worker
 
 FORMATS = ("adapter", "merged", "gguf")
 _CONVERTED = ("f32", "f16", "bf16", "q8_0")
@@ -87,17 +87,19 @@ def export(
         chat = ToolFormat(chat).chat
     prompt_format, generation = PromptFormat.of(folder), _generation_config(base, recipe, chat)
 
-    with contextlib.closing(Worker("kit.backends.workers.export_worker")) as worker, files.filling(out) as partial:
+    with contextlib.closing(Worker("The export's worker")) as worker, files.filling(out) as partial:
         quantization = (quantization or "q4_k_m").lower()
-        tools = _llama_cpp_tools(llama_cpp, quantization, install_llama_cpp) if format == "gguf" else []
-        tools = worker.call("install_llama_cpp") if tools is None else tools
+        tools = None
+        if format == "gguf":
+            tools = _llama_cpp_tools(llama_cpp, quantization, install_llama_cpp)
+            tools = tools or worker.call(export_worker.install_llama_cpp)
         if push:
             _upload(None, push, public)  # a refusal should come before the long part
         staged = partial / "merged" if format == "gguf" else partial
         staged.mkdir(exist_ok=True)
         for place in {partial, staged}:
             is_multimodal = worker.call(
-                "tokenizer",
+                export_worker.tokenizer,
                 base=base,
                 weights=str(weights.resolve()),
                 out=str(place),
@@ -110,7 +112,7 @@ def export(
             _copy_adapter(weights, staged, model.revision, is_multimodal)
         else:
             check = worker.call(
-                "merged",
+                export_worker.merged,
                 base=base,
                 weights=str(weights.resolve()),
                 out=str(staged),
@@ -118,16 +120,16 @@ def export(
                 source=source,
             )
         saved_files.finish(staged, generation)
-        if format == "gguf":
-            name, quantizer = f"model.{quantization}.gguf", None if quantization in _CONVERTED else tools[1]
+        if check and tools:
+            name, (converter, quantizer) = f"model.{quantization}.gguf", tools
             worker.call(
-                "gguf",
+                export_worker.gguf,
                 model=str(staged),
                 out=str(partial / name),
                 quantization=quantization,
-                dtype=check and check["dtype"],
-                converter=tools[0],
-                quantizer=quantizer,
+                dtype=check["dtype"],
+                converter=converter,
+                quantizer=None if quantization in _CONVERTED else quantizer,
             )
             files.remove(staged)
             files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, prompt_format))
@@ -173,7 +175,7 @@ def _copy_adapter(weights: Path, out: Path, revision: str | None, is_multimodal:
     files.write_json(out / "adapter_config.json", config | {"revision": revision})
 
 
-def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: bool) -> list[str | None] | None:
+def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: bool) -> tuple[str, str | None] | None:
     """The converter and the quantiser; None if they are to be installed."""
     if quantization not in _CONVERTED + _QUANTISED:
         raise UsageError(
@@ -187,7 +189,7 @@ def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: b
 
     converter, quantizer = find("convert_hf_to_gguf.py"), find("llama-quantize") or shutil.which("llama-quantize")
     if converter and (quantizer or quantization in _CONVERTED):
-        return [converter, quantizer]
+        return converter, quantizer
     if may_install and not given:
         return None
     if converter:

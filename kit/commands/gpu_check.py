@@ -17,6 +17,7 @@ from kit.commands.preflight import prepare
 from kit.commands.train.command import train
 from kit.core.episodes import Episode, Row, episodes_of
 from kit.core.protocols import Learner, SamplingParams
+from kit.execution.worker import Worker
 from kit.planning import toy_model
 from kit.planning.doctor import Doctor, Item, doctor
 from kit.planning.planner import plan_to_run
@@ -25,7 +26,6 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import KitError
 from kit.support.gpu import find_gpu
 from kit.support.log import noise_to
-from kit.support.worker import Worker
 
 # Unsloth offloads gradient checkpoints, as large models need, from a context of 512 and 2 million activations.
 _TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
@@ -50,9 +50,9 @@ def gpu_check(model: str | None = None) -> Doctor:
     for sampler, bits in itertools.product(("vllm", "transformers"), (4, 16)):
         name, out = f"{sampler}, {bits} bits", folder / f"{sampler}-{bits}"
         print(f"Trying {name}...", file=sys.stderr)
-        worker = Worker(__name__)  # each in a process of its own, since vLLM never gives its memory back
+        worker = Worker("Its process")  # one for each, since vLLM never gives its memory back
         try:
-            found = worker.call("trial", model, sampler, bits, out, timeout=_TRIAL_SECONDS)
+            found = worker.call_within(_TRIAL_SECONDS, trial, model, sampler, bits, out)
         except KitError as error:
             found = [Item("training", "error", str(error), f"please report this, with {out / 'train.log'}")]
         finally:

@@ -20,9 +20,10 @@ from kit.backends.sizing.estimates import weight_bytes
 from kit.core.budget import GIB, Setup
 from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import SamplingParams
+from kit.execution.worker import Worker
 from kit.planning import toy_model
 from kit.planning.choice import choose_backend
-from kit.planning.descriptions import in_worker
+from kit.planning.descriptions import lent_worker
 from kit.planning.measurement import Measurement
 from kit.planning.planner import Plan, gpu_for, make_plan, require_small_on_a_cpu
 from kit.planning.shapes import source_of
@@ -34,7 +35,6 @@ from kit.support.errors import KitError, OutOfMemory, UsageError
 from kit.support.gpu import GPU
 from kit.support.hub import model_file
 from kit.support.text import printable
-from kit.support.worker import Worker
 from kit.training.update import Updater
 
 # A vision model's loader wants its processor, and that wants its own tokenizer.
@@ -86,9 +86,9 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         folder = _stand_in(plan, Path(scratch))
         model = recipe.model.replace({"name": str(folder), "revision": None, "adapter": None})
         print("Measuring one step...", file=sys.stderr)
-        with contextlib.closing(Worker(__name__)) as worker:
+        with contextlib.closing(Worker("The measuring process")) as worker:
             try:
-                found = worker.call("one_step", backend, model, grpo, budget.setup, groups, limit)
+                found = worker.call(one_step, backend, model, grpo, budget.setup, groups, limit)
             except OutOfMemory as error:
                 found = {"ran_out": str(error)}
     return dataclasses.replace(planned, **found)
@@ -122,8 +122,15 @@ def _stand_in(plan: Plan, scratch: Path) -> Path:
         toy_model.write_tokenizer(folder, shape.vocabulary)
 
     print(printable(f"Writing {size / GIB:.1f} GiB of random weights to {scratch}..."), file=sys.stderr)
-    in_worker("write_random_checkpoint", folder, source.config, source.code(model.revision, model.trust_remote_code))
+    with lent_worker() as worker:
+        worker.call(_write_weights, folder, source.config, source.code(model.revision, model.trust_remote_code))
     return folder
+
+
+def _write_weights(folder: Path, config: dict[str, Any], code: dict[str, Any] | None) -> None:
+    from kit.backends.sizing import random_checkpoint
+
+    random_checkpoint.write(folder, config, code)
 
 
 def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: int, limit: float) -> dict[str, Any]:

@@ -6,15 +6,15 @@ import hashlib
 import importlib.metadata
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kit import backends
+from kit.execution.worker import Worker
 from kit.runs.files import write_json
 from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, UsageError
-from kit.support.worker import Worker
 
 Description = dict[str, Any]
 """As `meta_model.describe` returns it."""
@@ -24,7 +24,7 @@ _SOURCES = ("sizing/meta_model.py", "sizing/quantised_layers.py", "loading/lora_
 _MOST_SECONDS = 300
 _IDLE_SECONDS = 20  # its imports are slow, and hold RAM that a run wants
 
-_worker = Worker("kit.backends.workers.plan_worker")
+_worker = Worker("The plan's worker")
 _idle: threading.Timer | None = None
 _remembered: dict[str, Description] = {}
 
@@ -48,21 +48,29 @@ def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[s
 
 def ask(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None = None) -> Description:
     try:
-        return in_worker("describe", config, targets, code, timeout=_MOST_SECONDS)
+        with lent_worker() as worker:
+            return worker.call_within(_MOST_SECONDS, _describe, config, targets, code)
     except UsageError:
         raise
     except KitError as error:
         return {"why_rough": f"transformers could not build it ({error})", "is_final": False}
 
 
-def in_worker(function: str, *arguments: Any, timeout: float | None = None) -> Any:
-    """One of `plan_worker`'s. The worker stays a while for the next call."""
+def _describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None) -> Description:
+    from kit.backends.sizing import meta_model
+
+    return meta_model.describe(config, targets, code)
+
+
+@contextlib.contextmanager
+def lent_worker() -> Iterator[Worker]:
+    """The plan's worker, which has plain transformers and never uses the GPU. It stays a while for the next call."""
     global _idle
     if _idle:
         _idle.cancel()
         _idle.join()
     try:
-        return _worker.call(function, *arguments, timeout=timeout)
+        yield _worker
     finally:
         _idle = threading.Timer(_IDLE_SECONDS, _worker.close)
         _idle.daemon = True

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -13,17 +14,16 @@ from typing import Any, Literal
 
 from packaging.requirements import Requirement
 
+from kit.execution.worker import Worker
 from kit.sandbox.server import chosen
 from kit.support.display import Block, Note, Shown, Table
 from kit.support.errors import KitError, one_line
 from kit.support.gpu import GPU, find_gpu
-from kit.support.worker import Worker
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _LEAST_DISK_GIB = 20
 _GPU_ONLY = ("vllm", "vllm-bnb-plugin")
 _IMPORT_SECONDS = 300
-_IMPORTER = "kit.planning.import_check"
 _TITLES = {"card": "GPU"}  # the JSON keeps its released name
 
 
@@ -199,10 +199,20 @@ def _hub() -> Item:
     )
 
 
+def _import_unsloth(gpu: GPU | None) -> bool:
+    """Whether Unsloth then has xformers' attention. In a worker, since a bad import can take its process with it."""
+    from kit.backends.plain import UnslothCpu
+    from kit.backends.unsloth_gpu import UnslothGpu
+
+    backend = UnslothGpu(gpu) if gpu else UnslothCpu(None)
+    backend.start()
+    return getattr(sys.modules.get("unsloth.models._utils"), "xformers", None) is not None
+
+
 def _imports(gpu: GPU | None) -> Iterator[Item]:
-    worker = Worker(_IMPORTER)
+    worker = Worker("The importing process")
     try:
-        has_xformers = worker.call("import_unsloth", gpu, timeout=_IMPORT_SECONDS)
+        has_xformers = worker.call_within(_IMPORT_SECONDS, _import_unsloth, gpu)
     except KitError as error:
         pins = " ".join(f"{package}=={tested_versions()[package]}" for package in ("unsloth", "unsloth-zoo"))
         yield Item("import unsloth", "error", str(error), f"pip install --force-reinstall {pins}")

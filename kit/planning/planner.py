@@ -1,7 +1,6 @@
 """`kit plan`: whether a recipe fits a device, and the smallest changes that would make it."""
 
 import functools
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +19,7 @@ from kit.planning.speeds import Timing, speed_of
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
+from kit.support.env_vars import world_size
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, find_gpu
 
@@ -254,7 +254,7 @@ def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
     model = recipe.model
     shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
     backend, why_not_vllm = choose_backend(model, shape, gpu)
-    backend = replace(backend, world_size=gpus or int(os.environ.get("WORLD_SIZE", 1)))
+    backend = replace(backend, world_size=gpus or world_size())
     judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
     budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
     return Plan(recipe, shape, budget, backend, why_not_vllm)

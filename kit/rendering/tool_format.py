@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from kit.core.episodes import Episode, Message, images_in
-from kit.rendering import plain_tools
+from kit.execution.worker import Worker
+from kit.rendering import plain_tools, tool_worker
 from kit.rendering.chat_format import ChatFormat, Messages
 from kit.rendering.tags import without_thinking
 from kit.support.errors import UsageError
-from kit.support.worker import Worker
 
 Schema = dict[str, Any]
-WORKER = Worker("kit.backends.workers.tool_worker")
+WORKER = Worker("The worker that reads tools")
 
 Schemas = Sequence[Schema] | None
 _END, _RESULT, _PURPOSE = "§end§", "§result§", "§purpose§"
@@ -80,9 +80,9 @@ class ToolFormat:
         """Each is a turn's tokens, the opening that came before them, and the tools that it could call."""
         texts = [self._chat.decode(ids, opening) for ids, opening, _ in turns]
         calling = [i for i, text in enumerate(texts) if turns[i][2] and self._may_call(text)]
-        if calling and self.is_native:
+        if calling and self._response_template is not None:
             spelt = [(self._spelt(*turns[i][:2]), turns[i][2]) for i in calling]
-            parsed = WORKER.call("parse", spelt, self._response_template, timeout=_PARSE_SECONDS)
+            parsed = WORKER.call_within(_PARSE_SECONDS, tool_worker.parse, spelt, self._response_template)
         else:
             parsed = [plain_tools.parse(texts[i]) for i in calling]
         found = dict(zip(calling, parsed, strict=True))
@@ -185,7 +185,8 @@ class ToolFormat:
 
 @functools.cache
 def _template_that_reads(text: str, own: str) -> dict[str, Any] | None:
-    return WORKER.call("template_that_reads", text, _calls(["probe"])["tool_calls"][0]["function"], json.loads(own))
+    call = _calls(["probe"])["tool_calls"][0]["function"]
+    return WORKER.call(tool_worker.template_that_reads, text, call, json.loads(own))
 
 
 def _calls(names: Sequence[str]) -> Message:

@@ -1,25 +1,21 @@
 """A user's reward in worker processes, which run side by side and can be killed."""
 
 import functools
-import os
-import queue
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 
+from kit.execution.worker import Worker, WorkerPool
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.loading import MODULE_PREFIX
 from kit.rewards.base import Batch, Failure, Score
 from kit.rewards.calling import call, is_per_sample
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.outage import is_outage
-from kit.support.worker import Worker
 
-_WORKERS = min(max(os.cpu_count() or 2, 2), 8)
 _LOGGERS = ("log_metric", "log_extra")
 _LOAD_SECONDS = 600
 Logs = list[tuple[str, str, Any]]
@@ -33,9 +29,7 @@ class Isolated:
 
     def __init__(self, name: str, function: RewardFunction) -> None:
         self._name, self._function = name, function
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for _ in range(_WORKERS):
-            self._idle.put(Worker(__name__))
+        self._workers = WorkerPool("its worker")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A sweep's trial gets the function, and starts workers of its own."""
@@ -43,38 +37,30 @@ class Isolated:
 
     def __call__(self, batch: Batch) -> list[Score]:
         pieces = [range(i, i + 1) for i in range(len(batch))] if is_per_sample(self._function) else batch.groups
-        with ThreadPoolExecutor(_WORKERS) as pool:
-            results = [each for piece in pool.map(functools.partial(self._piece, batch), pieces) for each in piece]
+        scored = self._workers.map(functools.partial(self._piece, batch), pieces)
+        results = [each for piece in scored for each in piece]
         _replay(results, batch)
         return [score for scores, _ in results for score in scores]
 
-    def _piece(self, batch: Batch, places: range) -> list[tuple[list[Score], Logs]]:
-        context = {name: value for name, value in batch.context.items() if name == "trainer_state"}
-        worker = self._idle.get()
+    def _piece(self, batch: Batch, worker: Worker, places: range) -> list[tuple[list[Score], Logs]]:
         try:
-            self._load(worker)
-            piece = replace(batch.only(*places), context=context, environments=None)
-            return [worker.call("_score", self._name, piece, timeout=batch.timeout)]
-        except UsageError:
-            raise
-        except KitError as error:
-            failure = Failure(str(error).replace(f"The worker for {__name__}", "its worker"))
-        finally:
-            self._idle.put(worker)
-        if len(places) == 1:
-            return [([failure], [])]
-        return [each for i in places for each in self._piece(batch, range(i, i + 1))]
-
-    def _load(self, worker: Worker) -> None:
-        """Apart from the call, so that its imports are not held to the time-out."""
-        try:
-            if not worker.call("_is_loaded"):
-                worker.call("_load", self._pickled, timeout=_LOAD_SECONDS)
+            if not worker.call(_is_loaded):  # apart from the call, so that its imports are not held to the time-out
+                worker.call_within(_LOAD_SECONDS, _load, self._pickled)
         except Exception as error:
             raise UsageError(
                 f"The reward {self._name} cannot be sent to a worker ({one_line(error)}). Open connections and "
                 "locks inside the function, or leave isolated=True out."
             ) from None
+        context = {name: value for name, value in batch.context.items() if name == "trainer_state"}
+        piece = replace(batch.only(*places), context=context, environments=None)
+        try:
+            return [worker.call_within(batch.timeout, _score, self._name, piece)]
+        except UsageError:
+            raise
+        except KitError as error:
+            if len(places) == 1:
+                return [([Failure(str(error))], [])]
+        return [each for i in places for each in self._piece(batch, worker, range(i, i + 1))]
 
     @functools.cached_property
     def _pickled(self) -> bytes:

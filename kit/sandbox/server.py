@@ -20,9 +20,9 @@ import psutil
 
 from kit.sandbox.inside import landlock, seccomp
 from kit.sandbox.readable import package_files, python_files
+from kit.support.env_vars import CORES
 from kit.support.errors import KitError, UsageError
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 ISOLATIONS = ("landlock", "bubblewrap")
 _HERE = Path(__file__).resolve().parent
 _START_SECONDS = 60

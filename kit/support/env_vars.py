@@ -1,4 +1,4 @@
-"""Environment variables that libraries read as they are imported, or set behind our back."""
+"""The process's environment: its cores, its place in a launch, and variables that libraries read or set."""
 
 import contextlib
 import os
@@ -8,6 +8,21 @@ from pathlib import Path
 
 STANDBY = "UNSLOTH_VLLM_STANDBY"
 """With this, vLLM gives up its KV cache during updates. Unsloth reads it once, as it is imported."""
+LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+"""What makes a process one rank of a launch. LOCAL_RANK only picks its GPU."""
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def global_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def cache_folder() -> Path:

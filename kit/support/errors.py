@@ -1,7 +1,10 @@
 """Errors that name a cause and a fix. The CLI prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+
+DISK_FULL = "The disk is full. Free some space, and run the command again."
 
 
 class KitError(Exception):
@@ -52,6 +55,21 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, KitError):
         return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """safetensors and torch report this in exception types of their own."""
+    return any(
+        getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        or any(words in str(cause) for words in ("No space left", "File too large", "quota exceeded"))
+        for cause in causes(error)
+    )
 
 
 class Dropped(Exception):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pynvml
 
+from kit.support.env_vars import local_rank
 from kit.support.errors import KitError, UsageError
 
 USE_CPU = "To train without it, add: --set model.device=cpu"
@@ -45,10 +46,6 @@ def named_gpu(name: str) -> GPU:
     if name.lower() not in GPUS:
         raise UsageError(f"There is no GPU {name!r}. Choose from {', '.join(GPUS)}, or give --vram.")
     return GPUS[name.lower()]
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def find_gpu() -> GPU | None:

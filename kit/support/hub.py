@@ -1,13 +1,11 @@
 """A model's small files, from a folder or the hub, and plain words for what goes wrong there."""
 
-import errno
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kit.support.errors import KitError, UsageError, one_line
+from kit.support.errors import KitError, UsageError, causes, is_disk_full, one_line
 
 _UNREACHABLE = {
     "ConnectError", "ConnectTimeout", "ConnectionError", "ConnectionRefusedError", "LocalEntryNotFoundError",
@@ -47,21 +45,6 @@ def model_json(name: str, filename: str, revision: str | None = None) -> dict[st
         return json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
         raise UsageError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from None
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def is_disk_full(error: BaseException) -> bool:
-    """safetensors and torch report this in exception types of their own."""
-    return any(
-        getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        or any(words in str(cause) for words in ("No space left", "File too large", "quota exceeded"))
-        for cause in causes(error)
-    )
 
 
 def explain(error: BaseException, kind: str, name: str) -> KitError:

@@ -2,7 +2,7 @@
 
 import socket
 
-from kit.support.hub import causes
+from kit.support.errors import causes
 
 _BUSY_OR_DOWN = (429, 502, 503, 504)  # a 500 may be the server choking on the reply
 

@@ -7,24 +7,25 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from kit.commands.train.stop_signals import Stopper
+from kit.execution.worker import Worker
 from kit.runs.folder import RunFolder
 from kit.runs.sweep_folder import SweepFolder
 from kit.support.errors import KitError
-from kit.support.worker import Worker
+from kit.sweeps import trial_worker
 from kit.sweeps.grid import Trial
 from kit.sweeps.serialise import Sent
 
 Slot = dict[str, str]
 """The environment variables that give a process its GPU."""
 
-_MODULE = "kit.sweeps.trial_worker"
 _SECONDS_BETWEEN_NEWS = 30
 _SECONDS_TO_EXIT = 60
 
@@ -53,19 +54,19 @@ class _Process:
         self._pid: int | None = None
         self._signal: int | None = None
 
-    def run(self, *arguments: Any) -> str | None:
+    def run(self, sent: Sent, changes: Mapping[str, Any], out: Path, check: bool, rung: float | None) -> str | None:
         """Returns what went wrong."""
-        worker = Worker(_MODULE, variables=self.slot)
+        worker = Worker("Its process", variables=self.slot)
         try:
-            pid = worker.call("begin")
+            pid = worker.call(trial_worker.begin)
             with self._lock:
                 self._pid = pid
                 if self._signal:
                     return "Stopped."
-            return worker.call("run_trial", *arguments)
+            return worker.call(trial_worker.run_trial, sent, changes, out, check, rung)
         except KitError as error:
             log = f" Its log is {self.folder.log_file}." if self.folder.log_file.exists() else ""
-            return str(error).replace(f"The worker for {_MODULE}", "Its process") + log
+            return str(error) + log
         finally:
             last_resort = threading.Timer(_SECONDS_TO_EXIT, self.send, [signal.SIGKILL])
             last_resort.start()

@@ -1,6 +1,5 @@
 """`kit sweep`. All its state is in the trials' folders, so resuming is doing it again."""
 
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, find, load_recipe
 from kit.runs.folder import RunFolder
 from kit.runs.sweep_folder import SweepFolder, rung_stage
+from kit.support.env_vars import world_size
 from kit.support.errors import Interrupted, UsageError
 from kit.support.text import printable, redact
 from kit.sweeps import trial_checks
@@ -37,7 +37,7 @@ def sweep(
     The trials are run folders in `out` (by default, runs/NAME-sweep), and calling this again resumes them.
     `halving` stops clear losers early. `changes` sets fields in every trial. `check=False` skips the model-free checks.
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if world_size() > 1:
         raise UsageError("A sweep starts a process on each GPU by itself. Run it without accelerate or torchrun.")
     base = load_recipe(recipe)
     settings = settings_of(base, grid, seeds, changes or {})

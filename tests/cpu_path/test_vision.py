@@ -5,13 +5,11 @@ import re
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import transformers
 
 import kit
-from kit.backends import image_inputs
 from kit.backends.learning.learner import TrainerLearner
 from kit.commands.loaded_model import load_base_of
 from kit.rendering import image_files
@@ -19,13 +17,13 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import formulas
 from tests.support import families, tiny
+from tests.support.workers import InProcess
 
 
 @pytest.fixture(autouse=True)
 def workers_in_this_process(monkeypatch, no_charts):
     monkeypatch.setattr("kit.commands.export.Worker", lambda module: families.Exporter())
-    direct = SimpleNamespace(call=lambda name, *arguments: getattr(image_inputs, name)(*arguments))
-    monkeypatch.setattr("kit.rendering.vision.WORKER", direct)
+    monkeypatch.setattr("kit.rendering.vision.WORKER", InProcess())
 
 
 def recipe_of(name, most=1):

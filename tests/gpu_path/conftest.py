@@ -7,7 +7,7 @@ import pytest
 import kit
 from kit.backends import unsloth_gpu
 from kit.support.gpu import find_gpu
-from kit.support.worker import Worker
+from tests.support.workers import ModuleWorker
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +46,7 @@ def sampling(request, recipe):
 @pytest.fixture(scope="session")
 def plain():
     """tests/formulas.py, in a process whose model classes Unsloth has not rewritten."""
-    with contextlib.closing(Worker("tests.formulas")) as worker:
+    with contextlib.closing(ModuleWorker("tests.formulas")) as worker:
         yield worker
 
 

@@ -102,10 +102,9 @@ def test_a_shipped_recipe_reaches_trl_and_vllm_unchanged(name, gpu, plug_in):
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_plan_knows_which_repository_unsloth_loads_for_every_name(bits):
     from unsloth.models.loader_utils import get_model_name
+    from unsloth.models.mapper import FLOAT_TO_INT_MAPPER, INT_TO_FLOAT_MAPPER
 
-    names = sorted(
-        {name for table in ("FLOAT_TO_INT", "INT_TO_FLOAT") for name in unsloth_tables._mappers()[f"{table}_MAPPER"]}
-    )
+    names = sorted({*FLOAT_TO_INT_MAPPER, *INT_TO_FLOAT_MAPPER})
     ours = {name: unsloth_tables.mirror(name, bits).lower() for name in names}
     assert len(names) > 500
     assert ours == {name: get_model_name(name, load_in_4bit=bits == 4).lower() for name in names}

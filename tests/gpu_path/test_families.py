@@ -11,8 +11,8 @@ import pytest
 from pytest import mark
 
 import kit
-from kit.support.worker import Worker
 from tests.support import families, tiny
+from tests.support.workers import ModuleWorker
 
 CASES = [
     pytest.param(case, id="-".join(case), marks=[mark.only_on(case.gpu), mark.slow if is_in_ci else mark.exhaustive])
@@ -22,7 +22,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def builder():
-    with contextlib.closing(Worker("tests.support.families")) as worker:
+    with contextlib.closing(ModuleWorker("tests.support.families")) as worker:
         yield worker
 
 

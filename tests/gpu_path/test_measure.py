@@ -1,13 +1,12 @@
 """`kit plan --measure`, and what the plan says that a GPU quantises, through Unsloth's real loader."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import kit
 from kit.commands import plan_measure
 from tests.cpu_path.test_measure import IN_4_BITS
 from tests.support import tiny
+from tests.support.workers import InProcess
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GPT_OSS = {
@@ -22,8 +21,7 @@ GPT_OSS = {
 def test_a_step_is_measured_in_4_bits_under_vllm_as_on_a_smaller_gpu(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(plan_measure, "cache_folder", lambda: tmp_path)
     # In this process, to save importing Unsloth and vLLM again. tests/cpu_path has the real worker.
-    here = SimpleNamespace(call=lambda _, *arguments: plan_measure.one_step(*arguments), close=lambda: None)
-    monkeypatch.setattr(plan_measure, "Worker", lambda _: here)
+    monkeypatch.setattr(plan_measure, "Worker", InProcess)
     folder = tiny.weightless("model", quantization_config=IN_4_BITS)
     plan = kit.plan(recipe.replace({"model.name": folder, "model.bits": 4}), gpu="t4", measure=True)
     measured = plan.measured

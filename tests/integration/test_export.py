@@ -14,10 +14,11 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.backends.workers import export_worker
+from kit.backends.export import export_worker
 from kit.rendering.chat_format import ChatFormat
 from kit.runs.folder import RunFolder
 from tests.support import tiny
+from tests.support.workers import InProcess
 
 PLAIN = """
 import sys, peft, torch, transformers
@@ -37,16 +38,7 @@ print(adapter.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Do the worker's tasks here, which saves starting it and lets a test stand in for one."""
-
-    class Direct:
-        def __init__(self, module):
-            self.close = lambda: None
-
-        def call(self, function, **arguments):
-            return getattr(export_worker, function)(**arguments)
-
-    monkeypatch.setattr("kit.commands.export.Worker", Direct)
+    monkeypatch.setattr("kit.commands.export.Worker", InProcess)
 
 
 def test_plain_transformers_and_peft_load_the_exports_and_agree_with_chat(cli, trained, model):

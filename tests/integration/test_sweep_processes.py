@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import kit
+from kit.execution.worker import Worker
 from kit.runs.snapshot import snapshot
-from kit.support.worker import Worker
 from kit.sweeps.serialise import SentFile, SentObject
 from tests.support import climbing, tiny
 
@@ -105,9 +105,9 @@ def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
     code = "class Own:\n    def __call__(self, completion):\n        return 1\nrecipe = recipe.replace(rewards=[Own()])"
     recipe = kit.load_recipe(tiny.recipe_file(".", model, code=code))
     recipe = recipe.replace(rewards=recipe.rewards + [names["from_a_cell"], kit.rewards.judge(model)])  # noqa: RUF005
-    sent, worker = SentObject(recipe), Worker("operator")
-    assert worker.call("call", lambda: snapshot(sent.open({}))) == snapshot(recipe)
-    assert worker.call("call", lambda: len(inspect.stack()))  # importing torch does this, and reads every __file__
+    sent, worker = SentObject(recipe), Worker("The worker")
+    assert worker.call(lambda: snapshot(sent.open({}))) == snapshot(recipe)
+    assert worker.call(lambda: len(inspect.stack()))  # importing torch does this, and reads every __file__
     worker.close()
 
 
@@ -130,6 +130,6 @@ def test_a_file_that_is_edited_during_a_sweep_is_not_used(model):
 
 
 def test_a_worker_gets_its_own_variables():
-    worker = Worker("os", variables={"CUDA_VISIBLE_DEVICES": "GPU-8f6a"})
-    assert worker.call("getenv", "CUDA_VISIBLE_DEVICES") == "GPU-8f6a" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+    worker = Worker("The worker", variables={"CUDA_VISIBLE_DEVICES": "GPU-8f6a"})
+    assert worker.call(os.getenv, "CUDA_VISIBLE_DEVICES") == "GPU-8f6a" and os.environ["CUDA_VISIBLE_DEVICES"] == ""
     worker.close(kill=False)

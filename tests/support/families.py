@@ -89,17 +89,15 @@ class Exporter(NamedTuple):
     worker: object = None
     """One that has this module; without it, exports are written in this process."""
 
-    def call(self, name, **arguments):
-        return self.worker.call("export", name, arguments) if self.worker else export(name, arguments)
+    def call(self, function, **arguments):
+        return self.worker.call("export", function, arguments) if self.worker else function(**arguments)
 
     def close(self):
         pass
 
 
-def export(name, arguments):
-    from kit.backends.workers import export_worker
-
-    return getattr(export_worker, name)(**arguments)
+def export(function, arguments):
+    return function(**arguments)
 
 
 def export_errors(base, trained, adapter, merged):

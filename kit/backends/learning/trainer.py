@@ -13,10 +13,7 @@ import trl
 
 from kit.backends.policy import Policy
 from kit.core.ranks import Ranks
-from kit.support.env_vars import restoring
-
-# TRL sets these for vLLM. The next trainer in this process would take itself for one rank of a launch.
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+from kit.support.env_vars import LAUNCHER_VARIABLES, restoring
 
 
 class Trainer(trl.GRPOTrainer):
@@ -29,7 +26,8 @@ class Trainer(trl.GRPOTrainer):
         weights = [parameter.data for parameter in policy.parameters]
         args._n_gpu = min(args.n_gpu, 1)  # a process trains on one GPU, however many it sees
         beta, args.beta = args.beta, 0.0  # or TRL adds a reference model of its own
-        with restoring(_LAUNCHER_VARIABLES):
+        # TRL sets these for vLLM. The next trainer in this process would take itself for one rank of a launch.
+        with restoring([*LAUNCHER_VARIABLES, "LOCAL_RANK"]):
             super().__init__(
                 model=policy.model,
                 processing_class=policy.tokenizer,

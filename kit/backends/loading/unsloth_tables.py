@@ -1,72 +1,43 @@
-"""What Unsloth would do with a model, read from its own tables without importing it."""
+"""What Unsloth would do with a model, without importing it. `make lock` copies its tables to unsloth_tables.json."""
 
-import ast
 import functools
-import importlib.util
-import runpy
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from kit.support.errors import KitError
 
 
 def mirror(name: str, bits: int) -> str:
     """What a GPU loads for `name`. With 16 bits, this is also a 4-bit repository's unquantised one."""
     if Path(name).exists():
         return name
-    if bits == 16:
-        mapped = _mappers()["INT_TO_FLOAT_MAPPER"].get(name.lower())
-        mapped = mapped or _mappers()["MAP_TO_UNSLOTH_16bit"].get(name.lower(), name)
-    elif name.lower().endswith("-bnb-4bit"):
-        mapped = name
-    else:
-        mapped = _mappers()["FLOAT_TO_INT_MAPPER"].get(name.lower(), name)
-    return _constant("unsloth", "models/loader_utils.py", "BAD_MAPPINGS").get(mapped.lower(), mapped)
+    if bits == 16 or not name.lower().endswith("-bnb-4bit"):
+        name = _tables()["in_16_bits" if bits == 16 else "in_4_bits"].get(name.lower(), name)
+    return _tables()["corrections"].get(name.lower(), name)
 
 
 def never_quantised(model_types: list[str]) -> list[str]:
     """The layers that it leaves in 16 bits when it quantises a model as it loads."""
-    path, scope = _source("unsloth", "models/vision.py"), dict[str, Any]()
-    rule = [n for n in ast.parse(path.read_bytes()).body if getattr(n, "name", "") == "_architecture_skip_modules"]
-    exec(compile(ast.Module(rule, []), path, "exec"), scope)
-    skipped = _constant("unsloth_zoo", "peft_utils.py", "SKIP_QUANTIZATION_MODULES")
-    return [*skipped, *scope["_architecture_skip_modules"](model_types)]
+    own = [layer for name in model_types for layer in _tables()["never_quantised_by_type"].get(name, [])]
+    return [*_tables()["never_quantised"], *own]
 
 
 def without_vllm() -> set[str]:
     """The model types that it never runs under vLLM."""
-    return set(_constant("unsloth", "models/loader.py", "VLLM_UNSUPPORTED_MODEL_TYPES"))
+    return set(_tables()["without_vllm"])
 
 
 def vision_in_vllm() -> set[str]:
     """The model types with a vision tower that it does run under vLLM."""
-    return set(_constant("unsloth", "models/vision.py", "VLLM_SUPPORTED_VLM"))
+    return set(_tables()["vision_in_vllm"])
 
 
 def needs_bfloat16(model_types: Iterable[str]) -> bool:
     """Whether it knows the model to overflow in float16. Without vLLM, it then computes in float32."""
     joined = "".join(f"{name},{name.replace('_', '')}," for name in model_types)
-    return any(entry in joined for entry in _constant("unsloth_zoo", "model_lists.py", "FORCE_FLOAT32"))
-
-
-def _source(package: str, filename: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    if not (spec and spec.origin):
-        raise KitError(f"{package} is not installed. Run: kit doctor")
-    return Path(spec.origin).parent / filename
+    return any(entry in joined for entry in _tables()["needs_bfloat16"])
 
 
 @functools.cache
-def _mappers() -> dict[str, Any]:
-    return runpy.run_path(str(_source("unsloth", "models/mapper.py")))
-
-
-@functools.cache
-def _constant(package: str, filename: str, name: str) -> Any:
-    """A top-level table of a module that would import torch if it were run."""
-    path = _source(package, filename)
-    for node in ast.parse(path.read_bytes()).body:
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-            return eval(compile(ast.Expression(node.value), path, "eval"), {})
-    raise KitError(f"This version of {package} has no {name}, so it is not the tested one. Run: kit doctor")
+def _tables() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_suffix(".json").read_bytes())

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import shlex
 import shutil
 import sys
@@ -31,8 +30,8 @@ from kit.report.page import write_report
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import snapshot
-from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, one_line
-from kit.support.hub import is_disk_full
+from kit.support.env_vars import global_rank, world_size
+from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, is_disk_full, one_line
 from kit.support.log import noise_to
 from kit.support.text import redact
 
@@ -66,7 +65,7 @@ def train_from_command(
 ) -> Run:
     """`command` is the command line so far, from which the one that resumes is made."""
     recipe = load_recipe(source)
-    processes, is_rank_0 = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+    processes, is_rank_0 = world_size(), global_rank() == 0
     require_a_prompt_each(recipe, processes)
     with contextlib.ExitStack() as held:
         if is_rank_0:

@@ -12,6 +12,7 @@ from kit.data.mapping.columns import cell, first_of
 from kit.data.mapping.messages import plain
 from kit.recipe import Recipe
 from kit.recipe.environment import Factory, Tool, class_of, factories_of, methods_of, name_of
+from kit.rendering import tool_worker
 from kit.rendering.tool_format import WORKER, Schema
 from kit.rendering.tool_signatures import doc_of, own_schema, signature_of
 from kit.support.errors import Dropped, KitError, UsageError, one_line
@@ -110,7 +111,7 @@ def _described(name: str, doc: str, signature: inspect.Signature) -> Schema:
     hints = {
         k: v for k, v in (annotations | {"return": signature.return_annotation}).items() if v is not signature.empty
     }
-    schema = WORKER.call("schema", name, doc, hints, signature)
+    schema = WORKER.call(tool_worker.schema, name, doc, hints, signature)
     properties = schema["function"]["parameters"]["properties"]
     for key in properties:
         if own := own_schema(hints[key]):

@@ -9,16 +9,13 @@ from kit.rendering.tags import blocks, boxed, without_thinking
 from kit.rewards.answers.comparing import LONGEST_ANSWER, Algebra, compare, gold_quantity, has_parts
 from kit.rewards.answers.notation import words_of
 from kit.rewards.answers.quantities import last_number
+from kit.rewards.answers.symbolic_worker import settle
 from kit.rewards.base import Failure, Score
-from kit.support.errors import KitError
-from kit.support.worker import Worker
 
 _MOST_RESTATEMENTS = 4
-_WORKER_PATIENCE = 120  # seconds; each comparison has its own deadline, so this is for a hung worker
 _BLANK = re.compile(
     r"(?:[\s.…?_~{}]|\\[,;:! _]|\\(?:[hv]?phantom|hspace) ?\{[^{}]*\}|\\(?:q?quad|[lc]?dots|square|text))*"
 )
-_symbolic = Worker("kit.rewards.answers.symbolic_worker")
 
 _Reading = list[bool | Algebra]  # one way for a reply to be right: all of these must hold
 
@@ -45,7 +42,7 @@ def grade(texts: Sequence[str], golds: Sequence[Any], *, bare: bool = False, len
     """1 for each right reply and 0 for each wrong one; None where there is no gold. A list means any of its golds."""
     replies = [_readings(text, _final_golds(gold), bare, lenient) for text, gold in zip(texts, golds, strict=True)]
     questions = [each for readings in replies for reading in readings for each in reading if isinstance(each, Algebra)]
-    settled = _settle(questions)
+    settled = settle(questions)
     return [_score(readings, settled) for readings in replies]
 
 
@@ -86,18 +83,6 @@ def _readings(text: str, golds: list[str], bare: bool, lenient: bool) -> list[_R
     if any(all(verdict is True for verdict in reading) for reading in readings):
         return [[True]]
     return [reading for reading in readings if False not in reading] or [[False]]
-
-
-def _settle(questions: Sequence[Algebra]) -> dict[Algebra, bool | Failure]:
-    distinct = list(dict.fromkeys(questions))
-    if not distinct:
-        return {}
-    try:
-        pairs = [tuple(question) for question in distinct]
-        results = _symbolic.call("compare", pairs, timeout=_WORKER_PATIENCE + 2 * len(pairs))
-    except KitError as error:
-        return dict.fromkeys(distinct, Failure(str(error)))
-    return dict(zip(distinct, results, strict=True))
 
 
 def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> Score:

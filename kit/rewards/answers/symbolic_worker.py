@@ -1,43 +1,44 @@
-"""The worker behind symbolic answers: algebra, in forks of this process that are killed at a deadline."""
+"""Symbolic comparison of answers, in workers that are killed at a deadline: a signal cannot stop one huge power."""
 
 import contextlib
-import functools
-import multiprocessing
-import multiprocessing.util
-import os
 import resource
-import sys
-from collections.abc import Sequence
 
-from pebble import ProcessPool
+from kit.execution.worker import Worker, WorkerPool
+from kit.rewards.answers.comparing import Algebra
+from kit.rewards.base import Failure
+from kit.support.errors import KitError
 
-from kit.rewards.answers.algebra import same
-
-DEADLINE_SECONDS = 2.0
+_DEADLINE_SECONDS = 2.0
 _MOST_MEMORY = 4 << 30
 
 
-def compare(pairs: Sequence[tuple[str, str]]) -> list[bool]:
+def settle(questions: list[Algebra]) -> dict[Algebra, bool | Failure]:
     """For each gold and answer, whether they were shown to be the same in time."""
-    # A process is killed, since a signal cannot stop one huge power. What does not parse raises, and is not the same.
-    tasks = [_pool().schedule(same, pair, timeout=DEADLINE_SECONDS) for pair in pairs]
-    return [not task.exception() and task.result() for task in tasks]
+    distinct = list(dict.fromkeys(questions))
+    return dict(zip(distinct, _workers.map(_ask, distinct), strict=True))
 
 
-def _limit_memory() -> None:
+def _ask(worker: Worker, question: Algebra) -> bool | Failure:
+    try:
+        worker.start()
+    except KitError as error:
+        return Failure(str(error))
+    try:
+        return worker.call_within(_DEADLINE_SECONDS, _same, *question)
+    except KitError:  # it does not parse, or it used up the time or the memory
+        return False
+
+
+def _same(gold: str, answer: str) -> bool:
+    from kit.rewards.answers.algebra import same
+
+    return same(gold, answer)
+
+
+def _warm_up() -> None:
+    _same(r"\frac{1}{\sqrt{2}}+x", r"x+2^{-1/2}")  # the parser's first use is slow
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
 
 
-@functools.cache
-def _pool() -> ProcessPool:
-    same(r"\frac{1}{\sqrt{2}}+x", r"x+2^{-1/2}")  # a fork inherits the warm parser
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPool(max(2, min(os.cpu_count() or 2, 8)), initializer=_limit_memory, context=context)
-    multiprocessing.util.Finalize(None, _end, [pool], exitpriority=1)  # or this process would wait for its forks
-    return pool
-
-
-def _end(pool: ProcessPool) -> None:
-    pool.stop()
-    pool.join()
+_workers = WorkerPool("The worker for symbolic answers", _warm_up)

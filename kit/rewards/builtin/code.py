@@ -13,7 +13,7 @@ from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.builtin import suites
 from kit.sandbox.readable import package_files
 from kit.sandbox.running import HANGS_IN_A_ROW, Sandbox
-from kit.sandbox.server import CORES
+from kit.support.env_vars import CORES
 
 LONGEST_CODE = 200_000  # characters
 _LANGUAGES = ("python", "python3", "py")

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from loky import BrokenProcessPool
 
 from kit.core.episodes import Message
+from kit.execution.worker import Worker
 from kit.rewards.base import Batch, Failure, Reward, Score, question_of
+from kit.rewards.builtin import judge_worker
 from kit.rewards.builtin.endpoint import Endpoint
 from kit.rewards.builtin.grades import NO_GRADE as NO_GRADE
 from kit.rewards.builtin.grades import grades_in, schema_for
 from kit.support.arguments import refusing_bools
 from kit.support.errors import KitError, UsageError
-from kit.support.worker import Worker
 
 _RUBRIC = "How well does the reply answer the question? If there is a reference answer, the reply must agree with it."
 _INSTRUCTIONS = (
@@ -28,8 +29,6 @@ _GRADE_EACH = (
     "order, from 1 (worst) to 5 (best)."
 )
 _LONGEST_FIELD = 8000  # characters shown to a judge
-# Local models run in a process of their own, since Unsloth rewrites the model classes in this one.
-_WORKER = "kit.backends.workers.judge_worker"
 
 
 class _Request(NamedTuple):
@@ -107,16 +106,16 @@ def reward_model(model: str, *, label: str | None = None, device: str = "auto", 
     return Reward("reward_model", score, options, waits=True, is_judge=True, local_model=on_gpu)
 
 
-def _local(task: str, model: str, device: str, timeout: float, **more: Any) -> Callable[[Any], Any]:
-    worker = Worker(_WORKER)
+def _local(task: str, model: str, device: str, timeout: float, label: str | None = None) -> Callable[[Any], Any]:
+    worker = Worker(f"The worker for {model}")
 
     def ask(request: Any) -> Any:
         try:
-            worker.call("load", task, model, device, **more)  # a download is not held to the time-out
+            worker.call(judge_worker.load, task, model, device, label)  # a download is not held to the time-out
         except KitError as error:
             return Failure(str(error), is_outage=True)
         try:
-            return worker.call("score", task, model, device, request, timeout=timeout, **more)
+            return worker.call_within(timeout, judge_worker.score, task, model, device, request, label)
         except KitError as error:
             # A long reply can use up the time or the context.
             return Failure(str(error), is_outage=isinstance(error.__context__, BrokenProcessPool))

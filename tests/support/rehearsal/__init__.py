@@ -13,8 +13,8 @@ from pathlib import Path
 def install(name):
     """`name` is one of `kit plan --gpu`'s. Call this before anything imports torch."""
     from kit.commands import gpu_check, plan_measure
+    from kit.execution.worker import Worker
     from kit.support.gpu import named_gpu
-    from kit.support.worker import Worker
 
     gpu = named_gpu(name)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)

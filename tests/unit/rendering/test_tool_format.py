@@ -170,7 +170,7 @@ def test_a_tools_column_is_read_in_each_of_its_forms(cell):
 def test_trls_response_templates_are_read_as_it_defines_them():
     from trl import chat_template_utils
 
-    from kit.backends.workers import tool_worker
+    from kit.rendering import tool_worker
 
     theirs = {k: v for k, v in vars(chat_template_utils).items() if k.endswith("_template") and isinstance(v, dict)}
     assert theirs and tool_worker.shipped_templates() == theirs

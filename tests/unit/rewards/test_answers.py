@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kit import rewards
-from kit.rewards.answers import grading
+from kit.rewards.answers import grading, symbolic_worker
 
 
 def score(text, gold, **options):
@@ -245,7 +245,7 @@ def test_bare_and_lenient():
 def test_plain_numbers_are_exact_and_need_no_worker(top, bottom):
     value = Fraction(top, bottom)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grading, "_symbolic", None)
+        patch.setattr(symbolic_worker, "_ask", None)
         assert score(block(f"{float(value):,.2f} dollars"), f"{top}/{bottom}") == 1
         assert score(block(f"{top + 1}/{bottom}"), f"{top}/{bottom}") == 0
 

@@ -297,16 +297,17 @@ def test_a_try_that_times_out_is_cancelled(server, pauses):
     ("score", TimeoutError(), "failure"), ("score", None, "failure"),
 ])  # fmt: skip
 def test_a_local_judge_that_cannot_load_or_dies_is_an_outage(monkeypatch, step, cause, expected):
-    def submit(_, module, function, *arguments):
-        done = Future()
+    def submit(_, work, seconds):
+        done, function = Future(), getattr(work, "func", work).__name__
         if function == step and cause:
             done.set_exception(cause)
         else:
             done.set_result((None, kit.KitError("no") if function == step else None))
         return done
 
-    monkeypatch.setattr("kit.support.worker.Worker._start", lambda _: SimpleNamespace(submit=submit))
-    monkeypatch.setattr("kit.support.worker.Worker._last_words", lambda _: "")
+    pool = SimpleNamespace(submit=submit, shutdown=lambda **_: None)
+    monkeypatch.setattr("loky.ProcessPoolExecutor", lambda *_, **__: pool)
+    monkeypatch.setattr("kit.execution.worker.Worker._last_words", lambda _: "")
     assert outcome(rewards.judge("m")) == outcome(rewards.reward_model("m")) == expected
 
 

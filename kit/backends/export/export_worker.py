@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from kit.rendering.vision import configured
+
 
 def tokenizer(
     base: str, weights: str, out: str, template: str, source: dict[str, Any], options: dict[str, Any]
@@ -12,7 +14,6 @@ def tokenizer(
     """Write it, inside the processor if the trained model is multimodal; and say whether it is."""
     import transformers
 
-    from kit.backends.image_inputs import configured
     from kit.backends.loading.lora_layers import auto_class
     from kit.backends.loading.plain_loader import processing_class
     from kit.backends.loading.saved_adapter import SavedAdapterConfig
@@ -33,9 +34,9 @@ def merged(base: str, weights: str, out: str, probe: list[list[int]], source: di
     return merge(base, Path(weights), Path(out), probe, source)
 
 
-def install_llama_cpp() -> list[str]:
+def install_llama_cpp() -> tuple[str, str]:
     quantizer, converter = _llama_cpp(may_install=True).install_llama_cpp()
-    return [str(converter), str(quantizer)]
+    return str(converter), str(quantizer)
 
 
 def gguf(model: str, out: str, quantization: str, dtype: str, converter: str, quantizer: str | None) -> None:

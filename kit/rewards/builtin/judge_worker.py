@@ -1,25 +1,27 @@
-"""The worker behind a local judge or reward model. Each model is loaded on its first call, and stays."""
+"""The worker behind a local judge or reward model. Each model is loaded on its first call, and stays.
+
+It is a process of its own, since Unsloth rewrites the model classes in the one that trains.
+"""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import transformers
-
 from kit.rendering.chat_format import ChatFormat
 from kit.support import hub
+from kit.support.env_vars import local_rank
 from kit.support.errors import KitError, UsageError
-from kit.support.gpu import local_rank
 
 
 def load(task: str, name: str, device: str, label: str | None = None) -> None:
     _grader(task, name, device, label)
 
 
-@torch.no_grad()
 def score(task: str, name: str, device: str, request: Any, label: str | None = None) -> Any:
-    return _grader(task, name, device, label)(request)
+    import torch
+
+    with torch.no_grad():
+        return _grader(task, name, device, label)(request)
 
 
 @functools.cache
@@ -28,6 +30,8 @@ def _grader(task: str, name: str, device: str, label: str | None) -> Callable[[A
 
 
 def _load(kind: Any, name: str, device: str) -> Any:
+    import torch
+
     if device == "auto":
         device = f"cuda:{local_rank()}" if torch.cuda.is_available() else "cpu"
     is_mixed = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -39,6 +43,9 @@ def _load(kind: Any, name: str, device: str) -> Any:
 
 def _judge(name: str, device: str) -> Callable[[Any], Any]:
     """The expected grade over the five digits: one forward pass, never unreadable, and rarely tied."""
+    import torch
+    import transformers
+
     chat = ChatFormat.load(name, template_options={"enable_thinking": False})
     model = _load(transformers.AutoModelForCausalLM, name, device)
     assert chat.backend
@@ -64,6 +71,8 @@ def _judge(name: str, device: str) -> Callable[[Any], Any]:
 
 
 def _classifier(name: str, device: str, label: str) -> Callable[[Any], Any]:
+    import transformers
+
     model = _load(transformers.AutoModelForSequenceClassification, name, device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     labels = {text.lower(): int(index) for index, text in model.config.id2label.items()}

@@ -1,1 +1,0 @@
-"""Entry points of the worker processes, which keep transformers out of the caller's process."""
