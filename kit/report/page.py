@@ -1,6 +1,7 @@
 """report.html: one file that works offline, for a run in any state."""
 
 import base64
+import functools
 import hashlib
 import html
 import itertools
@@ -36,11 +37,9 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
     groups, rollout_count, stride = _sampled_groups(run)
     stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
     script = (_HERE / "browser.js").read_text(encoding="utf-8")
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True)
-    templates.filters |= {"number": number, "text": _text, "lines": _lines, "ending": ending_of}
     failures = [*run.events("reward_failure"), *run.events("environment_failure")]
     evaluation = Evaluation(record) if record else None
-    page = templates.get_template("report.html.j2").render(
+    page = _template().render(
         name=run.path.resolve().name,
         info=info,
         status=run.status(),
@@ -68,6 +67,13 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
     )
     files.write_text(path if is_own else path.resolve(), page)
     return path
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True)
+    templates.filters |= {"number": number, "text": _text, "lines": _lines, "ending": ending_of}
+    return templates.get_template("report.html.j2")
 
 
 def _text(value: Any) -> str:

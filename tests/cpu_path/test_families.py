@@ -17,6 +17,7 @@ from kit.runs.folder import RunFolder
 from tests import formulas
 from tests.support import families, tiny
 from tests.support.families import PROMPTS
+from tests.support.marks import slow_but
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def assert_exports_reload(run):
     assert of_adapter < 1e-4 and of_merged < 0.25
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", slow_but(families.FAMILIES, "qwen2", "qwen3_moe", "gemma3"))
 def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, tmp_path):
     run, recipe = train(families.build(tmp_path / "model", name))
     model = load_base_of(RunFolder(run.path), recipe)
@@ -63,6 +64,7 @@ def test_a_family_trains_samples_and_exports_as_plain_transformers_would(name, t
         assert "AutoModelForImageTextToText.from_pretrained" in Path("merged/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_shared_experts_beside_stacked_ones_keep_their_rank_through_an_export(tmp_path):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 3}
     run, _ = train(tiny.decoder(tmp_path / "model", "qwen2_moe", shared_expert_intermediate_size=32, **sizes))
@@ -70,6 +72,7 @@ def test_shared_experts_beside_stacked_ones_keep_their_rank_through_an_export(tm
     assert_exports_reload(run)
 
 
+@pytest.mark.slow
 def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):
     run, _ = train(families.build(tmp_path / "model", "idefics3"), {"model.lora": None, "grpo.weight_decay": 0.1})
     kit.export(run, "merged", format="merged")
@@ -79,6 +82,7 @@ def test_full_tuning_leaves_the_vision_tower_as_it_was(tmp_path):
     assert transformers.AutoProcessor.from_pretrained("merged").image_seq_len == 4
 
 
+@pytest.mark.slow
 def test_a_multimodal_model_in_4_bits_and_without_its_processor(tmp_path):
     model = families.build(tmp_path / "model", "qwen3_vl")
     Path(model, "processor_config.json").unlink()
@@ -102,6 +106,7 @@ def as_first_released(model, grpo, setup, device, earlier):
     return network, transformers.AutoTokenizer.from_pretrained(model.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "changes"), [
     ("lfm2", {}),  # fewer layers than now
     ("lfm2", {"model.lora.targets": ["q_proj", "gate_proj"]}),  # of which one matches nothing
@@ -134,6 +139,7 @@ def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, mo
     assert (kit.export(run, "merged", format="merged") / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "targets", "adapted"), [
     ("phi3", ["q_proj"], {"qkv_proj"}),
     ("lfm2", ["in_proj", "w2"], {"in_proj", "w2"}),

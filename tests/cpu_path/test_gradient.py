@@ -8,6 +8,7 @@ from kit.backends.sampling.in_process import InProcessSampler
 from kit.runs import files
 from tests import formulas, scripted
 from tests.support import tiny
+from tests.support.marks import slow_but
 
 LOSSES = ["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
 CLOSE = 2e-4
@@ -20,7 +21,7 @@ def train(recipe, changes, out="run"):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("skip", slow_but([True, False], True))
 def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
     run, recipe = train(recipe, {"grpo.loss_type": loss, "grpo.skip_zero_advantage": skip, "grpo.micro_batch": 5})
     assert formulas.replay(run, recipe)[0] < CLOSE
@@ -28,7 +29,7 @@ def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("beta", [0, 0.5])
+@pytest.mark.parametrize("beta", slow_but([0, 0.5], 0.5))
 def test_clipping_and_kl_over_reused_and_presampled_batches(recipe, loss, beta):
     changes = {
         "grpo.loss_type": loss,
@@ -178,7 +179,7 @@ def test_full_tuning_with_a_refreshed_reference(recipe):
     assert [line["kl"] > 1e-8 for line in run.metrics] == [False, True, False, True]
 
 
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", slow_but(["t5", "bart"], "t5"))
 @pytest.mark.parametrize("lora", [kit.Lora(rank=4, alpha=8), None])
 def test_encoder_decoder(recipe, request, kind, lora):
     changes = {"model.name": request.getfixturevalue(kind), "model.lora": lora, "grpo.beta": 0.3, "grpo.steps": 4}
@@ -193,6 +194,7 @@ def test_gradient_checkpointing_changes_nothing(recipe, monkeypatch):
     assert formulas.replay(*train(recipe, {"grpo.beta": 0.1}))[0] < CLOSE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "changes"), [
     ("qwen2", {}),
     ("granite", {"logits_scaling": 4.0}),

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
+
 from tests.support import tiny
 
 PROGRAM = """
@@ -36,6 +38,7 @@ def results(endpoint, cases):
     return [line.removeprefix("result: ") for line in done.stdout.splitlines() if line.startswith("result: ")]
 
 
+@pytest.mark.slow
 def test_each_failure_has_its_fix_and_a_cached_model_needs_no_hub(model, tmp_path):
     class Mirror(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -30,6 +30,7 @@ def cache(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("cache/*"))
 
 
+@pytest.mark.slow
 def test_a_step_is_measured_from_a_config_alone_and_held_to_the_memory_given(cli):
     """Sixteen completions at once take over 3 GiB, and the libraries about 1.5. The limit is far from both."""
     Path("model").mkdir()
@@ -77,6 +78,7 @@ def test_the_random_checkpoint_loads_whole(config, tmp_path, monkeypatch):
     assert len(quantised) == (11 if "quantization_config" in config else 0)
 
 
+@pytest.mark.slow
 def test_with_a_server_the_update_alone_is_measured(recipe):
     measured = kit.plan(recipe.replace({"model.sampler": servers.free_url()}), measure=True).measured
     assert (measured.sequences, measured.sampled_tokens) == (0, 0) and measured.update_seconds > 0

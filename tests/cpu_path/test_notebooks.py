@@ -8,11 +8,12 @@ import pytest
 
 import kit
 from tests.support import tiny
+from tests.support.marks import slow_but
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")))
+@pytest.mark.parametrize("name", slow_but(sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb")), "phi4_aha"))
 def test_it_runs_on_a_tiny_model(name, model, tmp_path):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     notebook.cells = [cell for cell in notebook.cells if not {"install", "drive"} & set(cell.metadata.get("tags", []))]

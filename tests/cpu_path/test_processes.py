@@ -60,6 +60,7 @@ def launch(launcher, *arguments, program=("kit", "train")):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together_resume_and_give_one_processs_gradient(model, tmp_path):
     changes = formulas.SGD | {
         "grpo.steps": 6,
@@ -95,6 +96,7 @@ async def generate(sampler, request):
 """
 
 
+@pytest.mark.slow
 def test_full_tuning_shards_the_optimiser_and_resumes_under_any_number_of_processes(model, tmp_path, monkeypatch):
     from kit.backends.sampling.in_process import InProcessSampler
     from kit.training.update import Updater

@@ -14,6 +14,7 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow
 
 CHANGES = {
     "grpo.steps": 7,
@@ -56,12 +57,14 @@ def saved(run="run"):
 
 @pytest.mark.parametrize("changes", [
     CHANGES,
-    {"grpo.resample_tied": 2, "grpo.beta": 0.1, "grpo.refresh_reference_every": 3},
-    {"model.lora": None, "grpo.beta": 0.1, "grpo.learning_rate": 1e-3},
-    {"model.bits": 4},
-    {"warm_start": kit.WarmStart(working="answer", steps=2), "grpo.beta": 0.1},
-    {"data.source": lambda: ({"prompt": str(i), "tied": False} for i in range(10**9))},
-    "t5",
+    *slow(
+        {"grpo.resample_tied": 2, "grpo.beta": 0.1, "grpo.refresh_reference_every": 3},
+        {"model.lora": None, "grpo.beta": 0.1, "grpo.learning_rate": 1e-3},
+        {"model.bits": 4},
+        {"warm_start": kit.WarmStart(working="answer", steps=2), "grpo.beta": 0.1},
+        {"data.source": lambda: ({"prompt": str(i), "tied": False} for i in range(10**9))},
+        "t5",
+    ),
 ])  # fmt: skip
 def test_ctrl_c_saves_and_resuming_is_exact(recipe, changes, t5):
     recipe = recipe.replace({"model.name": t5} if changes == "t5" else changes)

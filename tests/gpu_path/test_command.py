@@ -26,6 +26,7 @@ def train_phi4_aha(gpu, model, first_line="", python=(), path=()):
     return json.loads(Path("run/run.json").read_text()), done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.only_on("t4")
 def test_phi4_aha_trains_in_4_bits_under_vllm_though_its_recipe_imports_unsloth(model):
     info, _ = train_phi4_aha("t4", model, "import unsloth")
@@ -33,6 +34,7 @@ def test_phi4_aha_trains_in_4_bits_under_vllm_though_its_recipe_imports_unsloth(
     assert "'enable_sleep_mode': True" in Path("run/train.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.only_on("4090")
 def test_phi4_aha_trains_where_vllm_is_not_installed(model, tmp_path):
     site = tmp_path / "site"

@@ -21,6 +21,7 @@ from kit.planning.planner import plan_to_run
 from kit.rollouts.collector import sample_all
 from kit.support.errors import Interrupted
 from tests.support import stop_cases, stream_cases, tiny
+from tests.support.marks import slow_but
 
 t4 = pytest.mark.only_on("t4")
 not_t4 = pytest.mark.only_on("4090")
@@ -37,6 +38,7 @@ def loaded(recipe):
     return load_model(prepared.plan, prepared.chat)
 
 
+@pytest.mark.parametrize("sampling", slow_but(["vllm", "transformers"], "vllm"), indirect=True)
 def test_resuming_in_the_middle_of_a_round_is_exact(sampling, monkeypatch):
     changes = {"rewards": [troubled], "grpo.steps": 5, "grpo.num_iterations": 2, "grpo.beta": 0.1, "data.held_out": 0}
     recipe = sampling.replace(changes | {"grpo.prompts_per_step": 2, "grpo.max_new_tokens": 4})
@@ -49,6 +51,7 @@ def test_resuming_in_the_middle_of_a_round_is_exact(sampling, monkeypatch):
     assert tiny.weights(run) == tiny.weights(unbroken)
 
 
+@pytest.mark.slow
 @t4
 def test_evaluation_chat_and_a_second_run_in_one_process(sampling, plain, policies):
     recipe, before = sampling.replace({"grpo.steps": 2}), dict(os.environ)
@@ -90,6 +93,7 @@ def test_the_seed_decides_the_samples_and_leaves_numpy_alone(sampling):
     assert all(sample.is_finished == (sample.ids[-1] in {2, *range(230, 261)}) for sample in first + other)
 
 
+@pytest.mark.slow
 @not_t4
 def test_a_stop_string_ends_a_sample_at_the_token_that_completes_it(sampling, monkeypatch):
     from vllm import LLMEngine
@@ -114,6 +118,7 @@ def test_late_requests_join_in_and_decoding_goes_on_while_a_reward_waits(samplin
     stream_cases.draws_do_not_depend_on_arrival(loaded(sampling).sampler, tolerance=0.05)
 
 
+@pytest.mark.slow
 @t4
 def test_the_recipe_decides_the_decoding_and_the_models_generation_config_does_not(sampling, plain):
     folder = shutil.copytree(sampling.model.name, Path("model").resolve())
@@ -130,6 +135,7 @@ def test_the_recipe_decides_the_decoding_and_the_models_generation_config_does_n
     assert ids(temperature=0, repetition_penalty=50.0) != expected
 
 
+@pytest.mark.slow
 @not_t4
 @pytest.mark.parametrize("held_out", [4, 0], ids=["in held-out scoring", "in a step"])
 def test_after_ctrl_c_in_the_engine_the_next_call_works(recipe, monkeypatch, held_out):
@@ -166,12 +172,14 @@ def test_a_round_is_one_wave_and_the_engine_sleeps_after_it(recipe, monkeypatch,
     assert len(calls) == model.sampler.iterations == 1 and policies[0].model.vllm_engine.llm_engine.is_sleeping()
 
 
+@pytest.mark.slow
 @not_t4
 def test_the_check_samples_from_the_model(sampling):
     sampled = kit.check(sampling, groups=2).sampled
     assert sampled["best"]["reward"] > sampled["worst"]["reward"]
 
 
+@pytest.mark.slow
 @not_t4
 @pytest.mark.parametrize(("fault", "message"), [
     ({"max_seq_length": 50}, "cut to 50"),
@@ -204,6 +212,7 @@ def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monke
         loaded(recipe)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampler", "bits", "fault", "failing"), [
     pytest.param("vllm", 4, None, [], marks=t4),
     pytest.param("vllm", 16, None, [], marks=not_t4),
@@ -250,6 +259,7 @@ def test_unsloth_does_not_fold_the_adapter_in_though_it_was_imported_first(gpu, 
     assert not vllm_utils._merged_rollout_enabled()
 
 
+@pytest.mark.slow
 @not_t4
 def test_an_episodes_history_is_computed_once_under_one_waking(recipe):
     counted = prefill.measure(prefill.recipe_for(recipe.model.replace(bits=16), words=16))

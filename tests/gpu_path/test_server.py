@@ -25,7 +25,7 @@ from kit.support.errors import KitError, UsageError
 from tests import scripted
 from tests.support import servers, tiny
 
-pytestmark = pytest.mark.only_on("4090")
+pytestmark = [pytest.mark.only_on("4090"), pytest.mark.slow]
 
 
 def key_of(server):

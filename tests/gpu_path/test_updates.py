@@ -9,6 +9,7 @@ import kit
 from kit.runs.folder import RunFolder
 from tests import formulas, scripted
 from tests.support import tiny
+from tests.support.marks import slow, slow_but
 
 t4 = pytest.mark.only_on("t4")  # float16 rounds the least, so it tells a fault from rounding best
 TWO_STEPS = formulas.SGD | {"grpo.steps": 2}
@@ -25,7 +26,7 @@ def train(recipe, changes, out="run"):
     return kit.train(recipe, out, check=False), recipe
 
 
-@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.parametrize("bits", slow_but([4, 16], 4))
 def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, policies, bits):
     run, recipe = train(sampling, {"model.bits": bits, "grpo.beta": 2.0, "grpo.micro_batch": 5})
     info = RunFolder(run.path).info()
@@ -37,7 +38,8 @@ def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, 
 
 @t4
 @pytest.mark.parametrize(("loss", "sampler"), [
-    ("dapo", "vllm"), ("grpo", "transformers"), ("dr_grpo", "transformers"), ("gspo", "vllm"), ("cispo", "vllm"),
+    ("dapo", "vllm"),
+    *slow(("grpo", "transformers"), ("dr_grpo", "transformers"), ("gspo", "vllm"), ("cispo", "vllm")),
 ])  # fmt: skip
 def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampler):
     changes = {"model.sampler": sampler, "grpo.loss_type": loss, "grpo.steps": 4, "grpo.temperature": 0.8}
@@ -50,6 +52,7 @@ def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampl
     assert error < min(0.1, unclipped / 3)  # rounding can move a token across the bound
 
 
+@pytest.mark.slow
 def test_the_warm_start_is_cross_entropy_and_becomes_the_reference(recipe, replay, close, capsys):
     examples = [{"prompt": "hi", "solution": "yo"}, {"prompt": "a longer one", "solution": "so be"}]
     stage = kit.WarmStart(data=kit.Data(examples, answer=False), steps=1, batch_size=2, learning_rate=0.5)
@@ -60,6 +63,7 @@ def test_the_warm_start_is_cross_entropy_and_becomes_the_reference(recipe, repla
     assert replay(run, recipe, start=run.path / "warm_start/weights")[0] < close
 
 
+@pytest.mark.slow
 @t4
 def test_a_pad_token_in_the_template_is_trained_on_like_any_other(recipe, replay, close, policies):
     model = shutil.copytree(recipe.model.name, Path("model").resolve())
@@ -77,6 +81,7 @@ def test_only_the_models_own_tokens_are_in_the_loss(sampling, replay, close, mon
     assert replay(run, recipe)[0] < close
 
 
+@pytest.mark.slow
 @t4
 @pytest.mark.parametrize("explicit", [{}, {"grpo.vllm_importance_sampling_correction": True}])
 def test_the_importance_correction_is_made_once_for_vllms_top_k(recipe, replay, explicit):
@@ -99,6 +104,7 @@ def test_the_default_correction_and_the_gap_take_no_forward_pass_of_their_own(re
         assert metrics["sampler_gap"] == pytest.approx(formulas.mean_mismatch(lines), abs=0.01)
 
 
+@pytest.mark.slow
 @t4
 def test_screened_samples_and_truncated_importance_sampling_without_vllm(recipe, replay, close, monkeypatch):
     from kit.backends.sampling.unsloth_generate import GenerateSampler
@@ -112,6 +118,7 @@ def test_screened_samples_and_truncated_importance_sampling_without_vllm(recipe,
     assert replay(run, recipe.replace({"grpo.vllm_importance_sampling_clip_max": 9.0}), differs="mismatch")[0] > 0.1
 
 
+@pytest.mark.slow
 @t4
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, replay, close, monkeypatch):
     import torch
@@ -131,6 +138,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(rec
     assert [line["micro_batch"] for line in run.metrics] == [2, 2] and replay(run, recipe)[0] < close
 
 
+@pytest.mark.slow
 @t4
 def test_float16s_scaler_skips_steps_that_overflow_and_a_tied_first_step_is_no_error(recipe, monkeypatch):
     weights = scripted.overflow_in_steps(range(2, 8), monkeypatch)
@@ -154,6 +162,7 @@ def test_without_vllm_unsloth_computes_a_groups_prompt_once_and_the_gradient_hol
     assert replay(*train(recipe, changes))[0] < close and any(with_gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.only_on("4090")
 def test_offloaded_checkpoints_give_the_same_gradient(recipe, replay, close, monkeypatch):
     from unsloth_zoo import gradient_checkpointing as offloading
