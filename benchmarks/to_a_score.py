@@ -13,6 +13,7 @@ from kit.commands.preflight import Prepared, prepare
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
 from kit.training.loop import grpo_steps
+from kit.training.objective import Objective
 from kit.training.progress import Progress
 from kit.training.update import Updater
 
@@ -61,7 +62,7 @@ def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
     prepared, grpo = prepare(plan_to_run(recipe)), recipe.grpo
     model, setup = load_model(prepared.plan, prepared.chat), prepared.plan.budget.setup
     learner = model.learner(grpo, model.policy.initial, Path("trainer"))
-    updater = Updater(learner, model.policy.ranks, grpo, setup.micro_batch, print)
+    updater = Updater(learner, model.policy.ranks, Objective(grpo, [*recipe.rewards]), setup.micro_batch, print)
     steps = grpo_steps(prepared.prompts, model.collector(recipe), updater, grpo, setup.steps_per_sample, Progress())
     with contextlib.suppress(sides.Enough):
         for step in steps:

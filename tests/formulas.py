@@ -7,6 +7,7 @@ import copy
 import itertools
 from pathlib import Path
 
+import numpy as np
 import peft
 import torch
 import transformers
@@ -78,11 +79,24 @@ def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
     return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
 
 
-def advantages(lines, grpo):
+def gdpo(lines, grpo, weights):
+    table = np.array([[line["rewards"][name] for name in weights] for line in lines], dtype=float)
+    table = np.ma.masked_invalid(table).reshape(-1, grpo.group_size, len(weights))
+    each = (table - table.mean(1, keepdims=True)) / (table.std(1, ddof=1, keepdims=True) + 1e-4)
+    sums = (each * list(weights.values())).sum(2).flatten()
+    return ((sums - sums.mean()) / (sums.std(ddof=1) + 1e-4)).filled(0).tolist()
+
+
+def advantages(lines, grpo, rule=None):
+    """`rule` is None for GRPO's, "maxrl", or GDPO's weights by their rewards' names."""
+    if isinstance(rule, dict):
+        return gdpo(lines, grpo, rule)
     scores = torch.tensor([line["rewards"]["low_tokens"] for line in lines], dtype=torch.float64).view(
         -1, grpo.group_size
     )
     centred = scores - scores.mean(1, keepdim=True)
+    if rule == "maxrl":
+        return (centred / scores.mean(1, keepdim=True)).flatten().tolist()
     scale = grpo.scale_rewards or ("none" if grpo.loss_type == "dr_grpo" else "group")
     divisor = {"group": scores.std(1, keepdim=True) + 1e-4, "batch": scores.std() + 1e-4, "none": 1}[scale]
     return (centred / divisor).flatten().tolist()
@@ -119,20 +133,29 @@ def importance(sampler, tokenizer, line, grpo, differs):
     return ratios.clamp(max=cap) if action == "truncate" else ratios * (ratios <= cap)
 
 
-def loss(model, samplers, reference, tokenizer, lines, grpo, differs):
-    """The batch's loss, and how many of its tokens were clipped. `samplers` has the policy of each round so far."""
+def loss(model, samplers, reference, tokenizer, lines, grpo, differs, rule=None, bonus=None):
+    """The batch's loss, and how many of its tokens were clipped. `samplers` has the policy of each round so far.
+
+    `bonus` is what a test added to each token's advantage: "own" for its `mismatch`, or "mean" for its reply's mean.
+    """
     terms, clipped = [], 0
-    for line, advantage in zip(lines, advantages(lines, grpo), strict=True):
-        assert abs(advantage - line["advantage"]) < 1e-6
+    for line, value in zip(lines, advantages(lines, grpo, rule), strict=True):
+        ids = line["logged"]["ids"]
+        own = torch.tensor(line["logged"].get("mask", [1] * len(ids))).bool()
+        added = torch.tensor([mismatch(token) if bonus else 0.0 for token in ids])[own]
+        assert abs(value + float(added.mean()) - line["advantage"]) < 1e-6
+        advantage = value + (added.mean() if bonus == "mean" else added)
         if line["cut_off"] and grpo.mask_truncated_completions:
             continue
-        ids = line["logged"]["ids"]
         sampler = samplers[line["logged"].get("sampled_at", max(samplers))]
-        own = torch.tensor(line["logged"].get("mask", [1] * len(ids))).bool()
         new, old, base = (
             log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, sampler, reference)
         )
-        ratio = ((new - old).mean().expand_as(new) if grpo.loss_type == "gspo" else new - old).exp()
+        ratio, weights = (new - old).exp(), importance(sampler, tokenizer, line, grpo, differs)[own]
+        if grpo.loss_type == "gspo":
+            ratio = (new - old).mean().expand_as(new).exp()
+            if bonus:  # GSPO-token
+                ratio, weights = ratio.detach() * (new - new.detach()).exp(), weights.mean()
         if grpo.loss_type == "cispo":  # as MiniMax-M1 states it, with no lower bound
             bounded = ratio.clamp(max=1 + (grpo.epsilon_high or 4))
             objective = bounded.detach() * advantage * new
@@ -141,14 +164,14 @@ def loss(model, samplers, reference, tokenizer, lines, grpo, differs):
             objective = torch.minimum(ratio * advantage, bounded * advantage)
         clipped += int((bounded * advantage < ratio * advantage).sum())
         kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
-        terms.append(-importance(sampler, tokenizer, line, grpo, differs)[own] * objective + grpo.beta * kl)
+        terms.append(-weights * objective + grpo.beta * kl)
     if grpo.loss_type in ("grpo", "gspo"):
         return sum(term.mean() for term in terms) / len(lines), clipped
     tokens = sum(map(len, terms)) if grpo.loss_type != "dr_grpo" else len(lines) * grpo.max_new_tokens
     return sum(term.sum() for term in terms) / tokens, clipped
 
 
-def replay(run, recipe, adapter=None, differs=None):
+def replay(run, recipe, adapter=None, differs=None, **options):
     """How far the kit's weights are from the formulas', as a share of the update; and the clipped tokens."""
     grpo = recipe.grpo
     model, tokenizer = start(recipe, adapter)
@@ -162,7 +185,7 @@ def replay(run, recipe, adapter=None, differs=None):
         if grpo.refresh_reference_every and step % grpo.refresh_reference_every == 0:
             reference = sampler
         for lines in batches[i : i + grpo.steps_per_sample] * grpo.num_iterations:
-            value, count = loss(model, samplers, reference, tokenizer, lines, grpo, differs)
+            value, count = loss(model, samplers, reference, tokenizer, lines, grpo, differs, **options)
             optimizer.zero_grad()
             value.backward()
             if not skipped[step]:

@@ -228,7 +228,7 @@ def differ_from_the_learner(sampler, monkeypatch):
         return Sample(ids, [value + mismatch(token) for token, value in zip(ids, log_probs, strict=True)], is_finished)
 
     monkeypatch.setattr(sampler, "generate", shifted)
-    monkeypatch.setattr(sampler, "is_exact", False)
+    monkeypatch.setattr(sampler, "is_exact", property(lambda _: False, lambda *_: None))  # whatever __init__ sets
 
 
 def overflow_in_steps(steps, monkeypatch):

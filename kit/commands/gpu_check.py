@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from kit.commands.loaded_model import LoadedModel, load_model
@@ -156,7 +155,7 @@ def _moved_by_a_small_update(
 
     def greedy(row: Row) -> Episode:
         (episode,) = episodes_of(model.collector(recipe).collect([row], 1, SamplingParams(1, temperature=0), 0).groups)
-        return replace(episode, advantage=1.0)
+        return episode.with_advantage(1.0)
 
     def computed(episode: Episode) -> float:
         return learner.log_probs([[episode]], of_reference=False)[0][0]

@@ -35,6 +35,7 @@ from kit.support.errors import KitError, OutOfMemory, UsageError
 from kit.support.gpu import GPU
 from kit.support.hub import model_file
 from kit.support.text import printable
+from kit.training.objective import Objective
 from kit.training.update import Updater
 
 # A vision model's loader wants its processor, and that wants its own tokenizer.
@@ -152,7 +153,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         loading_seconds = time.perf_counter() - started
         held.after_loading()
 
-        updater = Updater(learner, policy.ranks, grpo, setup.micro_batch, warn=print)
+        updater = Updater(learner, policy.ranks, Objective(grpo), setup.micro_batch, warn=print)
         longest = _longest_groups(grpo, policy.chat, groups or grpo.prompts_per_step)
 
         def update(batch: list[Group]) -> float:
@@ -188,9 +189,9 @@ def _longest_groups(grpo: GRPO, chat: ChatFormat, count: int) -> list[Group]:
     pick, length = random.Random(grpo.seed), grpo.max_new_tokens
 
     def episode(prompt: list[int], sign: int) -> Episode:
-        start = Episode(prompt, advantage=sign * _ADVANTAGE)
         turn = {"role": "assistant", "content": ""}
-        return start.with_model_turn(pick.choices(tokens, k=length), [-math.log(len(tokens))] * length, turn)
+        whole = Episode(prompt).with_model_turn(pick.choices(tokens, k=length), [-math.log(len(tokens))] * length, turn)
+        return whole.with_advantage(sign * _ADVANTAGE)
 
     prompts = [pick.choices(tokens, k=grpo.max_prompt_tokens) for _ in range(count)]
     return [Group({}, [episode(prompt, (-1) ** i) for i in range(grpo.group_size)]) for prompt in prompts]

@@ -1,7 +1,9 @@
 """What is sampled, scored and trained on."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Literal, Self
 
 Row = dict[str, Any]
@@ -64,7 +66,8 @@ class Episode:
     """Those of the failures that the reply may have caused, and that left it without a score. They rank it last."""
     logged: dict[str, Any] = field(default_factory=dict)
     reward: float = 0.0
-    advantage: float = 0.0
+    advantages: list[float] = field(default_factory=list)
+    """For each completion token; 0 where the mask is."""
 
     old_log_probs: list[float] | None = None
     """Under the policy that sampled it, as the learner computes them. None: that is the current policy."""
@@ -99,6 +102,10 @@ class Episode:
             logged=self.logged | logged,
             faults=self.faults + faults,
         )
+
+    def with_advantage(self, value: float) -> Self:
+        """With the same advantage for each of the model's tokens."""
+        return replace(self, advantages=[value if is_own else 0.0 for is_own in self.loss_mask])
 
     def unscored(self) -> Self:
         return replace(self, scores={}, failures={}, faults=(), logged={})
@@ -135,6 +142,11 @@ class Episode:
         return sum(self.loss_mask)
 
     @property
+    def advantage(self) -> float:
+        """The mean over the model's tokens."""
+        return statistics.mean(list(compress(self.advantages, self.loss_mask)) or [0.0])
+
+    @property
     def is_truncated(self) -> bool:
         return self.stop_reason == "truncated"
 
@@ -166,7 +178,9 @@ class Group:
 
     @property
     def is_tied(self) -> bool:
-        return not varies(episode.reward for episode in self.episodes if not episode.is_void)
+        """Whether its rewards are equal, and it has not been given advantages all the same."""
+        episodes = [episode for episode in self.episodes if not episode.is_void]
+        return not (varies(e.reward for e in episodes) or any(any(e.advantages) for e in episodes))
 
     def map(self, change: Callable[[Episode], Episode]) -> "Group":
         return Group(self.row, [change(episode) for episode in self.episodes])

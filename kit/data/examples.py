@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kit.core.episodes import Episode, Row
@@ -83,12 +82,11 @@ def notes_on(examples: Prompts) -> list[str]:
 def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episode:
     """An example as the episode that a model would have played, with an advantage of 1."""
     if TURNS in row:
-        return replace(episode_of(row, tool_format), advantage=1.0)
+        return episode_of(row, tool_format).with_advantage(1.0)
     ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
-    episode = replace(tool_format.begin(row["prompt"], row.get(TOOL_SCHEMAS)), advantage=1.0)
-    return episode.with_model_turn(ids, [0.0] * len(ids), {"role": "assistant", "content": row[REPLY]}).ended(
-        "finished"
-    )
+    episode = tool_format.begin(row["prompt"], row.get(TOOL_SCHEMAS))
+    turn = {"role": "assistant", "content": row[REPLY]}
+    return episode.with_model_turn(ids, [0.0] * len(ids), turn).ended("finished").with_advantage(1.0)
 
 
 def _to_the_first_reply(row: Row, skipped: int) -> Row:

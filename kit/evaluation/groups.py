@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kit.core.episodes import Episode, Group, episodes_of, varies
+from kit.core.episodes import Group, episodes_of, varies
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.rewards.scoring import mean
 
@@ -37,16 +37,6 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         "entropy": mean(surprises),
         **_interactions(groups),
     }
-
-
-def record_of(episode: Episode) -> dict[str, Any]:
-    """What a rollout or a reply holds beside its text, where there is more to it than that."""
-    record: dict[str, Any] = {"messages": episode.messages} if episode.is_conversation else {}
-    if interaction := episode.interaction:
-        record |= {"stop_reason": episode.stop_reason, "turns": episode.turns}
-        record |= {"tool_calls": interaction.calls, "tool_errors": len(interaction.errors)}
-        record |= {"observation": interaction.observation} if interaction.observation else {}
-    return record
 
 
 def _interactions(groups: Sequence[Group]) -> dict[str, Any]:

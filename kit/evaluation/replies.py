@@ -6,7 +6,6 @@ from typing import Any
 
 from kit.core.episodes import ROUNDING, Group, Row, episodes_of
 from kit.core.protocols import SamplingParams
-from kit.evaluation.groups import record_of
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers.grading import final_gold, grade
@@ -15,6 +14,7 @@ from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import Scorer, score_named, total
 from kit.rollouts.collector import Collector
+from kit.runs.episode_records import record_of
 from kit.support.errors import UsageError, did_you_mean
 
 
@@ -23,19 +23,9 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
     seed = collector.ranks.seed_for(recipe.grpo.seed, "evaluation")
     groups = collector.collect(rows, 1, SamplingParams.of(recipe.grpo, recipe.eval.temperature), seed).groups
     replies = [
-        {
-            "prompt": group.row["prompt"],
-            "answer": group.row.get("answer"),
-            "text": episode.text,
-            "reward": total(recipe.rewards, episode.scores),
-            "rewards": episode.scores,
-            "failures": episode.failures,
-            "length": episode.length,
-            "cut_off": episode.is_truncated,
-            **record_of(episode),
-        }
+        {"prompt": group.row["prompt"], "answer": group.row.get("answer"), **record_of(e), "failures": e.failures}
         for group in groups
-        for episode in group.episodes
+        for e in group.episodes
     ]
     columns, metric = {}, metric_of(recipe)
     if has_answers(recipe, rows):

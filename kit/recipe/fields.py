@@ -68,6 +68,8 @@ class Recipe(Part):
     environment: Any = None
     """A class with `reset`, and either `step` or methods that are tools. A dict of them is chosen from by each
     row's `environment` column."""
+    advantage: Callable[[list[float]], Any] | None = None
+    """A function from the list of a group's total rewards to its advantages. None: GRPO's."""
     grpo: GRPO = GRPO()
     """The training settings."""
     eval: Eval = Eval()
@@ -98,6 +100,17 @@ class Recipe(Part):
         names = [name for name, _, _ in self.rewards]
         if (metric := self.eval.metric) is not None and metric.partition("/")[0] not in names:
             raise UsageError(f"eval.metric names {metric!r}, which is no reward. {did_you_mean(metric, names)}")
+        return self
+
+    @model_validator(mode="after")
+    def _advantages_have_one_rule(self) -> Self:
+        rules = {
+            "advantage": self.advantage is not None,
+            'grpo.multi_objective_aggregation="normalize_then_sum"': self.grpo.is_gdpo,
+            "grpo.scale_rewards": self.grpo.scale_rewards,
+        }
+        if len(given := [name for name, is_set in rules.items() if is_set]) > 1:
+            raise UsageError(f"{given[1]} does nothing beside {given[0]}, which makes the advantages. Leave one out.")
         return self
 
     @field_validator("tools", mode="before")

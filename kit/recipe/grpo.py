@@ -81,6 +81,9 @@ class GRPO(Part):
     """Updates on each batch of completions. Each counts as a step."""
     scale_rewards: Literal["group", "batch", "none"] | None = None
     """Whose standard deviation divides the advantages. None: "none" for dr_grpo, else "group"."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """"normalize_then_sum" is GDPO: each reward is standardised in its group before the weighted sum, and the sums
+    over the step's batch."""
     mask_truncated_completions: bool = False
     """Leave truncated completions out of the loss."""
     skip_zero_advantage: bool = True
@@ -191,6 +194,10 @@ class GRPO(Part):
     @property
     def completions_per_step(self) -> int:
         return self.group_size * self.prompts_per_step
+
+    @property
+    def is_gdpo(self) -> bool:
+        return self.multi_objective_aggregation == "normalize_then_sum"
 
     @property
     def reward_scaling(self) -> str:

@@ -71,7 +71,7 @@ _INSTEAD = {
     "set model.trust_remote_code": "trust_remote_code",
     "set model.device": "use_cpu",
     "set data.shuffle": "shuffle_dataset",
-    "give rewards as (function, weight) pairs": "reward_weights multi_objective_aggregation",
+    "give rewards as (function, weight) pairs": "reward_weights",
     "use --out and --resume": "output_dir resume_from_checkpoint ignore_data_skip",
     "use kit export --push, with the token in HF_TOKEN": "push_to_hub hub_*",
     "read rollouts.jsonl or the report": "log_completions* log_unique_prompts num_completions_to_print",

@@ -19,10 +19,10 @@ from kit.core.sampling_stats import SamplingStats, side_by_side
 from kit.data.mapping.prompts import observed
 from kit.execution.scheduler import gather, run
 from kit.recipe.bundle import Member
-from kit.rewards.advantages import group_totals
 from kit.rewards.base import PART, Batch
 from kit.rewards.calling import Scope, scope_of
 from kit.rewards.scoring import Scorer
+from kit.rewards.totals import group_totals
 from kit.rollouts.single_turn import SingleTurn
 
 T = TypeVar("T")

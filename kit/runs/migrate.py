@@ -31,6 +31,17 @@ def migrated(info: dict[str, Any]) -> dict[str, Any]:
     return info
 
 
+def migrated_episode(record: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's episode. Earlier releases saved one advantage for it, and left out what was as usual."""
+    if "advantages" in record:
+        return record
+    mask = record.get("loss_mask", [1] * len(record["ids"]))
+    usual: dict[str, Any] = {"loss_mask": mask, "images": [], "faults": [], "interaction": None}
+    usual |= {"messages": [{"role": "assistant", "content": record["text"]}]}
+    usual |= {"stop_reason": "truncated" if record["cut_off"] else "finished"}
+    return usual | record | {"rewards": record["scores"], "advantages": [record["advantage"] * own for own in mask]}
+
+
 def _without_values(definition: str) -> str:
     def cleaned(piece: re.Match[str]) -> str:
         option, literal = piece.groups()

@@ -27,7 +27,8 @@ _MAY_CHANGE = {
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
     "model.sampler_timeout", "model.sampler_folder",
 }  # fmt: skip
-_CODE = ("rewards", "data", "tools", "environment")  # recorded by their descriptions
+_FUNCTIONS = ("tools", "environment", "advantage")
+_CODE = ("rewards", "data", *_FUNCTIONS)  # recorded by their descriptions
 EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 _SOURCE = re.compile(r" \(source \w{8}\)")
 _PARTS: dict[str, type[Part]] = {
@@ -44,10 +45,10 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
     record["rewards"] = {name: _reward(function, weight, recipe) for name, function, weight in recipe.rewards}
-    if recipe.tools:
-        record["tools"] = {name_of(tool): redact(definition_of(tool)) for tool in recipe.tools}
-    for tool in recipe.tools:
-        record.setdefault("checksums", {})[f"tools.{name_of(tool)}"] = Reach(tool).checksum
+    for part, functions in {"tools": recipe.tools, "advantage": filter(None, [recipe.advantage])}.items():
+        for function in functions:
+            record.setdefault(part, {})[name_of(function)] = redact(definition_of(function))
+            record.setdefault("checksums", {})[f"{part}.{name_of(function)}"] = Reach(function).checksum
     for factory in factories_of(recipe.environment):
         kind = class_of(factory)
         definitions = dict.fromkeys([definition_of(factory), definition_of(kind)])
@@ -71,7 +72,7 @@ def changes_since(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 def _settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
     """A record without the digests of the user's code."""
     settings = {key: value for key, value in record.items() if key != "checksums"}
-    settings |= {part: dict.fromkeys(record[part], "given") for part in ("tools", "environment") if part in record}
+    settings |= {part: dict.fromkeys(record[part], "given") for part in _FUNCTIONS if part in record}
     settings["rewards"] = {
         name: {"weight": entry["weight"], "definition": _SOURCE.sub("", entry["definition"])}
         for name, entry in record["rewards"].items()

@@ -15,9 +15,9 @@ from kit.core.episodes import Group, Row
 from kit.core.protocols import SamplingParams
 from kit.core.sampling_stats import SamplingStats
 from kit.data.splits import Prompts
-from kit.recipe import GRPO
 from kit.rollouts.collector import Collector, RolloutBatch
 from kit.support.errors import NothingToLearn
+from kit.training.objective import Objective
 from kit.training.progress import Progress, Rest, Screened, Selection
 
 _MOST_TIES_IN_A_ROW = 512
@@ -34,12 +34,13 @@ class Learnable:
         self,
         prompts: Prompts,
         collector: Collector,
-        grpo: GRPO,
+        objective: Objective,
         steps_per_sample: int,
         progress: Progress,
         with_old_log_probs: Callable[[Sequence[Group]], list[Group]],
     ) -> None:
         """`with_old_log_probs` records the current policy's, in episodes that a later one will train on."""
+        grpo, self._is_tied = objective.grpo, objective.is_tied
         self._collector, self._grpo, self._with_old_log_probs = collector, grpo, with_old_log_probs
         self._round = steps_per_sample * grpo.prompts_per_step
         self._longest_wait = _MOST_ROUNDS_WAITED * steps_per_sample * grpo.num_iterations
@@ -90,10 +91,12 @@ class Learnable:
         collected = self._collector.grow(wanted, SamplingParams.of(grpo), seed)
 
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
-        tied = [group for group in screened if group.is_tied]
+        tied = []
         for (position, row), group in zip(drawn, screened, strict=True):
-            rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), group.is_tied)
-            if not group.is_tied:
+            rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), is_tied := self._is_tied(group))
+            if is_tied:
+                tied.append(group)
+            else:
                 waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,

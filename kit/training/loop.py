@@ -15,7 +15,7 @@ from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.collector import Collector, RolloutBatch
 from kit.training.learnable import Learnable
 from kit.training.progress import Progress
-from kit.training.rounds import groups_in_round, in_batches, with_advantages
+from kit.training.rounds import groups_in_round, in_batches
 from kit.training.uniform import Uniform
 from kit.training.update import Update, Updater
 
@@ -36,13 +36,13 @@ def grpo_steps(
     prompts: Prompts, collector: Collector, updater: Updater, grpo: GRPO, steps_per_sample: int, progress: Progress
 ) -> Iterator[Step]:
     """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times."""
-    is_exact = collector.is_exact
+    objective, is_exact = updater.objective, collector.is_exact
     selector: Uniform | Learnable
     if grpo.select == "learnable":
         with_old_log_probs = functools.partial(updater.with_old_log_probs, sampler_is_exact=is_exact)
-        selector = Learnable(prompts, collector, grpo, steps_per_sample, progress, with_old_log_probs)
+        selector = Learnable(prompts, collector, objective, steps_per_sample, progress, with_old_log_probs)
     else:
-        selector = Uniform(prompts, collector, grpo, progress)
+        selector = Uniform(prompts, collector, objective, progress)
 
     for step in range(progress.step, grpo.steps):
         started = time.perf_counter()
@@ -52,8 +52,8 @@ def grpo_steps(
         if not progress.batches:
             collector.scorer.state.global_step, collector.scorer.state.max_steps = step, grpo.steps
             collected, progress = selector.next_round(groups_in_round(grpo, step, steps_per_sample), progress)
-            batches = in_batches(collected.groups, grpo.prompts_per_step)
-            batches = [with_advantages(batch, grpo.reward_scaling) for batch in batches]
+            batches = list(map(objective.with_advantages, in_batches(collected.groups, grpo.prompts_per_step)))
+            collected = replace(collected, groups=list(itertools.chain(*batches)))
             progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
 
         groups, is_first_use = progress.batch, progress.is_first_use

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from kit.core.protocols import SamplingParams
 from kit.data.splits import Prompts
-from kit.recipe import GRPO
 from kit.rollouts.collector import Collector, RolloutBatch
+from kit.training.objective import Objective
 from kit.training.progress import Progress
 
 
 class Uniform:
-    def __init__(self, prompts: Prompts, collector: Collector, grpo: GRPO, progress: Progress) -> None:
-        self._collector, self._grpo = collector, grpo
+    def __init__(self, prompts: Prompts, collector: Collector, objective: Objective, progress: Progress) -> None:
+        self._collector, self._grpo, self._is_tied = collector, objective.grpo, objective.is_tied
         self._rows = prompts.stream(progress.drawn)
 
     def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
         collected = self._draw(count, progress.step, 0)
         for attempt in range(1, self._grpo.resample_tied + 1):
-            if tied := sum(group.is_tied for group in collected.groups):
-                collected = _with_tied_replaced(collected, self._draw(tied, progress.step, attempt))
+            if any(tied := list(map(self._is_tied, collected.groups))):
+                collected = _with_tied_replaced(collected, tied, self._draw(sum(tied), progress.step, attempt))
         return collected, replace(progress, drawn=progress.drawn + count + len(collected.discarded))
 
     def _draw(self, count: int, step: int, attempt: int) -> RolloutBatch:
@@ -28,10 +28,10 @@ class Uniform:
         return self._collector.collect(rows, grpo.group_size, SamplingParams.of(grpo), seed)
 
 
-def _with_tied_replaced(collected: RolloutBatch, fresh: RolloutBatch) -> RolloutBatch:
-    replacements = iter(fresh.groups)
+def _with_tied_replaced(collected: RolloutBatch, tied: list[bool], fresh: RolloutBatch) -> RolloutBatch:
+    new = iter(fresh.groups)
     return RolloutBatch(
-        groups=[next(replacements) if group.is_tied else group for group in collected.groups],
+        groups=[next(new) if is_tied else group for group, is_tied in zip(collected.groups, tied, strict=True)],
         stats=collected.stats + fresh.stats,
-        discarded=[*collected.discarded, *(group for group in collected.groups if group.is_tied)],
+        discarded=[*collected.discarded, *itertools.compress(collected.groups, tied)],
     )

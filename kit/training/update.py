@@ -8,8 +8,8 @@ from typing import TypeVar
 from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Gradient, Learner, Losses
 from kit.core.ranks import Ranks
-from kit.recipe import GRPO
 from kit.support.errors import KitError, OutOfMemory
+from kit.training.objective import Objective
 
 T = TypeVar("T")
 _MOST_BAD_STEPS = 5  # in a row
@@ -35,10 +35,10 @@ class Update:
 
 class Updater:
     def __init__(
-        self, learner: Learner, ranks: Ranks, grpo: GRPO, micro_batch: int, warn: Callable[[str], None]
+        self, learner: Learner, ranks: Ranks, objective: Objective, micro_batch: int, warn: Callable[[str], None]
     ) -> None:
-        self.micro_batch = micro_batch
-        self._learner, self._ranks, self._grpo, self._warn = learner, ranks, grpo, warn
+        self.objective, self.micro_batch = objective, micro_batch
+        self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps = 0
 
     def begin(self, step: int) -> None:
@@ -65,21 +65,15 @@ class Updater:
 
     def with_old_log_probs(self, groups: Sequence[Group], sampler_is_exact: bool) -> list[Group]:
         """Groups that have no advantages yet, and that will be trained on after the policy has moved."""
-        episodes = [episode for episode in episodes_of(groups) if not self._is_masked(episode)]
+        episodes = [episode for episode in episodes_of(groups) if not self.objective.is_masked(episode)]
         old = self._old_log_probs(self._learner.in_order(episodes), sampler_is_exact)
         return [group.map(lambda episode: replace(episode, old_log_probs=old.get(id(episode)))) for group in groups]
 
     def update(self, batch: Sequence[Episode]) -> Update:
         contributing = self._contributing(batch)
-        by_tokens = self._grpo.loss_type in ("dapo", "cispo")
-        whole = sum(episode.length for episode in batch if not self._is_masked(episode)) if by_tokens else len(batch)
 
         def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
-            parts = []
-            for episodes in micro_batches:
-                size = sum(episode.length for episode in episodes) if by_tokens else len(episodes)
-                parts.append(self._learner.backward(episodes, size / whole))
-            return parts
+            return [self._learner.backward(each, self.objective.share(each, batch)) for each in micro_batches]
 
         losses = self._over_ranks(accumulate, contributing)
         gradient = self._learner.reduce_gradient()
@@ -99,15 +93,8 @@ class Updater:
             memory_gib=gradient.memory_gib,
         )
 
-    def _is_masked(self, episode: Episode) -> bool:
-        return episode.is_void or (episode.is_truncated and self._grpo.mask_truncated_completions)
-
     def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """The episodes that can change the gradient."""
-        kept = [episode for episode in episodes if not self._is_masked(episode)]
-        if self._grpo.skip_zero_advantage and not self._learner.has_other_terms:
-            kept = [episode for episode in kept if episode.advantage]
-        return self._learner.in_order(kept)
+        return self._learner.in_order(self.objective.contributing(episodes, self._learner.has_other_terms))
 
     def _old_log_probs(self, episodes: list[Episode], sampler_is_exact: bool) -> dict[int, list[float]]:
         """An episode that has them was sampled by an earlier policy, and keeps them."""

@@ -57,7 +57,7 @@ def test_in_bfloat16_the_sampler_keeps_an_update_that_a_merge_would_round_away(r
         return [sample_all(sampler, prompts[:1], SamplingParams(1, 0), 0)[0] for sampler in samplers]
 
     before = greedy()
-    episode = Episode(prompts[0], advantage=1.0).with_model_turn(before[0].ids, before[0].log_probs, {})
+    episode = Episode(prompts[0]).with_model_turn(before[0].ids, before[0].log_probs, {}).with_advantage(1.0)
     push_towards([episode], policy, model.learner(recipe.grpo, policy.initial, tmp_path), "bfloat16", 1 / 16)
     exact, rounded = (now.log_probs[0] - then.log_probs[0] for then, now in zip(before, greedy(), strict=True))
     assert exact > 0.1 and rounded == pytest.approx(exact, rel=0.3)

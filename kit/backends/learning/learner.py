@@ -41,6 +41,9 @@ class TrainerLearner(ABC):
         self._corrects = grpo.passed_through.get("vllm_importance_sampling_correction", True)
         # The libraries' own correction needs one more forward pass, and stops Unsloth from sharing a group's prompt.
         self._trainer.vllm_importance_sampling_correction = False
+        self._is_gspo = args.importance_sampling_level == "sequence" and args.loss_type != "cispo"
+        if self._is_gspo:
+            self._trainer.importance_sampling_level = "token"  # see _corrected
 
     @abstractmethod
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]: ...
@@ -166,7 +169,6 @@ class TrainerLearner(ABC):
             "prompt_mask": prompt_mask,
             "completion_ids": completion_ids,
             "completion_mask": completion_mask,
-            "advantages": torch.tensor([e.advantage for e in episodes], device=device),
             "num_items_in_batch": loss_mask.sum(),
         }
         if not torch.equal(loss_mask, completion_mask):
@@ -180,6 +182,7 @@ class TrainerLearner(ABC):
                     target[start : start + len(values)] = values
                 inputs[name] = table.to(device)
 
+        add("advantages", [e.advantages for e in episodes], starts)
         add("old_per_token_logps", [e.old_log_probs for e in episodes], starts)
         add("ref_per_token_logps", [e.reference_log_probs for e in episodes], starts)
         # For off_policy_mask_threshold. The loss moves these into place itself.
@@ -187,10 +190,10 @@ class TrainerLearner(ABC):
         return inputs
 
     @torch.no_grad()
-    def _corrected(self, inputs: Inputs, current: torch.Tensor, own: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Truncated importance sampling: each token's advantage times its old probability over the sampler's.
-        Also the sampler gap, summed over the tokens.
+    def _corrected(self, inputs: Inputs, current: torch.Tensor, own: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The advantages and old log-probabilities for the library's loss; and the sampler gap, summed over tokens.
 
+        Truncated importance sampling multiplies each token's advantage by its old probability over the sampler's.
         `current` is the loss's own log-probabilities, and `own` marks the model's tokens in that table.
         """
         old, own, args = inputs.get("old_per_token_logps", current).float(), own.bool(), self._trainer.args
@@ -198,15 +201,20 @@ class TrainerLearner(ABC):
         sampled = torch.zeros_like(old).masked_scatter(own, given)
         was_sampled = sampled.any(1, keepdim=True)  # a warm start's examples were not, and hold zeros
         gaps = torch.where(own & was_sampled, old - sampled, 0.0)
-        advantages = inputs["advantages"].view(len(old), -1)
+        weights = torch.ones_like(old)
         if self._corrects:
             level, action = args.vllm_importance_sampling_mode.split("_")
             ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
             bounded = ratios.clamp(
                 args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max
             )
-            advantages = advantages * (bounded if action == "truncate" else bounded.where(bounded == ratios, 0.0))
-        return advantages, gaps.abs().sum()
+            weights = bounded if action == "truncate" else bounded.where(bounded == ratios, 0.0)
+        if self._is_gspo:
+            # GSPO-token: each token gets its episode's ratio and weight, but keeps a gradient of its own.
+            # The libraries' sequence ratio would spread an episode's advantages evenly over its tokens.
+            weights, drift = (x.where(own, 0.0).sum(1, True) / own.sum(1, True) for x in (weights, current - old))
+            old = current - drift
+        return inputs["advantages"] * weights, old.detach(), gaps.abs().sum()
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class TrlLearner(TrainerLearner):
             gap = reference - log_probs.detach()
             inputs["ref_per_token_logps"] = torch.where(gap.expm1() - gap > _KL_CAP, log_probs.detach(), reference)
 
-        inputs["advantages"], sampler_gap = self._corrected(inputs, log_probs, inputs.get("tool_mask", real))
+        own = inputs.get("tool_mask", real)
+        inputs["advantages"], inputs["old_per_token_logps"], sampler_gap = self._corrected(inputs, log_probs, own)
 
         # The loss asks for these by calling the model, and gets the tree's in their place.
         computed = log_probs, entropies, log_probs.new_zeros(())

@@ -52,7 +52,7 @@ class UnslothLearner(TrainerLearner):
         loss = generated["UnslothEfficientGRPO"]
 
         def apply(new: Any, old: Any, ref: Any, sampled: Any, head: Any, ids: Any, own: Any, _: Any, *rest: Any) -> Any:
-            advantages, gap = self._corrected(inputs, new, own)
+            advantages, old, gap = self._corrected(inputs, new, own)
             gaps.append(gap)
             return loss.apply(new, old, ref, sampled, head, ids, own, advantages, *rest)
 

@@ -27,6 +27,7 @@ from kit.runs.checkpoints import Checkpoints
 from kit.runs.folder import Record, RunFolder
 from kit.support.errors import NothingToLearn, UsageError
 from kit.training.loop import Step, grpo_steps, supervised_steps
+from kit.training.objective import Objective
 from kit.training.progress import Progress
 from kit.training.saving import Saver
 from kit.training.update import Updater
@@ -157,7 +158,8 @@ class Pipeline:
                 start, shrunk_to = saver.restore(checkpoint)
                 micro_batch = grpo.micro_batch or min(micro_batch, shrunk_to)
                 self._view.say(f"Resuming from step {checkpoint}.")
-            updater = Updater(learner, self._ranks, grpo, micro_batch, self._recorder.warn)
+            objective = Objective(grpo, [*self._recipe.rewards], self._recipe.advantage)
+            updater = Updater(learner, self._ranks, objective, micro_batch, self._recorder.warn)
             self._view.phase(title, grpo.steps)
             with self._stopper.between_steps(), saver.saving_on_error():
                 yield _Stage(learner, updater, saver, start)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kit.core.episodes import Group, episodes_of
-from kit.evaluation.groups import record_of, summarise
+from kit.evaluation.groups import summarise
 from kit.rewards.scoring import mean
 from kit.rollouts.collector import RolloutBatch
+from kit.runs.episode_records import record_of
 from kit.training.loop import Step
 
 
@@ -51,19 +52,8 @@ def gauges(metrics: dict[str, Any]) -> dict[str, float]:
 def rollout_lines(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for index, group in enumerate(groups):
         for position, episode in enumerate(group.episodes):
-            line = {
-                "step": step,
-                "group": index,
-                "prompt": group.row["prompt"],
-                "answer": group.row.get("answer"),
-                "text": episode.text,
-                "rewards": episode.scores,
-                "reward": episode.reward,
-                "advantage": episode.advantage,
-                "cut_off": episode.is_truncated,
-                "length": episode.length,
-                **record_of(episode),
-            }
+            line = {"step": step, "group": index, "prompt": group.row["prompt"], "answer": group.row.get("answer")}
+            line |= record_of(episode) | {"advantage": episode.advantage}
             if episode.logged:
                 line["logged"] = episode.logged
             if position == 0:  # once a group, since they can be long

@@ -77,7 +77,7 @@ def test_no_numeric_argument_takes_a_bool(function):
 
 @pytest.mark.parametrize("name", [
     "label_smoothing_factor", "logging_steps", "torch_compile", "router_aux_loss_coef", "sapo_temperature_pos",
-    "entropy_target", "ddp_timeout", "max_tool_calling_iterations", "multi_objective_aggregation", "do_train",
+    "entropy_target", "ddp_timeout", "max_tool_calling_iterations", "do_train",
 ])  # fmt: skip
 def test_a_field_that_changes_nothing_is_refused(name):
     with pytest.raises(UsageError, match=name):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from kit import rewards
 from kit.core.episodes import Episode
 from kit.recipe import Bundle
-from kit.rewards.advantages import group_totals
 from kit.rewards.base import Batch
 from kit.rewards.scoring import Scorer
+from kit.rewards.totals import group_totals
 from kit.support.outage import is_outage
 
 

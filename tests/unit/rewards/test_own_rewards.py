@@ -17,10 +17,10 @@ import kit
 from kit.commands.train.stop_signals import Stopper
 from kit.core.episodes import Episode
 from kit.rewards import Bundle
-from kit.rewards.advantages import advantages, group_totals
 from kit.rewards.base import Batch
 from kit.rewards.calling import require_columns
 from kit.rewards.scoring import Scorer
+from kit.rewards.totals import group_totals
 
 ROW = {"prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}], "answer": "ab", "level": 2}
 TEXTS = ["ab", "", "abcd"]
@@ -244,5 +244,4 @@ def test_logged_metrics_are_averaged_and_extras_stay_with_their_samples():
 def test_an_abstention_gives_no_advantage():
     bundle = Bundle([(async_sample, 2.0), async_batch])
     group = [Episode([], scores={"async_sample": value, "async_batch": None}) for value in (5.0, None, 3.0)]
-    assert advantages([group_totals(bundle, group)], "none") == [[2, 0, -2]]
-    assert advantages([[0.1 + 0.2, 0.3, 0.3]], "group") == [[0, 0, 0]]
+    assert group_totals(bundle, group) == [10, 8, 6]
