@@ -92,20 +92,31 @@ def _reward(stages: Stages, name: str) -> _Rows:
         [None if _broke(reply) else score_named(name, reply["rewards"], reply.get("failures", ())) for reply in replies]
         for replies in by_prompt
     ]
-    return _bounded(scores, (any(causes.intersection(r.get("failures", ())) for r in replies) for replies in by_prompt))
+    rows = _bounded(scores, (any(causes.intersection(r.get("failures", ())) for r in replies) for replies in by_prompt))
+    for part in {key for replies in by_prompt for r in replies for key in r["rewards"] if key.startswith(name + PART)}:
+        # A sum of parts counted one that abstained as 0.
+        for row, of_part, replies in zip(rows, _reward(stages, part), by_prompt, strict=True):
+            for stage, reply in enumerate(replies):
+                if row and of_part and reply["rewards"].get(part, 0) is None and reply["rewards"][name] is not None:
+                    row[stage] = (row[stage][0] + of_part[stage][0], row[stage][1] + of_part[stage][1])
+    return rows
 
 
 def _totals(stages: Stages, weights: Weights) -> _Rows:
     """A stored total has 0 for a missing term. Only that term is unknown, and by its own range and weight."""
     names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
-    terms = [(weights.get(name, 1.0), _reward(stages, name)) for name in names if PART not in name]
+    terms = {name: _reward(stages, name) for name in names if PART not in name}
     rows: _Rows = []
     for prompt, replies in enumerate(zip(*stages.values(), strict=True)):
-        own = [(weight, row) for weight, term in terms if (row := term[prompt])]
+        own = {name: row for name, term in terms.items() if (row := term[prompt])}
         totals = []
         for stage, reply in enumerate(replies):
-            known = 0.0 if _broke(reply) else reply["reward"]
-            ends = [[weight * end for end in row[stage]] for weight, row in own if row[stage][0] != row[stage][1]]
+            known, counted = (0.0, {}) if _broke(reply) else (reply["reward"], reply["rewards"])
+            ends = [
+                [weights.get(name, 1.0) * (end - (counted.get(name) or 0.0)) for end in row[stage]]
+                for name, row in own.items()
+                if row[stage][0] != row[stage][1]
+            ]
             totals.append((known + sum(map(min, ends)), known + sum(map(max, ends))))
         rows.append(totals if own else None)
     return rows

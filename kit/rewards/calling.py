@@ -216,7 +216,7 @@ def _is_list(value: Any, size: int) -> bool:
 
 
 def _itemised(name: str, named: Mapping[Any, Any]) -> Score:
-    """Its value is the part called "score", as in verl, or else the sum. Beside a "score", text is left out."""
+    """Its value is the part called "score", as in verl, or else the sum. Beside a "score", text and None are left out."""
     has_total = "score" in named
     notes = {part for part, value in named.items() if has_total and part != "score" and isinstance(value, str)}
     scores = {str(part): _checked(name, value) for part, value in named.items() if part not in notes}
@@ -225,7 +225,7 @@ def _itemised(name: str, named: Mapping[Any, Any]) -> Score:
     if not counted:
         return None
     total = Itemised(sum(counted))
-    total.parts = parts
+    total.parts = {part: score for part, score in parts.items() if score is not None or not has_total}
     return total
 
 

@@ -24,7 +24,7 @@ from kit.support.outage import is_outage
 from kit.support.text import redact
 
 _FAILING_BATCHES = 3  # in a row, before the run stops
-_HANGS_PER_BATCH = 3  # in a row, before the rest of the batch is given up
+_HANGS_IN_A_ROW = 3
 _MOST_WAITING_CALLS = 128  # each holds a thread
 
 
@@ -110,15 +110,21 @@ class Scorer:
             return [whole]
         if whole and len(batch) == 1:
             return [_Call([whole])]
-        calls, hung = [], self._hung(member)
         async with self._one_by_one:
-            for i in range(len(batch)):
-                # Where a hang has a score of its own, an untried sample must not get it.
-                gave_up = self._hangs[member.name] >= _HANGS_PER_BATCH and _on_failure(member.function) is None
-                one = hung if gave_up else await self._attempt(member, batch.only(i), seed, i)
-                self._hangs[member.name] = self._hangs[member.name] + 1 if one == hung else 0
-                calls.append(_Call([one]) if isinstance(one, Failure) else one)
-        return calls
+            results = [await self._alone(member, batch.only(i), seed, i) for i in range(len(batch))]
+        return [_Call([one]) if isinstance(one, Failure) else one for one in results]
+
+    async def _alone(self, member: Member, sample: Batch, seed: int | None, place: int) -> _Call | Failure:
+        """After a few hangs in a row, a harmless reply tells whether the replies cause them or the reward is down."""
+        name, hung = member.name, self._hung(member)
+        if self._hangs[name] == _HANGS_IN_A_ROW:
+            control = await self._attempt(member, replace(sample, texts=["OK"], turns=None), seed)
+            self._hangs[name] = self._hangs[name] + 1 if control == hung else 0
+        if self._hangs[name] > _HANGS_IN_A_ROW:
+            return Failure(f"not tried, since it gave {hung.reason} whatever the reply", is_outage=True)
+        result = await self._attempt(member, sample, seed, place)
+        self._hangs[name] = self._hangs[name] + 1 if result == hung else 0
+        return result
 
     async def _attempt(self, member: Member, batch: Batch, seed: int | None, place: int = 0) -> _Call | Failure:
         (name, function, _), made, seconds = member, _Call(), self._seconds(member)
@@ -170,17 +176,15 @@ def _results(calls: Sequence[tuple[Member, list[_Call]]], size: int) -> list[Sco
 
 
 def _enter_scores(member: Member, scores: Sequence[Score], results: list[Scored]) -> None:
-    parts = {part: None for score in scores if isinstance(score, Itemised) for part in score.parts}
     for i, (result, score) in enumerate(zip(results, scores, strict=True)):
-        has_failed = isinstance(score, Failure)
-        if isinstance(score, Failure):
-            result.failures[member.name] = redact(score.reason)
-            if not score.is_outage and _on_failure(member.function) is None:
+        if isinstance(failure := score, Failure):
+            result.failures[member.name] = redact(failure.reason)
+            score = None if failure.is_outage else _on_failure(member.function)
+            if score is None and not failure.is_outage:
                 results[i] = result._replace(faults=(*result.faults, member.name))
-            score = _on_failure(member.function)
-        result.scores[member.name] = None if score is None else float(score)
-        own = score.parts if isinstance(score, Itemised) else dict.fromkeys(parts, score if has_failed else None)
-        result.scores.update({f"{member.name}{PART}{part}": own.get(part) for part in parts})
+        result.scores[member.name] = float(score) if isinstance(score, float) else None
+        if isinstance(score, Itemised):
+            result.scores.update({f"{member.name}{PART}{part}": value for part, value in score.parts.items()})
 
 
 def score_named(name: str, scores: Mapping[str, float | None], failures: Iterable[str]) -> float | None:
