@@ -216,7 +216,7 @@ def _is_list(value: Any, size: int) -> bool:
 
 
 def _itemised(name: str, named: Mapping[Any, Any]) -> Score:
-    """Its value is the part called "score", as in verl, or else the sum. Beside a "score", text and None are left out."""
+    """A dict is worth its "score", as in verl, or else its sum. Beside a "score", text and None are left out."""
     has_total = "score" in named
     notes = {part for part, value in named.items() if has_total and part != "score" and isinstance(value, str)}
     scores = {str(part): _checked(name, value) for part, value in named.items() if part not in notes}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from kit.core.episodes import ENVIRONMENT, Scores
+from kit.core.episodes import ENVIRONMENT, Episode, Scores
 from kit.execution.calls import Called, call_within
 from kit.execution.randomness import OwnRandomness
 from kit.execution.scheduler import gather, on_host, run
@@ -82,8 +82,10 @@ class Scorer:
             calls[member.name] = await self._or_one_by_one(wholes[member.name], member, batch, seed)
         return _results([(member, calls[member.name]) for member in members], len(batch))
 
-    def stop_if_failing(self, failures: Sequence[Mapping[str, str]]) -> None:
-        """Called with each batch's failures; raises once a reward or the environment keeps failing."""
+    def stop_if_failing(self, episodes: Sequence[Episode]) -> None:
+        """Called with each round; raises once a reward or the environment keeps failing. A failure that has its
+        `on_failure` score is an answer like any other."""
+        failures = [{name: why for name, why in e.failures.items() if e.scores.get(name) is None} for e in episodes]
         self._hangs.clear()
         is_broken = bool(failures) and all(ENVIRONMENT in failed for failed in failures)
         self._failing[ENVIRONMENT] = self._failing[ENVIRONMENT] + 1 if is_broken else 0
@@ -92,9 +94,7 @@ class Scorer:
                 f"The environment failed in every episode of {_FAILING_BATCHES} batches in a row; "
                 f"last, {failures[-1][ENVIRONMENT]}"
             )
-        for name, function, _ in self.bundle:
-            if _on_failure(function) is not None:  # there, failing is an answer like any other
-                continue
+        for name, _, _ in self.bundle:
             reasons = [failed[name] for failed in failures if name in failed]
             self._failing[name] = self._failing[name] + 1 if 2 * len(reasons) > len(failures) else 0
             if self._failing[name] >= _FAILING_BATCHES:

@@ -2,16 +2,27 @@
 
 from collections.abc import Sequence
 
-from kit.core.episodes import Episode
+from kit.core.episodes import Episode, Scores
 from kit.recipe import Bundle
+from kit.rewards.base import PART
 from kit.rewards.scoring import mean, total
 
 
 def group_totals(bundle: Bundle, group: Sequence[Episode]) -> list[float]:
     """Weighted total rewards. An abstention takes the group's mean for that reward, so it gives no advantage."""
-    means = {name: mean(episode.scores[name] for episode in group) for name, _, _ in bundle}
-    filled = ({n: means[n] if each.scores[n] is None else each.scores[n] for n in means} for each in group)
+    own = [_with_parts_filled(episode, group) for episode in group]
+    means = {name: mean(scores[name] for scores in own) for name, _, _ in bundle}
+    filled = ({n: means[n] if scores[n] is None else scores[n] for n in means} for scores in own)
     return with_faults_last(group, [total(bundle, scores) for scores in filled])
+
+
+def _with_parts_filled(episode: Episode, group: Sequence[Episode]) -> Scores:
+    """A sum of parts counted one that abstained as 0."""
+    scores = dict(episode.scores)
+    for part in (name for name, score in episode.scores.items() if score is None and PART in name):
+        if (counted := scores[owner := part.partition(PART)[0]]) is not None:
+            scores[owner] = counted + (mean(other.scores.get(part) for other in group) or 0.0)
+    return scores
 
 
 def with_faults_last(group: Sequence[Episode], totals: Sequence[float]) -> list[float]:

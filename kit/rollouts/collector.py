@@ -60,7 +60,7 @@ class Collector:
         started, mine = time.perf_counter(), self.ranks.shard(wanted)
         own = in_session(self.sampler, self.rollout, lambda: self._round(mine, params, seed, started))
         groups, stats = self.ranks.unshard(own.groups), side_by_side(self.ranks.all_gather(own.stats))
-        self.scorer.stop_if_failing([episode.failures for episode in episodes_of(groups)])
+        self.scorer.stop_if_failing(episodes_of(groups))
         return RolloutBatch(groups, replace(stats, score_seconds=time.perf_counter() - started - stats.sample_seconds))
 
     @functools.cached_property

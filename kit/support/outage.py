@@ -1,19 +1,24 @@
 """Telling an outage from a failure that a reply may have caused."""
 
-import socket
-
-from kit.support.errors import causes
-
 _BUSY_OR_DOWN = (429, 502, 503, 504)  # a 500 may be the server choking on the reply
+# Each client's errors for a connection that was refused or lost, by package and class.
+_NO_CONNECTION = {
+    "builtins.ConnectionError", "socket.gaierror", "requests.ConnectionError", "requests.RetryError",
+    "urllib3.MaxRetryError", "httpx.NetworkError", "httpx.ConnectTimeout", "httpx.RemoteProtocolError",
+    "aiohttp.ClientConnectionError",
+}  # fmt: skip
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether a server could not be reached, or said that it is busy or down. HTTP clients chain the socket's error."""
-    for cause in causes(error):
-        status = getattr(getattr(cause, "response", cause), "status_code", None) or getattr(cause, "status", None)
-        is_refused = isinstance(cause, ConnectionError | socket.gaierror) and not isinstance(cause, BrokenPipeError)
-        if is_refused or status in _BUSY_OR_DOWN:
-            return True
-        if isinstance(cause, ExceptionGroup) and all(map(is_outage, cause.exceptions)):
-            return True
-    return False
+    """Whether a server could not be reached, or said that it is busy or down.
+
+    An error's explicit cause counts. Its context does not: a fallback may have handled that, and then failed itself.
+    """
+    if isinstance(error, ExceptionGroup):
+        return all(map(is_outage, error.exceptions))
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(error).__mro__}
+    status = getattr(getattr(error, "response", error), "status_code", None) or getattr(error, "status", None)
+    if status in _BUSY_OR_DOWN or (kinds & _NO_CONNECTION and not isinstance(error, BrokenPipeError)):
+        return True
+    cause = error.__cause__ or getattr(error, "reason", None)  # as urllib has it
+    return isinstance(cause, BaseException) and is_outage(cause)
