@@ -45,7 +45,7 @@ class Data(Part):
     held_out_split: str | None = None
     """Take the held-out prompts from this split of the hub dataset, or of `held_out_source`."""
     encoding: str | None = None
-    """A text file's encoding. None: detect it."""
+    """A text file's encoding, such as cp1252. None: UTF-8, UTF-16 or UTF-32."""
     map: Callable[[dict[str, Any]], Any] | None = None
     """A function from a source's row to a row, or to None to drop it. It comes before the columns are found."""
     held_out_source: Any = None

@@ -1,9 +1,9 @@
 """The recipe files that exist. Listing them imports neither them nor pydantic, so it is quick."""
 
 import ast
+import json
 from pathlib import Path
 
-from kit.support.encoding import encoding_of
 from kit.support.errors import UsageError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -19,7 +19,7 @@ def recipe_files() -> dict[str, Path]:
 def source_of(path: Path) -> str:
     raw = path.read_bytes()
     try:
-        return raw.decode(encoding_of(raw)).removeprefix("\ufeff")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeError:
         raise UsageError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
 

@@ -31,7 +31,7 @@ def system_prompt(recipe: Recipe) -> str:
         return system
     if not Path(system).is_file():
         raise UsageError(f"data.system names the file {Path(system).resolve()}, which does not exist.")
-    return "".join(textfile.lines(Path(system), None, lambda _: None)).strip()
+    return "".join(textfile.lines(Path(system), None)).strip()
 
 
 def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messages:

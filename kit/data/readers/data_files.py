@@ -53,8 +53,8 @@ def _rows(path: Path, data: Data, expected: Collection[str], warn: Warn) -> Iter
         return workbook_rows(path, data.config, expected, warn)
     size = textfile.size(path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return delimited_rows(path, textfile.lines(path, data.encoding, warn), expected, warn, data.edition)
-    return json_rows(path, size, data.encoding, warn)
+        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn, data.edition)
+    return json_rows(path, size, data.encoding)
 
 
 def _parquet_rows(path: Path) -> Iterator[Any]:

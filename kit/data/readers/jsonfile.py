@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.readers import textfile
-from kit.data.readers.textfile import Warn
 from kit.recipe.locations import suffix_of
 from kit.support.errors import UsageError
 
@@ -17,12 +16,12 @@ _SPACE = re.compile(r"(?:[\s,]|```\w*|//.*)*+")  # between values: also a chat's
 _ARRAY = re.compile(r'\s*\[\s*\{(?!\s*"(?:role|from)")')  # a line's list of messages is one row
 
 
-def json_rows(path: Path, size: int, encoding: str | None, warn: Warn) -> Iterator[Any]:
+def json_rows(path: Path, size: int, encoding: str | None) -> Iterator[Any]:
     if suffix_of(path) == ".json" or _ARRAY.match(textfile.opening(path)):
         _check_document(path, size)
-        yield from _document_rows(path, "".join(textfile.lines(path, encoding, warn, _DOCUMENT_LIMIT)), 1)
+        yield from _document_rows(path, "".join(textfile.lines(path, encoding, _DOCUMENT_LIMIT)), 1)
         return
-    lines = textfile.lines(path, encoding, warn)
+    lines = textfile.lines(path, encoding)
     for number, line in enumerate(lines, 1):
         if line.strip() in ("[", "{") or _ARRAY.match(line):
             _check_document(path, size)

@@ -3,13 +3,13 @@
 import contextlib
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from kit.support.encoding import encoding_of
 from kit.support.errors import UsageError, one_line
 
 ROW_LIMIT = 1_000_000  # characters
@@ -23,39 +23,38 @@ _BINARY = {
     b"\x1f\x8b": "a gzip archive",
     b"PAR1": "Parquet",
 }
-_BLOCK = 1 << 16
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_WESTERN = re.compile("[\udc80-\udcff]|[¡-ÿ]{4}|Ã[¡-¿]|â€|ï»¿")  # other scripts and UTF-8, seen as Windows-1252
+_MISREAD = re.compile("[\udc80-\udcff]|^\0|\0$")  # bytes that do not decode, or half of UTF-16's line end
 
 
-def lines(path: Path, encoding: str | None, warn: Warn, limit: int = ROW_LIMIT) -> Iterator[str]:
+def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT) -> Iterator[str]:
     """Lines that end in "\\n". None is read past the limit, so a huge one is refused at once."""
-    misread, is_guessed = _UNDECODED, not encoding
-    encoding = encoding or encoding_of(_sample(path), "cp1252")
-    if is_guessed and encoding == "cp1252":
-        warn(f"{path.name} is not UTF-8, so it was read as Windows-1252. If letters look wrong, set data.encoding.")
-        misread = _NOT_WESTERN
+    start = _start(path)
+    for signature, kind in _BINARY.items():
+        if start.startswith(signature):
+            raise UsageError(f"{path} is {kind}, not text. Give it its own suffix, or save it as CSV or JSONL.")
+    encoding = encoding or json.detect_encoding(start)  # UTF-8, -16 or -32; a code page is never guessed
     try:
         with _opened(path) as raw, io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line) > limit:
                     raise too_long(path, number, limit)
-                if not line.isascii() and misread.search(line):
+                if (not line.isascii() or "\0" in line) and _MISREAD.search(line):
                     raise UsageError(
-                        f"{path}, line {number}: this is not {encoding.replace('_', '-')} text. "
-                        "Save the whole file as UTF-8, or set data.encoding."
+                        f"{path}, line {number}: this is not {encoding} text. Save the whole file as UTF-8. For a "
+                        'data file, you can instead set data.encoding, such as "cp1252" for Western Windows.'
                     )
                 yield line.lstrip("\ufeff").removesuffix("\x1a")  # marks left by joined or DOS files
     except LookupError:
         raise UsageError(f"data.encoding {encoding!r} is not an encoding. Try utf-8, cp1251 or gbk.") from None
     except UnicodeError as error:
-        raise UsageError(f"{path} is not whole {encoding} text ({error}). Save it again as UTF-8.") from None
+        raise UsageError(
+            f"{path} is not whole {encoding} text ({error}). Save it again as UTF-8, or set data.encoding."
+        ) from None
 
 
 def opening(path: Path) -> str:
     """The ASCII characters at the start, which are the same in every encoding."""
-    with _opened(path) as file:
-        return file.read(4096).decode("ascii", "ignore").replace("\0", "")
+    return _start(path).decode("ascii", "ignore").replace("\0", "")
 
 
 def size(path: Path) -> int:
@@ -92,16 +91,6 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _sample(path: Path) -> bytes:
-    """The first block that is not plain ASCII, which may come late, up to the end of a character."""
+def _start(path: Path) -> bytes:
     with _opened(path) as file:
-        block = file.read(_BLOCK)
-        for start, kind in _BINARY.items():
-            if block.startswith(start):
-                raise UsageError(f"{path} is {kind}, not text. Give it its own suffix, or save it as CSV or JSONL.")
-        while block.isascii() and 0 not in block and (following := file.read(_BLOCK)):
-            block = following
-        sample = bytearray(block)
-        while not sample[-2:].isascii() and len(sample) < 16 * _BLOCK and (following := file.read(4)):
-            sample += following
-    return bytes(sample)
+        return file.read(4096)

@@ -74,7 +74,8 @@ def read(source, warnings=None, **fields):
     ("a.json", json.dumps({"data": RECORDS})),
 ])  # fmt: skip
 def test_files_as_people_save_them(look, name, text, encoding):
-    assert pairs(look(saved(name, text, encoding))) == CLEAN
+    declared = encoding if encoding == "cp1252" else None
+    assert pairs(look(saved(name, text, encoding), encoding=declared)) == CLEAN
 
 
 def test_other_sources(look, tmp_path):
@@ -140,7 +141,7 @@ def test_golds_keep_their_types_and_decimal_commas_are_said(look):
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "not a whole gzip"),
     ("a.jsonl.gz", JSONL.encode(), "take .gz off"),
     ("a.parquet.gz", b"PAR1", "Save it as"),
-    ("a.csv", "question,answer\nCafé,1\n".encode() + b"Caf\xe9,2\n", "line 2.*data.encoding"),
+    ("a.csv", "question,answer\nCafé,1\n".encode() + b"Caf\xe9,2\n", "line 3.*data.encoding"),
     ("a.parquet", b"PAR1", "not a whole Parquet"),
 ], ids=lambda value: str(value)[:20])  # fmt: skip
 def test_what_cannot_be_read_names_the_cause(look, name, content, message):
@@ -157,9 +158,20 @@ def test_what_cannot_be_read_names_the_cause(look, name, content, message):
 def test_text_that_does_not_look_like_prose_is_decoded_wherever_it_comes(text, encodings):
     for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *encodings]:
         for before in (0, 20):
-            warnings = []
-            rows = read(saved("a.csv", "prompt\n" + ("p" * 5000 + "\n") * before + text + "\n", encoding), warnings)
-            assert rows[-1] == {"prompt": text} and bool(warnings) == (encoding == "cp1252")
+            warnings, name = [], saved("a.csv", "prompt\n" + ("p" * 5000 + "\n") * before + text + "\n", encoding)
+            rows = read(name, warnings, encoding=encoding if encoding in encodings else None)
+            assert rows[-1] == {"prompt": text} and not warnings
+
+
+@pytest.mark.parametrize(("text", "encoding"), [
+    ("prompt\n" + "p\n" * 5000 + "Café\n", "cp1252"), ("prompt\nZażółć\n", "cp1250"), ("prompt\nağaç\n", "cp1254"),
+    ("prompt\n你好\n", "gbk"), ("вопрос\nДа\n", "utf-16-le"), ("вопрос\nДа\n", "utf-16-be"),
+], ids=lambda value: value[-9:])  # fmt: skip
+def test_an_encoding_that_the_bytes_do_not_settle_is_never_guessed(text, encoding):
+    name, (column, *_, last) = saved("a.csv", text, encoding), text.split()
+    with pytest.raises(kit.KitError, match=r"line \d+.*data\.encoding"):
+        read(name)
+    assert read(name, encoding=encoding)[-1] == {column: last}
 
 
 def test_lists_and_globs_are_read_in_order(look):
