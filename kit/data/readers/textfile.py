@@ -23,7 +23,7 @@ _BINARY = {
     b"\x1f\x8b": "a gzip archive",
     b"PAR1": "Parquet",
 }
-_MISREAD = re.compile("[\udc80-\udcff]|^\0|\0$")  # bytes that do not decode, or half of UTF-16's line end
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT) -> Iterator[str]:
@@ -38,7 +38,8 @@ def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT) -> Iterator[
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line) > limit:
                     raise too_long(path, number, limit)
-                if (not line.isascii() or "\0" in line) and _MISREAD.search(line):
+                is_wide = line.endswith("\0\n") if number == 1 else line[0] == "\0"  # half of UTF-16's line end
+                if is_wide or (not line.isascii() and _UNDECODED.search(line)):
                     raise UsageError(
                         f"{path}, line {number}: this is not {encoding} text. Save the whole file as UTF-8. For a "
                         'data file, you can instead set data.encoding, such as "cp1252" for Western Windows.'

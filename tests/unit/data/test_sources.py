@@ -152,7 +152,7 @@ def test_what_cannot_be_read_names_the_cause(look, name, content, message):
 
 @pytest.mark.parametrize(("text", "encodings"), [
     ("½ + ¼", ["cp1252"]), ("£5 “now” – ÀÉÎ", ["cp1252"]), ("Да", []),
-    ("ÀÉÎ" * 40, []), ("a stray \0 in a sentence", []),
+    ("ÀÉÎ" * 40, []), ("a stray \0 in a sentence", []), ("padded\0", []),
     ("∑∫√≤≥→", []), ("x" * 301 + "😊" * 40_000, []),
 ], ids=lambda value: str(value)[:9])  # fmt: skip
 def test_text_that_does_not_look_like_prose_is_decoded_wherever_it_comes(text, encodings):
