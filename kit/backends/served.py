@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 from kit.backends.backend import Backend
 from kit.backends.plain import UnslothCpu
 from kit.backends.sizing.estimates import steps_per_sample
-from kit.backends.sizing.vllm_limits import LORA_RANKS
+from kit.backends.sizing.vllm_limits import unfit_adapter
 from kit.backends.unsloth_gpu import UnslothGpu
 from kit.core.budget import Budget, Setup
 from kit.core.protocols import Sampler
 from kit.core.shape import Shape
 from kit.recipe import GRPO, Model
-from kit.recipe.model import EMBEDDINGS
 from kit.rendering.chat_format import ChatFormat
 from kit.support.errors import UsageError
 
@@ -83,10 +82,4 @@ def _why_not(model: Model, shape: Shape) -> str | None:
         return "takes new adapters but not the new weights of full tuning"
     if shape.encoder_layers:
         return "runs no encoder-decoder model"
-    if model.lora.rank > LORA_RANKS[-1]:
-        return f"takes LoRA ranks up to {LORA_RANKS[-1]}"
-    if set(model.lora.targets or ()) & set(EMBEDDINGS):
-        return "cannot follow an embedding that is trained"
-    if shape.experts > 1 and (model.bits == 4 or shape.is_stored_in_4_bits):
-        return "does not serve LoRA on a mixture of experts in 4 bits"
-    return None
+    return unfit_adapter(model.lora, shape, model.bits == 4 or shape.is_stored_in_4_bits)

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from kit.backends.backend import RESTART, Backend, is_patched_for_gpu, located
 from kit.backends.loading import unsloth_loader, unsloth_tables
 from kit.backends.sizing import estimates
-from kit.backends.sizing.vllm_limits import LORA_RANKS
+from kit.backends.sizing.vllm_limits import LORA_RANKS, unfit_adapter
 from kit.core.budget import Budget, Precision, Setup
 from kit.core.protocols import Learner, Sampler
 from kit.core.shape import Shape
 from kit.recipe import GRPO, Model
-from kit.recipe.model import EMBEDDINGS
 from kit.rendering.chat_format import ChatFormat
 from kit.support import hub
 from kit.support.env_vars import STANDBY
@@ -120,15 +119,11 @@ class UnslothVllm(UnslothGpu):
             return "vLLM ignores model.revision"
         if model.trust_remote_code:
             return "Unsloth does not run a model's own code (model.trust_remote_code) under vLLM"
-        if model.lora.rank > LORA_RANKS[-1]:
-            return f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}"
-        if set(model.lora.targets or ()) & set(EMBEDDINGS):
-            return "vLLM cannot follow an embedding that is trained"
         lacks_tower = shape.has_vision and not types & unsloth_tables.vision_in_vllm()
         if lacks_tower or types & (unsloth_tables.without_vllm() | _NOT_REBUILT_FROM_VLLM):
             return f"Unsloth does not run {name} models under vLLM"
-        if shape.experts > 1 and (model.bits == 4 or "bnb-4bit" in self.repository(model).lower()):
-            return "vLLM does not serve LoRA on a mixture of experts in 4 bits"
+        if reason := unfit_adapter(model.lora, shape, model.bits == 4 or "bnb-4bit" in self.repository(model).lower()):
+            return f"vLLM {reason}"
         if shape.experts > 1 and "nemotron_h" in types:
             return "vLLM does not serve LoRA on Nemotron-H's experts"
         if not self.gpu.has_bfloat16 and (types & NO_FLOAT16_IN_VLLM or unsloth_tables.needs_bfloat16(types)):

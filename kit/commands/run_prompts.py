@@ -2,13 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kit.commands.preflight import chat_format_or_guess
 from kit.commands.run import recorded_recipe
 from kit.core.episodes import Row
-from kit.data.conversations import REPLY, TURNS, as_conversations
+from kit.data.conversations import as_conversations
 from kit.data.seen_prompts import PromptSignature, RecipePromptFormat, signatures_of
 from kit.data.splits import Prompts
 from kit.evaluation.halves import PickedOn, half_of
@@ -19,13 +19,6 @@ from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import with_defaults
 from kit.support.errors import KitError, UsageError
 from kit.support.text import printable
-
-
-def record_examples(run: RunFolder, step: int, rows: Iterable[Row]) -> None:
-    """The prompts of one step of the warm start."""
-    prompts = [{name: value for name, value in row.items() if name not in (REPLY, TURNS)} for row in rows]
-    run.warm_start.mkdir(exist_ok=True)
-    files.append_lines(run.examples_file, [{"step": step, "rows": prompts}])
 
 
 def recorded_signatures(run: RunFolder, last_step: int | None = None) -> Iterator[PromptSignature]:

@@ -34,28 +34,21 @@ Metrics = Sequence[dict[str, Any]]
 
 def curves(metrics: Sequence[dict[str, Any]]) -> Any:
     """A matplotlib Figure: each reward, then the run's health."""
-    from matplotlib.figure import Figure  # not pyplot, which would pick a window system
-
     names = {name: None for line in metrics for name in line.get("rewards", {})}
     series = [("total reward", [line.get("reward") for line in metrics], "#2563eb")]
     series += [(name, [line["rewards"].get(name) for line in metrics], "#2563eb") for name in names]
     series += [(title, [line.get(key) for line in metrics], "#b45309") for key, title in _HEALTH.items()]
     series = [entry for entry in series if any(value is not None for value in entry[1])]
-    rows = max(-(-len(series) // _COLUMNS), 1)
-    figure = Figure(figsize=(11, 2.2 * rows))
-    figure.subplots_adjust(left=0.05, right=0.99, top=1 - 0.14 / rows, bottom=0.12 / rows, hspace=0.45)
-    for index, (title, values, colour) in enumerate(series, 1):
-        axes = figure.add_subplot(rows, _COLUMNS, index)
+    figure, panels = _grid([title for title, _, _ in series], height=2.2, top=0.14, bottom=0.12)
+    for axes, (_, values, colour) in zip(panels, series, strict=True):
         points = [(line["step"], value) for line, value in zip(metrics, values, strict=True) if value is not None]
         _draw(axes, points, colour)
-        axes.set_title(printable(title), loc="left", fontsize=10, parse_math=False)
     return figure
 
 
 def overlaid(settings: Sequence[tuple[str, Sequence[Metrics]]], by_time: bool) -> Any:
     """A Figure with every run in each panel. A setting is a colour and its runs' metrics; the first is drawn on top."""
     from matplotlib.collections import LineCollection
-    from matplotlib.figure import Figure
 
     runs = [(colour, metrics) for colour, seeds in settings for metrics in seeds][::-1]
     places = [_seconds(metrics) if by_time else [line["step"] for line in metrics] for _, metrics in runs]
@@ -76,11 +69,8 @@ def overlaid(settings: Sequence[tuple[str, Sequence[Metrics]]], by_time: bool) -
     panels += [(_HEALTH[key], of_key(key)) for key in ("tied", "length", "cut_off", "kl", "entropy")]
     panels = [(title, values) for title, values in panels if any(v is not None for run in values for v in run)]
 
-    rows = max(-(-len(panels) // _COLUMNS), 1)
-    figure = Figure(figsize=(11, 2.8 * rows))
-    figure.subplots_adjust(left=0.05, right=0.99, top=1 - 0.11 / rows, bottom=0.16 / rows, hspace=0.45)
-    for index, (title, values) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, _COLUMNS, index)
+    figure, grid = _grid([shorten(title, 40) for title, _ in panels], height=2.8, top=0.11, bottom=0.16)
+    for axes, (_, values) in zip(grid, panels, strict=True):
         lines, colours = [], []
         for (colour, _), along, own in zip(runs, places, values, strict=True):
             points = [(place / size, value) for place, value in zip(along, own, strict=True) if value is not None]
@@ -91,9 +81,7 @@ def overlaid(settings: Sequence[tuple[str, Sequence[Metrics]]], by_time: bool) -
                 colours.append(colour)
         axes.add_collection(LineCollection(lines, colors=colours, linewidths=1.3, alpha=0.85))
         axes.autoscale_view()
-        axes.set_title(printable(shorten(title, 40)), loc="left", fontsize=10, parse_math=False)
         axes.set_xlabel(unit, fontsize=8)
-        _tidy(axes)
     return figure
 
 
@@ -119,7 +107,6 @@ def _draw(axes: Any, points: list[tuple[int, float]], colour: str) -> None:
     axes.plot(*raw, color=colour, linewidth=1, alpha=0.3 if is_smoothed else 1, marker="" if is_smoothed else ".")
     if is_smoothed:
         axes.plot(*_averaged(points, max(len(points) // 25, 4)), color=colour, linewidth=1.8)
-    _tidy(axes)
 
 
 def _averaged(points: Sequence[tuple[float, float]], size: int) -> list[list[float | None]]:
@@ -127,8 +114,18 @@ def _averaged(points: Sequence[tuple[float, float]], size: int) -> list[list[flo
     return [[mean(point[axis] for point in chunk) for chunk in chunks] for axis in (0, 1)]
 
 
-def _tidy(axes: Any) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.tick_params(labelsize=8)
-    axes.grid(alpha=0.2)
+def _grid(titles: Sequence[str], height: float, top: float, bottom: float) -> tuple[Any, list[Any]]:
+    """A Figure and a panel for each title. `height` is a row's, in inches, and the margins are shares of a row."""
+    from matplotlib.figure import Figure  # not pyplot, which would pick a window system
+
+    rows = max(-(-len(titles) // _COLUMNS), 1)
+    figure = Figure(figsize=(11, height * rows))
+    figure.subplots_adjust(left=0.05, right=0.99, top=1 - top / rows, bottom=bottom / rows, hspace=0.45)
+    for index, title in enumerate(titles, 1):
+        axes = figure.add_subplot(rows, _COLUMNS, index)
+        axes.set_title(printable(title), loc="left", fontsize=10, parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.tick_params(labelsize=8)
+        axes.grid(alpha=0.2)
+    return figure, figure.axes

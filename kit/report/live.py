@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.live import Live
 
 from kit.rewards.scoring import mean
@@ -48,7 +48,7 @@ class View:
         elif self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
                 console=self._console,
-                get_renderable=self._panel,
+                get_renderable=lambda: to_rich(self._blocks()),
                 refresh_per_second=1,
                 transient=True,
                 redirect_stdout=False,
@@ -100,9 +100,6 @@ class View:
 
             self._display.update(HTML(to_html(self._blocks())))
             self._drawn = time.monotonic()
-
-    def _panel(self) -> RenderableType:
-        return to_rich(self._blocks())
 
     def _blocks(self) -> Sequence[Block]:
         heading = f"{self._phase}  {_clock(time.monotonic() - self._since)}"

@@ -9,6 +9,7 @@ import transformers
 from kit.backends.backend import located
 from kit.backends.loading.lora_layers import auto_class, outside_language_model
 from kit.backends.loading.saved_adapter import SavedAdapterConfig, layers_for
+from kit.backends.loading.unsloth_tables import never_quantised
 from kit.recipe import GRPO, Model
 from kit.support import hub
 
@@ -62,14 +63,12 @@ def _read(kind: Any, model: Model, **options: Any) -> Any:
 
 
 def _four_bits() -> Any:
-    """As Unsloth quantises. Only its CPU backend comes here in 4 bits, so it is imported already."""
-    from unsloth_zoo.peft_utils import SKIP_QUANTIZATION_MODULES
-
+    """As Unsloth quantises."""
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.float32,
         # transformers matches a name by its start or its end, and a tower's is in the middle.
-        llm_int8_skip_modules=[rf"(.*\.)?{name}(\.|$)" for name in SKIP_QUANTIZATION_MODULES],
+        llm_int8_skip_modules=[rf"(.*\.)?{name}(\.|$)" for name in never_quantised([])],
     )

@@ -1,7 +1,8 @@
 """How much vLLM takes on at once. Left to Unsloth, a T4 with Phi-4 decodes 8 sequences."""
 
 from kit.core.shape import Shape
-from kit.recipe import GRPO
+from kit.recipe import GRPO, Lora
+from kit.recipe.model import EMBEDDINGS
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes that its slots for adapters come in."""
@@ -9,6 +10,17 @@ _UNSET = 256  # Unsloth takes this many sequences to mean that no limit was give
 _USUAL_SEQUENCES = _UNSET - 1
 _MOST_SEQUENCES = 512
 _LEAST_TOKENS, _MOST_TOKENS = 2048, 8192
+
+
+def unfit_adapter(lora: Lora, shape: Shape, in_4_bits: bool) -> str | None:
+    """Why vLLM cannot sample with this adapter, as a clause that has no subject; None if it can."""
+    if lora.rank > LORA_RANKS[-1]:
+        return f"takes LoRA ranks up to {LORA_RANKS[-1]}"
+    if set(lora.targets or ()) & set(EMBEDDINGS):
+        return "cannot follow an embedding that is trained"
+    if shape.experts > 1 and in_4_bits:
+        return "does not serve LoRA on a mixture of experts in 4 bits"
+    return None
 
 
 def most_sequences(grpo: GRPO) -> int:
