@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from kit.recipe.bundle import Bundle, Member
 from kit.rewards.base import PART, Batch
 from kit.rewards.scoring import Scored, Scorer
 from kit.support.text import redact, shorten
 
-_CLEAR = 4.0  # by Hoeffding's bound, noise alone passes it in under 1 of 1,000 resumes
+_CHANCE = 1 / 3000  # for each of three tests, so noise alone is refused in under 1 of 1,000 resumes
+_ENOUGH_SCORES = 256  # of a noisy reward: the fewer the replies, the more often each is scored
 
 
 class Stored(NamedTuple):
@@ -61,9 +64,13 @@ def drift_of(member: Member, stored: Sequence[Stored], timeout: float, *, is_noi
     otherwise = [_score_otherwise(member, each, timeout) for each in stored]
     is_steady = all(map(_agree, now, again))
 
+    # The held-out stages share a seed, and so their noise: each prompt counts once.
+    own = {(str(stored[pair.batch].state), pair.reply): pair for pair in pairs if pair.key == name}.values()
+    repeats = 0 if is_steady else _ENOUGH_SCORES // max(len(own), 4) - 2
+    tries = [now, again, *([_score(member, each, timeout) for each in stored] for _ in range(repeats))]
+
     def stands_out(scores: Sequence[Sequence[Scored]]) -> bool:
-        own = (pair for pair in pairs if pair.key == name)
-        return _exceeds_noise([[each[p.batch][p.reply].scores[name] for each in (scores, now, again)] for p in own])
+        return _exceeds_noise([[each[p.batch][p.reply].scores[name] for each in (scores, *tries)] for p in own])
 
     if not all(map(_agree, now, otherwise)) if is_steady else stands_out(otherwise):
         return Drift("unreplayable")
@@ -104,12 +111,18 @@ def _agree(first: Sequence[Scored], second: Sequence[Scored]) -> bool:
     return all(_is_close(score, other.scores.get(key)) for one, other in both for key, score in one.scores.items())
 
 
-def _exceeds_noise(triples: Sequence[Sequence[float | None]]) -> bool:
-    """Sign-flip tests on (old, new, new again): the scores have shifted, or the old are further off than a repeat."""
-    whole = [(old, new, again) for old, new, again in triples if not (old is None or new is None or again is None)]
-    shifts = [old - new for old, new, _ in whole]
-    gaps = [abs(old - new) - abs(again - new) for old, new, again in whole]
-    return abs(sum(shifts)) > _CLEAR * math.hypot(*shifts) or sum(gaps) > _CLEAR * math.hypot(*gaps)
+def _exceeds_noise(rows: Sequence[Sequence[float | None]]) -> bool:
+    """Permutation tests on each reply's (old, new, new, ...): the old scores are higher, lower, or further out."""
+    scores = np.array([row for row in rows if None not in row], dtype=float)
+    if not scores.size or not (centred := scores - scores.mean(1, keepdims=True)).any():
+        return False
+    rates = 2.0 ** np.arange(-4, 12, 0.5)[:, None, None] / abs(centred).max()
+    for values in (centred, -centred, abs(centred)):
+        # Chernoff's bound on the chance of so large a sum, were the old score any one of its row.
+        bounds = (np.logaddexp.reduce(rates * (values - values[:, :1]), 2) - math.log(scores.shape[1])).sum(1)
+        if bounds.min() < math.log(_CHANCE) and values.sum(0).argmax() == 0:  # replies may share one draw
+            return True
+    return False
 
 
 def _is_close(old: float | None, new: float | None) -> bool:

@@ -10,7 +10,7 @@ import kit
 from kit.recipe.bundle import Bundle
 from kit.rewards.base import Batch, Reward
 from kit.rewards.definition import Reach
-from kit.rewards.drift import Stored, drift_of
+from kit.rewards.drift import Stored, _exceeds_noise, drift_of
 from kit.rewards.scoring import Scorer
 from kit.sweeps import launcher, trial_worker
 from tests import scripted
@@ -140,9 +140,9 @@ def test_a_sweep_resumes_by_the_same_rule(recipe, monkeypatch):
         sweep("2")
 
 
-def drift(then, now):
-    texts = ["a" * (i % 9) for i in range(64)]
-    batch = Batch([f"q{i // 4}" for i in range(64)], texts, [[97] * len(text) for text in texts])
+def drift(then, now, count=64):
+    texts = ["a" * (i % 9) for i in range(count)]
+    batch = Batch([f"q{i // 4}" for i in range(count)], texts, [[97] * len(text) for text in texts])
     (member,) = Bundle([now])
     return drift_of(member, [Stored(batch, Scorer(Bundle([then]), 10)(batch))], 10).kind
 
@@ -155,6 +155,24 @@ def test_noise_is_told_from_a_change():
 
     assert {drift(noisy(1), noisy(1)) for _ in range(50)} == {"unproven"}
     assert drift(noisy(1), noisy(1, 1)) == drift(noisy(1), noisy(-1)) == "changed"
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_a_change_shows_through_noise_on_few_replies(count):
+    rng = random.Random(0)
+
+    def noisy(scale, shift=0):
+        return lambda completions: [scale * len(text) / 70 + shift + rng.random() * 0.01 for text in completions]
+
+    found = [drift(noisy(1), now, count) for now in (noisy(1), noisy(1, 0.7), noisy(-1, 1), noisy(1, -0.02))]
+    assert found == ["unproven", "changed", "changed", "changed"]
+
+
+@pytest.mark.parametrize(("count", "tries"), [(4, 64), (12, 21), (128, 2)])
+def test_noise_alone_is_seldom_refused(count, tries):
+    rng = random.Random(0)
+    draws = [rng.random, lambda: rng.random() < 0.1, lambda: rng.paretovariate(1)] * 100
+    assert sum(_exceeds_noise([[draw() for _ in range(tries + 1)] for _ in range(count)]) for draw in draws) <= 1
 
 
 def test_what_a_run_does_not_store_is_no_evidence():
