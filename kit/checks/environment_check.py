@@ -16,6 +16,9 @@ _ROWS = 4
 
 
 def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> Iterator[Finding]:
+    for name in ("max_turns", "max_tool_tokens", "max_environments"):
+        if getattr(recipe.grpo, name) and not recipe.is_multi_turn:
+            yield Finding("warning", None, f"grpo.{name} does nothing without tools or an environment. Unset it.")
     if recipe.environment is None:
         return
     for kind in filter(is_game, map(class_of, factories_of(recipe.environment))):

@@ -81,6 +81,11 @@ def test_each_fault_is_named(findings, function, words):
     assert any(re.search(words, finding) for finding in findings([function, rewards.correctness()], system))
 
 
+@pytest.mark.parametrize("field", ["grpo.max_turns", "grpo.max_tool_tokens", "grpo.max_environments"])
+def test_an_episodes_limit_is_named_where_nothing_answers_the_model(findings, field):
+    assert f"{field} does nothing" in str(findings([rewards.correctness()], **{field: 3}))
+
+
 @pytest.mark.parametrize("function", [lambda completion: len(completion), lambda completion: 1, rewards.tag_count()])
 def test_junk_that_ties_or_wins_in_total_is_an_error(findings, function):
     assert any(finding.startswith("error: Junk earns") for finding in findings([function]))
