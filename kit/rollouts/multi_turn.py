@@ -20,7 +20,7 @@ from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.instance import Instance
 from kit.support.errors import ToolError
 from kit.support.outage import is_outage
-from kit.support.text import redact, shorten
+from kit.support.text import message_of, shorten
 
 T = TypeVar("T")
 _LONGEST_TOKEN = 200  # characters, so that a huge result is cut before it is tokenised
@@ -175,7 +175,7 @@ def _as_text(value: Any) -> str:
 
 
 def _described(error: BaseException) -> str:
-    return redact(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
+    return message_of(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {message_of(error)}"
 
 
 def _broken(episode: Episode, method: str, error: BaseException) -> Episode:

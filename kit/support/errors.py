@@ -4,6 +4,8 @@ import difflib
 import errno
 from collections.abc import Iterable, Iterator
 
+from kit.support.text import message_of, printable
+
 DISK_FULL = "The disk is full. Free some space, and run the command again."
 
 
@@ -14,8 +16,6 @@ class KitError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the stack."""
-        from kit.support.text import printable
-
         return [f"{type(self).__name__}: {printable(str(self))}"]
 
 
@@ -51,10 +51,10 @@ def did_you_mean(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Somebody else's exception, short enough to quote in a message."""
+    """Somebody else's exception, without keys and short enough to quote in a message."""
     if isinstance(error, KitError):
-        return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return message_of(error)
+    return f"{type(error).__name__}: {' '.join(message_of(error).split())[:300]}"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

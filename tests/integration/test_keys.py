@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import kit
 from kit.runs.migrate import migrated
 from kit.runs.snapshot import snapshot
-from kit.support.text import is_key, quoted, redact
+from kit.support.text import is_key, quoted, redact, secret_values
 from tests import scripted
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -62,6 +63,56 @@ def test_a_key_that_an_exception_quotes_is_blanked(recipe, monkeypatch, capsys):
     kit.train(recipe.replace(rewards=[functools.partial(asks, api_key="made-up-key")]), "run", check=False)
     assert holding("[redacted] is not valid") and not holding("made-up-key")
     assert "made-up-key" not in str(capsys.readouterr())
+
+
+def test_a_key_that_an_environment_makes_for_itself_is_blanked(recipe, monkeypatch, capsys):
+    class Remote:
+        def __init__(self):
+            self.api_key = "".join(reversed("yek-emag-a"))
+
+        def reset(self, **row):
+            return "Go."
+
+        def step(self, text):
+            if len(text) % 4 == 0:
+                raise PermissionError(f"{self.api_key} is not valid")
+
+    scripted.install(monkeypatch)
+    kit.train(recipe.replace({"environment": Remote, "grpo.max_prompt_tokens": 200}), "run", check=False)
+    assert holding("[redacted] is not valid") and not holding("a-game-key")
+    assert "a-game-key" not in str(capsys.readouterr())
+
+
+def refused(*row, api_key):
+    raise PermissionError(f"{'.' * 280} {api_key} is not valid")  # astride the place where a message is cut
+
+
+def refused_rows(headers):
+    raise PermissionError(headers["Authorization"].split()[1])
+    yield
+
+
+@pytest.mark.parametrize("changes", [
+    {"data.map": functools.partial(refused, api_key="sesame-and-a-long-tail-after-it")},
+    {"data.good_reply": functools.partial(refused, api_key="sesame-and-a-long-tail-after-it")},
+    {"data.source": functools.partial(refused_rows, {"Authorization": "Bearer sesame-seeds"})},
+    {"environment": functools.partial(refused, api_key="sesame-and-a-long-tail-after-it")},
+])  # fmt: skip
+def test_a_key_is_blanked_in_errors_from_before_a_run(recipe, monkeypatch, changes):
+    scripted.install(monkeypatch)
+    secret_values.clear()
+    with pytest.raises(kit.KitError, match=r"\[redacted\]") as raised:
+        kit.train(recipe.replace(changes), "run")
+    assert "sesame" not in str(raised.value)
+
+
+def test_a_literal_key_is_blanked_in_source_that_nothing_reaches():
+    source = 'API_KEY: str = "{0}1"\nClient(password=\'{0}2\')\nH = {{"Authorization": "Bearer {0}3"}}\n'
+    assert redact(source.format("unreached")) == re.sub(r"unreached\d", "[redacted]", source.format("unreached"))
+    settings = (
+        f'SORT_KEY = "question"\nEOS_TOKEN = "<|im_end|>"\nREVISION = "{"a1" * 20}"\nAPI_KEY = environ["MY_JUDGE"]'
+    )
+    assert redact(settings) == settings
 
 
 def test_an_error_quotes_a_partial_without_its_arguments():
