@@ -35,6 +35,7 @@ def coverage(seeds, spread, same_runs, is_graded, trials=200):
     return hits / trials
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "least"), [(2, 0.86), (5, 0.9)])
 def test_the_interval_over_seeds_covers_about_95_percent(seeds, least):
     covered = [coverage(seeds, *case) for case in itertools.product([0, 1], [True, False], [True, False])]

@@ -5,12 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from kit.cli import starting
 from kit.scaffold.writing import TASKS
 
 KIT = f"""#!{sys.executable}
 import atexit, sys
 atexit.register(lambda: "torch" in sys.modules and print("torch"))
+import pytest
+
 from kit.cli import main
 main()
 """
@@ -31,6 +35,7 @@ OFFERS = {
 }
 
 
+@pytest.mark.slow
 def test_bash_completes_recipes_fields_gpus_and_tasks(tmp_path):
     Path("kit").write_text(KIT)
     Path("kit").chmod(0o755)

@@ -69,6 +69,7 @@ def test_a_run_that_reaches_its_end_keeps_the_best_of_which_the_last_step_is_one
     assert result(run) == (steps, kept) and "ended at" not in str(run.evaluation)
 
 
+@pytest.mark.slow
 def test_patience_may_be_raised_removed_and_put_back(train):
     assert result(train({"eval.patience": 1})) == (6, 4)
     assert result(train({"eval.patience": 1, "grpo.steps": 13})) == (6, 4)
@@ -83,6 +84,7 @@ def test_patience_may_be_raised_removed_and_put_back(train):
     assert result(train({"eval.patience": None}, "other")) == (12, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [None, {"eval.patience": 1}])
 def test_a_kill_at_any_moment_changes_nothing(train, monkeypatch, first):
     quick = {"eval.every": 1, "grpo.steps": 8, "grpo.prompts_per_step": 1, "grpo.group_size": 2}

@@ -112,6 +112,7 @@ def test_the_printed_command_resumes_after_the_parent_is_gone(model, script, cli
     assert before_and_after(kit.Run(next(Path("runs").iterdir())).evaluation) == (3, 6)
 
 
+@pytest.mark.slow
 def test_a_kill_while_it_starts_changes_nothing(train, monkeypatch):
     train("a")
     for count in range(1, 8):

@@ -11,6 +11,7 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 ROUNDS = {"grpo.steps": 7, "grpo.steps_per_sample": 2, "grpo.num_iterations": 2, "grpo.beta": 0.1}
@@ -134,7 +135,7 @@ def test_weights_that_an_error_left_half_changed_are_not_saved(recipe, script, m
 
 
 @pytest.mark.parametrize("turns", [1, 2])
-@pytest.mark.parametrize("stop_after", range(1, 9))
+@pytest.mark.parametrize("stop_after", slow_but(range(1, 9), 5))
 def test_a_run_stopped_after_any_step_resumes_to_the_same_weights(recipe, script, stop_after, turns):
     changes = ROUNDS | {"grpo.resample_tied": 1, "grpo.refresh_reference_every": 3}
     changes |= {"warm_start": kit.WarmStart(working="answer", steps=2, batch_size=3)}

@@ -13,6 +13,7 @@ from kit.data.readers import sources
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow
 
 
 def drawn():
@@ -51,10 +52,12 @@ def rows_of(data, count):
 @pytest.mark.usefixtures("no_charts")
 @pytest.mark.parametrize("make", [
     lambda: Data(seeded),
-    lambda: Data(seeded()),
-    lambda: Data(unseeded),
-    lambda: Data(reseeding),
-    lambda: Data(counting, map=lambda row: {"prompt": drawn()} if random.random() < 0.7 else None),
+    *slow(
+        lambda: Data(seeded()),
+        lambda: Data(unseeded),
+        lambda: Data(reseeding),
+        lambda: Data(counting, map=lambda row: {"prompt": drawn()} if random.random() < 0.7 else None),
+    ),
 ])  # fmt: skip
 def test_a_run_resumes_exactly_past_the_rows_that_were_read_ahead(recipe, monkeypatch, make):
     script = scripted.install(monkeypatch)

@@ -15,6 +15,7 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("no_charts", "script")
 
@@ -43,7 +44,7 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script
     assert len({tuple(request.token_ids[:6]) for call in script.requests for request in call}) == 1
 
 
-@pytest.mark.parametrize("has_checkpoints", [True, False])
+@pytest.mark.parametrize("has_checkpoints", slow_but([True, False], True))
 @pytest.mark.parametrize("damage", [
     lambda file: file.write_bytes(file.read_bytes()[:-40]),
     lambda file: file.write_text("{}\n" * 4),
@@ -84,7 +85,7 @@ def test_missing_weights_are_made_again_from_the_checkpoint(recipe):
         train(recipe)
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("number", slow_but([errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], errno.ENOSYS))
 def test_a_filesystem_without_locks_or_syncing_trains_and_resumes(recipe, monkeypatch, number):
     def refuse(*_):
         raise OSError(number, os.strerror(number))

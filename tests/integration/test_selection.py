@@ -10,14 +10,19 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow, slow_but
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 ROWS = [{"prompt": f"Question {i}", "kind": ["varies", "right", "wrong", "wrong"][i % 4]} for i in range(40)]
 LEARNABLE = {"grpo.select": "learnable"}
 
 
-def by_kind(completion, completion_ids, kind):
-    return {"right": 1.0, "wrong": 0.0, "varies": float(completion_ids[0] % 2)}[kind]
+def score_of(ids, kind):
+    return {"right": 1.0, "wrong": 0.0, "varies": float(ids[0] % 2)}[kind]
+
+
+def by_kind(completion_ids, kind, **_):
+    return list(map(score_of, completion_ids, kind))
 
 
 @pytest.fixture
@@ -56,6 +61,7 @@ def test_every_step_gets_whole_groups_that_vary_for_a_third_of_the_sampling(trai
     assert total(run, "sampled_completions") < 0.4 * total(uniform, "sampled_completions")
 
 
+@pytest.mark.slow
 def test_a_prompt_that_tied_rests_and_is_tried_again(train, script):
     train(LEARNABLE | {"grpo.steps": 60})
     screened = Counter(tuple(r.token_ids) for call in script.requests for r in call if r.copies == 4)
@@ -90,12 +96,12 @@ def test_a_reward_that_compares_a_groups_members_sees_the_whole_group(train):
     assert sorted(line["reward"] for line in tiny.lines(run, "rollouts")[-16:]) == list(range(16))
 
 
-@pytest.mark.parametrize("source", ["list", "generator", "two turns"])
-@pytest.mark.parametrize("stop_after", [1, 2, 5])
+@pytest.mark.parametrize("source", slow_but(["list", "generator", "two turns"], "list"))
+@pytest.mark.parametrize("stop_after", slow_but([1, 2, 5], 5))
 def test_resuming_is_exact(train, script, stop_after, source):
     def priced(completion, completion_ids, kind, price):
         assert isinstance(price, decimal.Decimal)  # which a checkpoint's JSON would not give back
-        return by_kind(completion, completion_ids, kind)
+        return score_of(completion_ids, kind)
 
     rows = [row | {"price": decimal.Decimal(1)} for row in ROWS[:16]]
     changes = LEARNABLE | {"grpo.steps": 9, "grpo.steps_per_sample": 2, "grpo.beta": 0.1, "rewards": [priced]}
@@ -112,12 +118,13 @@ def test_resuming_is_exact(train, script, stop_after, source):
     assert tiny.lines(run, "rollouts") == tiny.lines(unbroken, "rollouts")
 
 
+@pytest.mark.slow
 def test_more_steps_go_on_as_one_longer_run_would(train):
     train(LEARNABLE | {"grpo.steps": 3})
     assert tiny.weights(train(LEARNABLE | {"grpo.steps": 6})) == tiny.weights(train(LEARNABLE | {"grpo.steps": 6}, "b"))
 
 
-@pytest.mark.parametrize("rows", [ROWS[1:2], [row for row in ROWS if row["kind"] != "varies"]])
+@pytest.mark.parametrize("rows", [ROWS[1:2], *slow([row for row in ROWS if row["kind"] != "varies"])])
 def test_data_on_which_everything_ties_ends_with_a_message(train, script, rows):
     with pytest.raises(kit.KitError, match=r"No prompt is left to learn from.*all tied.*harder prompts"):
         train(LEARNABLE, rows=rows)
@@ -125,8 +132,8 @@ def test_data_on_which_everything_ties_ends_with_a_message(train, script, rows):
 
 
 def test_a_run_that_has_learnt_all_there_is_ends_as_a_finished_one(train, capsys):
-    def until_step_3(completion, completion_ids, trainer_state):
-        return 1.0 if trainer_state.global_step >= 3 else float(completion_ids[0] % 2)
+    def until_step_3(completion_ids, trainer_state, **_):
+        return [1.0 if trainer_state.global_step >= 3 else float(ids[0] % 2) for ids in completion_ids]
 
     changes = LEARNABLE | {"rewards": [until_step_3], "data": kit.Data(ROWS[:6], held_out=2)}
     run = train(changes)

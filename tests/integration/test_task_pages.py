@@ -13,6 +13,7 @@ from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
 from tests import scripted
 from tests.support import tiny
+from tests.support.marks import slow, slow_but
 
 DOCS = Path(__file__).parents[2] / "docs"
 PLAYED = ("tools", "environments")
@@ -40,7 +41,9 @@ def good_reply(recipe, row):
     return recipe.rewards.layout.reply("So.", reply) if recipe.rewards.layout and not recipe.data.good_reply else reply
 
 
-@pytest.mark.parametrize("source", [*PAGES, *SHIPPED], ids=lambda source: Path(source).stem)
+@pytest.mark.parametrize(
+    "source", slow_but([*PAGES, *SHIPPED], DOCS.parent / "README.md"), ids=lambda source: Path(source).stem
+)
 def test_it_passes_the_check_and_sees_a_model_that_learns_the_task(source, model, monkeypatch, no_charts):
     changes = {"model.name": model, "model.bits": 16, "data.limit": 30, "data.held_out": 8, "grpo.steps": 1}
     changes |= {"grpo.max_prompt_tokens": 900, "grpo.max_new_tokens": 600, "grpo.group_size": 2}
@@ -101,7 +104,8 @@ def multiplies(so_far):
 
 
 @pytest.mark.parametrize(("source", "player"), [
-    ("tools", uses_the_tools), ("environments", halves), ("qwen-wordle", plays_wordle), ("demo-tools", multiplies),
+    ("environments", halves),
+    *slow(("tools", uses_the_tools), ("qwen-wordle", plays_wordle), ("demo-tools", multiplies)),
 ])  # fmt: skip
 def test_a_task_of_several_turns_can_be_won(source, player, model, monkeypatch, no_charts):
     if source in PLAYED:
