@@ -117,8 +117,8 @@ def test_rewards_that_hold_workers_or_a_client_can_be_sent(model):
     isolated = kit.rewards.reward(climbing.brevity, isolated=True)
     (copy,) = SentObject(tiny.recipe(model).replace(rewards=[isolated])).open({}).rewards.functions
     assert copy.is_isolated and copy(completions=["abc"]) == [0.25]
-    endpoint = Endpoint("judge", "http://judge.invalid/v1", "JUDGE_KEY", 1, 1, 0)
-    assert endpoint._client.base_url == pickle.loads(pickle.dumps(endpoint))._client.base_url
+    endpoint = Endpoint("judge", "http://judge.invalid/v1", "JUDGE_KEY", 1, 1, 0, {})
+    assert pickle.loads(pickle.dumps(endpoint)) == endpoint
 
 
 def test_a_file_that_is_edited_during_a_sweep_is_not_used(model):
