@@ -11,7 +11,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from operator import itemgetter
 from pathlib import PurePath
 from types import CodeType, SimpleNamespace
@@ -57,8 +57,9 @@ class Reach:
     Keys among them are left out, since they get renewed, and are blanked in all messages from then on.
     """
 
-    def __init__(self, function: Any) -> None:
-        self.code = ""
+    def __init__(self, function: Any, without: Container[str] = ()) -> None:
+        """`without` names the variables that are not followed."""
+        self.code, self._function, self._without = "", function, without
         self._written: set[str] = set()
         self._seen: dict[int, Any] = {}
         self.values = list(self._walk(function, (), False))
@@ -70,8 +71,8 @@ class Reach:
     @property
     def checksum(self) -> str:
         """The same in every process, whatever the comments, the keys, and state such as a cache."""
-        settings = [(path, text) for path, text in self.values if not self._written.intersection(path)]
-        return f"{_digest(self.code)[:6]}-{checksum_of(str(settings))}"
+        fixed = Reach(self._function, without=self._written) if self.keeps_state else self
+        return f"{_digest(fixed.code)[:6]}-{checksum_of(str(fixed.values))}"
 
     def _walk(self, value: Any, path: _Path, is_data: bool) -> Iterator[tuple[_Path, str]]:
         if isinstance(value, str) and not is_data and is_key(path[-1].lstrip(".[") if path else "", value):
@@ -86,7 +87,7 @@ class Reach:
             yield path, repr(value) if isinstance(value, Reward) and not value.parts else named.__name__
             if id(value) not in self._seen and len(path) < _DEEPEST:
                 self._seen[id(value)] = value
-                inside = list(self._inside(value))
+                inside = [(name, inner) for name, inner in self._inside(value) if name not in self._without]
                 for name, inner in inside:
                     yield from self._walk(inner, (*path, str(name)), is_data or len(inside) > _MOST_SETTINGS)
 

@@ -222,6 +222,15 @@ def test_state_and_keys_are_no_part_of_a_checksum():
     assert len({Reach(functools.partial(scaled, {}, api_key=key)).checksum for key in ("old", "new")}) == 1
 
 
+def test_code_that_only_state_reaches_is_no_part_of_a_checksum():
+    source = "def helper():\n    return 1\nDUE = {0: helper, 1: lambda: 2}\n"
+    source += "def near(completion):\n    return DUE.pop(len(completion), helper)()\n"
+    used = defined(source)
+    assert [used(""), used("a")] == [1, 2]
+    edited = defined(source.replace("return 1", "return 3"))
+    assert Reach(used).checksum == Reach(defined(source)).checksum != Reach(edited).checksum
+
+
 def test_compare_does_not_rank_rewards_that_differ_in_a_constant(recipe):
     for out, target in (("a", "3"), ("b", "3"), ("c", "6")):
         kit.train(recipe.replace(rewards=[defined(NEAR.replace("3", target))]), out, check=False)
