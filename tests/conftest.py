@@ -9,6 +9,7 @@ Each leaves out what is marked `slow` or `exhaustive`, which `-m` selects. `pyte
 
 import gc
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -48,6 +49,7 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = str(config.rootpath)
     os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or importing vLLM starts two builds of kernels for a GPU
     os.environ.pop("KIT_DEBUG", None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     descriptions._IDLE_SECONDS = 3600  # one worker for the whole suite
     if config.getoption("--quick"):
         sys.meta_path.insert(0, NoTorch())

@@ -16,6 +16,7 @@ from kit.support.errors import UsageError
 from kit.sweeps import launcher, trial_worker
 from kit.sweeps.grid import parse_tries, settings_of
 from tests.support import climbing, tiny
+from tests.support.marks import slow_but
 
 RATE = "grpo.learning_rate"
 
@@ -79,6 +80,7 @@ def test_a_setting_that_changes_nothing_cannot_be_told_from_the_best(recipe):
     assert Path("runs/recipe-sweep/sweep.json").exists()
 
 
+@pytest.mark.slow
 def test_halving_stops_losers_and_leaves_every_trial_as_it_would_have_been(recipe, started):
     grid = {RATE: [0.01, 30, 15, 0.02]}
     halved = kit.sweep(recipe, grid, "halved", halving=True)
@@ -109,7 +111,7 @@ def test_only_a_clear_loser_is_stopped_and_only_by_the_picking_half():
     assert clear_losers({place: [seed(level)] for place, level in enumerate([0.9, 0.2, 0.1])}, halves) == [2]
 
 
-@pytest.mark.parametrize("halving", [False, True])
+@pytest.mark.parametrize("halving", slow_but([False, True], True))
 def test_a_failure_costs_its_own_trial_which_is_tried_again(recipe, started, halving):
     grid = {"grpo.weight_decay": [0.1, 0], "grpo.max_prompt_tokens": [96, 2]}
     result = kit.sweep(recipe, grid, "s", halving=halving)
@@ -124,6 +126,7 @@ def test_a_failure_costs_its_own_trial_which_is_tried_again(recipe, started, hal
         kit.sweep(recipe, {"grpo.weight_decay": [0.1]}, "s")
 
 
+@pytest.mark.slow
 def test_a_leader_that_fails_later_does_not_keep_the_others_stopped(recipe):
     def diverges(completion_ids, trainer_state, **_):
         if trainer_state.global_step == 2 and completion_ids[0][0] > 40:
@@ -134,6 +137,7 @@ def test_a_leader_that_fails_later_does_not_keep_the_others_stopped(recipe):
     assert [trial["status"] for trial in result.as_json()["trials"]] == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_episodes_that_share_a_prompt_are_told_apart(recipe):
     class Game:
         def reset(self, seed, **_):
@@ -188,6 +192,7 @@ def test_bad_input_is_refused_before_anything_is_written(recipe, grid, options, 
     assert not Path("s").exists()
 
 
+@pytest.mark.slow
 def test_weights_and_system_prompts_compare_under_a_metric(recipe):
     recipe = recipe.replace({"rewards": [climbing.height, climbing.brevity], "eval.metric": "height"})
     result = kit.sweep(recipe, {"rewards.brevity.weight": [0.1, 9], "data.system": ["A/../b", "a/../b"]}, "s").as_json()

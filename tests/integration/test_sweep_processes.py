@@ -66,6 +66,7 @@ def when_held():
     return script, psutil.Process(int(Path("held").read_text()))
 
 
+@pytest.mark.slow
 def test_kills_and_ctrl_c_lose_nothing_and_leave_no_process(model, monkeypatch):
     climbing.install(monkeypatch)
     unbroken = kit.train(climbing.recipe(model).replace({"grpo.learning_rate": 1}), "unbroken", check=False)
@@ -111,6 +112,7 @@ def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
     worker.close()
 
 
+@pytest.mark.slow
 def test_rewards_that_hold_workers_or_a_client_can_be_sent(model):
     from kit.rewards.builtin.endpoint import Endpoint
 

@@ -53,6 +53,7 @@ def test_threads_that_share_a_pool_get_their_own_results_in_order():
         worker.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
 def test_it_does_not_run_the_users_script_again_or_outlive_it(ending):
     Path("script.py").write_text(f"""

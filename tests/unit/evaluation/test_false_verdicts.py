@@ -25,6 +25,7 @@ from kit.support.errors import Interrupted
 from kit.sweeps import launcher, trial_worker
 from tests import scripted
 from tests.support import counting
+from tests.support.marks import slow_but
 
 ROWS = [{"prompt": [{"role": "user", "content": f"question {i}"}]} for i in range(96)]
 PROMPTS = prompts_of(ROWS)
@@ -107,12 +108,13 @@ def rate(feature, count, gain=0.0, is_fair=True):
     return np.mean([feature(World(seed, gain), is_fair) for seed in range(count)])
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", slow_but(FEATURES, plain, failing_rewards))
 def test_with_no_true_gain_few_say_better_and_a_true_gain_is_found(feature):
     assert rate(feature, 200) <= 0.05
     assert rate(feature, 20, gain=2.0) >= 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", [failing_rewards, best_checkpoint, patience, compare, sweep])
 def test_leaving_prompts_out_or_picking_on_the_verdicts_own_says_better_too_often(feature):
     assert rate(feature, 100, is_fair=False) > 0.05
@@ -183,12 +185,13 @@ def run_sweep(recipe, out, script):
 PICKERS = [run_patience, run_best_checkpoint, run_resume, run_compare, run_sweep]
 
 
-@pytest.mark.parametrize("way", PICKERS)
+@pytest.mark.parametrize("way", slow_but(PICKERS, run_patience))
 def test_luck_on_the_prompts_that_pick_is_no_gain(task, way):
     lucky = {row["prompt"][-1]["content"] for row in half_of(ROWS, picking=True)}
     assert not way(task(lambda question, step: float(step == 3 and question in lucky)), "luck", task.script)
 
 
+@pytest.mark.slow
 def test_a_gain_on_every_prompt_is_found_after_picking(task):
     every = {row["prompt"][-1]["content"] for row in ROWS}
     assert run_sweep(task(lambda question, step: float(step == 3 and question in every)), "gain", task.script)

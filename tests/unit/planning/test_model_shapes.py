@@ -60,6 +60,7 @@ def test_parameters_and_cache_are_those_of_the_loaded_model(recipe, kind):
     assert shape.cache.of_sequence(40) == cached_bytes(model, 40) + shape.cache.sliding
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_the_known_models_are_counted_as_transformers_counts_them_today():
     assert known.counted() == known.count(), "run: python -m kit.planning.known"

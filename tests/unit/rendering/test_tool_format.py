@@ -11,9 +11,11 @@ from kit.data.mapping.tool_schemas import schemas_in
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from tests.support import tiny
+from tests.support.marks import slow_but
 from tests.unit.rendering.test_chat_format import SHIPPED, sentencepiece, shipped, with_markers
 
 NAMES = sorted(file.stem for file in SHIPPED.glob("*.jinja"))
+EACH = slow_but(NAMES, "qwen2_5", "qwen3", "llama3_1", "gptoss", "gemma3", "gemma4", "glm4moe", "phi3")
 NATIVE = re.compile(r"qwen2_5(_training)?$|qwen3|llama3_[12]|gptoss|glm4moe|gemma4|diffusion|lfm2_(2_5|v2)|nemotron")
 # Each family's end of text, as its tokenizer names it.
 ENDS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<turn|>", "<end_of_turn>", "<|END_OF_TURN_TOKEN|>", "<|end|>"]
@@ -41,7 +43,7 @@ def format_of(name, folder):
     return ToolFormat(chat)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EACH)
 def test_a_call_is_shown_written_read_and_answered(tmp_path, name):
     tools = format_of(name, tmp_path)
     chat = tools.chat
@@ -61,7 +63,7 @@ def test_a_call_is_shown_written_read_and_answered(tmp_path, name):
         assert whole.endswith(chat.decode_continuation(written[-1:]) + between)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EACH)
 def test_a_games_turn_follows_as_the_template_would_put_it(tmp_path, name):
     tools = format_of(name, tmp_path)
     chat, said, more = tools._chat, {"role": "assistant", "content": "Fifty."}, {"role": "user", "content": "Higher."}
@@ -71,7 +73,7 @@ def test_a_games_turn_follows_as_the_template_would_put_it(tmp_path, name):
     assert tools.read([(written, "", TOOLS)])[0] == ({"role": "assistant", "content": chat.decode(written, "")}, None)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EACH)
 def test_no_text_from_a_tool_becomes_a_marker(tmp_path, name):
     tools = format_of(name, tmp_path)
     added, end = tools.chat.added_tokens, tools.write(CALLING, TOOLS)[-1]

@@ -319,6 +319,7 @@ def test_a_wrong_key_stops_the_run_early_and_is_stored_nowhere(server, recipe):
     assert not [file for file in Path("run").rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_local_judge_gives_the_expected_grade(model):
     import torch
@@ -340,6 +341,7 @@ def test_a_local_judge_gives_the_expected_grade(model):
     assert rewards.judge(model, timeout=1e-4)(prompts=["q"], completions=["a" * 3000]) == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_reward_model_gives_its_logit(model, tmp_path):
     import torch

@@ -130,6 +130,7 @@ def test_no_text_makes_a_reward_raise(text, in_block):
             assert value is None or math.isfinite(value)
 
 
+@pytest.mark.slow
 def test_huge_replies_are_scored():
     """A million characters of each: anything quadratic would take hours, and the time-out only ends the wait."""
     program = """
