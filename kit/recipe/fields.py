@@ -104,11 +104,9 @@ class Recipe(Part):
 
     @model_validator(mode="after")
     def _advantages_have_one_rule(self) -> Self:
-        rules = {
-            "advantage": self.advantage is not None,
-            'grpo.multi_objective_aggregation="normalize_then_sum"': self.grpo.is_gdpo,
-            "grpo.scale_rewards": self.grpo.scale_rewards,
-        }
+        is_gdpo = self.grpo.multi_objective_aggregation == "normalize_then_sum"
+        rules = {"advantage": self.advantage, "grpo.multi_objective_aggregation": is_gdpo}
+        rules["grpo.scale_rewards"] = self.grpo.scale_rewards is not None
         if len(given := [name for name, is_set in rules.items() if is_set]) > 1:
             raise UsageError(f"{given[1]} does nothing beside {given[0]}, which makes the advantages. Leave one out.")
         return self

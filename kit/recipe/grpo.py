@@ -196,10 +196,6 @@ class GRPO(Part):
         return self.group_size * self.prompts_per_step
 
     @property
-    def is_gdpo(self) -> bool:
-        return self.multi_objective_aggregation == "normalize_then_sum"
-
-    @property
     def reward_scaling(self) -> str:
         return self.scale_rewards or ("none" if self.loss_type == "dr_grpo" else "group")
 

@@ -91,21 +91,19 @@ class Learnable:
         collected = self._collector.grow(wanted, SamplingParams.of(grpo), seed)
 
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
-        tied = []
-        for (position, row), group in zip(drawn, screened, strict=True):
-            rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), is_tied := self._is_tied(group))
-            if is_tied:
-                tied.append(group)
-            else:
+        ties = list(map(self._is_tied, screened))
+        for (position, row), group, is_tied in zip(drawn, screened, ties, strict=True):
+            rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), is_tied)
+            if not is_tied:
                 waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,
             dict(list(rests.items())[-_MOST_REMEMBERED:]),
             screened=_DECAY * selection.screened + len(screened),
-            varied=_DECAY * selection.varied + len(screened) - len(tied),
+            varied=_DECAY * selection.varied + ties.count(False),
         )
         progress = replace(progress, drawn=drawn[-1][0] + 1 if drawn else progress.drawn, selection=selection)
-        return RolloutBatch(finished, collected.stats, tied), progress
+        return RolloutBatch(finished, collected.stats, list(itertools.compress(screened, ties))), progress
 
     def _how_many(self, waiting: int, selection: Selection) -> int:
         """Enough to screen for a whole round to be waiting, with some to spare. The spare ones go on waiting."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +16,6 @@ from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.collector import Collector, RolloutBatch
 from kit.training.learnable import Learnable
 from kit.training.progress import Progress
-from kit.training.rounds import groups_in_round, in_batches
 from kit.training.uniform import Uniform
 from kit.training.update import Update, Updater
 
@@ -51,8 +51,10 @@ def grpo_steps(
         collected = None
         if not progress.batches:
             collector.scorer.state.global_step, collector.scorer.state.max_steps = step, grpo.steps
-            collected, progress = selector.next_round(groups_in_round(grpo, step, steps_per_sample), progress)
-            batches = list(map(objective.with_advantages, in_batches(collected.groups, grpo.prompts_per_step)))
+            size, batches_left = grpo.prompts_per_step, math.ceil((grpo.steps - step) / grpo.num_iterations)
+            collected, progress = selector.next_round(min(steps_per_sample, batches_left) * size, progress)
+            scored = collected.groups
+            batches = [objective.with_advantages(scored[i : i + size]) for i in range(0, len(scored), size)]
             collected = replace(collected, groups=list(itertools.chain(*batches)))
             progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
 

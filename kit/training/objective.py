@@ -70,11 +70,10 @@ class Objective:
         totals = [[episode.reward for episode in group] for group in groups]
         if self.advantage:
             return [_called(self.advantage, each) if len(each) > 1 else [0.0] * len(each) for each in totals]
-        if self.grpo.is_gdpo:
+        if self.grpo.multi_objective_aggregation == "normalize_then_sum":
             return self._gdpo(groups)
-        scale = self.grpo.reward_scaling
-        spreads = [_spread(each) for each in totals] if scale == "group" else [_spread(*totals)] * len(totals)
-        return [_centred(each, 1.0 if scale == "none" else by) for each, by in zip(totals, spreads, strict=True)]
+        shared = {"none": 1.0, "batch": _spread(*totals), "group": None}[self.grpo.reward_scaling]
+        return [_centred(each, shared or _spread(each)) for each in totals]
 
     def _gdpo(self, groups: list[list[Episode]]) -> list[list[float]]:
         """GDPO as in TRL: standardise each reward in its group, sum by weight, and divide by the batch's std."""
@@ -89,8 +88,7 @@ class Objective:
                 scored.update(scores)
             sums.append(_centred(with_faults_last(group, totals), 1.0))  # only a fault moves the mean from 0
             counted += [sums[-1][i] for i in sorted(scored)]  # TRL leaves out a reply on which all abstained
-        spread = _spread(counted)
-        return [[value / spread for value in each] for each in sums]
+        return list(map(_centred, sums, [_spread(counted)] * len(sums)))
 
 
 def _centred(values: Sequence[float], spread: float) -> list[float]:

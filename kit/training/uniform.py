@@ -19,19 +19,13 @@ class Uniform:
         collected = self._draw(count, progress.step, 0)
         for attempt in range(1, self._grpo.resample_tied + 1):
             if any(tied := list(map(self._is_tied, collected.groups))):
-                collected = _with_tied_replaced(collected, tied, self._draw(sum(tied), progress.step, attempt))
+                fresh = self._draw(sum(tied), progress.step, attempt)
+                new, dropped = iter(fresh.groups), itertools.compress(collected.groups, tied)
+                groups = [next(new) if drop else group for group, drop in zip(collected.groups, tied, strict=True)]
+                collected = RolloutBatch(groups, collected.stats + fresh.stats, [*collected.discarded, *dropped])
         return collected, replace(progress, drawn=progress.drawn + count + len(collected.discarded))
 
     def _draw(self, count: int, step: int, attempt: int) -> RolloutBatch:
         grpo, rows = self._grpo, list(itertools.islice(self._rows, count))
         seed = self._collector.ranks.seed_for(grpo.seed, step, attempt)
         return self._collector.collect(rows, grpo.group_size, SamplingParams.of(grpo), seed)
-
-
-def _with_tied_replaced(collected: RolloutBatch, tied: list[bool], fresh: RolloutBatch) -> RolloutBatch:
-    new = iter(fresh.groups)
-    return RolloutBatch(
-        groups=[next(new) if is_tied else group for group, is_tied in zip(collected.groups, tied, strict=True)],
-        stats=collected.stats + fresh.stats,
-        discarded=[*collected.discarded, *itertools.compress(collected.groups, tied)],
-    )

@@ -62,7 +62,7 @@ def test_options(recipe, changes):
 
 @pytest.mark.parametrize("is_exact", [True, False])
 def test_screening_samples_get_the_ratio_to_the_policy_that_sampled_them(recipe, monkeypatch, is_exact):
-    monkeypatch.setattr(InProcessSampler, "is_exact", is_exact)
+    monkeypatch.setattr(InProcessSampler, "is_exact", property(lambda _: is_exact, lambda *_: None))
     run, recipe = train(recipe, scripted.learnable() | {"grpo.steps": 4, "grpo.micro_batch": 5})
     assert formulas.replay(run, recipe)[0] < CLOSE
 

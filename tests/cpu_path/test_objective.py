@@ -1,14 +1,18 @@
 """Other advantages than GRPO's, on TRL's loss, against the formulas."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
+import kit
 from kit.backends.sampling.in_process import InProcessSampler
 from kit.core.episodes import Episode, Group
 from kit.training.objective import Objective
 from tests import formulas, scripted
 from tests.cpu_path.test_gradient import CLOSE, train
 from tests.support import advantages
+from tests.support.workers import InProcess
 
 SHORT = {"grpo.steps": 2, "grpo.micro_batch": 5}
 
@@ -16,11 +20,16 @@ SHORT = {"grpo.steps": 2, "grpo.micro_batch": 5}
 @pytest.mark.parametrize(("changes", "rule"), [
     ({"advantage": advantages.maxrl}, "maxrl"), (advantages.GDPO, advantages.WEIGHTS),
 ])  # fmt: skip
-def test_maxrl_and_gdpo(recipe, changes, rule):
+def test_maxrl_and_gdpo(recipe, monkeypatch, changes, rule):
     run, recipe = train(recipe, SHORT | changes)
     assert formulas.replay(run, recipe, rule=rule)[0] < CLOSE
     with pytest.raises(AssertionError):
         formulas.replay(run, recipe)
+
+    monkeypatch.setattr("kit.commands.export.Worker", InProcess)
+    kit.export(run, format="adapter", out="adapter")
+    named = "advantage.maxrl = 'maxrl (source" if rule == "maxrl" else "'normalize_then_sum'"
+    assert named in Path("adapter/README.md").read_text()
 
 
 @pytest.mark.parametrize("loss", ["dapo", "gspo"])

@@ -15,10 +15,11 @@ from kit.recipe.bundle import Member
 from kit.runs.episode_records import episode_from, record_of
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted, UsageError
+from kit.sweeps import trial_worker
 from kit.training import progress_file
 from kit.training.objective import Objective
 from tests import scripted
-from tests.support import advantages, tiny
+from tests.support import advantages, climbing, tiny
 
 GDPO = Objective(
     kit.GRPO(group_size=3, multi_objective_aggregation="normalize_then_sum"), [Member("a", len, 2), Member("b", len, 1)]
@@ -136,6 +137,16 @@ def test_the_function_is_recorded_without_its_values_and_only_the_same_one_resum
         with pytest.raises(UsageError, match=r"(?s)cannot be resumed.*advantage\.above"):
             train(recipe, own | {"advantage": other})
     assert train(recipe, own).status == "finished"
+
+
+def test_a_run_with_a_function_is_swept_and_evaluated(model, monkeypatch):
+    climbing.install(monkeypatch)
+    monkeypatch.setattr("kit.sweeps.sweep_result.write_report", lambda run: None)
+    monkeypatch.setattr("kit.sweeps.launcher._Process.run", lambda _, *given: trial_worker.run_trial(*given))
+    recipe = climbing.recipe(model).replace({"grpo.steps": 1}, advantage=lambda rewards: [7] * len(rewards))
+    first, _ = kit.sweep(recipe, {"grpo.learning_rate": [1, 2]}, "s", check=False).runs
+    assert {line["advantage"] for line in tiny.lines(first, "rollouts")} == {7}
+    assert kit.evaluate(first).record["overall"] == first.evaluation.record["overall"]
 
 
 def test_an_episode_comes_back_whole_from_its_record():
