@@ -30,6 +30,7 @@ Item = TypeVar("Item")
 _POOL_SIZE = min(max(CORES, 2), 8)
 _START_SECONDS = 600
 _GRACE_SECONDS = 10
+_NEVER_RECYCLED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}  # loky would take a loaded model for a leak, and restart
 
 
 class Worker:
@@ -42,7 +43,7 @@ class Worker:
         self, name: str, prepare: Callable[[], object] | None = None, variables: Mapping[str, str] | None = None
     ) -> None:
         """`name` opens its error messages. `prepare` runs in each new process. `variables` join its environment."""
-        self._name, self._prepare, self._variables = name, prepare, dict(variables or {})
+        self._name, self._prepare, self._variables = name, prepare, {**_NEVER_RECYCLED, **(variables or {})}
         self._lock = threading.RLock()
         self._pool: loky.ProcessPoolExecutor | None = None
         self._log: Any = None

@@ -39,6 +39,17 @@ def test_preparing_is_not_held_to_a_calls_limit_and_its_failure_is_not_forgotten
             broken.call(abs, -3)
 
 
+def test_a_worker_that_loads_something_large_is_kept():
+    def load():
+        sys.held_by_a_test = b"x" * 400_000_000
+        time.sleep(1.1)  # loky looks at the memory once a second
+        return os.getpid()
+
+    worker = Worker("The worker")
+    assert worker.call(load) == worker.call(os.getpid)
+    worker.close()
+
+
 def test_threads_that_share_a_pool_get_their_own_results_in_order():
     pool, lent = WorkerPool("The worker"), set()
 

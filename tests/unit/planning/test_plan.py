@@ -206,7 +206,7 @@ def test_the_doctor_gives_each_problem_its_command_and_survives_a_crashing_impor
     plug_in([GPUS["t4"]], "550.54")
     real = doctor.installed
     monkeypatch.setattr(doctor, "installed", lambda name: {"trl": "0.9", "vllm-bnb-plugin": None}.get(name, real(name)))
-    monkeypatch.setattr(doctor, "_IMPORTER", __name__)
+    monkeypatch.setattr(doctor, "_import_unsloth", import_unsloth)
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr("sysconfig.get_path", lambda *_: "/nowhere")
     items = kit.doctor().items
@@ -219,7 +219,7 @@ def test_the_doctor_gives_each_problem_its_command_and_survives_a_crashing_impor
 
 def test_the_doctor_says_how_to_get_an_xformers_that_loads(plug_in, monkeypatch):
     plug_in([GPUS["t4"]])
-    monkeypatch.setattr(doctor, "_IMPORTER", __name__)
+    monkeypatch.setattr(doctor, "_import_unsloth", import_unsloth)
     last = kit.doctor().items[-1]
     assert (last.name, last.status, last.fix) == ("xformers", "warning", "unsloth install-kernels xformers")
 
