@@ -18,11 +18,12 @@ from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering import image_files
 from kit.rendering.chat_format import Messages
 from kit.rendering.tool_format import ToolFormat
-from kit.report.prompt_format import PROMPT, PromptFormat, redaction_warning
+from kit.report.prompt_format import PROMPT, PromptFormat
 from kit.report.transcript import transcript_of
 from kit.rollouts import rollout_for
 from kit.rollouts.collector import in_session
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import redaction_warning
 from kit.support.display import Block, Shown, Table
 from kit.support.errors import Dropped, KitError, UsageError
 from kit.support.log import quietly

@@ -16,18 +16,18 @@ from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, picked_on
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import Evaluation, about_the_run, compare_replies
+from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_run, compare_replies
 from kit.recipe import Recipe
-from kit.recipe.loading import RecipeLike, load_recipe, run_file
+from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.calling import require_columns
 from kit.rewards.measure import metric_of
 from kit.runs import images
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import recipe_in, redaction_warning
 from kit.support.errors import Dropped, UsageError, did_you_mean
 from kit.support.listing import recipe_files, source_of
 from kit.support.log import quietly
-from kit.support.strict_json import to_json
 from kit.support.text import REDACTED, is_redacted
 
 _PICKED_ON = "prompt was used to pick these weights"
@@ -93,7 +93,7 @@ def _evaluate_run(
     if not recipe:  # as it trained, with whatever --set changed then
         recorded = folder.info()["recipe"]
         own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
-        own["eval.metric"] = recorded["eval"].get("metric")
+        own["eval.metric"] = recorded["eval"]["metric"]
     settings = settings.replace(own | changes)
     picked = picked_on(folder, checkpoint)
     if has_other_prompts := any(path.startswith("data.") for path in changes):
@@ -125,8 +125,11 @@ def _evaluate_run(
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(folder.info().get("picked")) and folder.step_of(weights) == folder.step_of(folder.final_weights)
     record |= about_the_run(folder.info(), is_picked and not has_other_prompts)
-    if any(REDACTED in to_json(row) for row in rows):
-        warnings.append(f"Some prompts or golds hold {REDACTED}. If the original data does not, give it with --data.")
+    if has_other_prompts and (gaps := run_prompts.gaps(folder)):
+        warnings += gaps
+        if record["verdict"] == "better":  # which it would be on prompts that it has learnt by heart
+            record |= {"verdict": NO_VERDICT, "may_have_trained_on": True}
+    warnings += filter(None, [redaction_warning(folder.info(), rows)])
     record |= {"warnings": warnings} if warnings else {}
     folder.add_evaluation(record)
     return Evaluation(record)
@@ -148,7 +151,7 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
                 file = original
             else:
                 warnings.append(f"The rewards come from a file with {REDACTED} in it. If they need that, use --recipe.")
-        recipe = run_file(file, home=original.parent)
+        recipe = recipe_in(file, home=original.parent)
         if {name for name, _, _ in recipe.rewards} == recorded["rewards"].keys():
             return recipe
     raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")

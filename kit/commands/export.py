@@ -18,10 +18,11 @@ from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from kit.report.model_card import SYSTEM_PROMPT_FILE, model_card
 from kit.report.modelfile import modelfile
-from kit.report.prompt_format import PromptFormat, redaction_warning
+from kit.report.prompt_format import PromptFormat
 from kit.report.snippet import TOOLS_FILE, snippet
 from kit.runs import files, outputs
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import redaction_warning
 from kit.support.errors import KitError, UsageError, did_you_mean, one_line
 from kit.support.hub import model_json
 

@@ -1,7 +1,6 @@
 """A model as the plan's backend has loaded it, ready to sample and to learn."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ from kit.rewards.scoring import Scorer
 from kit.rollouts import rollout_for
 from kit.rollouts.collector import Collector
 from kit.runs.folder import RunFolder
-from kit.support.errors import UsageError
 
 if TYPE_CHECKING:
     from kit.backends.policy import Policy, Weights
@@ -41,28 +39,18 @@ def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> Loaded
     return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
 
 
-def plan_for_saved(planner: Callable[[Recipe], Plan], recipe: Recipe) -> Plan:
-    """For a run that has weights, which say what LoRA adapts. The first release took targets that matched nothing."""
-    try:
-        return planner(recipe)
-    except UsageError:
-        if not (recipe.model.lora and recipe.model.lora.targets):
-            raise
-        return planner(recipe.replace({"model.lora.targets": None}))
-
-
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
     if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
-    plan = plan_for_saved(lambda recipe: make_plan(recipe, gpu), recipe)
+    plan = make_plan(recipe, gpu)
     trained_on = info.get("loaded_repository")
     if trained_on and trained_on.lower() != plan.backend.repository(recipe.model).lower():
         # A GPU trained on Unsloth's mirror, whose layers the adapter fits and the original's may not.
         plan = dataclasses.replace(plan, recipe=recipe.replace({"model.name": trained_on}))
     settings = plan.recipe
-    if recipe.model.chat_template in (None, info["recipe"]["model"].get("chat_template")):
+    if recipe.model.chat_template in (None, info["recipe"]["model"]["chat_template"]):
         settings = settings.replace({"model.chat_template": info["chat_template"]})
     chat = chat_format(settings, plan.backend.repository(plan.recipe.model))
     return load_model(plan, dataclasses.replace(chat, now=run.template_time()), run.any_weights())

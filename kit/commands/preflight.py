@@ -2,11 +2,9 @@
 
 import functools
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from kit.backends.loading.unsloth_tables import mirror
 from kit.backends.served import NO_IMAGES
@@ -49,15 +47,12 @@ class Prepared:
 
 
 def prepare(
-    plan: Plan,
-    now: datetime | None = None,
-    trained: SeenPrompts | None = None,
-    began: Mapping[str, Any] | None = None,
+    plan: Plan, now: datetime | None = None, trained: SeenPrompts | None = None, was_same_game: bool = False
 ) -> Prepared:
     """`now` is the time that the chat template is told, where that is not the present.
 
     `trained` holds the prompts that the starting weights know, where those come from another run.
-    `began` is the `data` in the run.json of the run that is resumed.
+    `was_same_game` is the `data.same_game` of the run that is resumed.
     """
     recipe = plan.recipe
     require_few_and_short(recipe.grpo.stop)
@@ -65,7 +60,7 @@ def prepare(
     chat = replace(chat, now=now or chat.now)
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
-    prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), began=began)
+    prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), was_same_game=was_same_game)
     if recipe.grpo.epochs:
         recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
         plan = replace(plan, recipe=recipe)
@@ -73,7 +68,7 @@ def prepare(
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = None
     if recipe.warm_start:
-        examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks, began)
+        examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks)
     if recipe.model.processor_options and not chat.vision:
         raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")
     WORKER.close()  # it has counted the images' tokens, and holds torch
@@ -103,13 +98,13 @@ def require_answers_for_pass_at(recipe: Recipe, rows: list[Row]) -> None:
 def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
     options = recipe.grpo.passed_through.get("chat_template_kwargs")
     model, template, vision = recipe.model, template_text(recipe.model.chat_template), None
-    if recipe.data.edition > 1 and model_json(repository, "config.json", model.revision).get("vision_config"):
+    if model_json(repository, "config.json", model.revision).get("vision_config"):
         vision = Vision(repository, model.revision, model.trust_remote_code, model.processor_options or {})
         if template is None and not model_file(repository, "chat_template.jinja", model.revision):
             # The processor's own. The tokenizer's may know nothing of images.
             template = model_json(repository, "chat_template.json", model.revision).get("chat_template")
     chat = ChatFormat.load(repository, model.revision, options, template)
-    return _usable(replace(chat, hides_markers=recipe.data.edition == 1, vision=vision), model)
+    return _usable(replace(chat, vision=vision), model)
 
 
 def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:

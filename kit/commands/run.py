@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from kit.evaluation.results import Evaluation
-from kit.recipe import GRPO, Data, Eval, Model, Recipe, passthrough
+from kit.recipe import GRPO, Data, Eval, Model, Recipe
 from kit.report import charts
 from kit.report.page import write_report
 from kit.report.transcript import question_in, transcript_of
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import with_defaults
 from kit.support.arguments import refusing_bools
 from kit.support.display import Block, Page, Shown, Table
 from kit.support.errors import UsageError
@@ -73,7 +72,7 @@ RunLike = Run | str | Path
 
 def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
     """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
-    record = with_defaults(run.info()["recipe"])
+    record = run.info()["recipe"]
     data = {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"], "map": None}
     if record["model"]["trust_remote_code"] and not trust_remote_code:
         raise UsageError(
@@ -85,6 +84,6 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record["data"] | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**passthrough.in_effect(record["grpo"] | {"epochs": None}, GRPO.model_fields)),
+        grpo=GRPO(**record["grpo"] | {"epochs": None}),
         eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
     )

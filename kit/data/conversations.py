@@ -27,7 +27,7 @@ def as_conversations(data: Data, working: str) -> Data | None:
     The turns are in the column `working`. With no such column, they are the prompt's own, from the first reply on.
     """
     rows = sources.read(data, expected_names(data), lambda _: None)
-    sample = list(itertools.islice(rows, _ROWS_TO_LOOK_AT)) if data.edition > 1 else []
+    sample = list(itertools.islice(rows, _ROWS_TO_LOOK_AT))
     if not sample:
         return None
     prompt = data.prompt or optional_columns(data, sample).prompt

@@ -12,7 +12,7 @@ from kit.core.episodes import Row
 from kit.data.mapping import prompt_template
 from kit.data.mapping.choices import choice_columns
 from kit.data.mapping.columns import cell, column_names, first_of
-from kit.data.mapping.messages import has_media, plain
+from kit.data.mapping.messages import plain
 from kit.data.mapping.questions import Question, Reader
 from kit.data.mapping.tool_schemas import COLUMN_NAMES, schemas_in, tools_column
 from kit.data.readers.textfile import Warn
@@ -49,8 +49,6 @@ def data_warnings(
     yield from _unshown(recipe, reader, fillers, asked, column_names(reader.sample))
     yield from _replies(data, reader, asked)
     yield from _about_tools(recipe, chat, reader, fillers, asked)
-    if data.edition == 1 and any(has_media(cell(row, reader.columns.prompt)) for row, _ in asked):
-        yield "Prompts hold an image, audio or a file, and the model sees only their text."
     if marks := [match[0] for _, question in asked if (match := _CHAT_MARKUP.search(question.text))]:
         yield (
             f"Prompts hold {marks[0]!r}, so a chat template seems to be on them already, and the model's goes on top. "

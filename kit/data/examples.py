@@ -2,13 +2,11 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from kit.core.episodes import Episode, Row
 from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
 from kit.data.mapping.columns import cell, path_named
-from kit.data.mapping.questions import is_many
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
 from kit.recipe import Bundle, Recipe
@@ -21,19 +19,12 @@ HELD_OUT = "held out for evaluation"
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
 
-def worked_examples(
-    recipe: Recipe,
-    chat: ChatFormat,
-    held_out: list[Row],
-    tasks: Sequence[Row] = (),
-    began: Mapping[str, Any] | None = None,
-) -> Prompts:
+def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks: Sequence[Row] = ()) -> Prompts:
     """Prompts that each carry a reply in the recipe's layout. None is held out, or opens on one of the `tasks`."""
     stage, layout = recipe.warm_start, recipe.rewards.layout
     assert stage
     data = stage.data or recipe.data
-    edition = min(data.edition, recipe.data.edition)
-    data = data.replace(held_out=0, held_out_split=None, held_out_source=None, edition=edition)
+    data = data.replace(held_out=0, held_out_split=None, held_out_source=None)
     tool_format = ToolFormat(chat)
 
     def check_turns(row: Row) -> Row:
@@ -50,8 +41,7 @@ def worked_examples(
         if not reply:
             raise Dropped("no worked solution")
         if layout:
-            gold = row.get("answer")
-            answer = final_gold(None if edition == 1 and is_many(gold) else gold) or final_gold(reply)
+            answer = final_gold(row.get("answer")) or final_gold(reply)
             if answer is None:
                 raise Dropped("gold has no final answer")
             reply = layout.reply(_GSM8K_MARKUP.sub("", reply).strip(), answer)
@@ -61,7 +51,7 @@ def worked_examples(
             raise Dropped("worked reply longer than grpo.max_new_tokens")
         return _unstarted(row) | {REPLY: reply}
 
-    read = functools.partial(Prompts, avoided_as=HELD_OUT, avoid_tasks=tasks, began=began)
+    read = functools.partial(Prompts, avoided_as=HELD_OUT, avoid_tasks=tasks)
     try:
         if conversations := as_conversations(data, stage.working):
             skipped = 2 * bool(recipe.data.example) + 1  # the system prompt and the example are not the row's

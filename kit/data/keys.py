@@ -24,13 +24,13 @@ class Key(NamedTuple):
     """Empty if the row has no system prompt of its own."""
 
     @classmethod
-    def of(cls, row: Row, system: str, edition: int, with_columns: bool = False, is_literal: bool = False) -> "Key":
+    def of(cls, row: Row, system: str, with_columns: bool = False, is_literal: bool = False) -> "Key":
         """`system` is the recipe's system prompt, which may change without changing the held-out set.
 
         An environment may make its task from any column, so there the rows that share a prompt can differ.
         With `is_literal`, punctuation and the order of choices count too.
         """
-        own = own_system(row["prompt"], system) if edition > 1 else ""
+        own = own_system(row["prompt"], system)
         text = identity(row["prompt"]) if is_literal else question_in(row["prompt"], row)
         if with_columns:
             columns = {k: v for k, v in row.items() if v is not None and k not in _NOT_OF_THE_TASK}

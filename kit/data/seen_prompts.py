@@ -20,7 +20,6 @@ from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import Messages
 from kit.support.errors import UsageError
 from kit.support.strict_json import to_json
-from kit.support.text import REDACTED, is_redacted
 
 _SYSTEM, _WHOLE_ROW = "(system)", "(row)"  # compared as if they were columns
 _NO_COLUMNS = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
@@ -32,7 +31,7 @@ class PromptSignature(NamedTuple):
     """One way to know a prompt. A row has it if it says the same, and differs in no column that both have."""
 
     said: str
-    """A hash; or the text, where the first release blanked part of it."""
+    """A hash."""
     columns: dict[str, str]
     """Hashes, by name."""
 
@@ -61,15 +60,12 @@ class RecipePromptFormat:
 class SeenPrompts:
     def __init__(self, signatures: Iterable[PromptSignature]) -> None:
         self.signatures = list({to_json(signature): signature for signature in signatures}.values())
-        self._blanked = {signature.said for signature in self.signatures if REDACTED in signature.said}
         self._by_names: defaultdict[tuple[str, ...], list[PromptSignature]] = defaultdict(list)
         for signature in self.signatures:
             self._by_names[tuple(signature.columns)].append(signature)
         self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
 
-    def include(
-        self, row: Row, prompt_format: RecipePromptFormat, observation: str | None = None, is_literal: bool = False
-    ) -> bool:
+    def include(self, row: Row, prompt_format: RecipePromptFormat, observation: str | None = None) -> bool:
         """Given `reset`'s `observation`, whether that task was trained on, under whatever seed or hidden columns."""
         turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
         if observation is not None:
@@ -77,10 +73,8 @@ class SeenPrompts:
         # A warm start's conversation is recorded up to its first reply.
         forms = [turns, _untemplated(turns, row, prompt_format), _as_in_source(turns, row, prompt_format)]
         shown = [observed(form, observation or "") for form in [*forms, before_the_first_reply(turns)] if form]
-        texts = {identity(form) for form in shown}  # the marks of earlier releases are literal
-        texts |= set() if is_literal else {question_in(form, row) for form in shown}
-        hashes = {_hash(text) for text in texts}
-        hashes |= {blanked for blanked in self._blanked for text in texts if is_redacted(blanked, of=text)}
+        # A parent/trained_on.jsonl may hold either hash.
+        hashes = {_hash(text) for form in shown for text in (identity(form), question_in(form, row))}
         for names in self._by_names:
             shared = tuple(name for name in names if name in columns)
             values, index = [columns[name] for name in shared], self._index(names, shared)
@@ -111,8 +105,7 @@ def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str 
         if form:
             agreeing = {name: columns[name] for name in sorted(names) if name in columns}
             for asked in [form, observed(form, observation)] if observation else [form]:
-                text = identity(asked)
-                yield PromptSignature(text if REDACTED in text else _hash(question_in(asked, row)), agreeing)
+                yield PromptSignature(_hash(question_in(asked, row)), agreeing)
 
 
 def _own_turns(row: Row, prompt_format: RecipePromptFormat) -> Messages:
@@ -172,7 +165,7 @@ def _hashed_columns(row: Row, prompt_format: RecipePromptFormat) -> dict[str, st
     whole = to_json({name: text for name, text in texts.items() if name != "seed"})
     texts = {name: text for name, text in texts.items() if name not in ("answer", "solution")}
     texts |= {_WHOLE_ROW: whole, _SYSTEM: own_system(row["prompt"], prompt_format.system)}
-    return {name: _hash(text) for name, text in texts.items() if text and REDACTED not in text}
+    return {name: _hash(text) for name, text in texts.items() if text}
 
 
 def _normal(text: str) -> str:

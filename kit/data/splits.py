@@ -5,7 +5,7 @@ import itertools
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kit.core.episodes import Row, images_in
@@ -63,14 +63,14 @@ class Prompts:
         finish: Callable[[Row], Row] = lambda row: row,
         trained: SeenPrompts | None = None,
         reset: Resetter | None = None,
-        began: Mapping[str, Any] | None = None,
+        was_same_game: bool = False,
         avoid_tasks: Sequence[Row] = (),
     ) -> None:
         """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row.
 
         The prompts that the starting weights were `trained` on may be trained on again, but are never held out.
         `reset` shows an environment's tasks, and a row with a prompt of `avoid_tasks` is dropped whatever its columns.
-        `began` is the `record` of the run that is resumed, which keeps the split that it began with.
+        `was_same_game`: the run that is resumed held out seeds and not tasks, and goes on doing so.
         """
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
@@ -84,7 +84,6 @@ class Prompts:
         self._digest = hashlib.sha256()
         self._adds_seeds = False
         self._trained, self._prompt_format = trained, RecipePromptFormat.of(recipe)
-        self._is_literal = began is not None and began.get("held_out_by") != "task"
         self._keys: list[Key] = []
         self._ranks: list[bytes] = []
         self._reset = reset
@@ -120,7 +119,7 @@ class Prompts:
         self.is_same_game = False
         """Whether held-out episodes may open as training's do, and differ only by their seed or in what is hidden."""
         if recipe.environment is not None and self._episodes:
-            self._hold_out_tasks(len(keys), bool(began and began.get("same_game")))
+            self._hold_out_tasks(len(keys), was_same_game)
         self._avoided = KeySet([*(self._keys[i] for i in self._held), *avoided])
         self._train = [i for i, key in enumerate(keys) if key not in self._avoided and not self._is_barred(i)]
         if repeats := len(keys) - len(self._train) - sum(i < len(keys) for i in self._held):
@@ -141,7 +140,7 @@ class Prompts:
     def record(self) -> dict[str, Any]:
         """The `data` of run.json."""
         counts = {"train": self.training_size, "held_out": len(self._episodes), "dropped": self.dropped}
-        return counts | {"held_out_by": "row" if self._is_literal else "task", "same_game": self.is_same_game}
+        return counts | {"same_game": self.is_same_game}
 
     @property
     def differs_only_by_seed(self) -> bool:
@@ -214,8 +213,8 @@ class Prompts:
         """Narrow the held-out episodes to one for each task. The first `size` rows are the training source's."""
         prompts = {self._task_of(self._store[i]) for i in range(len(self._keys))}
         tells_all = not self._is_replayed and len(prompts) == len(set(self._keys))
-        if self._is_literal or was_same_game or not self._reset:
-            self.is_same_game = not tells_all
+        if was_same_game or not self._reset:
+            self.is_same_game = was_same_game or not tells_all
             return
         if tells_all:  # no two rows share a prompt, so no `reset` can make them one task
             self._reset = lambda row: Reset()
@@ -276,7 +275,7 @@ class Prompts:
         return start
 
     def _task_of(self, row: Row) -> Key:
-        return Key.of(row, self._system, self._data.edition)
+        return Key.of(row, self._system)
 
     def _is_barred(self, row: Row | int) -> bool:
         return bool(self._barred and self._task_of(self._store[row] if isinstance(row, int) else row) in self._barred)
@@ -301,7 +300,7 @@ class Prompts:
         return new
 
     def _is_new(self, row: Row, observation: str | None = None) -> bool:
-        return not (self._trained and self._trained.include(row, self._prompt_format, observation, self._is_literal))
+        return not (self._trained and self._trained.include(row, self._prompt_format, observation))
 
     def _report_few_new(self, found: int, wanted: int) -> None:
         if self._trained and found < wanted:
@@ -416,7 +415,7 @@ class Prompts:
         if self._adds_seeds:
             row = {name: value for name, value in row.items() if name != "seed"}
         with_columns = self._recipe.environment is not None
-        return Key.of(row, self._system, self._data.edition, with_columns, is_literal or self._is_literal)
+        return Key.of(row, self._system, with_columns, is_literal)
 
     def _affordable(self, distinct: int) -> int:
         asked = self._data.held_out

@@ -10,7 +10,7 @@ from kit.evaluation.ranking import PICKED_ON_ALL, is_relative, measure_of, on_th
 from kit.evaluation.results import gain_of, gain_text, is_fair, weights_of
 from kit.evaluation.seed_groups import groups_of
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, differing_paths, flatten, with_defaults
+from kit.runs.snapshot import differences, differing_paths, flatten
 from kit.support.display import Block, Note, Shown, Table, number
 
 _MOST_COLUMNS = 6
@@ -86,7 +86,7 @@ class Comparison(Shown):
 
 
 def compare_runs(runs: Sequence[RunFolder]) -> Comparison:
-    recipes = [dict(flatten(with_defaults(run.info()["recipe"]))) for run in runs]
+    recipes = [dict(flatten(run.info()["recipe"])) for run in runs]
     differing = differing_paths(recipes)
     records = [
         {

@@ -147,7 +147,7 @@ def label_of(measure: str, pass_at: int | None = None) -> str:
 def about_the_run(info: Mapping[str, Any], is_result: bool = True) -> dict[str, Any]:
     """From run.json, what a reader of its evaluation must know. `is_result`: its own weights on its own prompts."""
     record: dict[str, Any] = {}
-    if info["data"].get("same_game", bool(info["recipe"].get("environment"))):  # before 0.2.0, seeds were held out
+    if info["data"]["same_game"]:
         record["same_game"] = True
     if parent := info.get("parent"):
         record["parent"] = {key: parent[key] for key in ("run", "step", "warnings")}
@@ -211,6 +211,8 @@ class Evaluation(Result):
         record = self.record
         if record.get("picked_on") == "all":
             return ["No verdict: these weights were picked on these same held-out prompts.", _OTHER_PROMPTS]
+        if record.get("may_have_trained_on"):
+            return ["No verdict: these may not be new prompts. For one, leave out --data, or train the run again."]
         return [
             f"No verdict: {record['left_out']:,} of {record['n']:,} held-out prompts were left out, because a reward "
             "failed or abstained on them or the environment broke, and the result may turn on how they would have "

@@ -15,8 +15,7 @@ T = TypeVar("T")
 
 
 class OwnRandomness:
-    def __init__(self, seed: int | None) -> None:
-        """With no seed, the states start as copies of the process's."""
+    def __init__(self, seed: int) -> None:
         self._seed = seed
         self._states: dict[str, Any] = {}
 
@@ -26,7 +25,7 @@ class OwnRandomness:
             for name, (_, set_state, set_seed) in _generators().items():
                 if name in self._states:
                     set_state(self._states[name])
-                elif self._seed is not None:
+                else:
                     set_seed(self._seed)
             return function(*arguments)
         finally:

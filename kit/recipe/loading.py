@@ -1,20 +1,18 @@
 """Finding, loading and copying recipe files."""
 
+import ast
 import contextlib
 import re
 import sys
 import traceback
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kit.recipe import passthrough
 from kit.recipe.fields import Recipe
 from kit.recipe.frozen import Typed
-from kit.recipe.grpo import GRPO
 from kit.recipe.locations import beside
-from kit.support.arguments import reading_a_run
 from kit.support.env_vars import ready_for_unsloth
 from kit.support.errors import UsageError, did_you_mean, one_line
 from kit.support.listing import recipe_files, source_of
@@ -57,11 +55,12 @@ def find(name: str | Path) -> Path:
     return known[wanted]
 
 
-def run_file(path: Path, home: Path | None = None) -> Recipe:
+def run_file(
+    path: Path, home: Path | None = None, edit: Callable[[ast.Module], ast.Module] = lambda tree: tree
+) -> Recipe:
     """Execute a recipe file. Its imports and relative paths are also looked for in `home`, or beside it."""
     if path in _loading:
         raise UsageError(f"{path} loads itself. Give the new recipe a name of its own.")
-    is_a_runs_copy = bool(home) and path.with_name("run.json").exists()
     home = home or path.parent
     module = types.ModuleType(f"{MODULE_PREFIX}{path.stem}")
     module.__file__ = str(home / path.name)
@@ -69,22 +68,18 @@ def run_file(path: Path, home: Path | None = None) -> Recipe:
     if str(home) not in sys.path:
         sys.path.append(str(home))
     _loading.append(path)
-    token = reading_a_run.set(is_a_runs_copy or reading_a_run.get())
     try:
         with contextlib.redirect_stdout(sys.stderr), ready_for_unsloth():  # a stray print must not spoil --json
-            exec(compile(source_of(path), path, "exec"), vars(module))
+            exec(compile(edit(ast.parse(source_of(path), path)), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         raise UsageError(f"{path}{f', line {line}' if line else ''}: {one_line(error)}") from error
     finally:
         _loading.pop()
-        reading_a_run.reset(token)
     recipe = getattr(module, "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UsageError(f"{path} must set `recipe = Recipe(...)`. `kit new NAME` writes a file to start from.")
-    if is_a_runs_copy:
-        recipe = recipe.replace(grpo=GRPO(**passthrough.in_effect(dict(recipe.grpo), GRPO.model_fields)))
     return recipe.replace({"file": path, **_paths_beside(recipe, home)})
 
 

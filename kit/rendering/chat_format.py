@@ -11,7 +11,6 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from kit.core.episodes import images_in
-from kit.recipe.layout import TAG_NAME
 from kit.rendering.chat_template import AS_PARTS, PLAIN_TEMPLATE, STAND_IN_TEMPLATE, ChatTemplate, Messages
 from kit.rendering.vision import Vision
 from kit.support.errors import UsageError
@@ -33,8 +32,6 @@ class ChatFormat(ChatTemplate):
     end_ids: Sequence[int] = ()
     filler_ids: Sequence[int] = ()
     """Padding, and the tokens that an encoder-decoder model's output starts with."""
-    hides_markers: bool = False
-    """Hide every special token that is not a tag, as the rewards of a run of `data.edition` 1 have seen its replies."""
     response_template: Mapping[str, Any] | None = None
     """How to parse the model's turns, if its tokenizer says."""
     vision: Vision | None = None
@@ -200,12 +197,7 @@ class ChatFormat(ChatTemplate):
     def _hidden_ids(self) -> set[int | None]:
         """What ends or pads a turn. Any other marker, such as [THINK] or a channel, is part of the reply."""
         start = self._id_of("bos_token") if self.is_encoder_decoder else None
-        hidden = {*self.stop_ids, *self.filler_ids, self._id_of("pad_token"), start}
-        if self.hides_markers:
-            special = {i: token.content for i, token in self.added_tokens.items() if token.special}
-            hidden |= {i for i, content in special.items() if not re.fullmatch(f"</?{TAG_NAME}>", content)}
-            hidden |= set(map(self._id_of, _NAMED_TOKENS))
-        return hidden
+        return {*self.stop_ids, *self.filler_ids, self._id_of("pad_token"), start}
 
     @functools.cached_property
     def _markers(self) -> re.Pattern[str]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from kit.evaluation.results import Evaluation
-from kit.report.prompt_format import PromptFormat, redaction_warning
+from kit.report.prompt_format import PromptFormat
 from kit.report.snippet import TOOLS_FILE
+from kit.runs.migrate import redaction_warning
 from kit.runs.snapshot import flatten, is_checksum
 from kit.support.text import printable, redact
 

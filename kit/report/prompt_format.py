@@ -15,7 +15,6 @@ from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
 from kit.support.strict_json import to_json
-from kit.support.text import REDACTED
 
 PROMPT = "prompt"
 _RECORDED_PROMPTS = 200
@@ -64,26 +63,6 @@ class PromptFormat:
 
     def messages(self, turns: Messages) -> Messages:
         return frame(turns, self.system, self.example)
-
-
-def redaction_warning(info: Mapping[str, Any]) -> str | None:
-    """Edition 1 recorded `[redacted]` for whatever looked like a key. A prompt may also hold the word by right."""
-    data = info["recipe"]["data"]
-    recorded = {
-        "chat_template": info["chat_template"],
-        "system_prompt": info["system_prompt"],
-        "recipe.data.template": data["template"],
-        "recipe.data.example": data["example"],
-        "recipe.grpo.chat_template_kwargs": info["recipe"]["grpo"].get("chat_template_kwargs"),
-    }
-    blanked = [name for name, value in recorded.items() if REDACTED in str(value)]
-    if not blanked or data.get("edition", 1) != 1:
-        return None
-    return (
-        f"The run's record holds {REDACTED} in {' and '.join(blanked)}. grpo-kit 0.1.0 wrote that in place of text "
-        "that looked like a key, such as the value of EOS_TOKEN. If training saw other text there, the model is not "
-        "being prompted as it was trained: put that text back in run.json."
-    )
 
 
 def _filled(text: str, run: RunFolder) -> list[str]:

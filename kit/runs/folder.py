@@ -59,7 +59,7 @@ class RunFolder:
                 f"{self.path} has run format {version}, which is newer than this grpo-kit reads "
                 f"({FORMAT_VERSION}). Upgrade grpo-kit."
             )
-        return migrated(info)
+        return migrated(info, self.path)
 
     def update(self, **fields: Any) -> None:
         current = self.info() if self.info_file.exists() else {"format_version": FORMAT_VERSION}
@@ -67,10 +67,7 @@ class RunFolder:
 
     def template_time(self) -> datetime:
         """What a chat template that prints the date is told, on whatever day the run is opened."""
-        info = self.info()
-        if "template_time" in info:
-            return datetime.fromisoformat(info["template_time"])
-        return datetime.fromisoformat(info["started"]).astimezone().replace(tzinfo=None)
+        return datetime.fromisoformat(self.info()["template_time"])
 
     def status(self) -> str:
         """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""

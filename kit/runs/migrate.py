@@ -1,21 +1,112 @@
-"""Read the run.json of an earlier release as today's."""
+"""Read a run that an earlier release wrote as today's: its run.json, and its copy of the recipe."""
 
 import ast
+import contextlib
+import json
 import re
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
-from kit.rewards.definition import checksum_of
-from kit.support.text import redact
+import safetensors
 
+from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthrough
+from kit.recipe.frozen import Part
+from kit.recipe.loading import run_file
+from kit.recipe.model import EMBEDDINGS
+from kit.rewards.definition import checksum_of
+from kit.support.arguments import reading_a_run
+from kit.support.strict_json import to_json
+from kit.support.text import REDACTED, redact
+
+_PARTS: dict[str, type[Part]] = {
+    "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
+}  # fmt: skip
+_MOVED_MODULES = {"kit.rewards.fences": "kit.rewards.answers.fences"}  # those that a shipped recipe imported
 _LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A wrapper quotes the definitions of its parts. Any other quoted text, such as a rubric, is passed over.
 _PIECE = re.compile(rf"(?:\b(function|reward|when)=)?({_LITERAL})| with \{{.*", re.DOTALL)
 _LAST_CLASS = re.compile(r", (\w+ \(source \w{8}\))$")
 
 
-def migrated(info: dict[str, Any]) -> dict[str, Any]:
-    """Drop the values that users' functions held, since any may be a key. It changes `info` in place."""
+def migrated(info: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A run.json with all of today's keys. It changes `info` in place."""
     recipe = info.get("recipe") or {}
+    if "data" in info and "same_game" not in info["data"]:  # 0.1.0, which held out seeds and not tasks
+        info["data"]["same_game"] = bool(recipe.get("environment"))
+        if recipe["data"].get("edition", 1) == 1:
+            info["may_be_redacted"] = True
+        if "template_time" not in info:
+            started = datetime.fromisoformat(info["started"]).astimezone()
+            info["template_time"] = started.replace(tzinfo=None).isoformat()
+        if (lora := recipe["model"]["lora"]) and lora["targets"]:
+            lora["targets"] = _adapted(lora["targets"], folder)
+    if "grpo" in recipe:
+        recipe["grpo"] = passthrough.in_effect(recipe["grpo"], GRPO.model_fields)
+    _drop_values(recipe)
+    _fit_fields(recipe)
+    return info
+
+
+def recipe_in(file: Path, home: Path) -> Recipe:
+    """Execute the recipe file of a run, with the imports and settings that were allowed when it trained."""
+    token = reading_a_run.set(True)
+    try:
+        recipe = run_file(file, home, _migrated_source)
+    finally:
+        reading_a_run.reset(token)
+    return recipe.replace(grpo=GRPO(**passthrough.in_effect(dict(recipe.grpo), GRPO.model_fields)))
+
+
+def redaction_warning(info: Mapping[str, Any], rows: Any = None) -> str | None:
+    """For a run whose prompt format, or these `rows` of it, the first release blanked where it looked like a key."""
+    if info.get("may_be_redacted"):
+        data, options = info["recipe"]["data"], info["recipe"]["grpo"].get("chat_template_kwargs")
+        shown = [info["chat_template"], info["system_prompt"], data["template"], data["example"], options, rows]
+        if REDACTED in to_json(shown):
+            return (
+                f"The run's prompts hold {REDACTED}, which grpo-kit 0.1.0 wrote in place of text that looked like a "
+                "key. If training saw other text there, put it back in run.json and held_out.jsonl."
+            )
+    return None
+
+
+def _migrated_source(tree: ast.Module) -> ast.Module:
+    """With today's modules, and without `data.edition`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            node.module = _MOVED_MODULES.get(node.module, node.module)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Data", ".replace")):
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "edition"]
+        elif isinstance(node, ast.Dict):
+            kept = [i for i, key in enumerate(node.keys) if not (key and ast.unparse(key).endswith("data.edition'"))]
+            node.keys, node.values = [node.keys[i] for i in kept], [node.values[i] for i in kept]
+    return tree
+
+
+def _fit_fields(record: dict[str, Any]) -> None:
+    """A field that was added since gets its default."""
+    for name, part in _PARTS.items():
+        if isinstance(settings := record.get(name), dict):
+            _fit_fields(settings)
+            settings.pop("edition", None)
+            added = {key: field.default for key, field in part.model_fields.items() if key not in settings}
+            settings |= json.loads(to_json(added))
+
+
+def _adapted(targets: list[str], folder: Path) -> list[str] | None:
+    """The LoRA targets that the saved adapter has in its language model. One that matched nothing was let through."""
+    for file in folder.rglob("adapter_model.safetensors"):
+        with contextlib.suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(file, "numpy") as saved:
+            names = " ".join(name for name in saved.keys() if not re.search("vision|visual|audio", name))  # noqa: SIM118
+            found = [target for target in targets if target in EMBEDDINGS or f".{target}." in names]
+            return None if set(found) <= set(EMBEDDINGS) else found
+    return targets
+
+
+def _drop_values(recipe: dict[str, Any]) -> None:
+    """Drop the values that users' functions held, since any may be a key."""
     for entry in recipe.get("rewards", {}).values():
         written, values = entry["definition"], entry.pop("values", None)
         entry["definition"] = _without_values(written)
@@ -28,7 +119,6 @@ def migrated(info: dict[str, Any]) -> dict[str, Any]:
     for data in (recipe.get("data"), (recipe.get("warm_start") or {}).get("data")):
         if data and data.get("map"):
             data["map"] = _without_values(data["map"])
-    return info
 
 
 def migrated_episode(record: dict[str, Any]) -> dict[str, Any]:

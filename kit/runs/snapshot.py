@@ -6,17 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthrough
+from kit.recipe import Data, Recipe
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.environment import OwnReward, class_of, factories_of, name_of
-from kit.recipe.frozen import Part
 from kit.recipe.locations import recorded
 from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
 from kit.rewards.calling import parts_of
 from kit.rewards.definition import Reach, definition_of
 from kit.support.strict_json import to_json
-from kit.support.text import is_redacted, redact, shorten
+from kit.support.text import redact, shorten
 
 # None of these changes what is learnt. The data is compared by its fingerprint, so that it can move.
 _MAY_CHANGE = {
@@ -31,9 +30,6 @@ _FUNCTIONS = ("tools", "environment", "advantage")
 _CODE = ("rewards", "data", *_FUNCTIONS)  # recorded by their descriptions
 EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 _SOURCE = re.compile(r" \(source \w{8}\)")
-_PARTS: dict[str, type[Part]] = {
-    "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
-}  # fmt: skip
 
 
 def snapshot(recipe: Recipe) -> dict[str, Any]:
@@ -77,29 +73,17 @@ def _settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
         name: {"weight": entry["weight"], "definition": _SOURCE.sub("", entry["definition"])}
         for name, entry in record["rewards"].items()
     }
-    settings["grpo"] = passthrough.in_effect(record["grpo"], GRPO.model_fields)
     return settings
 
 
-def with_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record with the fields that were added after it was written, at the values that keep what its run did."""
-    filled = dict(record)
-    for name, part in _PARTS.items():
-        if isinstance(record.get(name), dict):
-            added = {key: field for key, field in part.model_fields.items() if key not in record[name]}
-            defaults = {key: 1 if key == "edition" else field.default for key, field in added.items()}
-            filled[name] = with_defaults(record[name]) | json.loads(to_json(defaults))
-    return filled
-
-
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
-    before, after = dict(flatten(with_defaults(old))), dict(flatten(with_defaults(new)))
+    before, after = dict(flatten(old)), dict(flatten(new))
     # Earlier releases recorded other checksums, or none.
     ignore = ignore | {path for path in before.keys() ^ after.keys() if is_checksum(path)}
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}
-        if path not in ignore and not _is_same(before.get(path), after.get(path))
+        if path not in ignore and before.get(path) != after.get(path)
     ]
 
 
@@ -124,11 +108,6 @@ def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
     """Of flattened recipes."""
     paths = {path: None for recipe in recipes for path in recipe if path != "file"}
     return [path for path in paths if len({comparable(recipe.get(path)) for recipe in recipes}) > 1]
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    # The first release blanked whatever looked like a key, anywhere in the record.
-    return old == new or is_redacted(to_json(old), of=to_json(new))
 
 
 def _reward(function: RewardFunction, weight: float, recipe: Recipe) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 import kit
 from kit.commands.loaded_model import load_base_of
-from kit.commands.train import run_setup
 from kit.core.protocols import SamplingParams
 from kit.rollouts.collector import sample_all
 from kit.runs.folder import RunFolder
@@ -109,7 +108,6 @@ def as_first_released(model, grpo, setup, device, earlier):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "changes"), [
     ("lfm2", {}),  # fewer layers than now
-    ("lfm2", {"model.lora.targets": ["q_proj", "gate_proj"]}),  # of which one matches nothing
     ("gemma3", {}),  # the tower's too
     ("qwen3_5", {}),  # without the tower, so under other names
     ("qwen3_moe", {}),  # its experts at twice the rank
@@ -126,7 +124,6 @@ def test_a_run_of_the_first_release_keeps_its_layers(name, changes, tmp_path, mo
     with monkeypatch.context() as patch:
         for backend in (Transformers, UnslothCpu):
             patch.setattr(backend, "_load_model", staticmethod(as_first_released))
-        patch.setattr(run_setup, "has_begun", lambda *_: True)  # it planned without looking at the targets
         run, _ = train(model, changes | {"grpo.steps": 1}, resume=True)
     began = load_file(next(RunFolder("run").final_weights.glob("*.safetensors")))
     began = {key: weight.clone() for key, weight in began.items()}

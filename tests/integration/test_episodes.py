@@ -470,10 +470,6 @@ def test_a_tools_column_is_shown_and_its_call_is_scored_but_not_run(says, train)
     assert first(run)["text"] == call("tide", day=0)
     assert not any("never sees" in event["message"] for event in RunFolder.open(run).events("warning"))
     assert "High water." in kit.preview(run.recipe).rows[0]["rendered"]
-    assert (
-        "High water."
-        not in kit.preview(run.recipe.replace({"data.edition": 1, "data.answer": "answers"})).rows[0]["rendered"]
-    )
 
 
 OPENAI = [

@@ -178,7 +178,7 @@ def test_a_run_of_the_release_exports_and_what_it_redacted_is_said(cli, in_proce
         assert result.code == 0 and "Warning" not in result.err
         assert run_the_card(format)[1] == kit.chat("run", "5 + 1", checkpoint="last").text
     Path("run/run.json").write_text(Path("run/run.json").read_text().replace("<|im_end|>", "[redacted]"))
-    assert "[redacted] in chat_template" in cli("export", "run", "--checkpoint", "last", "--out", "out").err
+    assert "hold [redacted]" in cli("export", "run", "--checkpoint", "last", "--out", "out").err
     assert "**Warning.**" in Path("out/README.md").read_text()
 
 

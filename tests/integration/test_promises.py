@@ -3,9 +3,7 @@
 import functools
 import inspect
 import json
-import os
 import runpy
-import shutil
 from pathlib import Path
 
 import pydantic
@@ -123,58 +121,6 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
     }
     found |= {f"{name} result": [a for a in dir(result) if a[0] != "_"] for name, result in results.items()}
     assert found == pinned(" --json", " result")
-
-
-@pytest.mark.torch
-def test_a_run_of_format_1_that_stopped_in_the_middle_of_a_round_resumes(cli):
-    """`unbroken` holds what the release that wrote the run reached without stopping."""
-    from safetensors.numpy import load_file
-
-    fixture = HERE / "fixtures/run-format-1-stopped"
-    shutil.copytree(fixture / "run", "run")
-    # The run names a hub model, so that it holds no path: put that model in the hub's cache.
-    cached = Path(os.environ["HF_HOME"], "hub/models--fixtures--tiny-llama")
-    shutil.copytree(fixture / "model", cached / "snapshots" / ("0" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text("0" * 40)
-
-    result = cli("train", fixture / "run/recipe.py", "--out", "run", "--resume", "--no-check")
-    assert result.code == 0 and "Resuming from step 5" in result.out
-    assert [line["step"] for line in tiny.lines("run", "metrics")] == list(range(1, 13))
-    assert tiny.lines("run", "rollouts") == tiny.lines(fixture / "unbroken", "rollouts")
-    found, expected = (load_file(f / "adapter_model.safetensors") for f in (Path("run/adapter"), fixture / "unbroken"))
-    assert found.keys() == expected.keys()
-    for name, values in expected.items():
-        assert found[name] == pytest.approx(values, abs=1e-4)  # a step moves a weight by about 0.01
-    before = json.loads((fixture / "unbroken/eval.json").read_text())["metrics"]["low_tokens"]
-    assert kit.Run("run").evaluation.record["metrics"]["low_tokens"]["gain"] == pytest.approx(before["gain"])
-
-
-def test_a_run_of_format_1_opens_whole(cli):
-    shutil.copytree(HERE / "fixtures/run-format-1", "run")
-    run = kit.Run("run")
-    assert run.status == "finished" and [line["step"] for line in run.metrics] == [1, 2, 3]
-    assert run.evaluation.record["n"] == 8 and "correctness" in str(run) and "+" in str(run.replies())
-    assert "All 24 rollouts" in run.report().read_text()
-    assert json.loads(cli("compare", "run", "run", "--json").out)["runs"][1]["against_first"]["gain"] == 0
-    assert [row["rewards"] for row in kit.score("run/recipe.py", run).rows] == [
-        line["rewards"] for line in tiny.lines(run, "rollouts")
-    ]
-    with pytest.raises(kit.KitError, match="no final weights"):
-        kit.chat(run, "1 + 1 =")
-
-
-def test_the_settings_of_format_1_still_mean_the_same_recipe():
-    from kit.commands.run import recorded_recipe
-    from kit.commands.train.run_setup import recipe_to_resume
-    from kit.runs.folder import RunFolder
-    from kit.runs.snapshot import differences, snapshot
-
-    folder = RunFolder.open(HERE / "fixtures/run-format-1")
-    recipe = kit.load_recipe(folder.recipe_file)
-    resumed, _ = recipe_to_resume(recipe, folder.path)
-    assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
-    assert differences(folder.info()["recipe"], snapshot(resumed)) == []  # or old runs could not resume
 
 
 def test_the_generated_docs_are_current():

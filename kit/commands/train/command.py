@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from kit.commands.loaded_model import load_model, plan_for_saved
+from kit.commands.loaded_model import load_model
 from kit.commands.preflight import Prepared, prepare, start_judges
 from kit.commands.run import Run, RunLike
 from kit.commands.train import early_stopping, fork, run_setup
@@ -72,20 +72,18 @@ def train_from_command(
             run = run_setup.choose_folder(recipe, out, resume)
         else:
             run = RunFolder(held.enter_context(tempfile.TemporaryDirectory()))
-        recipe, now = run_setup.recipe_to_resume(recipe, out) if resume else (recipe, datetime.now())
+        begun = run_setup.begun(recipe, out) if resume else None
+        now = begun.template_time() if begun else datetime.now()
         parent = fork.find_parent(run_setup.to_resume(recipe, out) if resume else None, start_from, checkpoint)
         recipe, notes = fork.fitted_to(parent, recipe) if parent else (recipe, [])
         record = snapshot(recipe)  # before any reward is called, and changes its own state
-        has_weights = parent or (resume and run_setup.has_begun(recipe, out))
-        plan = plan_for_saved(plan_to_run, recipe) if has_weights else plan_to_run(recipe)
-        prepared = prepare(
-            plan, now, parent.trained if parent else None, run_setup.data_of(recipe, out) if resume else None
-        )
+        was_same_game = bool(begun and begun.info()["data"]["same_game"])
+        prepared = prepare(plan_to_run(recipe), now, parent.trained if parent else None, was_same_game)
         recipe, record["grpo"]["steps"] = prepared.recipe, prepared.recipe.grpo.steps  # epochs are steps by now
         notes += _preflight(prepared, check)
         run_setup.refuse_overwriting(run, resume)
         held.enter_context(run.locked())
-        if run_setup.begin(run, prepared, record, parent):
+        if run_setup.begin(run, prepared, record, parent, [*_program(processes), *command] if command else []):
             if parent and is_rank_0:
                 fork.keep_copy(parent, run)
             how = f"kit.train(recipe, {str(run.path)!r}, resume=True)"
@@ -141,8 +139,6 @@ def _preflight(prepared: Prepared, check: bool) -> list[str]:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
     if (wait := recipe.eval.patience) and recipe.grpo.steps <= (wait + 1) * (recipe.eval.every or 1):
         notes.append("eval.patience cannot end so short a run early, and only picks the best. Lower eval.every.")
-    if recipe.data.edition == 1:
-        notes.append("This run reads its rows by data.edition=1, as it began. A new run may get other prompts.")
     if plan.shape.why_rough:
         notes.append(rough(plan.shape.why_rough))
     if plan.verdict == "tight":

@@ -52,10 +52,8 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
 def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
     weights, info = run.weights(checkpoint), run.info()
     earlier = info.get("parent") or {}
-    step, warnings = run.step_of(weights), list(earlier.get("warnings", []))
-    trained = SeenPrompts(
-        [*run_prompts.recorded_signatures(run, step), *run_prompts.unrecorded_signatures(run, warnings.append)]
-    )
+    step, warnings = run.step_of(weights), [*earlier.get("warnings", []), *run_prompts.gaps(run)]
+    trained = SeenPrompts(run_prompts.recorded_signatures(run, step))
     if (picked := picked_on(run, checkpoint)) == "all":
         name = run.path.resolve().name
         warnings.append(f'The weights of {name} were picked on all its held-out prompts, so "before" is optimistic.')

@@ -23,7 +23,6 @@ from kit.runs import files
 from kit.runs.folder import Record, RunFolder
 from kit.runs.snapshot import EDITED
 from kit.support.strict_json import to_json
-from kit.support.text import REDACTED
 
 _STEPS, _GROUPS = 4, 4  # of the rollouts: so many steps, and so many groups of each
 
@@ -42,8 +41,8 @@ def reward_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Pre
     """
     info, stored = run.info(), [*_held_out(run, prepared), *_rollouts(run, prepared)]
     old, changes = info["recipe"], []
-    is_proven = not (recipe.is_multi_turn or recipe.eval.pass_at)  # pass@k's samples are not stored
     is_upgraded = info["versions"].get("grpo-kit") != installed("grpo-kit")
+    is_proven = not (is_upgraded or recipe.is_multi_turn or recipe.eval.pass_at)  # pass@k's samples are not stored
     for member in recipe.rewards:
         if isinstance(member.function, OwnReward):  # its environment stands for it
             continue
@@ -94,8 +93,8 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
     lines = (line for line in files.read_lines(run.rollouts_file) if line["step"] in chosen)
     for step, of_step in itertools.groupby(lines, lambda line: line["step"]):
         groups = [list(group) for _, group in itertools.groupby(of_step, lambda line: line["group"])]
-        # A kill may have cut a group short, and the first release blanked what looked like a key.
-        groups = [g for g in groups if len(g) == len(groups[0]) and "columns" in g[0] and REDACTED not in str(g)]
+        # A kill may have cut a group short.
+        groups = [g for g in groups if len(g) == len(groups[0]) and "columns" in g[0]]
         groups = sorted(groups, key=lambda group: -len({str(line["rewards"]) for line in group}))[:_GROUPS]
         replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
         rows = [_row_of(group[0]) for group in groups for _ in group]

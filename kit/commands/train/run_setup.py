@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import shlex
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from kit.recipe import Recipe
 from kit.rendering.tool_format import ToolFormat
 from kit.runs import files, images, outputs
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import changes_since, with_defaults
+from kit.runs.snapshot import changes_since
 from kit.support.errors import UsageError
 from kit.support.listing import source_of
+from kit.support.strict_json import to_json
 from kit.support.text import redact
 
 _RUNS = Path("runs")
@@ -35,34 +38,12 @@ def choose_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFo
     return run
 
 
-def recipe_to_resume(recipe: Recipe, out: str | Path | None) -> tuple[Recipe, datetime]:
-    """For resuming: the recipe under the run's own `data.edition`, and the time that its chat template prints."""
-    if not (run := _begun(recipe, out)):
-        return recipe, datetime.now()
-    edition = with_defaults(run.info()["recipe"])["data"]["edition"]
-    changes = {"data.edition": edition}
-    if recipe.warm_start and recipe.warm_start.data:
-        changes["warm_start.data.edition"] = edition
-    return recipe.replace(changes), run.template_time()
-
-
-def data_of(recipe: Recipe, out: str | Path | None) -> dict[str, Any] | None:
-    """The `data` of the run to resume, by which it keeps the held-out prompts that it began with."""
-    run = _begun(recipe, out)
-    return run.info()["data"] if run else None
-
-
-def has_begun(recipe: Recipe, out: str | Path | None) -> bool:
-    run = _begun(recipe, out)
-    return bool(run and run.any_weights())
-
-
 def to_resume(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
     out = out or _latest_run(recipe)
     return run if out is not None and (run := RunFolder(out)).info_file.exists() else None
 
 
-def _begun(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
+def begun(recipe: Recipe, out: str | Path | None) -> RunFolder | None:
     run = to_resume(recipe, out)
     return None if run is None or run.has_never_trained() else run
 
@@ -82,7 +63,9 @@ def refuse_overwriting(run: RunFolder, resume: bool) -> None:
             raise UsageError(f"{run.path} already holds a run. Add --resume to go on with it, or use another --out.")
 
 
-def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Parent | None = None) -> bool:
+def begin(
+    run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Parent | None, command: Sequence[str]
+) -> bool:
     """Write or renew run.json, with `record` as its recipe. False when the run is already complete."""
     recipe, plan = prepared.recipe, prepared.plan
     identity = {"recipe": record, "data_fingerprint": fingerprint_of(prepared)}
@@ -94,9 +77,10 @@ def begin(run: RunFolder, prepared: Prepared, record: dict[str, Any], parent: Pa
             if parent and parent.weights_to_copy:
                 files.remove(run.parent_weights.parent)
         else:
-            _refuse_changes(run, old, identity)
+            _refuse(run, _changes(old, identity) or _other_split(run, prepared), command)
+            _require_weights(run, old, identity)
             changes, is_proven = reward_changes(run, recipe, record, prepared)
-            _refuse(run, changes)
+            _refuse(run, changes, command)
             is_finished = old["status"] == "finished" and old["recipe"]["grpo"]["steps"] == recipe.grpo.steps
             is_finished = is_finished and _patience(old["recipe"]) == recipe.eval.patience
             if is_finished and _has_all_results(run, prepared):
@@ -150,7 +134,7 @@ def fingerprint_of(prepared: Prepared) -> str:
 
 
 def _patience(record: dict[str, Any]) -> int | None:
-    return record["eval"].get("patience")
+    return record["eval"]["patience"]
 
 
 def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
@@ -163,16 +147,42 @@ def _has_all_results(run: RunFolder, prepared: Prepared) -> bool:
         return False
 
 
-def _refuse(run: RunFolder, changes: list[str]) -> None:
+def _refuse(run: RunFolder, changes: list[str], command: Sequence[str]) -> None:
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise UsageError(
-            f"{run.path} cannot be resumed, since this differs:{listed}\nUndo that, or start a new run. "
-            f"To start it from this one's weights, add --from {run.path} --checkpoint last."
+            f"{run.path} cannot be resumed, since this differs:{listed}\n"
+            f"Undo that, or start a new run{_from_its_weights(run, command)}"
         )
 
 
-def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:
+def _from_its_weights(run: RunFolder, command: Sequence[str]) -> str:
+    """The end of a sentence: the command that goes on from the run's latest weights, if it has any."""
+    info = run.info()
+    step = None if info["status"] == "finished" and run.has_final_weights else run.checkpoints.latest(lambda _: None)
+    if step is None and not run.has_final_weights:
+        return "."
+    has_warm_start = bool(info["recipe"]["warm_start"])  # which its weights have had
+    if command:
+        flags = ["--set", "warm_start=none"] * has_warm_start + ["--from", str(run.path)]
+        return f" from its weights: {shlex.join([*command, *flags, *['--checkpoint', str(step)] * bool(step)])}"
+    recipe = "recipe.replace(warm_start=None)" if has_warm_start else "recipe"
+    checkpoint = f", checkpoint={step}" if step else ""
+    return f" from its weights (--from): kit.train({recipe}, parent={str(run.path)!r}{checkpoint})"
+
+
+def _other_split(run: RunFolder, prepared: Prepared) -> list[str]:
+    """Of the same rows, others may be held out now, or kept from training for being too like those that are."""
+    then, now = run.info()["data"], prepared.prompts.record
+    stored = [row.get("prompt") for row in files.read_lines(run.held_out_file)]
+    is_whole = len(stored) == then["held_out"]  # if not, it is written again
+    is_same = not is_whole or to_json(stored) == to_json([row["prompt"] for row in prepared.prompts.held_out])
+    if is_same and all(then[count] == now[count] for count in ("train", "held_out")):
+        return []
+    return ["which of the rows are held out, and which are trained on"]
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = changes_since(old["recipe"], new["recipe"])
     steps_were, steps_are = (record["recipe"]["grpo"]["steps"] for record in (old, new))
     if steps_are < steps_were:
@@ -182,7 +192,11 @@ def _refuse_changes(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) ->
             "the data's prompts, golds or order, or the environment's held-out tasks: "
             f"fingerprint {old['data_fingerprint']} -> {new['data_fingerprint']}"
         )
-    _refuse(run, changes)
+    return changes
+
+
+def _require_weights(run: RunFolder, old: dict[str, Any], new: dict[str, Any]) -> None:
+    steps_were, steps_are = (record["recipe"]["grpo"]["steps"] for record in (old, new))
     if old["status"] != "finished" or run.checkpoints.latest(lambda _: None) is not None:
         return
     if not run.has_final_weights:

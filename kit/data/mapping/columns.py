@@ -55,7 +55,7 @@ def find_columns(data: Data, present: Sequence[str], sample: Sequence[Row] = ())
     if data.prompt:
         prompt = path_named(data.prompt, sample, "data.prompt")
     else:
-        found = _guess_prompt(data, sample, [name for name in present if name.lower() != str(data.answer).lower()])
+        found = _guess_prompt(sample, [name for name in present if name.lower() != str(data.answer).lower()])
         if found is None:
             raise UsageError(f"No column looks like the prompt. Set data.prompt to one of: {_listed(present)}.")
         prompt = found
@@ -70,7 +70,7 @@ def find_columns(data: Data, present: Sequence[str], sample: Sequence[Row] = ())
 def optional_columns(data: Data, sample: Sequence[Row]) -> Columns:
     """The prompt's and the gold's columns in a file of completions, which need have neither."""
     present = column_names(sample)
-    prompt = first_of(["prompt", data.prompt or "prompt"], sample) or _guess_prompt(data, sample, present) or ""
+    prompt = first_of(["prompt", data.prompt or "prompt"], sample) or _guess_prompt(sample, present) or ""
     chosen = data.answer or "answer"
     answer = first_of([chosen, "answer"] if "." in chosen else ["answer", chosen], sample)
     return Columns(prompt, answer or _guess_answer(data, sample, [name for name in present if name != prompt]))
@@ -115,19 +115,19 @@ def named(name: str, present: Sequence[str], field: str) -> str:
     return matches[0]
 
 
-def _guess_prompt(data: Data, sample: Sequence[Row], present: Sequence[str]) -> str | None:
+def _guess_prompt(sample: Sequence[Row], present: Sequence[str]) -> str | None:
     if {"instruction", "input"} <= {name.lower() for name in present}:  # Alpaca: the two are one prompt
         present = [name for name in present if name.lower() != "input"]
     found = _guess("prompt", _PROMPTS, present)
     if found is None:
         return first_of(_RARER_PROMPTS, sample)
-    is_arc = data.edition > 1 and all(cell(row, f"{found}.stem") for row in sample)
+    is_arc = all(cell(row, f"{found}.stem") for row in sample)
     return f"{found}.stem" if is_arc else found
 
 
 def _guess_answer(data: Data, sample: Sequence[Row], present: Sequence[str]) -> str | None:
     found = _guess("answer", _ANSWERS, present)
-    if found or data.edition == 1:
+    if found:
         return found
     rarer = [*_RARER_ANSWERS, *(_CHOICE_ANSWERS if choice_columns(sample, present) else ())]
     spelt = {name.lower().replace(" ", "_"): name for name in present}

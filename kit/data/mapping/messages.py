@@ -29,17 +29,17 @@ def plain(cell: Any) -> Any:
     return cell.tolist() if getattr(cell, "ndim", 0) else cell
 
 
-def turns_of(cell: Any, edition: int = 2, *, is_started: bool = False) -> list[Message]:
+def turns_of(cell: Any, *, is_started: bool = False) -> list[Message]:
     """With `is_started`, a final assistant turn keeps the spaces at its end, from which the model goes on."""
     cell = parsed(cell)
     if cell is None or cell != cell:
         return []
     if isinstance(cell, str | int | float):
         return [{"role": "user", "content": clean(str(cell))}]
-    if edition > 1 and isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], list):
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], list):
         cell = cell[0]  # BFCL has a list of messages for each round
     try:
-        turns = [_text_turn(turn) if edition == 1 else _turn(turn) for turn in cell]
+        turns = [_turn(turn) for turn in cell]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise Dropped("prompt is neither text nor a chat of system, user and assistant turns") from None
     for turn in turns:
@@ -67,13 +67,6 @@ def parsed(cell: Any) -> Any:
         except (ValueError, RecursionError):
             raise Dropped("messages that are not valid JSON") from None
     return plain(cell)
-
-
-def _text_turn(turn: Mapping[str, Any]) -> Message:
-    """Edition 1 knows no tools, and runs a turn's parts together."""
-    content = turn.get("content") or turn.get("value") or ""
-    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-    return {"role": _ROLES[(turn.get("role") or turn["from"]).lower()], "content": text}
 
 
 def _turn(turn: Mapping[str, Any]) -> Message:

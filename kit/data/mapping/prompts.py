@@ -95,7 +95,7 @@ class PromptMaker:
         """The row to train on: `prompt`, `answer` if there is a gold, and the source's other columns."""
         reader = self._reader
         source, inline, listed = self.images.take(source) if self.images else (source, [], [])
-        if self._data.edition > 1 and has_media(cell(source, reader.columns.prompt)):
+        if has_media(cell(source, reader.columns.prompt)):
             raise Dropped(MEDIA)
         question = reader.question(source)
         needs_no_words = self._recipe.environment is not None or (listed and (self._data.template or self._system))
@@ -136,7 +136,7 @@ class PromptMaker:
         sample = self._reader.sample
         column = tools_column(sample)
         is_warm_start = TURNS in sample[0]  # whose calls are not run, and may be to other tools
-        if self._data.edition == 1 or column in self.fillers.values():
+        if column in self.fillers.values():
             return None
         return None if self._recipe.is_multi_turn and not is_warm_start else column
 
@@ -168,8 +168,7 @@ class PromptMaker:
             return text
         values: Row = {path: f"{{{path}}}" for path in prompt_template.paths(self._data.template)}
         for path, column in self.fillers.items():
-            value = source.get(column) if self._data.edition == 1 else cell(source, column)
-            values[path] = text if column == self._reader.columns.prompt else value
+            values[path] = text if column == self._reader.columns.prompt else cell(source, column)
         return prompt_template.fill(self._data.template, values)
 
     def _template_columns(self) -> dict[str, str]:
@@ -179,8 +178,7 @@ class PromptMaker:
         (prompt, answer), sample = self._reader.columns, self._reader.sample
         fillers = {}
         for path in prompt_template.paths(self._data.template):
-            is_known = first_of([path], sample) and (self._data.edition > 1 or prompt_template.steps(path) == [path])
-            if path == "prompt" or is_known:
+            if path == "prompt" or first_of([path], sample):
                 fillers[path] = prompt if path == "prompt" else path_named(path, sample, "data.template")
         for column in set(fillers.values()) - {prompt}:
             if answer and overlap(column, answer):

@@ -57,7 +57,7 @@ class Reader:
         self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
 
         # A template says what the prompt holds, so nothing is added to it.
-        adds = data.edition > 1 and not data.template and bool(columns.prompt)
+        adds = not data.template and bool(columns.prompt)
         is_alpaca = adds and columns.prompt.lower() == "instruction"
         self._input = self._spare(["input"]) if is_alpaca else None
         self._history = self._spare(["history"]) if is_alpaca else None
@@ -65,7 +65,7 @@ class Reader:
 
         others = [name for name in column_names(sample) if name not in columns]
         self.choice_columns = choice_columns(sample, others)
-        if data.edition == 1 or set(self.choice_columns) & set(columns):
+        if set(self.choice_columns) & set(columns):
             self.choice_columns = ()
         self.readings = self._readings(reading) if self.choice_columns else []
         self.reading = self.readings[0] if self.readings else None
@@ -129,7 +129,7 @@ class Reader:
 
     def _without_choices(self, source: Row) -> Question:
         goes_on = self._data.continue_reply
-        turns = turns_of(cell(source, self.columns.prompt), self._data.edition, is_started=goes_on)
+        turns = turns_of(cell(source, self.columns.prompt), is_started=goes_on)
         reply = None
         if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
             while turns and turns[-1]["role"] == "assistant":  # it may be the solution
@@ -146,7 +146,7 @@ class Reader:
         if not self.columns.answer:
             return question.reply
         gold = cell(source, self.columns.answer)
-        if self._data.edition == 1 or (self._data.template and not self._needs_gold):
+        if self._data.template and not self._needs_gold:
             return gold
         gold = plain(gold)
         if _all_have(gold, {"role"}):  # TRL's conversational `completion`
@@ -168,7 +168,7 @@ class Reader:
         if not self._needs_final:
             return gold
         final = final_gold(gold)
-        if final is None or (self._data.edition == 1 and is_many(gold)):
+        if final is None:
             raise Dropped("gold has no final answer")
         return final if isinstance(gold, str) else gold
 
@@ -186,11 +186,6 @@ def _aliases(gold: Any) -> Any:
 
 def _all_have(items: Any, keys: set[str]) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(i, dict) and keys <= i.keys() for i in items)
-
-
-def is_many(gold: Any) -> bool:
-    """Whether a gold is a list of several, in which edition 1 finds no final answer."""
-    return isinstance(gold, list | tuple) and (len(gold) != 1 or isinstance(gold[0], list | tuple))
 
 
 def _is_blank(gold: Any) -> bool:

@@ -19,19 +19,14 @@ _COMMA_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+),\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-def delimited_rows(
-    path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn, edition: int
-) -> Iterator[dict[str, str]]:
+def delimited_rows(path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn) -> Iterator[dict[str, str]]:
     """Rows by column name. `expected` holds lower-case names by which to tell the header from a title."""
     head = list(itertools.islice(lines, TITLE_LINES))
     if not any(line.strip() for line in head):
         return
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))
     delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + DELIMITERS
-    if edition == 1:
-        start, delimiter = _likeliest_line(head, delimiters, expected)
-    else:
-        start, delimiter = _header_line(head, delimiters, expected, path, warn)
+    start, delimiter = _header_line(head, delimiters, expected, path, warn)
     reader = _reader(itertools.chain(head[start:], lines), delimiter, strict=True)
     header: list[str] = []
     while True:
@@ -64,22 +59,6 @@ def delimited_rows(
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def _likeliest_line(head: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
-    """Edition 1: the line with the most expected names and then the most cells; the first of those that tie."""
-
-    def score(candidate: tuple[int, str]) -> tuple[int, bool]:
-        number, delimiter = candidate
-        return likeness(Record(number, next(_reader([head[number][:10_000]], delimiter), [])), expected)
-
-    candidates = [
-        (number, delimiter)
-        for number, line in enumerate(head)
-        if line.strip() and not _SEP_LINE.fullmatch(line)
-        for delimiter in delimiters
-    ]
-    return max(candidates, key=score, default=(0, delimiters[0]))
 
 
 def _header_line(

@@ -19,7 +19,7 @@ _of_replayed: weakref.WeakKeyDictionary[Any, OwnRandomness] = weakref.WeakKeyDic
 def python_rows(data: Data, split: str | None) -> Iterator[Any]:
     # Another seed for held-out rows, or an unseeded generator would make the training rows again.
     is_held_out = data.source is data.held_out_source
-    own = OwnRandomness(int(is_held_out) if data.edition > 1 else None)
+    own = OwnRandomness(int(is_held_out))
     try:
         source = own.call(data.source) if callable(data.source) else data.source
         if isinstance(source, _REPLAY) and callable(data.source):  # every reading advances the one generator
@@ -29,7 +29,7 @@ def python_rows(data: Data, split: str | None) -> Iterator[Any]:
         if not isinstance(rows, list | tuple):
             rows = _drawn(rows, own)
         for row in rows:
-            yield with_lists(row, is_frame) if data.edition > 1 else row
+            yield with_lists(row, is_frame)
     except KitError:
         raise
     except Exception as error:

@@ -48,13 +48,12 @@ def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, 
     source = data.source
     read_files = functools.partial(file_rows, data=data, expected=expected, warn=warn)
     if isinstance(source, str):
-        is_folder = Path(source).is_dir()
-        if is_folder and data.edition > 1:
+        if Path(source).is_dir():
             return folder_rows(Path(source), data.config, split or "train", read_files, warn)
-        if is_folder or not (is_local(source) or source.startswith(("/", ".")) or source.count("/") > 1):
+        if not (is_local(source) or source.startswith(("/", ".")) or source.count("/") > 1):
             return dataset_rows(source, data.config, split or "train", limit)
         names = [source]
-    elif data.edition > 1 and (listed := listed_files(source)):
+    elif listed := listed_files(source):
         names = listed
     else:
         if isinstance(source, list) and source and all(_could_name_a_file(item) for item in source):

@@ -59,11 +59,11 @@ def test_these_are_different_questions(texts):
 
 @pytest.fixture
 def read(recipe):
-    def prompts(rows=None, environment=None, began=None, trained=None, **fields):
+    def prompts(rows=None, environment=None, was_same_game=False, trained=None, **fields):
         changes = {"rewards": [lambda completion: 0], "grpo.max_prompt_tokens": 300, "environment": environment}
         changed = recipe.replace(changes | {"data": kit.Data(rows or [{"prompt": ""}], **fields)})
         chat = ChatFormat()
-        return Prompts(changed, chat, reset=resetter(changed, chat), began=began, trained=trained)
+        return Prompts(changed, chat, reset=resetter(changed, chat), was_same_game=was_same_game, trained=trained)
 
     return prompts
 
@@ -134,7 +134,7 @@ def test_a_fifth_of_few_tasks_are_held_out_once_each_and_never_trained_on(read, 
     held, trained = [kind.task(row["seed"]) for row in prompts.held_out], drawn(prompts, 110)
     assert len(held) == len(set(held)) == held_out and not prompts.is_same_game
     assert {kind.task(row["seed"]) for row in trained} == {f"Task {i}" for i in range(tasks)} - set(held)
-    assert drawn(read(rows, kind, began=prompts.record), 10, start=100) == trained[100:]
+    assert drawn(read(rows, kind), 10, start=100) == trained[100:]
     assert kind.resets == kind.closes
 
 
@@ -167,11 +167,9 @@ def test_a_game_whose_openings_tell_nothing_is_held_out_by_seed(read):
         assert [row["seed"] for row in prompts.held_out] == list(range(128)) and prompts.record["same_game"]
 
 
-def test_a_run_of_an_earlier_release_keeps_its_split(read):
-    began = {"train": 1, "held_out": 128, "dropped": {}}
-    old = read(None, game(20), began=began)
-    assert len(old.held_out) == 128 and old.is_same_game and len(read(None, game(20), began=old.record).held_out) == 128
-    assert len(read(twins(), began=began).held_out) == 16
+def test_a_run_that_held_out_seeds_goes_on_doing_so(read):
+    resumed = read(None, game(20), was_same_game=True)
+    assert len(resumed.held_out) == 128 and resumed.is_same_game
     assert read(None, game(20)).fingerprint != read(None, game(30)).fingerprint  # so other tasks are not resumed
 
 

@@ -181,7 +181,7 @@ def test_a_model_that_cannot_see_says_so(look, see):
     assert any("need a vision model" in warning for warning in look(rows).warnings)
     with pytest.raises(kit.KitError, match="cannot see"):
         look(rows, image="image")
-    assert files(see(rows, image=False)) == files(see(rows, edition=1)) == [[]]
+    assert files(see(rows, image=False)) == [[]]
 
 
 def test_the_processors_template_comes_before_the_tokenizers(see, tmp_path):

@@ -60,31 +60,18 @@ def test_a_template_fills_what_names_a_value_and_leaves_other_braces(text, names
     assert prompt_template.fill(text, values) == filled
 
 
-def as_released(name, edition):
+def as_released(name):
     reward, rows, fields = (shapes.PLAIN | shapes.RICH)[name]
-    data = Data(rows, held_out=3, edition=edition, **fields)
+    data = Data(rows, held_out=3, **fields)
     functions = [unscored if reward == "own" else getattr(rewards, reward)()]
     prompts = Prompts(kit.Recipe(model=kit.Model("m"), data=data, rewards=functions), ChatFormat())
     held = [i for i, (_, is_held) in enumerate(prompts.in_source_order()) if is_held]
-    return (prompts.fingerprint, held, dict(prompts.dropped)) == shapes.RELEASED[name], prompts.warnings
+    return (prompts.fingerprint, held, dict(prompts.dropped)) == shapes.RELEASED[name]
 
 
 @pytest.mark.parametrize("name", shapes.RELEASED)
-def test_edition_1_reads_rows_as_the_release_did(name):
-    assert as_released(name, 1)[0]
-
-
-@pytest.mark.parametrize("name", shapes.RELEASED)
-def test_edition_2_changes_only_what_the_release_misread(name):
-    assert as_released(name, 2)[0] == (name in shapes.PLAIN)
-
-
-@pytest.mark.parametrize(
-    ("name", "word"),
-    [("choices", "'options'"), ("alpaca", "'input'"), ("system column", "'system'"), ("parts", "image")],
-)
-def test_edition_1_says_what_it_loses(name, word):
-    assert any(word in warning for warning in as_released(name, 1)[1])
+def test_rows_are_read_as_the_first_release_did_unless_it_misread_them(name):
+    assert as_released(name) == (name in shapes.PLAIN)
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,6 @@ def test_a_folder_of_tables_keeps_its_text_its_splits_and_its_configs():
     saved("quiz/README.md", f"---\nconfigs:\n{configs}---\n")
     assert answers(config="b") == ["01"]
     assert answers(config="c") == golds
-    assert answers(config="a", edition=1) == [7, None, 3.1, None]
 
 
 def test_a_workbook_gives_text_from_the_sheet_with_the_table():
@@ -290,13 +289,10 @@ def test_the_header_is_neither_a_title_nor_a_row_of_data(text, header, count):
     assert (",".join(rows[0]), len(rows)) == (header, count)
 
 
-def test_a_doubtful_title_is_said_and_edition_1_keeps_its_header():
+def test_a_doubtful_title_is_said():
     warnings = []
     read(saved("a.csv", "Made by,Ann\nquestion,answer\na,1\n"), warnings)
     assert "line 2 was taken for the header" in warnings[0] and "Made by, Ann" in warnings[0]
-    saved("a.csv", "text,intent\nsummary,question\nbye,greet\n")
-    assert read("a.csv", edition=1) == [{"summary": "bye", "question": "greet"}]
-    assert read(["a.csv"], edition=1) == [{"prompt": "a.csv"}]
 
 
 def test_a_dataframes_arrays_become_lists(look):
@@ -307,7 +303,6 @@ def test_a_dataframes_arrays_become_lists(look):
     frame = datasets.Dataset.from_list(rows).to_pandas()
     assert json.dumps(read(frame)) == json.dumps(rows)
     assert pairs(look(frame)) == pairs(look(frame.to_dict("records"))) == [("r", "1")]
-    assert type(read(frame, edition=1)[0]["prompt"]).__name__ == "ndarray"
 
 
 def test_a_map_gets_a_copy_of_each_row_before_the_columns_are_found(look):
@@ -351,7 +346,7 @@ def test_a_leading_slice_of_a_hub_dataset_is_streamed_kept_and_the_same(recipe, 
     Path("repo").mkdir()
     rows = [{"question": f"q{i}", "answer": i / 2, "turns": [{"role": "user"}]} for i in range(9)]
     tiny.data_file([row | ({"note": "n"} if i == 7 else {}) for i, row in enumerate(rows)], "repo/train-0.jsonl")
-    expected = Prompts(recipe.replace(data=Data("repo", split="train[:5]", edition=1)), ChatFormat())
+    expected = Prompts(recipe.replace(data=Data(datasets.load_dataset("repo", split="train[:5]"))), ChatFormat())
     Path("repo/train-1.jsonl").write_text("gigabytes that must not be read")
     load, commits = datasets.load_dataset, ["a", None, "b"]
     monkeypatch.setattr(
@@ -361,7 +356,7 @@ def test_a_leading_slice_of_a_hub_dataset_is_streamed_kept_and_the_same(recipe, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def fingerprint(**fields):
-        return Prompts(recipe.replace(data=Data("me/large", edition=1, **fields)), ChatFormat()).fingerprint
+        return Prompts(recipe.replace(data=Data("me/large", **fields)), ChatFormat()).fingerprint
 
     assert fingerprint(split="train[:5]") == expected.fingerprint
     tiny.data_file(rows[::-1], "repo/train-0.jsonl")

@@ -151,10 +151,10 @@ def test_the_verdict_says_when_the_warm_start_made_the_gain(warm, says_so):
     assert ("the warm start made that gain" in Evaluation(record)._sentences()[0]) == says_so
 
 
-@pytest.mark.parametrize(("data", "says_so"), [({"same_game": True}, True), ({"same_game": False}, False), ({}, True)])
-def test_the_verdict_says_when_it_is_on_new_plays_of_the_same_game(data, says_so):
+@pytest.mark.parametrize("says_so", [True, False])
+def test_the_verdict_says_when_it_is_on_new_plays_of_the_same_game(says_so):
     record = compare_replies({"before": replies([0] * 30), "after": replies([1] * 30)})
-    record |= about_the_run({"data": data, "recipe": {"environment": "Game"}})
+    record |= about_the_run({"data": {"same_game": says_so}, "recipe": {"environment": "Game"}})
     assert ("new plays of the same game" in " ".join(Evaluation(record)._sentences())) == says_so
 
 

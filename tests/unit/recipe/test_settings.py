@@ -11,8 +11,9 @@ import pytest
 import kit
 from kit import rewards
 from kit.commands.run import recorded_recipe
-from kit.recipe.loading import parse_settings, run_file
+from kit.recipe.loading import parse_settings
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import recipe_in
 from kit.support.errors import UsageError
 from kit.sweeps.grid import parse_tries, settings_of
 
@@ -31,7 +32,7 @@ def base():
 
 
 def test_no_numeric_field_takes_a_bool(base):
-    assert {"data.held_out", "data.edition", "grpo.learning_rate", "grpo.steps_per_sample"} <= set(NUMBERS)
+    assert {"data.held_out", "grpo.learning_rate", "grpo.steps_per_sample"} <= set(NUMBERS)
     for path in [*NUMBERS, "grpo.min_p", "grpo.entropy_coef", "rewards.correctness"]:
         for value in (True, False, np.True_, *parse_settings([f"{path}=true"]).values()):
             with pytest.raises(UsageError, match=r"got .*(True|False|true)"):
@@ -108,7 +109,7 @@ def test_an_old_run_opens_with_settings_that_are_now_refused(tmp_path):
         "from kit import *\n"
         f"recipe = Recipe(model=Model('m'), data=Data(['q']), rewards=[(len, True)], grpo=GRPO(steps=True, **{old}))"
     )
-    for recipe in (recorded_recipe(run, False), run_file(run.recipe_file, home=tmp_path)):
+    for recipe in (recorded_recipe(run, False), recipe_in(run.recipe_file, home=tmp_path)):
         assert recipe.grpo.passed_through == {"min_p": 0.1}
     with pytest.raises(UsageError, match="not a switch"):
         kit.load_recipe(run.recipe_file)

@@ -123,10 +123,9 @@ def test_rewards_see_every_marker_but_the_end_and_the_padding(tmp_path, markers,
     assert marked.decode(marked.rough_ids(f"<|spare|>{text}<|endoftext|><|im_end|>")) == text
 
 
-@pytest.mark.parametrize(("edition", "text"), [(1, "67"), (2, "<s>6<|spare|>7")])
-def test_a_run_keeps_the_text_that_its_rewards_began_with(recipe, edition, text):
-    kept = chat_format(recipe.replace({"data.edition": edition}), recipe.model.name)
-    assert kept.decode(kept.rough_ids("<s>6<|spare|>7<|im_end|>")) == text
+def test_only_the_end_of_a_turn_is_hidden_from_rewards(recipe):
+    kept = chat_format(recipe, recipe.model.name)
+    assert kept.decode(kept.rough_ids("<s>6<|spare|>7<|im_end|>")) == "<s>6<|spare|>7"
 
 
 def test_a_pad_id_that_is_an_ordinary_token_stays_in_the_reply(tmp_path):

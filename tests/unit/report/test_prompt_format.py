@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kit.rendering.chat_format import ChatFormat
 from kit.report.model_card import model_card
 from kit.report.modelfile import modelfile
-from kit.report.prompt_format import PromptFormat, redaction_warning
+from kit.report.prompt_format import PromptFormat
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
@@ -58,12 +58,6 @@ def test_a_template_is_filled_whole_or_refused():
         prompt_format.turn({"prompt": "2", "choices": ["a"]})
     with pytest.raises(UsageError, match="empty"):
         prompt_format.turn({"prompt": " ", "choices": ["a", "b"]})
-
-
-def test_only_a_record_that_was_redacted_gets_a_warning():
-    assert "in system_prompt and recipe.data.example" in redaction_warning(record("[redacted]", example=["[redacted]"]))
-    assert not redaction_warning(record("Write [redacted] for names.", edition=2))
-    assert not redaction_warning(record("Be brief."))
 
 
 def test_a_card_hides_passwords_and_folders_but_alters_no_prompt():
