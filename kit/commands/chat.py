@@ -65,11 +65,11 @@ class Conversation:
         folder = RunFolder.open(run)
         weights, info = folder.weights(checkpoint), folder.info()
         self._recipe = recorded_recipe(folder, trust_remote_code).replace({"eval.temperature": temperature})
-        self._prompt_format, self._takes_tools = PromptFormat.of(folder), "tools" in info
+        self._prompt_format, self._takes_tools = PromptFormat.of(folder), info.tools is not None
         if given := recipe or getattr(run, "recipe", None):
             code = load_recipe(given)
             self._recipe = self._recipe.replace(tools=code.tools, environment=code.environment)
-        elif info["recipe"].get("tools") or info["recipe"].get("environment"):
+        elif info.recipe.tools or info.recipe.environment:
             print(
                 "Warning: Nothing will answer the model's calls or moves. To run them, add --recipe.", file=sys.stderr
             )

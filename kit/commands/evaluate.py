@@ -16,12 +16,11 @@ from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, picked_on
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_run, compare_replies
+from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_run, evaluation_record
 from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.calling import require_columns
-from kit.rewards.measure import metric_of
 from kit.runs import images
 from kit.runs.folder import RunFolder
 from kit.runs.migrate import recipe_in, redaction_warning
@@ -82,8 +81,8 @@ def _evaluate_run(
     run: RunLike, data: Any, checkpoint: int | str | None, recipe: RecipeLike | None, changes: dict[str, Any]
 ) -> Evaluation:
     folder = RunFolder.open(run)
-    weights, start = folder.weights(checkpoint), folder.starting_weights()
-    changes = _reading(data, folder.info()["recipe"]["data"]["source"]) | changes
+    info, weights, start = folder.info(), folder.weights(checkpoint), folder.starting_weights()
+    changes = _reading(data, info.recipe.data.source) | changes
     warnings: list[str] = []
     code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
     settings = recorded_recipe(folder, trust_remote_code=True)
@@ -91,9 +90,8 @@ def _evaluate_run(
     own |= {"tools": code.tools, "environment": code.environment}
     _require_same_kind(folder, code)
     if not recipe:  # as it trained, with whatever --set changed then
-        recorded = folder.info()["recipe"]
-        own |= {f"rewards.{name}.weight": entry["weight"] for name, entry in recorded["rewards"].items()}
-        own["eval.metric"] = recorded["eval"]["metric"]
+        own |= {f"rewards.{name}.weight": weight for name, weight in info.recipe.reward_weights.items()}
+        own["eval.metric"] = info.recipe.eval.metric
     settings = settings.replace(own | changes)
     picked = picked_on(folder, checkpoint)
     if has_other_prompts := any(path.startswith("data.") for path in changes):
@@ -119,32 +117,30 @@ def _evaluate_run(
                 model.policy.load(place)
                 stages[stage] = reply_to(model.collector(settings), settings, rows)
         judged = side_by_side(stages, settings, rows)
-    reward_weights = {name: weight for name, _, weight in settings.rewards}
-    record = compare_replies(judged, metric_of(settings), reward_weights, None if has_other_prompts else picked)
-    record |= settings.eval.model_dump(include={"temperature", "pass_at"})
+    record = evaluation_record(judged, settings, None if has_other_prompts else picked)
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
-    is_picked = bool(folder.info().get("picked")) and folder.step_of(weights) == folder.step_of(folder.final_weights)
-    record |= about_the_run(folder.info(), is_picked and not has_other_prompts)
+    is_picked = bool(info.picked) and folder.step_of(weights) == folder.step_of(folder.final_weights)
+    record |= about_the_run(info, is_picked and not has_other_prompts)
     if has_other_prompts and (gaps := run_prompts.gaps(folder)):
         warnings += gaps
         if record["verdict"] == "better":  # which it would be on prompts that it has learnt by heart
             record |= {"verdict": NO_VERDICT, "may_have_trained_on": True}
-    warnings += filter(None, [redaction_warning(folder.info(), rows)])
+    warnings += filter(None, [redaction_warning(info, rows)])
     record |= {"warnings": warnings} if warnings else {}
     folder.add_evaluation(record)
     return Evaluation(record)
 
 
 def _require_same_kind(folder: RunFolder, code: Recipe) -> None:
-    recorded = folder.info()["recipe"]
-    if missing := [part for part in ("tools", "environment") if recorded.get(part) and not getattr(code, part)]:
-        raise UsageError(f"{folder.path} was trained with Recipe({missing[0]}=...). Give a --recipe that has that too.")
+    for part in ("tools", "environment"):
+        if getattr(folder.info().recipe, part) and not getattr(code, part):
+            raise UsageError(f"{folder.path} was trained with Recipe({part}=...). Give a --recipe that has that too.")
 
 
 def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
     """From the run's copy of its file, or from the original where that is the same but for the blanked keys."""
-    recorded, file = folder.info()["recipe"], folder.recipe_file.resolve()
-    original = Path(recorded["file"] or file)
+    recorded, file = folder.info().recipe, folder.recipe_file.resolve()
+    original = Path(recorded.file or file)
     if file.exists():
         if REDACTED in source_of(file):
             if original.is_file() and original != file and is_redacted(source_of(file), of=source_of(original)):
@@ -152,7 +148,7 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
             else:
                 warnings.append(f"The rewards come from a file with {REDACTED} in it. If they need that, use --recipe.")
         recipe = recipe_in(file, home=original.parent)
-        if {name for name, _, _ in recipe.rewards} == recorded["rewards"].keys():
+        if {name for name, _, _ in recipe.rewards} == recorded.rewards.keys():
             return recipe
     raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")
 

@@ -79,12 +79,12 @@ def export(
 
     if warning := redaction_warning(info):
         print(f"Warning: {warning}", file=sys.stderr)
-    trained_on = info.get("loaded_repository") or model.name
+    trained_on = info.loaded_repository or model.name
     base = mirror(trained_on, 16) if format != "adapter" and trained_on.lower().endswith("bnb-4bit") else trained_on
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-    chat = chat_format(recipe.replace({"model.chat_template": info["chat_template"]}), base)
-    chat = dataclasses.replace(chat, now=folder.template_time())
-    if "tools" in info:
+    chat = chat_format(recipe.replace({"model.chat_template": info.chat_template}), base)
+    chat = dataclasses.replace(chat, now=info.template_time)
+    if info.tools is not None:
         chat = ToolFormat(chat).chat
     prompt_format, generation = PromptFormat.of(folder), _generation_config(base, recipe, chat)
 
@@ -133,8 +133,8 @@ def export(
                 quantizer=None if quantization in _CONVERTED else quantizer,
             )
             files.remove(staged)
-            files.write_text(partial / "Modelfile", modelfile(name, info["recipe"]["grpo"], chat, prompt_format))
-        files.write_text(partial / SYSTEM_PROMPT_FILE, info["system_prompt"])
+            files.write_text(partial / "Modelfile", modelfile(name, info.recipe.grpo, chat, prompt_format))
+        files.write_text(partial / SYSTEM_PROMPT_FILE, info.system_prompt)
         if prompt_format.tools:
             files.write_json(partial / TOOLS_FILE, prompt_format.tools)
         results = folder.evaluation() if checkpoint is None else None

@@ -71,14 +71,15 @@ def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
 
     started = time.monotonic()
     metrics = train(recipe, out, check=False).metrics
-    info, report_it = RunFolder(out).info(), f"please report this, with {out / 'train.log'}"
+    peaks, report_it = RunFolder(out).info().memory, f"please report this, with {out / 'train.log'}"
     updates = sum(bool(line["grad_norm"]) for line in metrics)
     speed = max(line["tokens_per_second"] or 0 for line in metrics)
     trained = (
         f"{updates} of {len(metrics)} steps had a finite gradient; {time.monotonic() - started:.0f} s, "
         f"up to {speed:.0f} tokens/s"
     )
-    measured, estimated = info["memory"]["measured_peak_gib"], info["memory"]["estimated_peak_gib"]
+    assert peaks and peaks.measured_peak_gib is not None  # the run has finished
+    measured, estimated = peaks.measured_peak_gib, peaks.estimated_peak_gib
     memory = f"{measured:.1f} GiB, against an estimate of {estimated:.1f}"
     with noise_to(out / "train.log"):
         agreement = _agreement(recipe, out)

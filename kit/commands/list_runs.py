@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from kit.commands.train.early_stopping import held_out_scores
 from kit.evaluation.results import label_of
 from kit.rewards.scoring import mean
 from kit.runs import files
@@ -75,12 +76,12 @@ def _entry(run: RunFolder) -> Record:
         entry["age_seconds"] = max(round(time.time() - updated), 0)
         info, metrics = RunFolder.open(run.path).info(), run.metrics()
         entry |= {
-            "status": str(run.status()),
+            "status": run.status(),
             "step": int(metrics[-1]["step"]) if metrics else 0,
-            "steps": int(info["recipe"]["grpo"]["steps"]),
-            "picked_step": (info.get("picked") or {}).get("step"),
-            "parent": (info.get("parent") or {}).get("run"),
-            "started": info["started"],
+            "steps": info.recipe.grpo.steps,
+            "picked_step": info.picked and info.picked.step,
+            "parent": info.parent and info.parent.run,
+            "started": info.started,
         }
         entry |= _so_far(metrics)
         entry |= _result(record) if (record := run.evaluation()) else {}
@@ -92,7 +93,7 @@ def _entry(run: RunFolder) -> Record:
 
 
 def _so_far(metrics: Sequence[Record]) -> Record:
-    if scores := [line["held_out"] for line in metrics if line.get("held_out") is not None]:
+    if scores := held_out_scores(metrics):
         return {"metric": "held_out", "value": float(scores[-1])}
     reward = mean(line.get("reward") for line in metrics[-_RECENT:])
     return {} if reward is None else {"metric": "training_reward", "value": reward}

@@ -45,12 +45,12 @@ def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
     plan = make_plan(recipe, gpu)
-    trained_on = info.get("loaded_repository")
+    trained_on = info.loaded_repository
     if trained_on and trained_on.lower() != plan.backend.repository(recipe.model).lower():
         # A GPU trained on Unsloth's mirror, whose layers the adapter fits and the original's may not.
         plan = dataclasses.replace(plan, recipe=recipe.replace({"model.name": trained_on}))
     settings = plan.recipe
-    if recipe.model.chat_template in (None, info["recipe"]["model"]["chat_template"]):
-        settings = settings.replace({"model.chat_template": info["chat_template"]})
+    if recipe.model.chat_template in (None, info.recipe.model.chat_template):
+        settings = settings.replace({"model.chat_template": info.chat_template})
     chat = chat_format(settings, plan.backend.repository(plan.recipe.model))
-    return load_model(plan, dataclasses.replace(chat, now=run.template_time()), run.any_weights())
+    return load_model(plan, dataclasses.replace(chat, now=info.template_time), run.any_weights())

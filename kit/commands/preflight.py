@@ -1,6 +1,7 @@
 """All that can be known about a recipe before its weights are loaded."""
 
 import functools
+import hashlib
 import json
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -28,13 +29,13 @@ from kit.rewards.builtin.judging import NO_GRADE
 from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.measure import metric_of
 from kit.rollouts.multi_turn import MultiTurn
+from kit.runs.records import RunRecord
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file, model_json
 
 
 @dataclass(frozen=True)
 class Prepared:
-    recipe: Recipe
     plan: Plan
     chat: ChatFormat
     prompts: Prompts
@@ -42,28 +43,36 @@ class Prepared:
     adapter: Path | None
     """The folder of the adapter to start from."""
 
+    @property
+    def recipe(self) -> Recipe:
+        """As it will train. Nothing changes it from here on."""
+        return self.plan.recipe
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the prompts and the warm start's examples."""
+        fingerprints = [prompts.fingerprint for prompts in (self.prompts, self.examples) if prompts]
+        return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
+
     def findings(self) -> list[Finding]:
         return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
 
 
-def prepare(
-    plan: Plan, now: datetime | None = None, trained: SeenPrompts | None = None, was_same_game: bool = False
-) -> Prepared:
-    """`now` is the time that the chat template is told, where that is not the present.
+def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts | None = None) -> Prepared:
+    """Load the chat template, read and split the data, and settle the settings that depend on it.
 
+    A run that is `resumed` keeps the date that its template printed, and its way of holding episodes out.
     `trained` holds the prompts that the starting weights know, where those come from another run.
-    `was_same_game` is the `data.same_game` of the run that is resumed.
     """
     recipe = plan.recipe
     require_few_and_short(recipe.grpo.stop)
     chat = chat_format(recipe, plan.backend.repository(recipe.model))
-    chat = replace(chat, now=now or chat.now)
+    chat = replace(chat, now=resumed.template_time if resumed else datetime.now())
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
+    was_same_game = bool(resumed and resumed.data.same_game)
     prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), was_same_game=was_same_game)
-    if recipe.grpo.epochs:
-        recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
-        plan = replace(plan, recipe=recipe)
+    settled = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = None
@@ -76,7 +85,7 @@ def prepare(
         raise UsageError(NO_IMAGES)
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
-    return Prepared(recipe, plan, chat, prompts, examples, _starting_adapter(recipe.model))
+    return Prepared(replace(plan, recipe=settled), chat, prompts, examples, _starting_adapter(recipe.model))
 
 
 def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:

@@ -47,8 +47,7 @@ class Run(Shown):
     @refusing_bools
     def replies(self, count: int = 5) -> Page:
         """Held-out replies before and after training, side by side."""
-        folder = RunFolder.open(self.path)
-        stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := folder.replies(stage))}
+        stages = RunFolder.open(self.path).replies_by_stage()
         rows = [[question_in(each[0]), *map(transcript_of, each)] for each in zip(*stages.values(), strict=True)]
         return Page([Table(["prompt", *stages], rows[:count])])
 
@@ -72,18 +71,19 @@ RunLike = Run | str | Path
 
 def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
     """The settings in run.json, with no data and no rewards: nothing in the folder is executed."""
-    record = run.info()["recipe"]
-    data = {"source": record["data"]["source"] or [], "system": run.info()["system_prompt"], "map": None}
-    if record["model"]["trust_remote_code"] and not trust_remote_code:
+    info = run.info()
+    record = info.recipe
+    if record.model.trust_remote_code and not trust_remote_code:
         raise UsageError(
-            f"{record['model']['name']} was trained with its own Python code. To allow that, add --trust-remote-code."
+            f"{record.model.name} was trained with its own Python code. To allow that, add --trust-remote-code."
         )
-    model = Model(**record["model"])
+    model = Model(**record.model.as_json())
+    data = {"source": record.data.source or [], "system": info.system_prompt, "map": None}
     return Recipe(
         # Its server may be gone, and a folder must not decide where this machine's key is sent.
         model=model.replace(sampler="transformers") if model.has_server else model,
-        data=Data(**record["data"] | data),
+        data=Data(**record.data.as_json() | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**record["grpo"] | {"epochs": None}),
-        eval=Eval(**record["eval"] | {"metric": None}),  # it names a reward
+        grpo=GRPO(**record.grpo.replace(epochs=None).as_json()),
+        eval=Eval(**record.eval.replace(metric=None).as_json()),  # it names a reward
     )

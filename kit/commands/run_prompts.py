@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kit.data.seen_prompts import PromptSignature, RecipePromptFormat, signatures_of
 from kit.evaluation.halves import PickedOn, half_of
 from kit.runs import files
-from kit.runs.folder import Record, RunFolder
+from kit.runs.folder import RunFolder
 from kit.runs.migrate import redaction_warning
 from kit.support.errors import UsageError
 
@@ -36,10 +36,10 @@ def picking_marks(run: RunFolder, picked: PickedOn) -> Iterator[PromptSignature]
 
 
 def inherited_signatures(run: RunFolder) -> list[PromptSignature]:
-    if not (parent := run.info().get("parent")):
+    if not (parent := run.info().parent):
         return []
     signatures = [PromptSignature(line["said"], line["columns"]) for line in files.read_lines(run.parent_prompts_file)]
-    if len(signatures) != parent["marks"]:
+    if len(signatures) != parent.marks:
         raise UsageError(f"{run.parent_prompts_file} is damaged or missing. Restore it from a copy.")
     return signatures
 
@@ -50,19 +50,16 @@ def gaps(run: RunFolder) -> list[str]:
     prompts = [line["prompt"] for line in files.read_lines(run.rollouts_file) if "columns" in line]
     if not prompts or redaction_warning(info, prompts):
         lost.append("no whole rollouts.jsonl")
-    stage = info["recipe"]["warm_start"]
-    if stage and len({line["step"] for line in files.read_lines(run.examples_file)}) != stage["steps"]:
+    stage = info.recipe.warm_start
+    if stage and len({line["step"] for line in files.read_lines(run.examples_file)}) != stage.steps:
         lost.append("no record of its warm start's prompts")
     name = run.path.resolve().name
     return [f"{name} has {what}, so it may have trained on any prompt that it did not hold out." for what in lost]
 
 
-def _data_record(run: RunFolder, of_warm_start: bool) -> Record:
-    record = run.info()["recipe"]
-    return (of_warm_start and record["warm_start"] and record["warm_start"]["data"]) or record["data"]
-
-
 def _prompt_format(run: RunFolder, of_warm_start: bool = False) -> RecipePromptFormat:
-    info, record = run.info(), _data_record(run, of_warm_start)
-    example, has_environment = info["recipe"]["data"]["example"], bool(info["recipe"].get("environment"))
-    return RecipePromptFormat(info["system_prompt"], example, record["template"], record["prompt"], has_environment)
+    info = run.info()
+    recipe = info.recipe
+    data = (of_warm_start and recipe.warm_start and recipe.warm_start.data) or recipe.data
+    example, has_environment = recipe.data.example, bool(recipe.environment)
+    return RecipePromptFormat(info.system_prompt, example, data.template, data.prompt, has_environment)

@@ -6,11 +6,11 @@ from typing import Any
 
 from kit.evaluation.halves import half_of, picked_on, prompts_of
 from kit.evaluation.pairs import pair_headline
-from kit.evaluation.ranking import PICKED_ON_ALL, is_relative, measure_of, on_the_best, rewards_behind
-from kit.evaluation.results import gain_of, gain_text, is_fair, weights_of
+from kit.evaluation.ranking import PICKED_ON_ALL, are_alike, is_relative, measure_of, on_the_best, rewards_behind
+from kit.evaluation.results import gain_of, gain_text, is_fair
 from kit.evaluation.seed_groups import groups_of
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import differences, differing_paths, flatten
+from kit.runs.snapshot import differing_paths
 from kit.support.display import Block, Note, Shown, Table, number
 
 _MOST_COLUMNS = 6
@@ -86,13 +86,13 @@ class Comparison(Shown):
 
 
 def compare_runs(runs: Sequence[RunFolder]) -> Comparison:
-    recipes = [dict(flatten(run.info()["recipe"])) for run in runs]
+    recipes = [run.info().recipe.settings() for run in runs]
     differing = differing_paths(recipes)
     records = [
         {
             "run": str(run.path),
             "status": run.status(),
-            "steps": max((metrics["step"] for metrics in run.metrics()), default=0),
+            "steps": run.last_step(),
             "settings": {path: recipe.get(path) for path in differing},
             "eval": run.evaluation(),
             "against_first": _paired(runs[0], run) if i else None,
@@ -118,12 +118,12 @@ def _paired(first: RunFolder, other: RunFolder) -> dict[str, Any] | None:
     metric, headline = measure_of(first)
     if not (ours and headline) or headline != measure_of(other)[1]:
         return None
-    rewards = [rewards_behind(metric, headline, run.info()["recipe"]["rewards"]) for run in (first, other)]
-    if differences(rewards[0], rewards[1]) or any(map(is_relative, rewards)):
+    rewards = [rewards_behind(metric, headline, run.info().recipe.rewards) for run in (first, other)]
+    if not are_alike(*rewards) or any(map(is_relative, rewards)):
         return None
     if "half" in (picked_on(first), picked_on(other)):
         ours, theirs = half_of(ours, picking=False), half_of(theirs, picking=False)
     if not ours:
         return None
-    paired = pair_headline({"before": ours, "after": theirs}, metric, weights_of(first))
+    paired = pair_headline({"before": ours, "after": theirs}, metric, first.info().recipe.reward_weights)
     return {"measure": headline} | gain_of(paired) if is_fair(paired) else None

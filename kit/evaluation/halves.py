@@ -46,9 +46,9 @@ def picked_on(run: RunFolder, checkpoint: int | str | None = None) -> PickedOn:
     """
     info, metrics = run.info(), run.metrics()
     scored = {line["step"]: line for line in metrics if line.get("held_out") is not None}
-    picked = info.get("picked") or {}
+    kept, evaluations = (info.picked.step, info.picked.evaluations) if info.picked else (None, 0)
     step = run.step_of(run.final_weights if checkpoint is None else run.weights(checkpoint))
-    is_chosen = checkpoint == "best" or step == picked.get("step") or (step in scored and step != metrics[-1]["step"])
-    if is_chosen and max(len(scored), picked.get("evaluations", 0)) > 1:
+    is_chosen = checkpoint == "best" or step == kept or (step in scored and step != metrics[-1]["step"])
+    if is_chosen and max(len(scored), evaluations) > 1:
         return "half" if scored and all(PICKING_SIZE in line for line in scored.values()) else "all"
-    return "half" if info.get("won_sweep") or (info.get("parent") or {}).get("was_picked") else None
+    return "half" if info.won_sweep or (info.parent and info.parent.was_picked) else None

@@ -1,6 +1,6 @@
 """Scoring settings against each other: on the same prompts, by the same measure, over their seeds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +8,18 @@ import numpy as np
 from kit.evaluation.halves import PickedOn, Prompt, picked_on, prompts_of
 from kit.evaluation.intervals import interval_over_seeds
 from kit.evaluation.pairs import Paired, Reply, Weights, headline_of, pair_headline
-from kit.evaluation.results import Change, bounded_gain, is_fair, weights_of
+from kit.evaluation.results import Change, bounded_gain, is_fair
 from kit.rewards.base import PART
-from kit.runs.folder import Record, RunFolder
+from kit.runs.folder import RunFolder
+from kit.runs.records import RewardRecord
+from kit.runs.snapshot import differences
 
 PICKED_ON_ALL = (
     "An earlier release picked some of these weights on all their held-out prompts, so their scores are optimistic, "
     "and show no gain or lead. Give `kit eval` other prompts with --data."
 )
+
+Rewards = Mapping[str, RewardRecord]
 
 
 class Scores(NamedTuple):
@@ -35,7 +39,7 @@ def scores_of(run: RunFolder, metric: str | None, stage: str = "after") -> Score
     if not after or prompts != prompts_of(after):
         return None
     old, new = (dict(zip(prompts, replies, strict=True)) for replies in (before, after))
-    scores = Scores(old, new, metric, weights_of(run), picked_on(run))
+    scores = Scores(old, new, metric, run.info().recipe.reward_weights, picked_on(run))
     return scores if is_fair(lined_up([scores], prompts)) else None
 
 
@@ -45,17 +49,23 @@ def measure_of(run: RunFolder) -> tuple[str | None, str | None]:
     return metric, metric or (headline_of(replies[0]) if replies else None)
 
 
-def rewards_behind(metric: str | None, headline: str, rewards: Record) -> Record:
-    """The part of a recipe's record that a headline depends on. Accuracy depends on no reward."""
+def rewards_behind(metric: str | None, headline: str, rewards: Rewards) -> Rewards:
+    """The rewards that a headline depends on. Accuracy depends on none."""
     if metric:
         name = metric.partition(PART)[0]
-        return {"rewards": {name: rewards[name] | {"weight": 1}}}
-    return {"rewards": rewards if headline == "reward" else {}}
+        return {name: rewards[name].replace(weight=1)}
+    return rewards if headline == "reward" else {}
 
 
-def is_relative(rewards: Record) -> bool:
+def are_alike(ours: Rewards, theirs: Rewards) -> bool:
+    """Whether two runs' rewards have the same code, options and weights."""
+    old, new = ({"rewards": {name: reward.as_json() for name, reward in each.items()}} for each in (ours, theirs))
+    return not differences(old, new)
+
+
+def is_relative(rewards: Rewards) -> bool:
     """A judge that compares has scored each run against its own start."""
-    return "compare=True" in str(rewards)
+    return any(reward.compares for reward in rewards.values())
 
 
 def shared_prompts(runs: Iterable[Scores]) -> list[Prompt]:

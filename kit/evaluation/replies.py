@@ -10,7 +10,7 @@ from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.answers.grading import final_gold, grade
 from kit.rewards.base import PART, Batch
-from kit.rewards.calling import built_ins, columns_needed
+from kit.rewards.calling import built_ins, columns_needed, compares
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import Scorer, score_named, total
 from kit.rollouts.collector import Collector
@@ -43,7 +43,7 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
 
 def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
     """With the scores of judges that compare. To them, a prompt's replies from all the stages are a group."""
-    comparing = [m for m in recipe.rewards if any(r.options.get("compare") for r in built_ins([m.function]))]
+    comparing = [member for member in recipe.rewards if compares(member.function)]
     if not comparing:
         return stages
     by_prompt = [[dict(reply) for reply in replies] for replies in zip(*stages.values(), strict=True)]

@@ -11,8 +11,10 @@ import numpy as np
 from kit.evaluation.halves import PickedOn, half_of
 from kit.evaluation.intervals import paired_interval, span_of
 from kit.evaluation.pairs import Paired, Stages, Weights, headline_of, pair_headline, pair_overall, pair_reward
+from kit.recipe import Recipe
+from kit.rewards.measure import metric_of
 from kit.rewards.scoring import mean
-from kit.runs.folder import RunFolder
+from kit.runs.records import RunRecord
 from kit.support.display import Block, Note, Shown, Table, number
 
 Change = dict[str, Any]
@@ -52,8 +54,11 @@ def compare_replies(
     }
 
 
-def weights_of(run: RunFolder) -> Weights:
-    return {name: entry["weight"] for name, entry in run.info()["recipe"]["rewards"].items()}
+def evaluation_record(stages: Stages, recipe: Recipe, picked_on: PickedOn) -> dict[str, Any]:
+    """`compare_replies` by a recipe's metric and weights, with how the replies were sampled."""
+    weights = {name: weight for name, _, weight in recipe.rewards}
+    sampling = recipe.eval.model_dump(include={"temperature", "pass_at"})
+    return compare_replies(stages, metric_of(recipe), weights, picked_on) | sampling
 
 
 def gain_of(paired: Paired, start: str = "before", end: str = "after") -> Change:
@@ -144,15 +149,15 @@ def label_of(measure: str, pass_at: int | None = None) -> str:
     return special.get(measure, measure.replace("_", " "))
 
 
-def about_the_run(info: Mapping[str, Any], is_result: bool = True) -> dict[str, Any]:
+def about_the_run(info: RunRecord, is_result: bool = True) -> dict[str, Any]:
     """From run.json, what a reader of its evaluation must know. `is_result`: its own weights on its own prompts."""
     record: dict[str, Any] = {}
-    if info["data"]["same_game"]:
+    if info.data.same_game:
         record["same_game"] = True
-    if parent := info.get("parent"):
-        record["parent"] = {key: parent[key] for key in ("run", "step", "warnings")}
-    if is_result and info.get("picked"):
-        record["picked"] = info["picked"] | {"steps": info["recipe"]["grpo"]["steps"]}
+    if info.parent:
+        record["parent"] = info.parent.model_dump(include={"run", "step", "warnings"})
+    if is_result and info.picked:
+        record["picked"] = info.picked.as_json() | {"steps": info.recipe.grpo.steps}
     return record
 
 

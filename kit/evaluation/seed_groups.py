@@ -11,7 +11,7 @@ from kit.evaluation.ranking import Scores
 from kit.evaluation.selection import ranked
 from kit.recipe.labels import label_of
 from kit.runs.folder import Record, RunFolder
-from kit.runs.snapshot import comparable, differences, differing_paths
+from kit.runs.snapshot import comparable, differing_paths
 from kit.support.strict_json import to_json
 
 _NOT_A_SETTING = {
@@ -30,7 +30,7 @@ class _Group:
     """By seed."""
     scores: list[Scores] = field(default_factory=list)
     headline: str | None = None
-    rewards: Record = field(default_factory=dict)
+    rewards: ranking.Rewards = field(default_factory=dict)
 
 
 def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Record]:
@@ -89,7 +89,7 @@ def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Grou
         info, seed = run.info(), recipe["grpo.seed"]
         settings = {path: value for path, value in recipe.items() if path not in _NOT_A_SETTING}
         values = sorted((path, comparable(value)) for path, value in settings.items())
-        identity = to_json([values, info["data_fingerprint"], info.get("parent")])
+        identity = to_json([values, info.data_fingerprint, info.parent and info.parent.as_json()])
         group = next((each for each in groups if each.identity == identity and seed not in each.runs), None)
         if group is None:
             groups.append(group := _Group(identity, settings))
@@ -103,7 +103,7 @@ def _score(group: _Group) -> None:
         if headline and run.evaluation() and (scores := ranking.scores_of(run, metric)):
             group.scores.append(scores)
             group.headline = headline
-            group.rewards = ranking.rewards_behind(metric, headline, run.info()["recipe"]["rewards"])
+            group.rewards = ranking.rewards_behind(metric, headline, run.info().recipe.rewards)
 
 
 def _most_that_compare(groups: Sequence[_Group]) -> list[_Group]:
@@ -120,7 +120,7 @@ def _most_that_compare(groups: Sequence[_Group]) -> list[_Group]:
 def _compares(one: _Group, other: _Group) -> bool:
     both = [*one.scores, *other.scores]
     has_same_prompts = 2 * len(ranking.shared_prompts(both)) >= max(len(scores.after) for scores in both)
-    return one.headline == other.headline and has_same_prompts and not differences(one.rewards, other.rewards)
+    return one.headline == other.headline and has_same_prompts and ranking.are_alike(one.rewards, other.rewards)
 
 
 def _labels(records: Sequence[dict[str, Any]]) -> list[str]:

@@ -9,7 +9,8 @@ from kit.evaluation.results import Evaluation
 from kit.report.prompt_format import PromptFormat
 from kit.report.snippet import TOOLS_FILE
 from kit.runs.migrate import redaction_warning
-from kit.runs.snapshot import flatten, is_checksum
+from kit.runs.records import RunRecord
+from kit.runs.snapshot import is_checksum
 from kit.support.text import printable, redact
 
 SYSTEM_PROMPT_FILE = "system_prompt.txt"
@@ -18,7 +19,7 @@ _TEXTS = ("data.template", "data.example", "grpo.stop", "grpo.chat_template_kwar
 
 
 def model_card(
-    info: dict[str, Any],
+    info: RunRecord,
     base: str,
     format: str,
     prompt_format: PromptFormat,
@@ -27,14 +28,14 @@ def model_card(
     check: dict[str, Any] | None,
 ) -> str:
     """`code` loads and prompts the export, unless that is a GGUF file."""
-    recipe = info["recipe"]
+    recipe = info.recipe
     header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
     if format != "gguf":
         header["library_name"] = "peft" if format == "adapter" else "transformers"
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
         f"# {_cell(_shareable(base))}, trained with GRPO",
-        f"Trained with grpo-kit on {_cell(info['device']['name'])}. This is the {format} export.",
+        f"Trained with grpo-kit on {_cell(info.device.name)}. This is the {format} export.",
         "## Results",
     ]
     if results:
@@ -62,22 +63,22 @@ def model_card(
             ]
     else:
         parts.append(_fenced(code, "python"))
-    if recipe["data"].get("continue_reply"):
+    if recipe.data.continue_reply:
         parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
-    if "tools" in info:
-        form = "its own format" if info["tool_format"] == "native" else "`<tool_call>` tags, as JSON"
+    if info.tools is not None:
+        form = "its own format" if info.tool_format == "native" else "`<tool_call>` tags, as JSON"
         schemas = f", whose schemas are in {TOOLS_FILE}" if prompt_format.tools else ""
         parts.append(
             f"It was trained to call tools{schemas}. It writes a call in {form}, and ends its turn. Run the call, add "
             "the result as a message with the role `tool`, and generate again."
         )
-    if recipe.get("environment"):
+    if recipe.environment:
         parts.append("It was trained in an environment, which is not part of this export.")
-    if info["system_prompt"]:
-        parts += ["It was trained with this system prompt, and expects it:", _fenced(info["system_prompt"])]
+    if info.system_prompt:
+        parts += ["It was trained with this system prompt, and expects it:", _fenced(info.system_prompt)]
     settings = []
-    for path, value in flatten(recipe):
-        is_text = path.startswith(_TEXTS) or value in (prompt_format.system, info["chat_template"])
+    for path, value in recipe.settings().items():
+        is_text = path.startswith(_TEXTS) or value in (prompt_format.system, info.chat_template)
         if value is not None and path != "file" and not is_checksum(path):
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"

@@ -2,16 +2,16 @@
 
 import dataclasses
 import re
-from typing import Any
 
 from kit.rendering.chat_format import ChatFormat, Messages
 from kit.report.prompt_format import PROMPT, PromptFormat
+from kit.runs.records import GrpoRecord
 
 _SYSTEM, _FIRST, _REPLY, _SECOND = "\0system\0", "\0first\0", "\0reply\0", "\0second\0"
 _SMALLEST_CONTEXT = 4096
 
 
-def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, prompt_format: PromptFormat) -> str:
+def modelfile(gguf_name: str, grpo: GrpoRecord, chat: ChatFormat, prompt_format: PromptFormat) -> str:
     assert chat.backend
     if prompt_format.columns:  # Ollama has one text for each turn, so the user fills the template in
         prompt_format = PromptFormat(prompt_format.system, prompt_format.example, tools=prompt_format.tools)
@@ -22,16 +22,16 @@ def modelfile(gguf_name: str, grpo: dict[str, Any], chat: ChatFormat, prompt_for
         lines = [
             'TEMPLATE """{{ if .System }}' + given + "{{ else }}" + _conversation(chat, prompt_format) + '{{ end }}"""'
         ]
-    for stop in dict.fromkeys([*(chat.backend.decode([i], False) for i in chat.stop_ids), *grpo.get("stop", ())]):
+    for stop in dict.fromkeys([*(chat.backend.decode([i], False) for i in chat.stop_ids), *grpo.stop]):
         if stop and _can_quote(stop):
             lines.append(f'PARAMETER stop """{stop}"""')
         else:
             lines.append(f"# A Modelfile cannot spell the stop string {stop!a}. Send it with each request.")
     parameters = {
         "temperature": 0,
-        "repeat_penalty": grpo.get("repetition_penalty", 1),
-        "num_predict": grpo["max_new_tokens"],
-        "num_ctx": max(grpo["max_prompt_tokens"] + grpo["max_new_tokens"], _SMALLEST_CONTEXT),
+        "repeat_penalty": grpo.repetition_penalty,
+        "num_predict": grpo.max_new_tokens,
+        "num_ctx": max(grpo.max_prompt_tokens + grpo.max_new_tokens, _SMALLEST_CONTEXT),
     }
     lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
     return "\n".join([f"FROM ./{gguf_name}", *lines]) + "\n"

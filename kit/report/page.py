@@ -18,7 +18,6 @@ from kit.report.transcript import ending_of, lines_of, question_in
 from kit.runs import files, outputs
 from kit.runs.folder import Record, RunFolder
 from kit.runs.images import thumbnails_of
-from kit.runs.snapshot import flatten
 from kit.support.display import number
 from kit.support.strict_json import to_json
 from kit.support.text import printable, shorten
@@ -35,7 +34,7 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
     path = outputs.page_file(out, "--out") if out and not is_own else run.report_file
     info, metrics, record = run.info(), run.metrics(), run.evaluation()
     groups, rollout_count, stride = _sampled_groups(run)
-    stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
+    stages = run.replies_by_stage()
     script = (_HERE / "browser.js").read_text(encoding="utf-8")
     failures = [*run.events("reward_failure"), *run.events("environment_failure")]
     evaluation = Evaluation(record) if record else None
@@ -43,7 +42,7 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
         name=run.path.resolve().name,
         info=info,
         status=run.status(),
-        steps_done=metrics[-1]["step"] if metrics else 0,
+        steps_done=run.last_step(),
         verdict=evaluation and evaluation.verdict,
         sentences=evaluation and evaluation._sentences(),
         table=evaluation and evaluation._table(),
@@ -61,7 +60,7 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
         rollout_count=rollout_count,
         stride=stride,
         longest_text=_LONGEST_TEXT,
-        settings=list(flatten(info["recipe"])),
+        settings=list(info.recipe.settings().items()),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

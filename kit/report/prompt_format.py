@@ -34,12 +34,12 @@ class PromptFormat:
     @classmethod
     def of(cls, run: RunFolder) -> "PromptFormat":
         info = run.info()
-        data = info["recipe"]["data"]
-        text = data["template"] or cls.template
-        filled = _filled(text, run) if data["template"] else [PROMPT]
-        prompt_names = _prompt_names(filled, data["prompt"])
+        data = info.recipe.data
+        text = data.template or cls.template
+        filled = _filled(text, run) if data.template else [PROMPT]
+        prompt_names = _prompt_names(filled, data.prompt)
         columns = [path for path in filled if path not in prompt_names]
-        return cls(info["system_prompt"], data["example"], text, prompt_names, columns, info.get("tools", ()))
+        return cls(info.system_prompt, data.example, text, prompt_names, columns, info.tools or ())
 
     @property
     def inputs(self) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kit.rendering.chat_format import ChatFormat
 from kit.report.prompt_format import PROMPT, PromptFormat
+from kit.runs.records import RunRecord
 
 TOOLS_FILE = "tools.json"
 _MARK = "\0"
@@ -19,7 +20,7 @@ def spell(ids):  # as they read after other text: at the start of one, some toke
 
 
 def snippet(
-    info: dict[str, Any],
+    info: RunRecord,
     format: str,
     chat: ChatFormat,
     prompt_format: PromptFormat,
@@ -36,37 +37,35 @@ def snippet(
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
-def _loading(
-    info: dict[str, Any], is_adapter: bool, chat: ChatFormat, quantise: bool, is_multimodal: bool
-) -> Iterator[str]:
+def _loading(info: RunRecord, is_adapter: bool, chat: ChatFormat, quantise: bool, is_multimodal: bool) -> Iterator[str]:
     kind = "Seq2SeqLM" if chat.is_encoder_decoder else "CausalLM"
     if is_multimodal and not is_adapter:  # an adapter names its base's class itself
         kind = "ImageTextToText"
     loader = f"AutoPeftModelFor{kind}" if is_adapter else f"AutoModelFor{kind}"
-    trust = ", trust_remote_code=True" if info["recipe"]["model"]["trust_remote_code"] else ""
-    precision = info["device"]["precision"]
+    trust = ", trust_remote_code=True" if info.recipe.model.trust_remote_code else ""
+    precision = info.device.precision
     # A merged model is float16 where bfloat16 would round its update away.
     dtype = precision if is_adapter or precision == "float32" else "auto"
     options = f', dtype="{dtype}"{trust}'
     imports = ["AutoTokenizer", "GenerationConfig"] if is_adapter else [loader, "AutoTokenizer"]
-    if info.get("has_images"):
+    if info.has_images:
         imports[imports.index("AutoTokenizer")] = "AutoProcessor"
     if quantise:
         imports.insert(1, "BitsAndBytesConfig")
         options += ", quantization_config=four_bits"
 
-    standard = ["import json"] if info.get("tools") else []
+    standard = ["import json"] if info.tools else []
     if _prints_the_date(chat):
         standard.append("from datetime import datetime")
     if standard:
         yield "\n".join(standard) + "\n"
     if is_adapter:
         yield f"from peft import {loader}"
-    if info.get("has_images"):
+    if info.has_images:
         yield "from PIL import Image, ImageOps"
     yield f"from transformers import {', '.join(imports)}\n"
     yield 'folder = "."  # where this export is'
-    if info.get("has_images"):
+    if info.has_images:
         yield f"processor = AutoProcessor.from_pretrained(folder{trust})"
         yield "tokenizer = processor.tokenizer"
     else:
@@ -79,11 +78,11 @@ def _loading(
         yield "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)"
 
 
-def _prompting(info: dict[str, Any], chat: ChatFormat, prompt_format: PromptFormat) -> Iterator[str]:
+def _prompting(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) -> Iterator[str]:
     if prompt_format.prompt_names:
         yield 'question = "..."'
-    if has_image := info.get("has_images"):
-        side = info["recipe"]["data"]["max_image_side"]
+    if has_image := info.has_images:
+        side = info.recipe.data.max_image_side
         yield 'image = ImageOps.exif_transpose(Image.open("picture.png")).convert("RGB")'
         yield f"image.thumbnail(({side}, {side}), Image.Resampling.LANCZOS)"
     if prompt_format.columns:
@@ -108,13 +107,13 @@ def _prompting(info: dict[str, Any], chat: ChatFormat, prompt_format: PromptForm
         yield f'    {{"role": "{message["role"]}", "content": {content}}},'
     yield "]"
 
-    options = ", tools=tools" if "tools" in info else ""
+    options = ", tools=tools" if info.tools is not None else ""
     if prompt_format.tools:
         yield f'with open(f"{{folder}}/{TOOLS_FILE}", encoding="utf-8") as file:'
         yield "    tools = json.load(file)"
-    elif "tools" in info:
+    elif info.tools is not None:
         yield "tools = []  # the JSON schemas of those that it may call"
-    if variables := info["recipe"]["grpo"].get("chat_template_kwargs"):
+    if variables := info.recipe.grpo.chat_template_kwargs:
         options += f", **{_literal(variables)}"
     if _prints_the_date(chat):
         options += f', strftime_now=datetime.fromisoformat("{chat.now.isoformat(timespec="seconds")}").strftime'
@@ -131,12 +130,12 @@ def _prompting(info: dict[str, Any], chat: ChatFormat, prompt_format: PromptForm
     yield f'inputs = tokenizer(text, {options}, return_tensors="pt").to(model.device)'
 
 
-def _decoding(info: dict[str, Any], chat: ChatFormat, generation: dict[str, Any]) -> Iterator[str]:
-    grpo = info["recipe"]["grpo"]
+def _decoding(info: RunRecord, chat: ChatFormat, generation: dict[str, Any]) -> Iterator[str]:
+    grpo = info.recipe.grpo
     # BART's decoder is given its second token too, which `generate` counts as a new one.
     forced = int(generation.get("forced_bos_token_id") is not None)
     yield f"start = {1 + forced}" if chat.is_encoder_decoder else 'start = inputs["input_ids"].shape[1]'
-    stops, options = grpo.get("stop"), f"do_sample=False, max_new_tokens={grpo['max_new_tokens'] + forced}"
+    stops, options = grpo.stop, f"do_sample=False, max_new_tokens={grpo.max_new_tokens + forced}"
     if stops or chat.opening:
         yield _SPELL
     if stops:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.runs.folder import Record
+from kit.runs.records import RunRecord
 
 _PHASES = {"sampling": "sample_seconds", "scoring": "score_seconds", "updating": "update_seconds"}
 _MUCH = 0.4  # of the time, or of the tokens
@@ -19,7 +20,7 @@ class Summary:
     advice: list[str]
 
 
-def summarise(metrics: Sequence[Record], info: Record) -> Summary | None:
+def summarise(metrics: Sequence[Record], info: RunRecord) -> Summary | None:
     """Steps that an earlier release took have times, but no counts."""
     seconds = {name: _total(metrics, key) for name, key in _PHASES.items()}
     if not (whole := sum(seconds.values())):
@@ -33,10 +34,10 @@ def summarise(metrics: Sequence[Record], info: Record) -> Summary | None:
     )
 
 
-def caveat(infos: Sequence[Record]) -> str | None:
+def caveat(infos: Sequence[RunRecord]) -> str | None:
     """For the curves of these runs."""
-    settings = [info["recipe"]["grpo"] for info in infos]
-    if not any(grpo.get("select") == "learnable" or grpo.get("resample_tied") for grpo in settings):
+    settings = [info.recipe.grpo for info in infos]
+    if not any(grpo.select == "learnable" or grpo.resample_tied for grpo in settings):
         return None
     return (
         "With grpo.select or grpo.resample_tied, the rewards and the share of tied groups are those of the groups "
@@ -44,7 +45,7 @@ def caveat(infos: Sequence[Record]) -> str | None:
     )
 
 
-def _facts(lines: Sequence[Record], info: Record, is_partial: bool) -> Iterator[str]:
+def _facts(lines: Sequence[Record], info: RunRecord, is_partial: bool) -> Iterator[str]:
     if not (tokens := _total(lines, "sampled_tokens")):
         return
     yield (
@@ -53,27 +54,27 @@ def _facts(lines: Sequence[Record], info: Record, is_partial: bool) -> Iterator[
     )
     yield f"{_tied_share(lines):.0%} of the sampled tokens were in tied groups, which teach nothing."
     if at_once := _at_once(lines):
-        room = f", and has room for {most}" if (most := info["plan"].get("max_sequences")) else ""
+        room = f", and has room for {most}" if (most := info.plan.max_sequences) else ""
         iterations = _total(lines, "decode_iterations")
         yield f"In {iterations:,} decode iterations, the sampler averaged {at_once:.1f} sequences at once{room}."
 
 
-def _advice(lines: Sequence[Record], info: Record, shares: dict[str, float]) -> Iterator[str]:
-    grpo, plan = info["recipe"]["grpo"], info["plan"]
-    if _tied_share(lines) > _MUCH and grpo.get("select") != "learnable":
-        others = " --set grpo.resample_tied=0" if grpo.get("resample_tied") else ""
+def _advice(lines: Sequence[Record], info: RunRecord, shares: dict[str, float]) -> Iterator[str]:
+    grpo, plan = info.recipe.grpo, info.plan
+    if _tied_share(lines) > _MUCH and grpo.select != "learnable":
+        others = " --set grpo.resample_tied=0" if grpo.resample_tied else ""
         yield f"To spend that sampling on prompts that teach: --set grpo.select=learnable{others}"
 
     # A CPU pays for each sequence, so only a GPU gains from more at once.
-    at_once, most = _at_once(lines), plan.get("max_sequences", 0)
-    if plan.get("hours") and shares["sampling"] > _MUCH and at_once and at_once < _NEARLY_EMPTY * most:
+    at_once, most = _at_once(lines), plan.max_sequences
+    if plan.hours and shares["sampling"] > _MUCH and at_once and at_once < _NEARLY_EMPTY * most:
         yield (
             "The GPU decodes many sequences in little more time than a few. To fill it, raise grpo.prompts_per_step "
             "and take fewer steps."
         )
     if shares["scoring"] > _MUCH:
         yield "The rewards take much of the time. One that waits on a server or a program can be an `async def`."
-    if shares["updating"] > _MUCH and grpo["beta"]:
+    if shares["updating"] > _MUCH and grpo.beta:
         yield "With grpo.beta=0 there is no reference pass, and tied groups are not computed."
 
 

@@ -127,6 +127,11 @@ def built_ins(functions: Iterable[RewardFunction]) -> list[Reward]:
     return [part for function in functions for part in parts_of(function) if isinstance(part, Reward)]
 
 
+def compares(function: RewardFunction) -> bool:
+    """Whether it holds a judge that grades a group's replies against each other."""
+    return any(reward.options.get("compare") for reward in built_ins([function]))
+
+
 def columns_needed(function: RewardFunction) -> set[str]:
     needed = set()
     for part in parts_of(function):

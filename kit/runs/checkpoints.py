@@ -40,7 +40,7 @@ class Checkpoints:
             (folder / name).is_file() and _digest(folder / name) == digest for name, digest in files.items()
         )
 
-    def latest(self, warn: Callable[[str], None]) -> int | None:
+    def latest(self, warn: Callable[[str], None] = lambda message: None) -> int | None:
         for step in reversed(self.steps()):
             if self.is_whole(step):
                 return step
@@ -49,17 +49,11 @@ class Checkpoints:
 
     def best(self) -> int | None:
         """By held-out score where there is one, else by the mean training reward since the one before."""
-        for key in ("held_out", "reward"):
-            scores = {step: score for step in self.steps() if (score := self._manifest(step).get(key)) is not None}
-            if scores:
-                return max(scores, key=lambda step: (scores[step], step))
-        return None
+        return next(iter(self._ranked("held_out") or self._ranked("reward")), None)
 
     def best_whole(self) -> int | None:
         """By held-out score alone."""
-        scores = {step: score for step in self.steps() if (score := self._manifest(step).get("held_out")) is not None}
-        ranked = sorted(scores, key=lambda step: (scores[step], step), reverse=True)
-        return next(filter(self.is_whole, ranked), None)
+        return next(filter(self.is_whole, self._ranked("held_out")), None)
 
     def prune(self, keep: int) -> None:
         for step in set(self.steps()[:-keep]) - {self.best()}:
@@ -69,6 +63,10 @@ class Checkpoints:
         for step in self.steps():
             if step > last:
                 remove(self.path(step))
+
+    def _ranked(self, key: str) -> list[int]:
+        scores = {step: score for step in self.steps() if (score := self._manifest(step).get(key)) is not None}
+        return sorted(scores, key=lambda step: (scores[step], step), reverse=True)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         try:

@@ -41,7 +41,7 @@ def append_lines(path: Path, records: Iterable[Any]) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is damaged ({error}). Restore it from a copy; --resume writes eval.json again."
         ) from None

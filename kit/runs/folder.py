@@ -2,20 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import safetensors
+from pydantic import ValidationError
 
 from kit.runs import files, lock, outputs
 from kit.runs.checkpoints import Checkpoints
 from kit.runs.migrate import migrated
-from kit.support.errors import KitError, UsageError
+from kit.runs.records import FORMAT_VERSION, RunRecord
+from kit.support.errors import KitError, UsageError, one_line
 from kit.support.strict_json import to_json
 
-FORMAT_VERSION = 1
+STAGES = ("before", "warm_start", "after")
+"""When the held-out prompts are scored."""
 Record = dict[str, Any]
 
 
@@ -49,7 +51,8 @@ class RunFolder:
         run.info()
         return run
 
-    def info(self) -> Record:
+    def info(self) -> RunRecord:
+        """run.json, of whichever release, as today's record."""
         info = files.read_json(self.info_file)
         version = info.get("format_version") if isinstance(info, dict) else None
         if not isinstance(version, int):
@@ -59,23 +62,37 @@ class RunFolder:
                 f"{self.path} has run format {version}, which is newer than this grpo-kit reads "
                 f"({FORMAT_VERSION}). Upgrade grpo-kit."
             )
-        return migrated(info, self.path)
+        try:
+            return RunRecord.model_validate(migrated(info, self.path))
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:  # too damaged to migrate
+            problem = one_line(error)
+        raise UsageError(f"{self.info_file} is damaged ({problem}). Restore it from a copy.")
+
+    def begun(self) -> RunRecord | None:
+        """Its record. None where any recipe may start afresh: there is no run, or it failed before its first step."""
+        info = self.info() if self.info_file.exists() else None
+        is_void = info and info.status == "failed" and not (self.metrics() or self.warm_start.exists())
+        return None if is_void else info
+
+    def write(self, info: RunRecord) -> None:
+        files.write_json(self.info_file, info.as_json())
 
     def update(self, **fields: Any) -> None:
-        current = self.info() if self.info_file.exists() else {"format_version": FORMAT_VERSION}
-        files.write_json(self.info_file, current | fields)
-
-    def template_time(self) -> datetime:
-        """What a chat template that prints the date is told, on whatever day the run is opened."""
-        return datetime.fromisoformat(self.info()["template_time"])
+        self.write(self.info().replace(**fields))
 
     def status(self) -> str:
         """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""
-        status = self.info()["status"]
+        status = self.info().status
         return "crashed" if status == "running" and not lock.is_locked(self.path) else status
 
     def metrics(self) -> list[Record]:
         return list(files.read_lines(self.metrics_file))
+
+    def last_step(self) -> int:
+        return max((line["step"] for line in self.metrics()), default=0)
 
     def events(self, kind: str) -> list[Record]:
         return [event for event in files.read_lines(self.events_file) if event.get("kind") == kind]
@@ -100,6 +117,9 @@ class RunFolder:
     def replies(self, stage: str) -> list[Record]:
         return list(files.read_lines(self.replies_file(stage)))
 
+    def replies_by_stage(self) -> dict[str, list[Record]]:
+        return {stage: replies for stage in STAGES if (replies := self.replies(stage))}
+
     def has_replies(self, stage: str, rows: Sequence[Record]) -> bool:
         """Whether the stage's file holds a whole reply to each of these rows."""
         replies = self.replies(stage)
@@ -109,34 +129,26 @@ class RunFolder:
 
     @property
     def final_weights(self) -> Path:
-        return self.path / ("adapter" if self.info()["recipe"]["model"]["lora"] else "model")
+        return self.path / ("adapter" if self.info().recipe.model.lora else "model")
 
     @property
     def has_final_weights(self) -> bool:
         return _has_whole_weights(self.final_weights)
 
-    @property
-    def has_parent_weights(self) -> bool:
-        return _has_whole_weights(self.parent_weights)
-
     def starting_weights(self) -> Path | None:
         """The run's copy of those that it took from another run. None if it started from the base model."""
-        if not (parent := self.info().get("parent")):
+        if not (parent := self.info().parent):
             return None
-        if not self.has_parent_weights:
+        if not _has_whole_weights(self.parent_weights):
             raise UsageError(
                 f"{self.parent_weights} is damaged or missing. Restore it from a copy, or from the weights of step "
-                f"{parent['step']} of {parent['run']}."
+                f"{parent.step} of {parent.run}."
             )
         return self.parent_weights
 
-    def has_never_trained(self) -> bool:
-        """Whether it failed before its first step, so that any recipe may start it afresh."""
-        return self.info()["status"] == "failed" and not (self.metrics() or self.warm_start.exists())
-
     def held_out(self) -> list[Record]:
         rows = list(files.read_lines(self.held_out_file))
-        if len(rows) != self.info()["data"]["held_out"]:
+        if len(rows) != self.info().data.held_out:
             raise UsageError(f"{self.held_out_file} is damaged or missing. Train with --resume to write it again.")
         return rows
 
@@ -168,16 +180,14 @@ class RunFolder:
         if weights != self.final_weights:
             return int(weights.name.removeprefix("step-"))
         info = self.info()
-        if picked := info.get("picked"):
-            return picked["step"]
-        return max((line["step"] for line in self.metrics()), default=info["recipe"]["grpo"]["steps"])
+        return info.picked.step if info.picked else self.last_step() or info.recipe.grpo.steps
 
     def any_weights(self) -> Path | None:
         """A whole folder of weights that the run has saved. They all hold the same layers."""
         if self.has_final_weights:
             return self.final_weights
         for checkpoints in (self.checkpoints, Checkpoints(self.warm_start / "checkpoints")):
-            if (step := checkpoints.latest(lambda _: None)) is not None:
+            if (step := checkpoints.latest()) is not None:
                 return checkpoints.path(step)
         return next((folder for folder in (self.warm_start / "weights", self.parent_weights) if folder.exists()), None)
 

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from kit.recipe.frozen import Part
 from kit.recipe.loading import run_file
 from kit.recipe.model import EMBEDDINGS
 from kit.rewards.definition import checksum_of
+from kit.runs.records import RunRecord
 from kit.support.arguments import reading_a_run
 from kit.support.strict_json import to_json
 from kit.support.text import REDACTED, redact
@@ -45,6 +45,9 @@ def migrated(info: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "grpo" in recipe:
         recipe["grpo"] = passthrough.in_effect(recipe["grpo"], GRPO.model_fields)
     _drop_values(recipe)
+    for entry in recipe.get("rewards", {}).values():
+        if "compares" not in entry:
+            entry["compares"] = _compares(entry["definition"])
     _fit_fields(recipe)
     return info
 
@@ -59,11 +62,11 @@ def recipe_in(file: Path, home: Path) -> Recipe:
     return recipe.replace(grpo=GRPO(**passthrough.in_effect(dict(recipe.grpo), GRPO.model_fields)))
 
 
-def redaction_warning(info: Mapping[str, Any], rows: Any = None) -> str | None:
+def redaction_warning(info: RunRecord, rows: Any = None) -> str | None:
     """For a run whose prompt format, or these `rows` of it, the first release blanked where it looked like a key."""
-    if info.get("may_be_redacted"):
-        data, options = info["recipe"]["data"], info["recipe"]["grpo"].get("chat_template_kwargs")
-        shown = [info["chat_template"], info["system_prompt"], data["template"], data["example"], options, rows]
+    if info.may_be_redacted:
+        data, options = info.recipe.data, info.recipe.grpo.chat_template_kwargs
+        shown = [info.chat_template, info.system_prompt, data.template, data.example, options, rows]
         if REDACTED in to_json(shown):
             return (
                 f"The run's prompts hold {REDACTED}, which grpo-kit 0.1.0 wrote in place of text that looked like a "
@@ -91,8 +94,8 @@ def _fit_fields(record: dict[str, Any]) -> None:
         if isinstance(settings := record.get(name), dict):
             _fit_fields(settings)
             settings.pop("edition", None)
-            added = {key: field.default for key, field in part.model_fields.items() if key not in settings}
-            settings |= json.loads(to_json(added))
+            defaults = {key: field.default for key, field in part.model_fields.items() if not field.is_required()}
+            settings |= json.loads(to_json({key: value for key, value in defaults.items() if key not in settings}))
 
 
 def _adapted(targets: list[str], folder: Path) -> list[str] | None:
@@ -138,6 +141,11 @@ def _without_values(definition: str) -> str:
         return f"{option}={_without_values(ast.literal_eval(literal))!r}" if option else literal or ""
 
     return redact(_PIECE.sub(cleaned, definition))
+
+
+def _compares(definition: str) -> bool:
+    parts = (ast.literal_eval(literal) for option, literal in _PIECE.findall(definition) if option)
+    return "compare=True" in _PIECE.sub("", definition) or any(map(_compares, parts))
 
 
 def _class_after(factory: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from kit.recipe.environment import OwnReward, class_of, factories_of, name_of
 from kit.recipe.locations import recorded
 from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
-from kit.rewards.calling import parts_of
+from kit.rewards.calling import compares, parts_of
 from kit.rewards.definition import Reach, definition_of
+from kit.runs.records import RecipeRecord, flatten
 from kit.support.strict_json import to_json
 from kit.support.text import redact, shorten
 
@@ -27,19 +28,26 @@ _MAY_CHANGE = {
     "model.sampler_timeout", "model.sampler_folder",
 }  # fmt: skip
 _FUNCTIONS = ("tools", "environment", "advantage")
-_CODE = ("rewards", "data", *_FUNCTIONS)  # recorded by their descriptions
+_CODE = {"rewards", "checksums", *_FUNCTIONS}
 EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 _SOURCE = re.compile(r" \(source \w{8}\)")
 
 
-def snapshot(recipe: Recipe) -> dict[str, Any]:
-    record = recipe.model_dump(exclude=dict.fromkeys(_CODE, True) | {"warm_start": {"data"}})
+def snapshot(recipe: Recipe, earlier: RecipeRecord | None = None) -> RecipeRecord:
+    """Record a recipe. Its functions are as an `earlier` snapshot found them, since a call may change their state."""
+    record = recipe.model_dump(exclude=dict.fromkeys(("data", "rewards", *_FUNCTIONS), True) | {"warm_start": {"data"}})
     record["data"] = _data(recipe.data)
     if recipe.warm_start:
         record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
+    code = earlier.model_dump(include=_CODE, exclude_unset=True) if earlier else _code(recipe)
+    return RecipeRecord.model_validate(json.loads(to_json(record | code)))
+
+
+def _code(recipe: Recipe) -> dict[str, Any]:
+    record: dict[str, Any] = {}
     record["rewards"] = {name: _reward(function, weight, recipe) for name, function, weight in recipe.rewards}
     for part, functions in {"tools": recipe.tools, "advantage": filter(None, [recipe.advantage])}.items():
         for function in functions:
@@ -50,36 +58,29 @@ def snapshot(recipe: Recipe) -> dict[str, Any]:
         definitions = dict.fromkeys([definition_of(factory), definition_of(kind)])
         record.setdefault("environment", {})[kind.__name__] = redact(", ".join(definitions))
         record.setdefault("checksums", {})[f"environment.{kind.__name__}"] = _environment(recipe, kind.__name__)
-    return json.loads(to_json(record))
+    return record
 
 
-def changes_since(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def changes_since(old: RecipeRecord, new: RecipeRecord) -> list[str]:
     """The differences that forbid resuming, apart from the user's own rewards, which their scores decide."""
-    changes = differences(_settings_in(old), _settings_in(new))
-    for path, checksum in new.get("checksums", {}).items():
-        part, name = path.split(".", 1)
-        if name in old.get(part, {}):
-            then = old.get("checksums", {}).get(path)
-            if then != checksum if then else old[part][name] != new[part][name]:
-                changes.append(f"{path}: {EDITED}")
+    changes, then, now = differences(_without_digests(old), _without_digests(new)), old.settings(), new.settings()
+    for path in filter(then.get, new.checksums):
+        evidence = f"checksums.{path}" if path in old.checksums else path  # without a checksum, its definition
+        if then[evidence] != now[evidence]:
+            changes.append(f"{path}: {EDITED}")
     return changes
 
 
-def _settings_in(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A record without the digests of the user's code."""
-    settings = {key: value for key, value in record.items() if key != "checksums"}
-    settings |= {part: dict.fromkeys(record[part], "given") for part in _FUNCTIONS if part in record}
-    settings["rewards"] = {
-        name: {"weight": entry["weight"], "definition": _SOURCE.sub("", entry["definition"])}
-        for name, entry in record["rewards"].items()
-    }
-    return settings
+def _without_digests(record: RecipeRecord) -> dict[str, Any]:
+    settings = {path: value for path, value in record.settings().items() if not is_checksum(path)}
+    settings |= {f"rewards.{name}.definition": _SOURCE.sub("", r.definition) for name, r in record.rewards.items()}
+    return settings | {path: "given" for path in settings if path.partition(".")[0] in _FUNCTIONS}
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str] = _MAY_CHANGE) -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     before, after = dict(flatten(old)), dict(flatten(new))
     # Earlier releases recorded other checksums, or none.
-    ignore = ignore | {path for path in before.keys() ^ after.keys() if is_checksum(path)}
+    ignore = _MAY_CHANGE | {path for path in before.keys() ^ after.keys() if is_checksum(path)}
     return [
         f"{path}: {shorten(repr(before.get(path)), 100)} -> {shorten(repr(after.get(path)), 100)}"
         for path in {**before, **after}
@@ -89,14 +90,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignore: set[str]
 
 def is_checksum(path: str) -> bool:
     return path.startswith("checksums.") or (path.startswith("rewards.") and path.endswith("checksum"))
-
-
-def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in record.items():
-        if isinstance(value, dict) and value:
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def comparable(value: Any) -> str:
@@ -111,7 +104,8 @@ def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _reward(function: RewardFunction, weight: float, recipe: Recipe) -> dict[str, Any]:
-    record = {"weight": weight, "definition": redact(definition_of(function))}  # a judge's URL may hold a key
+    definition = redact(definition_of(function))  # a judge's URL may hold a key
+    record = {"weight": weight, "definition": definition, "compares": compares(function)}
     if isinstance(function, OwnReward):
         return record | {"checksum": _environment(recipe, function.__name__)}
     is_built_in = all(isinstance(part, Reward) for part in parts_of(function))

@@ -160,7 +160,7 @@ def _is_finished(run: RunFolder) -> bool:
     if not (run.info_file.exists() and run.status() == "finished"):
         return False
     counts = {len(run.replies(stage)) for stage in ("before", "after")}
-    return run.has_final_weights and run.eval_file.exists() and counts == {run.info()["data"]["held_out"]}
+    return run.has_final_weights and run.eval_file.exists() and counts == {run.info().data.held_out}
 
 
 def _say(text: str) -> None:

@@ -9,7 +9,7 @@ from kit.commands.run import Run
 from kit.evaluation import ranking
 from kit.evaluation.halves import picked_on
 from kit.evaluation.ranking import Scores
-from kit.evaluation.results import compare_replies, gain_text, weights_of
+from kit.evaluation.results import compare_replies, gain_text
 from kit.evaluation.selection import Halves, ranked
 from kit.report.page import write_report
 from kit.runs import files
@@ -102,7 +102,7 @@ def conclude(
                 "settings": setting.values,
                 "seed": trial.recipe.grpo.seed,
                 "status": status,
-                "steps": max((line["step"] for line in run.metrics()), default=0),
+                "steps": run.last_step(),
                 "error": error,
             }
 
@@ -170,8 +170,8 @@ def _judge_as_picked(run: RunFolder) -> None:
     with run.locked():
         run.update(won_sweep=True)
         record = run.evaluation() or {}
-        stages = {stage: replies for stage in ("before", "warm_start", "after") if (replies := run.replies(stage))}
-        judged = record | compare_replies(stages, record.get("metric"), weights_of(run), picked_on(run))
+        stages, weights = run.replies_by_stage(), run.info().recipe.reward_weights
+        judged = record | compare_replies(stages, record.get("metric"), weights, picked_on(run))
         if judged != record:
             files.remove(run.report_file)  # so that a kill leaves none with the old verdict
             files.write_json(run.eval_file, judged)

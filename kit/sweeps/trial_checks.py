@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kit.commands.preflight import Prepared, prepare
-from kit.commands.train.resume import reward_changes
-from kit.commands.train.run_setup import data_of, fingerprint_of
+from kit.commands.train.resume import reward_changes, setting_changes
 from kit.evaluation.halves import Prompt, prompts_of
-from kit.evaluation.ranking import is_relative, rewards_behind
+from kit.evaluation.ranking import are_alike, is_relative, rewards_behind
 from kit.evaluation.replies import has_answers
 from kit.evaluation.selection import Halves
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
 from kit.rewards.measure import metric_of
 from kit.runs.folder import RunFolder
-from kit.runs.snapshot import changes_since, differences, snapshot
+from kit.runs.snapshot import snapshot
 from kit.runs.sweep_folder import SweepFolder
 from kit.support.errors import KitError, UsageError
 from kit.support.strict_json import to_json
@@ -36,7 +35,6 @@ class Checked:
     prompts: list[Prompt]
     metric: str | None
     headline: str
-    fingerprint: str
     has_gpu: bool
     prepared: Prepared
 
@@ -47,17 +45,16 @@ def check_settings(settings: Sequence[Setting], sweep: SweepFolder) -> tuple[dic
     problems: dict[int, KitError] = {}
     read: dict[str, Checked] = {}
     for place, setting in enumerate(settings):
-        recipe = setting.trials[0].recipe
-        begun = data_of(recipe, sweep.trial(setting.trials[0].name).path)
+        recipe, begun = setting.trials[0].recipe, sweep.trial(setting.trials[0].name).begun()
         of_the_data = {path: value for path, value in setting.values.items() if not path.startswith(_NOT_OF_THE_DATA)}
-        key = to_json([of_the_data, begun])
+        key = to_json([of_the_data, bool(begun and begun.data.same_game)])
         try:
             plan = plan_to_run(recipe)
             if key not in read:
-                prepared = prepare(plan, None, None, begun)
+                prepared = prepare(plan, begun)
                 rows, metric = prepared.prompts.held_out, metric_of(recipe)
                 headline = metric or ("strict_accuracy" if has_answers(recipe, rows) else "reward")
-                read[key] = Checked(prompts_of(rows), metric, headline, fingerprint_of(prepared), False, prepared)
+                read[key] = Checked(prompts_of(rows), metric, headline, False, prepared)
             checked[place] = dataclasses.replace(read[key], has_gpu=plan.backend.gpu is not None)
         except KitError as error:
             problems[place] = error
@@ -85,10 +82,10 @@ def require_one_measure(settings: Sequence[Setting], checked: dict[int, Checked]
     if len(headlines := {each.headline for each in checked.values()}) > 1:
         raise UsageError(f"These settings would be judged by different measures: {sorted(headlines)}. {way_out}")
     behind = [
-        rewards_behind(each.metric, each.headline, snapshot(settings[place].trials[0].recipe)["rewards"])
+        rewards_behind(each.metric, each.headline, snapshot(settings[place].trials[0].recipe).rewards)
         for place, each in checked.items()
     ]
-    if any(differences(behind[0], other) for other in behind):
+    if not all(are_alike(behind[0], other) for other in behind):
         raise UsageError(f"These settings weigh the rewards differently, so their totals would not compare. {way_out}")
     if is_relative(behind[0]):
         raise UsageError(f"A judge with compare=True scores each trial against its own start alone. {way_out}")
@@ -99,7 +96,7 @@ def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dic
     for place, each in checked.items():
         for trial in settings[place].trials:
             run = sweep.trial(trial.name)
-            if _has_begun(run) and (changes := _changes(run, trial.recipe, each)):
+            if run.begun() and (changes := _changes(run, trial.recipe, each)):
                 listed = "".join(f"\n  {change}" for change in changes)
                 raise UsageError(
                     f"{sweep.path} cannot go on, since this differs from its trial {trial.name}:{listed}\n"
@@ -107,21 +104,12 @@ def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dic
                 )
 
 
-def _has_begun(run: RunFolder) -> bool:
-    """One that failed before its first step starts afresh, with whatever recipe."""
-    if not run.info_file.exists():
-        return False
-    return run.info()["status"] != "failed" or bool(run.metrics()) or run.warm_start.exists()
-
-
 def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
     """More than a run refuses: a longer run has another schedule than one that was that long from its start."""
     info, record = run.info(), snapshot(recipe)
-    changes = changes_since(info["recipe"], record)
-    length = "epochs" if record["grpo"].get("epochs") else "steps"
-    for part, name in (("grpo", length), ("eval", "patience")):
-        if (old := info["recipe"][part].get(name)) != (new := record[part].get(name)):
-            changes.append(f"{part}.{name}: {old} -> {new}")
-    if info["data_fingerprint"] != checked.fingerprint:
-        changes.append("the data's prompts, golds or order")
-    return list(dict.fromkeys(changes)) or reward_changes(run, recipe, record, checked.prepared).changes
+    changes = setting_changes(info, record, checked.prepared.fingerprint)
+    then, now = info.recipe.settings(), record.settings()
+    for path in ("grpo.epochs" if record.grpo.epochs else "grpo.steps", "eval.patience"):
+        if then[path] != now[path]:
+            changes.append(f"{path}: {then[path]} -> {now[path]}")
+    return changes or reward_changes(run, recipe, record, checked.prepared).changes

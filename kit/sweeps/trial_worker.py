@@ -68,11 +68,11 @@ def _train_to(rung: float, recipe: Recipe, run: RunFolder, check: bool) -> bool:
 
 def _step_of(rung: float, run: RunFolder) -> int:
     """From the record, since a recipe may count epochs."""
-    return math.ceil(rung * run.info()["recipe"]["grpo"]["steps"])
+    return math.ceil(rung * run.info().recipe.grpo.steps)
 
 
 def _saved_step(run: RunFolder) -> int:
-    return run.checkpoints.latest(lambda _: None) or 0
+    return run.checkpoints.latest() or 0
 
 
 def _answer_at(rung: float, recipe: Recipe, run: RunFolder) -> None:

@@ -30,7 +30,7 @@ def train(recipe, changes, out="run"):
 def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, policies, bits):
     run, recipe = train(sampling, {"model.bits": bits, "grpo.beta": 2.0, "grpo.micro_batch": 5})
     info = RunFolder(run.path).info()
-    assert info["device"]["precision"] == ("bfloat16" if gpu.has_bfloat16 else "float16")
+    assert info.device.precision == ("bfloat16" if gpu.has_bfloat16 else "float16")
     assert hasattr(policies[0].model, "vllm_engine") == (recipe.model.sampler == "vllm")
     assert replay(run, recipe)[0] < close and all(0 < line["sampler_gap"] < close for line in run.metrics)
     assert replay(run, recipe.replace({"grpo.beta": 0}))[0] > 2 * close  # the KL term matters

@@ -159,7 +159,7 @@ def test_arguments_are_converted_to_their_hints_and_a_bound_one_is_not_the_model
     says(call("weigh", **given) + call("weigh", **given, table="private"), "Done.")
     run = train(tools=[functools.partial(weigh, table="public")])
     assert results(run)[0] == '[6, "KILOS", "public"]' and "no argument 'table'" in results(run)[1]
-    shown = RunFolder.open(run).info()["tools"][0]["function"]["parameters"]["properties"]
+    shown = RunFolder.open(run).info().tools[0]["function"]["parameters"]["properties"]
     assert shown["unit"]["enum"] == ["kg"] and "count" in shown["order"]["properties"] and "table" not in shown
 
 
@@ -336,7 +336,7 @@ def test_rows_that_differ_only_in_a_column_are_different_tasks(says, game):
     says("0")
     run = kit.train(game.replace(data=kit.Data([{"level": i % 20} for i in range(40)], held_out=5)), "run")
     held_out = {row["level"] for row in RunFolder.open(run).held_out()}
-    assert len(held_out) == 5 and RunFolder.open(run).info()["data"]["train"] == 30
+    assert len(held_out) == 5 and RunFolder.open(run).info().data.train == 30
 
 
 def test_a_move_that_breaks_the_environment_is_trained_on_as_its_groups_worst(says, game):

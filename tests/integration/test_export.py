@@ -123,7 +123,7 @@ def test_the_cards_code_prompts_as_training_did_and_replies_as_chat_does(cli, re
     answer = json.loads(cli("chat", "run", "--prompt", json.dumps(awkward), "--json").out)["text"]
     assert kit.chat(run, held_out | {"prompt": None}).text == recorded
     chat = ChatFormat.load(base, None, changes.get("grpo.chat_template_kwargs"), changes.get("model.chat_template"))
-    chat = dataclasses.replace(chat, now=RunFolder("run").template_time())
+    chat = dataclasses.replace(chat, now=RunFolder("run").info().template_time)
     for format in ["merged"] if "model.lora" in changes else ["adapter", "merged"]:
         out = kit.export(run, format, format=format)
         for row, expected in [(awkward, answer), (held_out, recorded)]:

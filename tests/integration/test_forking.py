@@ -62,7 +62,7 @@ def test_the_lora_is_the_parents_and_that_is_said(train, capsys):
     run = train("b", other, parent="a")
     assert "(rank 4, alpha 8, on q_proj), and not the recipe's (rank 2, alpha 2," in (said := capsys.readouterr().out)
     assert "model.adapter is not used" in said
-    assert RunFolder("b").info()["recipe"]["model"]["lora"] == {"rank": 4, "alpha": 8, "targets": ["q_proj"]}
+    assert RunFolder("b").info().recipe.model.lora.as_json() == {"rank": 4, "alpha": 8, "targets": ["q_proj"]}
     assert len(train("b", other | {"grpo.steps": 4}, resume=True).metrics) == 4 and run.recipe.model.lora.rank == 4
 
 

@@ -50,7 +50,7 @@ def test_no_held_value_is_recorded(recipe, held):
         "environment": functools.partial(Game, held=held),
         "data.map": functools.partial(graded, held=held),
     }
-    assert str(held) not in json.dumps(snapshot(recipe.replace(changes)))
+    assert str(held) not in json.dumps(snapshot(recipe.replace(changes)).as_json())
 
 
 def test_a_key_that_an_exception_quotes_is_blanked(recipe, monkeypatch, capsys):
@@ -134,7 +134,7 @@ def test_an_older_runs_values_are_dropped_wherever_they_stand():
 
     def recipe(own, **values):
         definitions = [own, f"g(reward={f'r(function={own!r}, on_failure=None)'!r}, when={judge!r}, above=0.0)"]
-        rewards = {str(i): {"definition": text, **values} for i, text in enumerate(definitions)}
+        rewards = {str(i): {"definition": text, "compares": False, **values} for i, text in enumerate(definitions)}
         environment = {"graded": ", ".join(dict.fromkeys([own, plain]))}
         return {"rewards": rewards, "tools": {"t": own}, "environment": environment, "data": {"map": own}}
 

@@ -86,7 +86,7 @@ def test_epochs_are_passes_over_the_prompts_and_more_can_follow(recipe, script):
     recipe = recipe.replace(data=kit.Data(tiny.ROWS[:6]))
     run = train(recipe, {"grpo.epochs": 2})
     assert Counter(line["answer"] for line in tiny.lines(run, "rollouts")[::4]) == dict.fromkeys("123456", 2)
-    assert RunFolder(run.path).info()["recipe"]["grpo"]["steps"] == len(run.metrics) == 4
+    assert RunFolder(run.path).info().recipe.grpo.steps == len(run.metrics) == 4
     assert len(train(recipe, {"grpo.epochs": 2.1}).metrics) == 5
     assert len(train(recipe, {"grpo.epochs": 1, "grpo.num_iterations": 2}, "reused").metrics) == 4
     assert recipe.replace({"grpo.epochs": 2}).replace({"grpo.steps": 7}).grpo.epochs is None

@@ -78,7 +78,8 @@ def test_the_record_and_the_recipe_file_still_mean_the_same(name):
     folder = RunFolder.open(FIXTURES / name)
     recipe = recipe_in(folder.recipe_file, folder.path)
     assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
-    assert not [line for line in differences(folder.info()["recipe"], snapshot(recipe)) if "checksum" not in line]
+    changes = differences(folder.info().recipe.settings(), snapshot(recipe).settings())
+    assert not [line for line in changes if "checksum" not in line]
 
 
 def test_a_recipe_file_opens_with_the_modules_and_fields_of_its_day():
@@ -100,7 +101,7 @@ def test_lora_targets_that_adapted_nothing_in_the_language_model_are_dropped(tar
     Path("run/adapter").mkdir()
     names = ["model.layers.0.q_proj.lora_A.weight", "model.vision_tower.fc1.lora_A.weight"]
     save_file({name: np.zeros(1) for name in names}, "run/adapter/adapter_model.safetensors")
-    assert run.info()["recipe"]["model"]["lora"]["targets"] == kept
+    assert run.info().recipe.model.lora.targets == kept
 
 
 @pytest.mark.parametrize(("name", "warns"), [("run-format-1", True), ("run-format-1-episodes", False)])

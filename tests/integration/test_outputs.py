@@ -172,7 +172,8 @@ def test_a_second_writer_is_kept_out(monkeypatch, kind, number):
 def test_without_flock_a_killed_run_is_crashed_and_can_be_taken_over(monkeypatch, is_elsewhere):
     refuse_flock(monkeypatch, errno.ENOLCK)
     monkeypatch.setattr(lock, "_LEASE_SECONDS", 1.0)
-    (run := RunFolder("runs/a")).update(status="running")
+    run = RunFolder(shutil.copytree(FIXTURES / "run-format-1", "runs/a", dirs_exist_ok=True))
+    run.update(status="running")
     code = (
         f"import socket; {'socket.gethostname = lambda: str(1)' if is_elsewhere else ''}\n"
         "import filelock; lease = filelock.SoftFileLease('runs/a/.lease', lease_duration=1.0)\n"

@@ -84,22 +84,14 @@ def test_a_run_resumes_exactly_past_the_rows_that_were_read_ahead(recipe, monkey
     assert len({str(line["prompt"]) for line in tiny.lines(run, "rollouts")}) == 36
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_seeded_generator_makes_what_it_makes_alone_and_leaves_the_process_alone(edition):
+def test_a_seeded_generator_makes_what_it_makes_alone_and_leaves_the_process_alone():
     expected = list(itertools.islice(seeded(), 30))
-    data = Data(seeded(), edition=edition)
+    data = Data(seeded())
     random.seed(1)
     np.random.seed(1)
     assert rows_of(data, 10) == expected[:10]
     assert rows_of(data, 30) == expected
     assert drawn() == f"{random.Random(1).randrange(10**6)} {np.random.RandomState(1).randint(10**6)}"
-
-
-def test_edition_1_starts_from_the_seed_that_the_recipe_file_set():
-    expected = list(itertools.islice(seeded(), 5))
-    random.seed(5)
-    np.random.seed(6)
-    assert rows_of(Data(unseeded, edition=1), 5) == expected
 
 
 def test_an_unseeded_generator_makes_other_rows_as_the_held_out_source():

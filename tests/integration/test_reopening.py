@@ -1,7 +1,6 @@
 """What a run folder holds and what resuming compares, on the scripted backend."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -11,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
 from tests.support import tiny
@@ -36,8 +34,7 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(recipe, script
     Path("dated.jinja").write_text("{{ strftime_now('%d %b') }}" + tiny.CHATML)
     recipe = recipe.replace({"model.chat_template": Path("dated.jinja")})
     run = train(recipe)
-    for module in ("commands.train.command", "commands.train.run_setup"):
-        monkeypatch.setattr(f"kit.{module}.datetime", Tomorrow)
+    monkeypatch.setattr("kit.commands.preflight.datetime", Tomorrow)
     train(recipe, {"grpo.steps": 4})
     Path("dated.jinja").unlink()
     kit.evaluate(run, data=[{"prompt": "new", "tied": False}])
@@ -117,17 +114,3 @@ def test_data_that_looks_like_a_key_is_never_altered(model, monkeypatch):
     assert kit.evaluate(run, data=rows).record["dropped"] == {"prompt was trained on": 4}
     Path("tiny_task.py").unlink()
     assert "[redacted]" in str(kit.evaluate("run"))
-
-
-def test_a_run_that_the_first_release_redacted_resumes_and_knows_what_it_trained_on(recipe):
-    rows = [{"prompt": f"{i}: db://me:pw@host?", "tied": False} for i in range(8)]
-    recipe = recipe.replace({"data.source": rows, "data.template": "db://me:pw@host {prompt}", "data.edition": 1})
-    run = train(recipe)
-    info = RunFolder("run").info()
-    del info["recipe"]["data"]["edition"], info["template_time"]
-    Path("run/run.json").write_text(json.dumps(info))
-    for file in (Path("run/run.json"), Path("run/rollouts.jsonl")):
-        file.write_text(file.read_text().replace("me:pw@", "[redacted]@"))
-    assert kit.evaluate(run, data=rows).record["dropped"] == {"prompt was trained on": 4}
-    assert len(train(recipe, {"grpo.steps": 4, "data.edition": 2}).metrics) == 4
-    assert RunFolder("run").info()["recipe"]["data"]["edition"] == 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kit.core.episodes import ROUNDING
 from kit.recipe import Recipe
 from kit.runs.folder import Record, RunFolder
+from kit.runs.records import PickedRecord
 
 
 def held_out_scores(metrics: Sequence[Record]) -> list[float]:
@@ -19,18 +20,20 @@ def has_stalled(scores: Sequence[float], patience: int | None) -> bool:
     return max(scores[-patience:]) <= max(scores[:-patience]) + ROUNDING
 
 
-def is_over(metrics: Sequence[Record], recipe: Recipe) -> bool:
-    return len(metrics) == recipe.grpo.steps or has_stalled(held_out_scores(metrics), recipe.eval.patience)
-
-
 def has_result(run: RunFolder, recipe: Recipe) -> bool:
     """Whether training is over, and the final weights are those that the recipe now asks for."""
-    is_picked = bool(run.info().get("picked"))
-    return run.has_final_weights and is_over(run.metrics(), recipe) and is_picked == bool(recipe.eval.patience)
+    metrics, patience = run.metrics(), recipe.eval.patience
+    is_over = len(metrics) == recipe.grpo.steps or has_stalled(held_out_scores(metrics), patience)
+    return run.has_final_weights and is_over and bool(run.info().picked) == bool(patience)
 
 
-def pick(run: RunFolder) -> Record:
-    """As run.json records it. With no whole checkpoint that has a score, the result is the last step's."""
+def pick(run: RunFolder, patience: int) -> PickedRecord:
+    """The step to keep. With no whole checkpoint that has a score, it is the last."""
     metrics, best = run.metrics(), run.checkpoints.best_whole()
-    evaluations = 0 if best is None else len(held_out_scores(metrics))
-    return {"step": best or len(metrics), "last_step": len(metrics), "evaluations": evaluations}
+    scores = held_out_scores(metrics)
+    return PickedRecord(
+        step=best or len(metrics),
+        last_step=len(metrics),
+        evaluations=0 if best is None else len(scores),
+        stalled=has_stalled(scores, patience),
+    )

@@ -12,7 +12,8 @@ from kit.data.seen_prompts import SeenPrompts
 from kit.evaluation.halves import picked_on
 from kit.recipe import Lora, Recipe
 from kit.runs import files
-from kit.runs.folder import Record, RunFolder
+from kit.runs.folder import RunFolder
+from kit.runs.records import ModelRecord, ParentRecord
 from kit.support.errors import UsageError
 
 _TRAINING_STATE = shutil.ignore_patterns("optimizer*", "reference.*", "progress.json", "checkpoint.json")
@@ -20,10 +21,9 @@ _TRAINING_STATE = shutil.ignore_patterns("optimizer*", "reference.*", "progress.
 
 @dataclass(frozen=True)
 class Parent:
-    record: Record
-    """As in run.json."""
+    record: ParentRecord
     trained: SeenPrompts
-    model: Record
+    model: ModelRecord
     """The settings that its weights were trained under."""
     weights_to_copy: Path | None = None
     """None once the run has its copy."""
@@ -35,89 +35,91 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
         raise UsageError("--checkpoint chooses among the weights of another run. Name that run with --from (parent=).")
     if own and given is not None and Path(given).expanduser().resolve() == own.path.resolve():
         raise UsageError(f"{own.path} cannot start from itself. To resume it, leave out --from; or use another --out.")
-    if own is None or (given is not None and own.has_never_trained()):
+    if own is None or (given is not None and not own.begun()):
         return None if given is None else _opened(RunFolder.open(given), checkpoint)
-    record = own.info().get("parent")
+    record = own.info().parent
     if given is not None:
         _require_same_parent(own, record, Path(given).expanduser().resolve(), checkpoint)
     if not record:
         return None
     if not (own.parent_weights.exists() or own.metrics() or own.warm_start.exists()):  # killed while it copied them
-        parent = _opened(RunFolder.open(record["run"]), None if record["checkpoint"] is None else record["step"])
-        return replace(parent, record=parent.record | {key: record.get(key) for key in ("checkpoint", "was_picked")})
+        parent = _opened(RunFolder.open(record.run), None if record.checkpoint is None else record.step)
+        return replace(parent, record=parent.record.replace(checkpoint=record.checkpoint, was_picked=record.was_picked))
     own.starting_weights()
-    return Parent(record, SeenPrompts(run_prompts.inherited_signatures(own)), own.info()["recipe"]["model"])
+    return Parent(record, SeenPrompts(run_prompts.inherited_signatures(own)), own.info().recipe.model)
 
 
 def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
     weights, info = run.weights(checkpoint), run.info()
-    earlier = info.get("parent") or {}
-    step, warnings = run.step_of(weights), [*earlier.get("warnings", []), *run_prompts.gaps(run)]
+    earlier = info.parent
+    step, warnings = run.step_of(weights), [*(earlier.warnings if earlier else []), *run_prompts.gaps(run)]
     trained = SeenPrompts(run_prompts.recorded_signatures(run, step))
     if (picked := picked_on(run, checkpoint)) == "all":
         name = run.path.resolve().name
         warnings.append(f'The weights of {name} were picked on all its held-out prompts, so "before" is optimistic.')
-    record = {
-        "run": str(run.path.resolve()),
-        "checkpoint": None if checkpoint is None else str(checkpoint),
-        "step": step,
-        "had_warm_start": bool(info["recipe"]["warm_start"] or earlier.get("had_warm_start")),
-        "was_picked": picked == "half",
-        "marks": len(trained.signatures),
-        "warnings": warnings,
-    }
-    return Parent(record, trained, info["recipe"]["model"], weights)
+    record = ParentRecord(
+        run=str(run.path.resolve()),
+        checkpoint=None if checkpoint is None else str(checkpoint),
+        step=step,
+        had_warm_start=bool(info.recipe.warm_start or (earlier and earlier.had_warm_start)),
+        was_picked=picked == "half",
+        marks=len(trained.signatures),
+        warnings=warnings,
+    )
+    return Parent(record, trained, info.recipe.model, weights)
 
 
-def _require_same_parent(own: RunFolder, record: Record | None, given: Path, checkpoint: int | str | None) -> None:
+def _require_same_parent(
+    own: RunFolder, record: ParentRecord | None, given: Path, checkpoint: int | str | None
+) -> None:
     if record:
-        is_same_step = checkpoint is None or str(checkpoint) in (record["checkpoint"], str(record["step"]))
-        if given == Path(record["run"]) and is_same_step:
+        is_same_step = checkpoint is None or str(checkpoint) in (record.checkpoint, str(record.step))
+        if given == Path(record.run) and is_same_step:
             return
-    start = f"step {record['step']} of {record['run']}" if record else "the base model"
+    start = f"step {record.step} of {record.run}" if record else "the base model"
     raise UsageError(
         f"{own.path} started from {start}. To resume it, leave out --from and --checkpoint; for a new run, use "
         "another --out."
     )
 
 
-def fitted_to(parent: Parent, recipe: Recipe) -> tuple[Recipe, list[str]]:
-    """The recipe with the LoRA that the parent's weights have, and what the user should hear."""
-    model, theirs, name = recipe.model, parent.model, parent.record["run"]
-    notes = [*parent.record["warnings"], *_about_the_base(recipe, theirs, name)]
+def changes_to_fit(parent: Parent, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    """The changes that give the recipe the LoRA of the parent's weights, and what the user should hear."""
+    model, theirs, name = recipe.model, parent.model, parent.record.run
+    notes = [*parent.record.warnings, *_about_the_base(recipe, theirs, name)]
     _require_same_kind(recipe, theirs, name)
     changes: dict[str, Any] = {}
-    if model.lora and theirs["lora"] and model.lora != (lora := Lora(**theirs["lora"])):
+    if model.lora and theirs.lora and model.lora != (lora := Lora(**theirs.lora.as_json())):
         changes["model.lora"] = lora
         if _shape(lora) != _shape(model.lora):
             notes.append(f"The LoRA is that of {name} ({_shape(lora)}), and not the recipe's ({_shape(model.lora)}).")
     if model.adapter:
         changes["model.adapter"] = None
         notes.append(f"model.adapter is not used, since this run starts from {name}.")
-    if recipe.warm_start and parent.record["had_warm_start"]:
+    if recipe.warm_start and parent.record.had_warm_start:
         notes.append(
             f"{name} had a warm start, and this run does one on top of all that it learnt. To go straight to GRPO, "
             "start again with: --set warm_start=none"
         )
-    return recipe.replace(changes), notes
+    return changes, notes
 
 
-def _about_the_base(recipe: Recipe, theirs: Record, name: str) -> list[str]:
+def _about_the_base(recipe: Recipe, theirs: ModelRecord, name: str) -> list[str]:
     model, notes = recipe.model, []
-    if Path(theirs["name"]).is_absolute() and not Path(theirs["name"]).exists():
-        notes.append(f"{name} was trained on {theirs['name']}, which is gone. {model.name} is taken to be that model.")
-    elif _repository(model.name) != _repository(theirs["name"]):
+    if Path(theirs.name).is_absolute() and not Path(theirs.name).exists():
+        notes.append(f"{name} was trained on {theirs.name}, which is gone. {model.name} is taken to be that model.")
+    elif _repository(model.name) != _repository(theirs.name):
         raise UsageError(
-            f"{name} was trained on {theirs['name']}, and its weights mean nothing on {model.name}. To start from "
-            f"it, add: --set model.name={theirs['name']}"
+            f"{name} was trained on {theirs.name}, and its weights mean nothing on {model.name}. To start from "
+            f"it, add: --set model.name={theirs.name}"
         )
-    if model.revision != theirs["revision"]:
+    if model.revision != theirs.revision:
         raise UsageError(
-            f"{name} was trained on another revision of {theirs['name']}. To start from it, add: "
-            f"--set model.revision={theirs['revision']}"
+            f"{name} was trained on another revision of {theirs.name}. To start from it, add: "
+            f"--set model.revision={theirs.revision}"
         )
-    if model.bits != theirs["bits"]:
-        notes.append(f"{name} was trained in {theirs['bits']} bits, so in {model.bits} it may answer otherwise.")
+    if model.bits != theirs.bits:
+        notes.append(f"{name} was trained in {theirs.bits} bits, so in {model.bits} it may answer otherwise.")
     return notes
 
 
@@ -126,17 +128,17 @@ def _repository(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else mirror(name, 16).lower()
 
 
-def _require_same_kind(recipe: Recipe, theirs: Record, name: str) -> None:
+def _require_same_kind(recipe: Recipe, theirs: ModelRecord, name: str) -> None:
     merged = "`kit export RUN --format merged`, and name that folder in model.name"
-    if recipe.model.lora and not theirs["lora"]:
+    if recipe.model.lora and not theirs.lora:
         raise UsageError(
             f"{name} tuned every weight, and this recipe trains a LoRA. To tune every weight again, add: --set "
             f"model.lora=none --set model.bits=16. For a LoRA on top of it, run {merged}."
         )
-    if theirs["lora"] and not recipe.model.lora:
+    if theirs.lora and not recipe.model.lora:
         raise UsageError(
             f"{name} trained a LoRA, and this recipe tunes every weight. To go on with its LoRA, add: --set "
-            f"model.lora.rank={theirs['lora']['rank']}. To tune every weight of it, run {merged}."
+            f"model.lora.rank={theirs.lora.rank}. To tune every weight of it, run {merged}."
         )
 
 

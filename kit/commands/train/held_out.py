@@ -7,7 +7,7 @@ from kit.evaluation.baseline import headline_text
 from kit.evaluation.halves import PICKING_SIZE, half_of, picked_on
 from kit.evaluation.pairs import Reply, Stages, picking_score
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import about_the_run, compare_replies
+from kit.evaluation.results import about_the_run, evaluation_record
 from kit.report.live import View
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import mean
@@ -22,7 +22,6 @@ class HeldOut:
     def __init__(self, rows: list[Row], model: LoadedModel, run: RunFolder, view: View, recorder: Recorder) -> None:
         self._rows, self._model, self._run, self._view, self._recorder = rows, model, run, view, recorder
         self._recipe, self._ranks = model.plan.recipe, model.policy.ranks
-        self._weights = {name: weight for name, _, weight in self._recipe.rewards}
         self._stages: dict[str, list[Reply]] = {}
 
     def score_start(self, stage: str, when: str) -> None:
@@ -53,7 +52,8 @@ class HeldOut:
         stages = self._side_by_side({"before": half_of(self._stages["before"], picking=True), "now": replies}, rows)
         names = {name: None for reply in stages["now"] for name in reply["rewards"]}
         by_reward = {name: mean(reply["rewards"].get(name) for reply in stages["now"]) for name in names}
-        score = picking_score(stages["before"], stages["now"], metric_of(recipe), self._weights)
+        weights = {name: weight for name, _, weight in recipe.rewards}
+        score = picking_score(stages["before"], stages["now"], metric_of(recipe), weights)
         return {"held_out": score, "held_out_rewards": by_reward, PICKING_SIZE: len(rows)}
 
     def score_result(self) -> None:
@@ -64,9 +64,8 @@ class HeldOut:
         stages = self._side_by_side(self._stages, self._rows)
         for stage, replies in stages.items():
             files.write_lines(self._run.replies_file(stage), replies)
-        sampling = self._recipe.eval.model_dump(include={"temperature", "pass_at"})
-        record = compare_replies(stages, metric_of(self._recipe), self._weights, picked_on(self._run))
-        files.write_json(self._run.eval_file, record | sampling | about_the_run(self._run.info()))
+        record = evaluation_record(stages, self._recipe, picked_on(self._run))
+        files.write_json(self._run.eval_file, record | about_the_run(self._run.info()))
 
     def _answer(self, stage: str) -> None:
         self._view.phase(f"Scoring {len(self._rows)} held-out prompts ({stage.replace('_', ' ')})")

@@ -15,7 +15,6 @@ from kit.commands.preflight import Prepared
 from kit.commands.train import early_stopping
 from kit.commands.train.held_out import HeldOut
 from kit.commands.train.recorder import Recorder
-from kit.commands.train.run_setup import fingerprint_of
 from kit.commands.train.step_records import gauges, step_metrics, update_metrics
 from kit.commands.train.stop_signals import Stopper
 from kit.core.protocols import Learner
@@ -59,7 +58,7 @@ class Pipeline:
 
     def run(self, notes: list[str]) -> None:
         prepared, run, policy = self._prepared, self._run, self._policy
-        if len(set(self._ranks.all_gather(fingerprint_of(prepared)))) > 1:
+        if len(set(self._ranks.all_gather(prepared.fingerprint))) > 1:
             raise UsageError("The processes read different prompts. Give each the same data.")
         checkpoint = self._latest_checkpoint(run.checkpoints)
         is_trained = self._ranks.broadcast(early_stopping.has_result(run, self._recipe))
@@ -69,7 +68,7 @@ class Pipeline:
         self._recorder.begin(notes)
 
         reference = policy.initial  # for the KL penalty: the weights that GRPO starts from
-        if run.info().get("parent"):
+        if run.info().parent:
             policy.load(run.parent_weights)
             reference = policy.copy_weights()
         self._held_out.score_start("before", "Before training")
@@ -121,7 +120,7 @@ class Pipeline:
         recorder.resume_at(checkpoint or 0)
         for outdated in (run.replies_file("after"), run.final_weights):  # they would describe an earlier end
             files.remove(outdated)
-        if run.info().get("picked"):
+        if run.info().picked:
             run.update(picked=None)
         collector, setup = self._model.collector(self._recipe), self._model.plan.budget.setup
         try:
@@ -139,10 +138,10 @@ class Pipeline:
 
     def _keep_result(self) -> None:
         """Save the final weights. run.json is told first, so that it describes them whenever they exist."""
-        if self._recipe.eval.patience:
-            picked = self._ranks.broadcast(early_stopping.pick(self._run)) | {"stalled": self._has_stalled()}
-            if picked["step"] != picked["last_step"]:
-                self._policy.load(self._run.checkpoints.path(picked["step"]))
+        if patience := self._recipe.eval.patience:
+            picked = self._ranks.broadcast(early_stopping.pick(self._run, patience))
+            if picked.step != picked.last_step:
+                self._policy.load(self._run.checkpoints.path(picked.step))
             self._run.update(picked=picked)
         self._save_weights(self._run.final_weights)
 

@@ -1,13 +1,15 @@
-"""Whether a recipe's rewards are still those that a run began with."""
+"""Whether a recipe may resume a run: its settings, data and rewards must be those that the run began with."""
 
 import itertools
 import json
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from kit.commands.preflight import Prepared
+from kit.commands.train import early_stopping
 from kit.core.episodes import Row
 from kit.data.mapping.prompts import observed
 from kit.planning.doctor import installed
@@ -20,8 +22,10 @@ from kit.rewards.definition import Reach
 from kit.rewards.drift import Drift, Stored, drift_of
 from kit.rewards.scoring import Scored
 from kit.runs import files
-from kit.runs.folder import Record, RunFolder
-from kit.runs.snapshot import EDITED
+from kit.runs.folder import STAGES, Record, RunFolder
+from kit.runs.records import RecipeRecord, RunRecord
+from kit.runs.snapshot import EDITED, changes_since
+from kit.support.errors import UsageError
 from kit.support.strict_json import to_json
 
 _STEPS, _GROUPS = 4, 4  # of the rollouts: so many steps, and so many groups of each
@@ -34,23 +38,113 @@ class RewardChanges(NamedTuple):
     """Whether the run's held-out scores are known to be what this recipe would give."""
 
 
-def reward_changes(run: RunFolder, recipe: Recipe, record: Record, prepared: Prepared) -> RewardChanges:
+def require_resumable(run: RunFolder, prepared: Prepared, recorded: RecipeRecord, command: Sequence[str]) -> bool:
+    """Refuse a recipe that differs from the run's. Returns `RewardChanges.is_proven`."""
+    old = run.info()
+    changes = setting_changes(old, recorded, prepared.fingerprint)
+    if recorded.grpo.steps < old.recipe.grpo.steps:
+        changes.append(f"grpo.steps: {old.recipe.grpo.steps} -> {recorded.grpo.steps} (it may only go up)")
+    _refuse(run, changes or _other_split(run, prepared), command)
+    if old.status == "finished" and run.checkpoints.latest() is None:
+        if not run.has_final_weights:
+            raise UsageError(f"{run.path} has lost its weights, and has no whole checkpoint. Restore them from a copy.")
+        if not _ends_alike(old, prepared.recipe):
+            raise UsageError(
+                f"{run.path} has no whole checkpoint to go on from. Start a new run from its weights, with --from."
+            )
+    rewards = reward_changes(run, prepared.recipe, recorded, prepared)
+    _refuse(run, rewards.changes, command)
+    return rewards.is_proven
+
+
+def is_complete(run: RunFolder, prepared: Prepared) -> bool:
+    """Whether the run has finished all that the recipe asks, and none of its results is lost."""
+    if not ((info := run.info()).status == "finished" and _ends_alike(info, prepared.recipe)):
+        return False
+    stages = [stage for stage in STAGES if stage != "warm_start" or run.warm_start.exists()]
+    has_replies = all(run.has_replies(stage, prepared.prompts.held_out) for stage in stages)
+    try:
+        return run.has_final_weights and has_replies and bool(run.held_out()) == bool(run.evaluation())
+    except UsageError:  # one of those files is damaged
+        return False
+
+
+def how_to_go_further(run: RunFolder, recipe: Recipe) -> str:
+    metrics, length = run.metrics(), "grpo.epochs" if run.info().recipe.grpo.epochs else "grpo.steps"
+    limits = [length] if len(metrics) == recipe.grpo.steps else []
+    if early_stopping.has_stalled(early_stopping.held_out_scores(metrics), recipe.eval.patience):
+        limits.append("eval.patience")
+    if not limits and recipe.grpo.select == "learnable":
+        return "This run is already complete: no prompt was left to learn from. For harder data, use --from."
+    return f"This run is already complete. To go further, raise {' and '.join(limits) or length}."
+
+
+def setting_changes(old: RunRecord, recorded: RecipeRecord, fingerprint: str) -> list[str]:
+    """The settings and data that differ from a run's, and may not."""
+    changes = changes_since(old.recipe, recorded)
+    if old.data_fingerprint != fingerprint:
+        changes.append(
+            "the data's prompts, golds or order, or the environment's held-out tasks: "
+            f"fingerprint {old.data_fingerprint} -> {fingerprint}"
+        )
+    return changes
+
+
+def _ends_alike(old: RunRecord, recipe: Recipe) -> bool:
+    return (old.recipe.grpo.steps, old.recipe.eval.patience) == (recipe.grpo.steps, recipe.eval.patience)
+
+
+def _other_split(run: RunFolder, prepared: Prepared) -> list[str]:
+    """Of the same rows, others may be held out now, or kept from training for being too like those that are."""
+    then, now = run.info().data, prepared.prompts.record
+    stored = [row.get("prompt") for row in files.read_lines(run.held_out_file)]
+    is_whole = len(stored) == then.held_out  # if not, it is written again
+    is_same = not is_whole or to_json(stored) == to_json([row["prompt"] for row in prepared.prompts.held_out])
+    if is_same and (then.train, then.held_out) == (now["train"], now["held_out"]):
+        return []
+    return ["which of the rows are held out, and which are trained on"]
+
+
+def _refuse(run: RunFolder, changes: list[str], command: Sequence[str]) -> None:
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise UsageError(
+            f"{run.path} cannot be resumed, since this differs:{listed}\n"
+            f"Undo that, or start a new run{_from_its_weights(run, command)}"
+        )
+
+
+def _from_its_weights(run: RunFolder, command: Sequence[str]) -> str:
+    """The end of a sentence: the command that goes on from the run's latest weights, if it has any."""
+    info = run.info()
+    step = None if info.status == "finished" and run.has_final_weights else run.checkpoints.latest()
+    if step is None and not run.has_final_weights:
+        return "."
+    has_warm_start = bool(info.recipe.warm_start)  # which its weights have had
+    if command:
+        flags = ["--set", "warm_start=none"] * has_warm_start + ["--from", str(run.path)]
+        return f" from its weights: {shlex.join([*command, *flags, *['--checkpoint', str(step)] * bool(step)])}"
+    recipe = "recipe.replace(warm_start=None)" if has_warm_start else "recipe"
+    checkpoint = f", checkpoint={step}" if step else ""
+    return f" from its weights (--from): kit.train({recipe}, parent={str(run.path)!r}{checkpoint})"
+
+
+def reward_changes(run: RunFolder, recipe: Recipe, record: RecipeRecord, prepared: Prepared) -> RewardChanges:
     """Compare each reward by its scores on stored replies, or by its checksum where it cannot be replayed.
 
     `record` is the recipe's snapshot, whose settings are the run's. No tool or environment is run.
     """
     info, stored = run.info(), [*_held_out(run, prepared), *_rollouts(run, prepared)]
-    old, changes = info["recipe"], []
-    is_upgraded = info["versions"].get("grpo-kit") != installed("grpo-kit")
+    old, changes = info.recipe, []
+    is_upgraded = info.versions.get("grpo-kit") != installed("grpo-kit")
     is_proven = not (is_upgraded or recipe.is_multi_turn or recipe.eval.pass_at)  # pass@k's samples are not stored
     for member in recipe.rewards:
         if isinstance(member.function, OwnReward):  # its environment stands for it
             continue
-        then, now = old["rewards"][member.name], record["rewards"][member.name]
-        field = "checksum" if "checksum" in then else "definition"
-        is_edited = then[field] != now.get(field)
-        drift = _drift(member, recipe, stored, is_edited, is_built_in="checksum" not in now)
-        if drift.kind == "changed" and ("checksum" in now or not is_upgraded):  # a release may mend its own rewards
+        then, now = old.rewards[member.name], record.rewards[member.name]
+        is_edited = then.checksum != now.checksum if then.checksum else then.definition != now.definition
+        drift = _drift(member, recipe, stored, is_edited, is_built_in=not now.checksum)
+        if drift.kind == "changed" and (now.checksum or not is_upgraded):  # a release may mend its own rewards
             changes.append(f"rewards.{member.name}: {drift.example}")
         elif drift.kind == "unreplayable" and is_edited:
             changes.append(f"rewards.{member.name}: {drift.example or EDITED}")
@@ -74,7 +168,7 @@ def _drift(member: Member, recipe: Recipe, stored: Sequence[Stored], is_edited: 
 def _held_out(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
     """All of them, which costs less than to sample them again."""
     rows = prepared.prompts.held_out
-    for stage in ("before", "warm_start", "after"):
+    for stage in STAGES:
         if rows and run.has_replies(stage, rows):
             yield from _as_batch(run.replies(stage), rows, range(len(rows)), prepared, {})
 
@@ -98,7 +192,7 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
         groups = sorted(groups, key=lambda group: -len({str(line["rewards"]) for line in group}))[:_GROUPS]
         replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
         rows = [_row_of(group[0]) for group in groups for _ in group]
-        state = {"global_step": step - 1, "max_steps": run.info()["recipe"]["grpo"]["steps"]}
+        state = {"global_step": step - 1, "max_steps": run.info().recipe.grpo.steps}
         yield from _as_batch(replies, rows, [group[0]["group"] for group in groups for _ in group], prepared, state)
 
 

@@ -28,7 +28,7 @@ def test_the_recipes_template_is_used_and_outlives_its_file(recipe, monkeypatch,
     Path("own.jinja").unlink()
     folder = RunFolder.open(run)
     later = load_base_of(folder, recorded_recipe(folder, False)).policy.chat
-    assert later.template == folder.info()["chat_template"] == OWN and later.stop_ids == [4, 2]
+    assert later.template == folder.info().chat_template == OWN and later.stop_ids == [4, 2]
     assert later.decode_continuation(script.requests[0][0].token_ids).endswith(" + 1<|spare|>assistant: ")
 
 

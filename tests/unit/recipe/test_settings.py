@@ -103,8 +103,8 @@ def test_a_field_that_needs_another_is_refused_without_it(field, idle, needed):
 
 def test_an_old_run_opens_with_settings_that_are_now_refused(tmp_path):
     run = RunFolder(shutil.copytree(Path(__file__).parents[2] / "fixtures/run-format-1", tmp_path / "run"))
-    record, old = run.info()["recipe"], {"label_smoothing_factor": 0.5, "run_name": "a", "min_p": 0.1}
-    run.update(recipe=record | {"grpo": record["grpo"] | old})
+    record, old = run.info().recipe, {"label_smoothing_factor": 0.5, "run_name": "a", "min_p": 0.1}
+    run.update(recipe=record.replace(grpo=record.grpo.replace(**old)))
     run.recipe_file.write_text(
         "from kit import *\n"
         f"recipe = Recipe(model=Model('m'), data=Data(['q']), rewards=[(len, True)], grpo=GRPO(steps=True, **{old}))"

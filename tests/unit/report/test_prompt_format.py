@@ -1,6 +1,7 @@
 """What a run put around its prompts, as `kit chat` and the Modelfile get it back."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -15,18 +16,19 @@ from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
 from tests.support import tiny
 
-GRPO = {"max_prompt_tokens": 5000, "max_new_tokens": 8}
+RECORD = RunFolder(Path(__file__).parents[2] / "fixtures/run-format-1").info()
+GRPO = RECORD.recipe.grpo.replace(max_prompt_tokens=5000, max_new_tokens=8)
 TEXT = st.lists(st.sampled_from([*'a"{}\\`\n\r\t é\u00a0\u200d', '"""', "{{ .X }}"]), max_size=8).map("".join)
 
 
 def record(system="", **data):
-    data = {"template": None, "example": None, "prompt": None} | data
-    return {"system_prompt": system, "chat_template": tiny.CHATML, "recipe": {"data": data, "grpo": GRPO}}
+    recipe = RECORD.recipe.replace(data=RECORD.recipe.data.replace(system=system, **data))
+    return RECORD.replace(system_prompt=system, recipe=recipe)
 
 
 def prompt_format_of(template, seen, **data):
     run = RunFolder("run")
-    run.update(**record(template=template, **data))
+    run.write(record(template=template, **data))
     files.write_lines(run.rollouts_file, [{"prompt": [{"role": "user", "content": text}]} for text in seen])
     return PromptFormat.of(run)
 
@@ -61,9 +63,9 @@ def test_a_template_is_filled_whole_or_refused():
 
 
 def test_a_card_hides_passwords_and_folders_but_alters_no_prompt():
-    info = record("/no_think", template="/a/b {prompt}", source="https://me:hunter22@example.org/rows.csv")
-    info["recipe"]["data"] |= {"system": "/no_think", "held_out_source": ["/home/me/test.csv"]}
-    card = model_card(info | {"device": {"name": "cpu"}}, "a/b", "merged", PromptFormat("/no_think"), "", None, None)
+    sources = {"source": "https://me:hunter22@example.org/rows.csv", "held_out_source": ["/home/me/test.csv"]}
+    info = record("/no_think", template="/a/b {prompt}", **sources)
+    card = model_card(info, "a/b", "merged", PromptFormat("/no_think"), "", None, None)
     assert "hunter22" not in card and "data.held_out_source = ['test.csv']" in card
     assert "data.system = '/no_think'" in card and "data.template = '/a/b {prompt}'" in card
 
@@ -101,7 +103,7 @@ def test_the_modelfile_renders_a_conversation_as_chat_does(chat, system, example
 
 
 def test_the_modelfile_decodes_as_training_did(chat):
-    text = modelfile("m.gguf", GRPO | {"stop": ["</answer>", "\n\n", '"""']}, chat, PromptFormat())
+    text = modelfile("m.gguf", GRPO.replace(stop=["</answer>", "\n\n", '"""']), chat, PromptFormat())
     assert re.findall(r'(?s)PARAMETER stop """(.*?)"""\n', text) == ["<|im_end|>", "</answer>", "\n\n"]
     assert "cannot spell the stop string" in text and "\nSYSTEM" not in text
     for setting in ("temperature 0", "repeat_penalty 1", "num_predict 8", "num_ctx 5008"):

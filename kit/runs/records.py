@@ -1,0 +1,188 @@
+"""run.json as typed records. They name the keys that the kit reads, and keep all others as they were written.
+
+A record says what a run did, so it has none of the limits that a Recipe puts on a new one.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys that were read or given, without the defaults of those that were not."""
+        return self.model_dump(exclude_unset=True)
+
+    def replace(self, **fields: Any) -> Self:
+        return self.model_validate(self.as_json() | fields)
+
+
+class LoraRecord(_Record):
+    rank: int
+
+
+class ModelRecord(_Record):
+    name: str
+    bits: int
+    lora: LoraRecord | None
+    revision: str | None
+    trust_remote_code: bool
+    chat_template: str | None
+
+
+class DataRecord(_Record):
+    source: str | list[str] | None
+    """None where the rows came from code."""
+    prompt: str | None
+    template: str | None
+    example: list[str] | None
+    continue_reply: bool
+    max_image_side: int
+
+
+class GrpoRecord(_Record):
+    steps: int
+    """Worked out from `epochs`, where the recipe gave those."""
+    epochs: float | None
+    max_prompt_tokens: int
+    max_new_tokens: int
+    resample_tied: int
+    select: str
+    stop: list[str]
+    beta: float
+    repetition_penalty: float = 1
+    chat_template_kwargs: Any = None
+
+
+class EvalRecord(_Record):
+    metric: str | None
+    patience: int | None
+
+
+class WarmStartRecord(_Record):
+    data: DataRecord | None
+    steps: int
+
+
+class RewardRecord(_Record):
+    weight: float
+    definition: str
+    compares: bool
+    """Whether it holds a judge that grades a group's replies against each other."""
+    checksum: str | None = None
+    """Of the user's code that it reaches. None for a built-in reward."""
+
+
+class RecipeRecord(_Record):
+    """A recipe's settings. Its functions are recorded by name, each with its definition."""
+
+    model: ModelRecord
+    grpo: GrpoRecord
+    eval: EvalRecord
+    warm_start: WarmStartRecord | None
+    file: str | None
+    data: DataRecord
+    rewards: dict[str, RewardRecord]
+    tools: dict[str, str] = {}
+    environment: dict[str, str] = {}
+    advantage: dict[str, str] = {}
+    checksums: dict[str, str] = {}
+    """Of the tools, environments and advantage, by dotted path."""
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return {name: reward.weight for name, reward in self.rewards.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting by its dotted path."""
+        return dict(flatten(self.model_dump(exclude_unset=True, exclude={"rewards": {"__all__": {"compares"}}})))
+
+
+class ParentRecord(_Record):
+    """The run whose weights this one started from."""
+
+    run: str
+    checkpoint: str | None
+    step: int
+    had_warm_start: bool
+    was_picked: bool | None = None
+    """Whether half of the held-out prompts chose those weights."""
+    marks: int
+    """How many lines parent/trained_on.jsonl has."""
+    warnings: list[str]
+
+
+class PickedRecord(_Record):
+    """The step that `eval.patience` kept."""
+
+    step: int
+    last_step: int
+    evaluations: int
+    stalled: bool
+
+
+class SplitRecord(_Record):
+    train: int | None
+    """None for a generator."""
+    held_out: int
+    same_game: bool
+
+
+class DeviceRecord(_Record):
+    name: str
+    driver: str | None
+    precision: str
+
+
+class PlanRecord(_Record):
+    peak_gib: float
+    max_sequences: int = 0
+    hours: list[float] | None = None
+
+
+class MemoryRecord(_Record):
+    estimated_peak_gib: float
+    measured_peak_gib: float | None
+
+
+class RunRecord(_Record):
+    format_version: int
+    status: Literal["running", "finished", "stopped", "failed"]
+    error: str | None
+    started: str
+    recipe: RecipeRecord
+    data_fingerprint: str
+    parent: ParentRecord | None = None
+    seed: int
+    system_prompt: str
+    chat_template: str
+    tools: list[dict[str, Any]] | None = None
+    """The schemas that the model was shown. Empty where each row brought its own, and None where it had no tools."""
+    tool_format: Literal["native", "plain"] | None = None
+    has_images: bool = False
+    template_time: Annotated[datetime, PlainSerializer(datetime.isoformat)]
+    """What a chat template that prints the date is told, on whatever day the run is opened."""
+    data: SplitRecord
+    device: DeviceRecord
+    plan: PlanRecord
+    versions: dict[str, str | None]
+    loaded_repository: str | None = None
+    picked: PickedRecord | None = None
+    won_sweep: bool = False
+    memory: MemoryRecord | None = None
+    may_be_redacted: bool = False
+    """Whether its release blanked text that looked like a key, even in prompts."""
+
+
+def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
