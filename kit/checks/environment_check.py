@@ -1,10 +1,10 @@
 """The check of an environment, with no model: does it start, and does a group get one task?"""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from kit.checks.findings import Finding
-from kit.core.episodes import ENVIRONMENT, Episode
+from kit.checks.findings import Finding, warning
+from kit.core.episodes import ENVIRONMENT
 from kit.data.splits import Prompts
 from kit.data.tasks import state_of
 from kit.recipe import Recipe
@@ -18,17 +18,16 @@ _ROWS = 4
 def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> Iterator[Finding]:
     for name in ("max_turns", "max_tool_tokens", "max_environments"):
         if getattr(recipe.grpo, name) and not recipe.is_multi_turn:
-            yield Finding("warning", None, f"grpo.{name} does nothing without tools or an environment. Unset it.")
+            yield warning(f"grpo.{name} does nothing without tools or an environment. Unset it.")
     if recipe.environment is None:
         return
     for kind in filter(is_game, map(class_of, factories_of(recipe.environment))):
         methods = [(name, method) for name, method in inspect.getmembers(kind, inspect.isroutine) if name[0] != "_"]
         if named := [name for name, method in methods if name != "reset" and "Args:" in (method.__doc__ or "")]:
-            message = (
+            yield warning(
                 f"{kind.__name__} has a `step`, so it is a game in plain text, and {named[0]} is not shown as a tool. "
                 "If its methods are tools, rename `step`."
             )
-            yield Finding("warning", None, message)
     rollout, pairs, tasks = MultiTurn(recipe, chat), [], []
     for row in prompts.first(_ROWS):
         first, state = rollout.at_start(row, lambda episode: (episode, state_of(episode.instance.environment)))
@@ -38,19 +37,13 @@ def environment_findings(recipe: Recipe, prompts: Prompts, chat: ChatFormat) -> 
     if reasons := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
         message = f"The environment failed to start {len(reasons)} of {len(episodes)} episodes: {reasons[0]}"
         yield Finding("error" if len(reasons) == len(episodes) else "warning", None, message)
-    if any(_differ(pair) for pair in pairs):
-        message = (
+    if any(len({episode.observation for episode in pair if not episode.has_failed}) > 1 for pair in pairs):
+        yield warning(
             "With the same row and seed, the environment's reset gave two different texts, so a group may be "
             "compared across tasks. Draw the task from reset's `seed`, as in random.Random(seed)."
         )
-        yield Finding("warning", None, message)
     if prompts.differs_only_by_seed and len(tasks) > 1 and len(set(tasks)) == 1:
-        message = (
+        yield warning(
             "The environment seems to start the same way under every seed. If so, the held-out episodes are one "
             "task, which is also trained on, and the verdict is about that task alone. Use reset's `seed`."
         )
-        yield Finding("warning", None, message)
-
-
-def _differ(episodes: Sequence[Episode]) -> bool:
-    return len({episode.observation for episode in episodes if not episode.has_failed}) > 1

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""Findings, the errors and warnings of `kit check`, and the result that holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ Level = Literal["error", "warning"]
 PENALTIES = ("repetition", "overlong")  # 0 is their full mark
 
 
-def quoted(text: str) -> str:
-    return repr(shorten(text, 90))
+def quoted(text: str, limit: int = 90) -> str:
+    return repr(shorten(text, limit))
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.level}: {f'{self.reward} ' if self.reward else ''}{self.message}"
+
+
+def warning(message: str, reward: str | None = None) -> Finding:
+    return Finding("warning", reward, message)
 
 
 @dataclass(frozen=True)

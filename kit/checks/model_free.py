@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kit.checks.environment_check import environment_findings
-from kit.checks.findings import Finding, Level, quoted
+from kit.checks.findings import Finding, Level, quoted, warning
 from kit.checks.probe_replies import why_untried
 from kit.checks.reward_check import RewardCheck
 from kit.checks.template_check import template_findings
@@ -21,9 +21,9 @@ _TASK_GOLDS = 60  # a query may take a while
 
 
 def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> list[Finding]:
-    """`positions` is the model's longest context, if it is known."""
+    """Run the checks that need no model. `positions` is the model's context length, if it is known."""
     require_columns(recipe, prompts.columns)
-    findings = [Finding("warning", None, warning) for warning in prompts.warnings]
+    findings = list(map(warning, prompts.warnings))
     findings += [*_lengths(recipe, prompts, chat, positions), *_golds(recipe, prompts), *_task_golds(recipe, prompts)]
     findings += template_findings(recipe, prompts.first(_ROWS), chat)
     findings += environment_findings(recipe, prompts, chat)
@@ -37,7 +37,7 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
 def _golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
     for reason in ("no gold", "gold has no final answer"):
         if prompts.dropped[reason]:
-            yield Finding("warning", None, f"{prompts.dropped[reason]:,} rows were dropped: {reason}.")
+            yield warning(f"{prompts.dropped[reason]:,} rows were dropped: {reason}.")
     checkers = [reward.__name__ for reward in built_ins(recipe.rewards.functions) if reward.gold == "final"]
     golds = [row["answer"] for row in prompts.first(_GOLDS)] if checkers else []
     scores = grade([f"<answer>{final_gold(gold)}</answer>" for gold in golds], golds)
@@ -50,7 +50,7 @@ def _golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
 
 
 def _task_golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
-    """Each built-in reward for a task, on the replies that its own golds make."""
+    """Check that each built-in task reward can score the replies made from the data's own golds."""
     for reward in built_ins(recipe.rewards.functions):
         if not (reward.gold and reward.good_reply):
             continue
@@ -66,11 +66,7 @@ def _task_golds(recipe: Recipe, prompts: Prompts) -> Iterator[Finding]:
 def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> Iterator[Finding]:
     grpo = recipe.grpo
     if lost := prompts.dropped["prompt too long"]:
-        yield Finding(
-            "warning",
-            None,
-            f"Prompts dropped for being over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}): {lost:,}.",
-        )
+        yield warning(f"Prompts dropped for being over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}): {lost:,}.")
     needed = max(grpo.max_prompt_tokens, grpo.max_new_tokens) if chat.is_encoder_decoder else grpo.context
     if positions and needed > positions:
         yield Finding(
@@ -81,8 +77,4 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
         )
     layout = recipe.rewards.layout
     if layout and chat.backend and (shortest := chat.count([layout.reply("So.", "1")])[0]) > grpo.max_new_tokens:
-        yield Finding(
-            "warning",
-            None,
-            f"The shortest well-formed reply takes {shortest} tokens. Raise grpo.max_new_tokens.",
-        )
+        yield warning(f"The shortest well-formed reply takes {shortest} tokens. Raise grpo.max_new_tokens.")

@@ -37,7 +37,7 @@ class Probe:
 
     @property
     def is_slow(self) -> bool:
-        """By the latest call, since the first may have had a worker to start."""
+        """Whether scoring is slow, by the latest call: the first may have had a worker to start."""
         return self._seconds_each > _SLOW_SECONDS
 
     def score(self, row: Row, texts: Sequence[str]) -> list[Tried]:
@@ -72,7 +72,7 @@ class Probe:
         return sum(self.value(self.top(tried, name), name) for tried in by_row) / len(by_row)
 
     def always_fails(self, name: str) -> str | None:
-        """The reason, if the reward gave the same one for every reply: then the replies are not the cause."""
+        """A reward's failure reason, if it was the same for every reply: then the replies are not the cause."""
         reasons = [reason for _, reason in self.failures.get(name, [])]
         return reasons[0] if len(reasons) == self.count and len(set(reasons)) == 1 else None
 

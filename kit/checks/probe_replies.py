@@ -73,7 +73,7 @@ def form_of(recipe: Recipe, rows: Sequence[Row]) -> Form:
 
 
 def declared_good(recipe: Recipe, row: Row) -> str | None:
-    """What `data.good_reply` gives for a row."""
+    """The good reply that `data.good_reply` gives for a row."""
     source = recipe.data.good_reply
     if source is None:
         return None
@@ -101,7 +101,7 @@ def _as_text(value: Any) -> str:
 
 
 def _form_shown_in(text: str) -> Form | None:
-    """From a prompt that shows its tags: the last pair of each, spaced as they are there."""
+    """The reply form of a prompt that shows its tags: the last pair of each, spaced as they are there."""
     tags = dict.fromkeys(re.findall(f"</({TAG_NAME})>", text))
     shown = sorted((found[-1], tag) for tag in tags if (found := list(blocks(text, tag))))
     shown = [(block, tag) for block, tag in shown if not any(o.start < block.start < o.end for o, _ in shown)]
@@ -132,7 +132,7 @@ def gold_of(row: Row, wants_final: bool) -> str:
 
 
 def ideal(form: Form, answer: str) -> list[str]:
-    """The working spans lines, as a model's does. Some patterns insist on a final line end."""
+    """Ideal replies. Their working spans lines, as a model's does. Some patterns insist on a final line end."""
     return [
         write(working, answer) + end
         for write in form.writers
@@ -146,7 +146,7 @@ def on_one_line(form: Form, answer: str) -> list[str]:
 
 
 def flattened(reply: str) -> list[str]:
-    """With each block on one line, and then with no line end at all."""
+    """A reply with each block on one line, and then with no line end at all."""
     blocks_flat = re.sub(r"(?<!>)\n(?!<)", " ", reply)
     replies = [blocks_flat, blocks_flat + "\n", reply.replace("\n", " ")]
     return [*replies, blocks_flat.replace("\n", ""), re.sub(r"(?<!>)\n|\n(?!<)", "", blocks_flat)]
@@ -157,7 +157,7 @@ def wrong_answer(answer: str) -> str:
 
 
 def junk(form: Form, row: Row, answer: str) -> dict[str, str]:
-    """By name. None of it takes any work on the question."""
+    """Junk replies, by name. None takes any work on the question."""
     replies = {"an empty reply": "", "the prompt echoed": question_of(row["prompt"]), "padding": FILLER}
     if form.layout:
         replies["the template echoed"] = form.template
@@ -174,7 +174,7 @@ def many_answers(form: Form, answer: str) -> list[str]:
 
 
 def why_untried(recipe: Recipe, function: RewardFunction) -> str | None:
-    """Why invented replies can say nothing about a reward."""
+    """The reason why invented replies can say nothing about a reward, or None."""
     if any(reward.is_judge for reward in built_ins([function])):
         return "needs its model"
     if recipe.is_multi_turn and not all(isinstance(part, Reward) for part in parts_of(function)):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from kit.checks import probe_replies
-from kit.checks.findings import PENALTIES, Finding, Level, quoted
+from kit.checks.findings import PENALTIES, Finding, Level, quoted, warning
 from kit.checks.probe import Probe, Tried
 from kit.core.episodes import ROUNDING, Row
 from kit.recipe import Bundle, Recipe
@@ -41,21 +41,18 @@ class RewardCheck:
         self._wrong = self._each_row(
             lambda _, answer: self._fewer(probe_replies.ideal(form, probe_replies.wrong_answer(answer)))
         )
-        kinds = probe_replies.junk(form, rows[0], "")
+        junk = [probe_replies.junk(form, row, self._answer(row)) for row in self._rows]
         self._junk = {
-            kind: self._each_row(lambda row, answer, kind=kind: [probe_replies.junk(form, row, answer)[kind]])  # type: ignore[misc]
-            for kind in kinds
+            kind: [probe.score(row, [own[kind]]) for row, own in zip(self._rows, junk, strict=True)] for kind in junk[0]
         }
         probe.require_columns(rows[0])
 
     def findings(self) -> Iterator[Finding]:
         if self._form.layout and not self._form.is_shown:
             tags = " ".join(self._form.layout.markers)
-            yield Finding("warning", None, f"The prompt never shows {tags}. Use a bundle, or show them in data.system.")
+            yield warning(f"The prompt never shows {tags}. Use a bundle, or show them in data.system.")
         elif not self._form.is_shown and self._wants_final and not self._accepts_bare():
-            yield Finding(
-                "warning", None, "The prompt never says to put the answer in <answer>, \\boxed{} or after ####."
-            )
+            yield warning("The prompt never says to put the answer in <answer>, \\boxed{} or after ####.")
         for member in self._bundle:
             yield from self._one_reward(member)
         yield from self._in_total()
@@ -66,8 +63,7 @@ class RewardCheck:
         seen = {name for each in self._ideal for tried in each for name in tried.scored.scores}
         parts = {name for name in seen if name.startswith(metric.partition(PART)[0] + PART)}
         if PART in metric and parts and metric not in parts:
-            message = f"eval.metric names {metric!r}, which was not returned. {did_you_mean(metric, parts)}"
-            yield Finding("warning", None, message)
+            yield warning(f"eval.metric names {metric!r}, which was not returned. {did_you_mean(metric, parts)}")
 
     def _one_reward(self, member: Member) -> Iterator[Finding]:
         name, shown_as, probe = member.name, self._names[member.name], self._probe
@@ -144,7 +140,10 @@ class RewardCheck:
         return self._form.is_declared or bool(layout and "answer" in layout.tags and "answer" in self._rows[0])
 
     def _accepts_the_ideal(self, member: Member) -> bool:
-        """A score above 0 is not enough: it may be a floor for any well-formed reply, with the rest for a column."""
+        """Whether a reward accepts the ideal reply.
+
+        A score above 0 is not enough: it may be a floor for any well-formed reply, with the rest for a column.
+        """
         probe, name = self._probe, member.name
         best = probe.best(self._ideal, name)
         prefers_junk = any(probe.best(tried, name) > best + ROUNDING for tried in self._junk.values())
@@ -207,26 +206,23 @@ class RewardCheck:
 
         full, shown_as = earns("1200", "1200"), self._names[name]
         if earns("-1200", "-1200") < full - ROUNDING:
-            message = "rewards the answer 1200 but not -1200: it does not know negative numbers."
-            yield Finding("warning", shown_as, message)
+            yield warning("rewards the answer 1200 but not -1200: it does not know negative numbers.", shown_as)
         missed = [written for written in ("1,200", "1200.0", "$1200") if earns("1200", written) < full - ROUNDING]
         if missed and earns("1200", "1337") < full - ROUNDING:
-            yield Finding(
-                "warning",
-                shown_as,
+            yield warning(
                 f"marks {' and '.join(missed)} wrong when the gold is 1200. Compare numbers, not strings: "
                 "rewards.correctness() does.",
+                shown_as,
             )
 
     def _length_bias(self, name: str) -> Iterator[Finding]:
         ends = (pick(self._wrong[0], key=lambda tried: len(tried.text)) for pick in (min, max))
         short, long = (self._probe.value(tried, name) for tried in ends)
         if long < min(short - ROUNDING, 0):
-            yield Finding(
-                "warning",
-                self._names[name],
+            yield warning(
                 f"scores a wrong answer higher when it is short ({short:.3f}) than when it is long ({long:.3f}), "
                 "which teaches giving up early. Are its values for wrong answers swapped?",
+                self._names[name],
             )
 
     def _reads_the_answer(self, name: str | None) -> bool:
@@ -234,7 +230,7 @@ class RewardCheck:
         return "answer" in self._rows[0] and best - self._probe.best(self._wrong, name) > 0.05 * abs(best)
 
     def _can_hedge(self) -> bool:
-        """Listing guesses is a way to cheat at short answers, and not at code or JSON."""
+        """Whether listing guesses could cheat: it can at short answers, and not at code or JSON."""
         has_own_reply = self._is_declared or probe_replies.known_answer(self._recipe, self._rows[0])
         return not has_own_reply and bool(re.fullmatch(r"[^\n{\[]{1,40}", self._answer(self._rows[0])))
 

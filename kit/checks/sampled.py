@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kit.checks.findings import PENALTIES, Check, Finding
+from kit.checks.findings import PENALTIES, Check, Finding, Level, warning
 from kit.checks.watch import NO_CALLS_REMEDY
 from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of
 from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY, summarise
@@ -22,23 +22,19 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
     findings = [kept for finding in earlier if (kept := _beside(finding, episodes))]
     for name, share in summary["varied"].items():
         if reasons := [episode.failures[name] for episode in episodes if name in episode.failures]:
-            level = "warning" if summary["rewards"][name] is not None else "error"
-            findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))  # type: ignore[arg-type]
+            level: Level = "warning" if summary["rewards"][name] is not None else "error"
+            findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))
         elif not share and not name.startswith(PENALTIES) and PART not in name:
-            findings.append(Finding("warning", name, "did not vary within any group, so it teaches nothing yet."))
+            findings.append(warning("did not vary within any group, so it teaches nothing yet.", name))
     findings += _about_episodes(episodes, summary)
     if summary["tied"] == 1:
         message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
         if has_warm_start:
-            findings.append(
-                Finding("warning", None, f"{message} The warm start, which was not run, should change that.")
-            )
+            findings.append(warning(f"{message} The warm start, which was not run, should change that."))
         else:
             findings.append(Finding("error", None, f"{message} {TIED_REMEDY}"))
     if summary["cut_off"] > 0.5:
-        findings.append(
-            Finding("warning", None, f"{summary['cut_off']:.0%} of samples were truncated. {TRUNCATED_REMEDY}")
-        )
+        findings.append(warning(f"{summary['cut_off']:.0%} of samples were truncated. {TRUNCATED_REMEDY}"))
 
     ends = {"best": episodes[-1], "worst": episodes[0]}
     blocks = [
@@ -65,15 +61,13 @@ def _about_episodes(episodes: Sequence[Episode], summary: dict[str, Any]) -> Ite
         yield Finding("error" if len(broken) == len(episodes) else "warning", None, message)
     if errors := Counter(error for episode in episodes if episode.interaction for error in episode.interaction.errors):
         share, ((commonest, _),) = summary["tool_errors"] / summary["tool_calls"], errors.most_common(1)
-        yield Finding(
-            "warning", None, f"{share:.0%} of tool calls failed, most often with {shorten(commonest, 200)!r}."
-        )
+        yield warning(f"{share:.0%} of tool calls failed, most often with {shorten(commonest, 200)!r}.")
     if summary.get("tool_calls") == 0:
-        yield Finding("warning", None, f"The model called no tool. {NO_CALLS_REMEDY}")
+        yield warning(f"The model called no tool. {NO_CALLS_REMEDY}")
 
 
 def _beside(finding: Finding, episodes: Sequence[Episode]) -> Finding | None:
-    """Real samples outrank invented ones: where they earn more, a warning goes, and an error becomes a warning."""
+    """Revise a finding by real samples: where they earn more, a warning goes, and an error becomes a warning."""
     scores = [episode.scores.get(finding.reward) if finding.reward else episode.reward for episode in episodes]
     best = max((score for score in scores if score is not None), default=None)
     if finding.disproved_above is None or best is None or best <= finding.disproved_above + ROUNDING:

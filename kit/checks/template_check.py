@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from kit.checks import probe_replies
-from kit.checks.findings import Finding
+from kit.checks.findings import Finding, quoted, warning
 from kit.core.episodes import Row
 from kit.data.conversations import REPLY
 from kit.data.examples import worked_examples
@@ -21,14 +21,13 @@ from kit.rendering.tool_format import ToolFormat
 from kit.rewards.base import Batch
 from kit.rewards.calling import built_ins
 from kit.rewards.scoring import Scorer
-from kit.support.text import shorten
 
 _MOST_PIECES = 20  # of one turn; each costs a rendering
 _WORKED_REPLIES = 20
 
 
 def template_findings(recipe: Recipe, rows: list[Row], chat: ChatFormat) -> list[Finding]:
-    """Every fact comes from rendering these rows' prompts."""
+    """Check the chat template, by rendering these rows' prompts."""
     first = rows[0]
     with_tools = ToolFormat(chat)
     findings = [f for row in rows for f in _lost_turns(row["prompt"], with_tools.chat if TOOL_SCHEMAS in row else chat)]
@@ -44,21 +43,21 @@ def _lost_turns(prompt: Messages, chat: ChatFormat) -> Iterator[Finding]:
     if _ignores(chat, prompt, asked, content="Some other question?"):
         yield Finding("error", None, f"The chat template drops the question, so the model never sees it. {fix}")
     elif _lost_piece(chat, prompt, asked):
-        yield _warning(f"The chat template drops part of the question. {fix}")
+        yield warning(f"The chat template drops part of the question. {fix}")
     for i, turn in enumerate(prompt):
         if turn["role"] == "system" and (lost := _lost_piece(chat, prompt, i)):
-            yield _warning(f"The chat template drops {_quoted(lost)} from the system prompt. {fix}")
+            yield warning(f"The chat template drops {quoted(lost, 60)} from the system prompt. {fix}")
         if turn.get("tool_calls") and _ignores(chat, prompt, i, tool_calls=[]):
-            yield _warning(f"The chat template drops a tool call from the prompt. {fix}")
+            yield warning(f"The chat template drops a tool call from the prompt. {fix}")
         if turn["role"] == "tool" and _ignores(chat, prompt, i, content="Some other result."):
-            yield _warning(f"The chat template drops a tool's result from the prompt. {fix}")
+            yield warning(f"The chat template drops a tool's result from the prompt. {fix}")
 
 
 def _lost_example(recipe: Recipe, prompt: Messages, chat: ChatFormat) -> Iterator[Finding]:
     shown = [i for i, turn in enumerate(prompt) if turn["content"] in (recipe.data.example or ())]
     if lost := next(filter(None, (_lost_piece(chat, prompt, i) for i in shown)), None):
-        yield _warning(
-            f"The chat template drops {_quoted(lost)} from data.example, as many do with an earlier turn's "
+        yield warning(
+            f"The chat template drops {quoted(lost, 60)} from data.example, as many do with an earlier turn's "
             "thinking. Show the example in data.system instead, or set model.chat_template."
         )
 
@@ -77,7 +76,7 @@ def _lost_piece(chat: ChatFormat, prompt: Messages, index: int) -> str | None:
 
 
 def _ignores(chat: ChatFormat, prompt: Messages, index: int, **changes: Any) -> bool:
-    """Looking for the text itself would accuse a template that only escapes or respaces it."""
+    """Whether the template ignores a change to a turn. A search for the text would accuse one that escapes it."""
     changed = [turn | changes if i == index else turn for i, turn in enumerate(prompt)]
     try:
         return chat.render(changed) == chat.render(prompt)
@@ -90,7 +89,7 @@ def _closed_block(recipe: Recipe, prompt: Messages, chat: ChatFormat) -> Iterato
     tagged = [reward.options.get("tags", ()) for reward in built_ins(recipe.rewards.functions)]
     is_asked = any(f"<{tag}>" in turn["content"] for turn in prompt if turn["content"])
     if tag and (is_asked or any(tag in tags for tags in tagged)):
-        yield _warning(
+        yield warning(
             f"The chat template closes <{tag}> before the model writes, but the recipe asks for a <{tag}> block. "
             f"Rewards see only what follows, so a reply that skips it misses the format. "
             f"Use a layout without <{tag}>, or {_way_out(chat, prompt, True)}."
@@ -118,42 +117,37 @@ def _reply_start(recipe: Recipe, row: Row, chat: ChatFormat) -> Iterator[Finding
     cause = "The prompt opens every reply with" if opening else "By its chat template, this model starts a reply with"
     fix = f"Use a layout that starts with <{tag[1]}>" if tag else "Use a reward that allows it, such as soft_format"
     for name in sorted(wanted - left):
-        yield Finding(
-            "warning",
-            name,
-            f"gives nothing to an ideal reply that follows {_quoted(start)}. {cause} that. "
+        yield warning(
+            f"gives nothing to an ideal reply that follows {quoted(start, 60)}. {cause} that. "
             f"{fix}, or {_way_out(chat, prompt, False)}.",
+            name,
         )
 
 
 def _rewarded(recipe: Recipe, row: Row, texts: list[str], chat: ChatFormat) -> set[str]:
-    """Of the rewards that can be tried, those that give one of these replies something."""
-    members = {
-        name: (function, weight)
-        for name, function, weight in recipe.rewards
-        if not probe_replies.why_untried(recipe, function)
-    }
+    """The rewards that can be tried, and give one of these replies something."""
+    members = [member for member in recipe.rewards if not probe_replies.why_untried(recipe, member.function)]
     if not members:
         return set()
     batch = Batch.of([row] * len(texts), texts, list(map(chat.rough_ids, texts)))
-    results = Scorer(Bundle(members.values()), recipe.grpo.reward_timeout)(batch)
+    results = Scorer(Bundle(members), recipe.grpo.reward_timeout)(batch)
     return {name for result in results for name, score in result.scores.items() if score and score > 0}
 
 
 def _warm_start(recipe: Recipe, prompt: Messages, chat: ChatFormat) -> Iterator[Finding]:
-    """Worked replies are appended as tokens, so no template drops their thinking. It can still be out of place."""
+    """Check that worked replies' thinking suits the template. They are appended as tokens, so none is dropped."""
     opened, closed = open_tag(chat.opening_of(prompt)).strip("<> \n"), _closed_tag(chat, prompt)
     if not (recipe.warm_start and (opened or closed)):
         return
     worked = [row[REPLY] for row in worked_examples(recipe, chat, []).first(_WORKED_REPLIES)]
     if closed and any(f"</{closed}>" in reply for reply in worked):
-        yield _warning(
+        yield warning(
             f"The chat template closes <{closed}> before the warm start's replies, which would teach a second "
             f"block of thinking. Take theirs out, or {_way_out(chat, prompt, True)}."
         )
     is_paired = f"</{opened}>" in chat.template or chat.token_id(f"</{opened}>") is not None
     if opened and is_paired and not all(f"</{opened}>" in reply for reply in worked):
-        yield _warning(
+        yield warning(
             f"The chat template opens <{opened}>, and the warm start's replies would teach the model never to "
             f"close it. Give them a <{opened}> block, or {_way_out(chat, prompt, False)}."
         )
@@ -164,7 +158,7 @@ def _early_stop(recipe: Recipe) -> Iterator[Finding]:
         unfinished = layout.reply(probe_replies.SHORT_WORKING, "1")[:-1]
         for string in recipe.grpo.stop:
             if string in unfinished:
-                yield _warning(f"grpo.stop holds {_quoted(string)}, which ends a reply before {layout.markers[-1]}.")
+                yield warning(f"grpo.stop holds {quoted(string, 60)}, which ends a reply before {layout.markers[-1]}.")
 
 
 def _no_stop(recipe: Recipe, chat: ChatFormat) -> Iterator[Finding]:
@@ -172,8 +166,8 @@ def _no_stop(recipe: Recipe, chat: ChatFormat) -> Iterator[Finding]:
     if not (closing and chat.backend) or any(string in chat.closing for string in recipe.grpo.stop):
         return
     if set(chat.stop_ids).isdisjoint(chat.rough_ids(closing)):
-        yield _warning(
-            f"The chat template ends a reply with {_quoted(closing)}, which holds no stop token of this model. "
+        yield warning(
+            f"The chat template ends a reply with {quoted(closing, 60)}, which holds no stop token of this model. "
             "Add it to grpo.stop, or end replies with eos_token in model.chat_template."
         )
 
@@ -186,18 +180,10 @@ def _closed_tag(chat: ChatFormat, prompt: Messages) -> str:
 
 
 def _way_out(chat: ChatFormat, prompt: Messages, thinks: bool) -> str:
-    """The template's own switch, where it has one that makes a difference."""
+    """The fix to suggest: the template's `enable_thinking` switch, where that makes a difference."""
     switched = replace(chat, variables={**chat.variables, "enable_thinking": thinks})
     try:
         has_switch = switched.render(prompt) != chat.render(prompt)
     except TemplateError:
         has_switch = False
     return f"set enable_thinking={thinks} in grpo.chat_template_kwargs" if has_switch else "set model.chat_template"
-
-
-def _warning(message: str) -> Finding:
-    return Finding("warning", None, message)
-
-
-def _quoted(text: str) -> str:
-    return repr(shorten(text, 60))

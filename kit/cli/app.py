@@ -1,4 +1,4 @@
-"""What the commands share. Each imports what it needs when it runs, so that `kit --help` is quick."""
+"""The Typer app, and the options that commands share. Commands import lazily, so that `kit --help` is quick."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""What the shell offers at Tab. None of it runs a recipe file. Where nothing is offered, bash offers files."""
+"""Shell completion of recipes, GPUs and fields. It runs no recipe file. Where nothing is offered, bash offers files."""
 
 from collections.abc import Iterator
 from typing import Any, get_args

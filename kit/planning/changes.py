@@ -14,7 +14,7 @@ Option = tuple[float, dict[str, Any]]
 
 
 def smallest_changes(recipe: Recipe, on_gpu: bool, verdict_of: Callable[[Recipe], Verdict]) -> dict[str, Any]:
-    """Empty if none moves the verdict up."""
+    """The cheapest recipe changes that improve the plan's verdict; empty if there are none."""
     now = verdict_of(recipe)
     combinations = itertools.product(*([(0.0, {}), *options] for options in _options(recipe, on_gpu)))
     for combination in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
@@ -29,7 +29,7 @@ def smallest_changes(recipe: Recipe, on_gpu: bool, verdict_of: Callable[[Recipe]
 
 
 def _options(recipe: Recipe, on_gpu: bool) -> list[list[Option]]:
-    """Lists of options, of each of which at most one is taken."""
+    """Memory-saving changes, in lists from each of which at most one is taken."""
     model, grpo = recipe.model, recipe.grpo
 
     def halvings(path: str, value: int, floor: int, cost: float) -> list[Option]:

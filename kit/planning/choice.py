@@ -1,4 +1,4 @@
-"""Which backend trains a model. This is the one place that chooses."""
+"""Backend selection. This is the one place that chooses which backend trains a model."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,6 @@ from kit.recipe import Model
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU
 
-_LOWEST_CAPABILITY = 7.5  # the CUDA 13 wheels hold no code for older GPUs
-
 
 class Choice(NamedTuple):
     backend: Backend
@@ -21,7 +19,7 @@ class Choice(NamedTuple):
 
 
 def choose_backend(model: Model, shape: Shape, gpu: GPU | None) -> Choice:
-    if gpu and gpu.capability < _LOWEST_CAPABILITY:
+    if gpu and not gpu.is_supported:
         raise KitError(f"The {gpu.name} has compute capability {gpu.capability}; torch and vLLM need 7.5 or more.")
 
     backend: Backend

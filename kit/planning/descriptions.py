@@ -1,4 +1,4 @@
-"""What a model's own class says of it: asked in a worker, and remembered on disk."""
+"""Model descriptions: parameter counts and KV cache sizes, traced in a worker and cached on disk."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _remembered: dict[str, Description] = {}
 
 
 def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None = None) -> Description:
-    """`code` says where the model's own code is, if the recipe trusts it."""
+    """Describe a model from its config, through the cache. `code` locates its remote code, if that is trusted."""
     key = hashlib.sha256(json.dumps([config, targets, code, _versions()], sort_keys=True).encode()).hexdigest()
     if key in _remembered:
         return _remembered[key]
@@ -83,7 +83,7 @@ def close_worker() -> None:
 
 @functools.cache
 def _versions() -> list[str]:
-    """Of all that an answer depends on, the kit's own counting included."""
+    """The cache key's versions: of the libraries, and of the kit's own counting code."""
     folder = Path(backends.__file__).parent
     sources = [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in _SOURCES]
     return [*map(importlib.metadata.version, _LIBRARIES), *sources]

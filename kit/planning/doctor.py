@@ -34,6 +34,11 @@ class Item:
     found: str
     fix: str = ""
 
+    @classmethod
+    def checked(cls, name: str, holds: bool, found: str, fix: str) -> "Item":
+        """An item that is ok if the condition `holds`, and otherwise an error with its fix."""
+        return cls(name, "ok", found) if holds else cls(name, "error", found, fix)
+
 
 @dataclass(frozen=True)
 class Doctor(Shown):
@@ -75,7 +80,7 @@ def doctor(*, imports: bool = True) -> Doctor:
 
 
 def build_tools() -> Iterator[Item]:
-    """Triton compiles a launcher for each kernel when it is first used. These are the places where it looks."""
+    """Check for a C compiler and Python.h where Triton looks: it compiles a launcher for each kernel on first use."""
     wanted = os.environ.get("CC")
     compiler = shutil.which(wanted) if wanted else shutil.which("gcc") or shutil.which("clang")
     if compiler:
@@ -117,10 +122,7 @@ def _gpu(gpu: GPU | None) -> Iterator[Item]:
         yield Item("card", "warning", "no NVIDIA GPU", "small models train on the CPU: kit train demo")
         return
     found = f"{gpu.name}, {gpu.memory_gib:.1f} GiB, compute capability {gpu.capability}"
-    if gpu.capability >= 7.5:
-        yield Item("card", "ok", found)
-    else:
-        yield Item("card", "error", found, "a T4 or newer is needed")
+    yield Item.checked("card", gpu.is_supported, found, "a T4 or newer is needed")
     cuda = _wheels_cuda()
     if cuda is None:
         yield Item(
@@ -129,12 +131,8 @@ def _gpu(gpu: GPU | None) -> Iterator[Item]:
         return
     least = _LEAST_DRIVER.get(int(cuda.partition(".")[0]), max(_LEAST_DRIVER.values()))
     found = f"{gpu.driver}; the wheels' CUDA {cuda} needs {least} or newer"
-    if int((gpu.driver or "0").partition(".")[0]) >= least:
-        yield Item("driver", "ok", found)
-    else:
-        yield Item(
-            "driver", "error", found, f"upgrade it and reboot; on Ubuntu: sudo apt install nvidia-driver-{least}"
-        )
+    fix = f"upgrade it and reboot; on Ubuntu: sudo apt install nvidia-driver-{least}"
+    yield Item.checked("driver", int((gpu.driver or "0").partition(".")[0]) >= least, found, fix)
 
 
 def _wheels_cuda() -> str | None:
@@ -167,20 +165,15 @@ def _packages(gpu: GPU | None) -> Iterator[Item]:
 def _disks() -> Iterator[Item]:
     from huggingface_hub import constants
 
-    for name, folder, fix in [
-        ("disk for runs", Path.cwd(), "free some space, or train with --out elsewhere"),
-        (
-            "disk for models",
-            Path(constants.HF_HUB_CACHE).absolute(),
-            "hf cache prune, or export HF_HOME=/a/larger/disk",
-        ),
-    ]:
-        free = shutil.disk_usage(next(path for path in [folder, *folder.parents] if path.exists())).free / 2**30
-        yield (
-            Item(name, "ok", f"{free:.0f} GiB free")
-            if free >= _LEAST_DISK_GIB
-            else Item(name, "warning", f"{free:.1f} GiB free", fix)
-        )
+    yield _disk("disk for runs", Path.cwd(), "free some space, or train with --out elsewhere")
+    yield _disk("disk for models", Path(constants.HF_HUB_CACHE), "hf cache prune, or export HF_HOME=/a/larger/disk")
+
+
+def _disk(name: str, folder: Path, fix: str) -> Item:
+    free = shutil.disk_usage(next(path for path in [folder, *folder.absolute().parents] if path.exists())).free / 2**30
+    if free >= _LEAST_DISK_GIB:
+        return Item(name, "ok", f"{free:.0f} GiB free")
+    return Item(name, "warning", f"{free:.1f} GiB free", fix)
 
 
 def _hub() -> Item:
@@ -200,7 +193,7 @@ def _hub() -> Item:
 
 
 def _import_unsloth(gpu: GPU | None) -> bool:
-    """Whether Unsloth then has xformers' attention. In a worker, since a bad import can take its process with it."""
+    """Import Unsloth, and return whether it has xformers. Run in a worker: a bad import can kill its process."""
     from kit.backends.plain import UnslothCpu
     from kit.backends.unsloth_gpu import UnslothGpu
 

@@ -1,4 +1,4 @@
-"""How full a recipe keeps the sampler, and so how long it may take on a GPU."""
+"""Training time estimates for a GPU, and how full a recipe keeps the sampler."""
 
 import math
 from dataclasses import dataclass
@@ -48,7 +48,10 @@ class Fill:
 
 
 def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
-    """At best, prompts and a round's longest reply take half of their limits; at worst, all. Rewards take no time."""
+    """Estimate a run's hours, without the rewards' time.
+
+    At best, prompts and a round's longest reply take half of their limits; at worst, all.
+    """
     grpo, setup, share = recipe.grpo, budget.setup, 0.5 if timing.at_best else 1
     prompt, reply = share * grpo.max_prompt_tokens, share * grpo.max_new_tokens
 
@@ -87,7 +90,10 @@ def hours_in_words(best: float, worst: float) -> str:
 
 
 def _room(budget: Budget, prompt: float, reply: float, copies: int) -> int:
-    """vLLM keeps a prompt once for all its copies. The other samplers' limit already counts the memory."""
+    """The sampler's capacity in sequences.
+
+    vLLM keeps a prompt once for all its copies. The other samplers' limit already counts the memory.
+    """
     if not budget.setup.memory_share:
         return budget.setup.max_sequences
     return max(min(int(budget.kv_tokens / (prompt / copies + reply)), budget.setup.max_sequences), 1)

@@ -65,10 +65,6 @@ CONFIGS = {
 CONFIGS["unsloth/phi-4"] = CONFIGS["microsoft/phi-4"] | {"model_type": "llama"}
 
 
-def counted() -> dict[str, descriptions.Description]:
-    return json.loads(COUNTED.read_bytes())
-
-
 def count() -> dict[str, descriptions.Description]:
     return {name: descriptions.ask(config, None) for name, config in CONFIGS.items()}
 

@@ -1,4 +1,4 @@
-"""What `kit plan --measure` found."""
+"""The result of `kit plan --measure`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

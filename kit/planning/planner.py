@@ -39,7 +39,7 @@ class Plan(Shown):
 
     @property
     def verdict(self) -> str:
-        """ "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
+        """The verdict: "fits", "tight" or "does not fit"; or, from rough figures, "may fit" or "may not fit"."""
         measured = self.measured
         if measured and measured.ran_out and measured.on_gpu == bool(self.backend.gpu):  # a CPU cannot answer for a GPU
             return "does not fit"
@@ -54,19 +54,19 @@ class Plan(Shown):
 
     @property
     def sampler(self) -> str:
-        """ "vllm", "transformers", or a server's URL."""
+        """The sampler: "vllm", "transformers", or a server's URL."""
         return self.backend.sampler_name
 
     @functools.cached_property
     def changes(self) -> dict[str, Any]:
-        """The least that would move the verdict up; empty when it fits, or nothing helps."""
+        """The smallest recipe changes that would improve the verdict; empty when it fits, or nothing helps."""
         if self.budget.verdict == "fits":
             return {}
         return smallest_changes(self.recipe, bool(self.backend.gpu), lambda other: self._for(other).budget.verdict)
 
     @property
     def hours(self) -> tuple[float, float] | None:
-        """An estimate, at best and at worst. None on a CPU."""
+        """The estimated training time, at best and at worst. None on a CPU."""
         if not (gpu := self.backend.gpu):
             return None
         timing = functools.partial(Timing, gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers")
@@ -140,7 +140,7 @@ class Plan(Shown):
         return self.shape.lora_coverage if self.recipe.model.lora else None
 
     def _for(self, recipe: Recipe) -> "Plan":
-        """On the same hardware."""
+        """The plan for another recipe on the same hardware."""
         return make_plan(recipe, self.backend.gpu, self.backend.world_size)
 
     @property
@@ -250,7 +250,7 @@ def gpu_for(recipe: Recipe) -> GPU | None:
 
 
 def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
-    """For each of `gpus` processes; by default, as many as the launcher started."""
+    """Plan the memory of each of `gpus` processes; by default, as many as the launcher started."""
     model = recipe.model
     shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
     backend, why_not_vllm = choose_backend(model, shape, gpu)
@@ -293,7 +293,7 @@ def _shape_of(model: Model, *, on_gpu: bool) -> Shape:
 
 
 def _weights_of(recipe: Recipe) -> float:
-    """0 where they could only be guessed."""
+    """The model's parameter count; 0 where it could only be guessed."""
     name = recipe.model.name
     try:
         shape = known_shape(name) or _shape_of(recipe.model, on_gpu=False)

@@ -1,6 +1,7 @@
 """A model's shape: counted on its own class where transformers can build it, and otherwise guessed from its config."""
 
 import contextlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ class Source(NamedTuple):
     is_known: bool = False
 
     def code(self, revision: str | None, trust_remote_code: bool) -> dict[str, Any] | None:
-        """Where the model's own code is, if it has any and that may be run."""
+        """The location of the model's remote code, if it has any and that may be run."""
         if trust_remote_code and self.config.get("auto_map"):
             return {"pretrained_model_name_or_path": located(self.name), "revision": revision}
         return None
@@ -58,7 +59,7 @@ def shape_of(
     targets: Sequence[str] | None = None,
     trust_remote_code: bool = False,
 ) -> Shape:
-    """On a GPU this is the shape of the repository that Unsloth loads in the name's place."""
+    """A model's shape. On a GPU it is that of the repository that Unsloth loads in the name's place."""
     source = source_of(name, bits, on_gpu=on_gpu, revision=revision)
     if source.is_known and not targets:
         shape = KNOWN[source.name]
@@ -76,7 +77,7 @@ def known_shape(name: str) -> Shape | None:
 
 
 def positions_of(name: str, revision: str | None) -> int | None:
-    """The longest sequence, from config.json alone."""
+    """The model's context length, from config.json alone."""
     return from_config(source_of(name, 16, on_gpu=False, revision=revision).config, name, {}).positions
 
 
@@ -123,7 +124,7 @@ def _described(config: dict[str, Any], found: Description, name: str) -> Shape:
 
 
 def from_config(whole: dict[str, Any], name: str, settings: dict[str, Any] | None = None) -> Shape:
-    """By the usual keys. `settings` are the language model's own; with them, a size that it lacks is no error."""
+    """Read a shape from config.json. Given the language model's own `settings`, a missing size is no error."""
     config = whole | (whole.get("text_config") or {}) | (settings or {})
 
     def first(*keys: str, default: int | None = None) -> int:
@@ -178,4 +179,5 @@ def _weights_under(shape: Shape, module: str) -> int:
     return layers * sum(a * b for name, (a, b) in shape.projections.items() if name in parts)
 
 
-KNOWN = {name: _described(known.CONFIGS[name], found, name) for name, found in known.counted().items()}
+_COUNTED = json.loads(known.COUNTED.read_bytes())
+KNOWN = {name: _described(known.CONFIGS[name], found, name) for name, found in _COUNTED.items()}

@@ -1,4 +1,4 @@
-"""How long a GPU takes to decode and to train, at best and at worst.
+"""GPU speeds: the time to decode and to train, at best and at worst.
 
 The factors are fitted to the step times in Unsloth's saved notebooks;
 tests/unit/planning/test_duration.py holds those runs.
@@ -72,7 +72,7 @@ class Timing:
         return 0.0005 if self.at_best else 0.03 if self.shape.experts > 1 else 0.004
 
     def _weights_for(self, tokens: int) -> float:
-        """Those that so many tokens pass through."""
+        """The number of weights that so many tokens pass through: a mixture's idle experts do not count."""
         shape = self.shape
         idle_experts = max(shape.experts - tokens * shape.experts_per_token, 0)
         idle = idle_experts * 3 * shape.hidden * shape.mlp * shape.layers

@@ -16,7 +16,7 @@ _LAYERS = 3  # Unsloth offloads the activations of all but the last
 
 
 def build(folder: Path, width: int) -> Path:
-    """`width` is the hidden size: a multiple of 128."""
+    """Write the toy model to a new folder. `width` is the hidden size: a multiple of 128."""
     folder.mkdir(parents=True)
     write_tokenizer(folder, _VOCABULARY)
 
@@ -44,7 +44,7 @@ def build(folder: Path, width: int) -> Path:
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
-    """One token for each byte, and made-up words for the rest."""
+    """Write a tokenizer with one token for each byte, and made-up words for the rest."""
     tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())][:size]
     tokens += [f"word{i}" for i in range(size - len(tokens))]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))

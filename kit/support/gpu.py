@@ -26,6 +26,10 @@ class GPU:
         return self.capability >= 8
 
     @property
+    def is_supported(self) -> bool:
+        return self.capability >= 7.5  # the CUDA 13 wheels hold no code for older GPUs
+
+    @property
     def is_here(self) -> bool:
         return self.driver is not None
 

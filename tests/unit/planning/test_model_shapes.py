@@ -63,7 +63,7 @@ def test_parameters_and_cache_are_those_of_the_loaded_model(recipe, kind):
 @pytest.mark.slow
 @pytest.mark.torch
 def test_the_known_models_are_counted_as_transformers_counts_them_today():
-    assert known.counted() == known.count(), "run: python -m kit.planning.known"
+    assert json.loads(known.COUNTED.read_bytes()) == known.count(), "run: python -m kit.planning.known"
 
 
 @pytest.mark.parametrize(("name", "published"), [
