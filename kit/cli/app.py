@@ -41,8 +41,9 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own 
 
 def recipe_from(recipe: str, settings: list[str] | None) -> "Recipe":
     from kit.recipe.loading import load_recipe, parse_settings
+    from kit.runs.migrate import migrated_recipe
 
-    return load_recipe(recipe, parse_settings(settings or []))
+    return load_recipe(migrated_recipe(recipe), parse_settings(settings or []))
 
 
 def show_result(work: Callable[[], T], as_json: bool) -> T:

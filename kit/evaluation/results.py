@@ -201,8 +201,6 @@ class Evaluation(Result):
             )
         if picked := self.record.get("picked"):
             sentences += _about_picking(picked)
-            if picked["evaluations"] > 1 and "picked_on" not in self.record:  # as written before 0.2.0
-                sentences.append(f"It was picked on these same prompts, so the gain is optimistic. {_OTHER_PROMPTS}")
         if count := self.record.get("set_aside"):
             sentences.append(f"Another {count:,} held-out prompts are kept for picking weights, and take no part.")
         if parent := self.record.get("parent"):  # by its name alone, since a model card may be published

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kit.runs import files, lock, outputs
 from kit.runs.checkpoints import Checkpoints
-from kit.runs.migrate import migrated
+from kit.runs.migrate import migrated, migrated_evaluation
 from kit.runs.records import FORMAT_VERSION, RunRecord
 from kit.support.errors import KitError, UsageError, one_line
 from kit.support.strict_json import to_json
@@ -101,7 +101,7 @@ class RunFolder:
         files.append_lines(self.events_file, [{"kind": kind, "step": step, **fields}])
 
     def evaluation(self) -> Record | None:
-        return files.read_json(self.eval_file) if self.eval_file.exists() else None
+        return migrated_evaluation(files.read_json(self.eval_file)) if self.eval_file.exists() else None
 
     def add_evaluation(self, record: Record) -> None:
         """Keep a later evaluation under evals/, beside any that another process writes in the same second."""

@@ -1,4 +1,4 @@
-"""Read a run that an earlier release wrote as today's: its run.json, and its copy of the recipe."""
+"""Read a run that an earlier release wrote as today's: its run.json, eval.json, checkpoints and copy of the recipe."""
 
 import ast
 import contextlib
@@ -12,7 +12,7 @@ import safetensors
 
 from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthrough
 from kit.recipe.frozen import Part
-from kit.recipe.loading import run_file
+from kit.recipe.loading import RecipeLike, run_file
 from kit.recipe.model import EMBEDDINGS
 from kit.rewards.definition import checksum_of
 from kit.runs.records import RunRecord
@@ -24,6 +24,10 @@ _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
 }  # fmt: skip
 _MOVED_MODULES = {"kit.rewards.fences": "kit.rewards.answers.fences"}  # those that a shipped recipe imported
+_OPTIMISTIC = (
+    "It was picked on these same prompts, so the gain is optimistic. For a fair figure, give `kit eval` other "
+    "prompts with --data."
+)
 _LITERAL = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A wrapper quotes the definitions of its parts. Any other quoted text, such as a rubric, is passed over.
 _PIECE = re.compile(rf"(?:\b(function|reward|when)=)?({_LITERAL})| with \{{.*", re.DOTALL)
@@ -32,8 +36,8 @@ _LAST_CLASS = re.compile(r", (\w+ \(source \w{8}\))$")
 
 def migrated(info: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A run.json with all of today's keys. It changes `info` in place."""
-    recipe = info.get("recipe") or {}
-    if "data" in info and "same_game" not in info["data"]:  # 0.1.0, which held out seeds and not tasks
+    recipe = info["recipe"]
+    if "same_game" not in info["data"]:  # 0.1.0, which held out seeds and not tasks
         info["data"]["same_game"] = bool(recipe.get("environment"))
         if recipe["data"].get("edition", 1) == 1:
             info["may_be_redacted"] = True
@@ -42,10 +46,9 @@ def migrated(info: dict[str, Any], folder: Path) -> dict[str, Any]:
             info["template_time"] = started.replace(tzinfo=None).isoformat()
         if (lora := recipe["model"]["lora"]) and lora["targets"]:
             lora["targets"] = _adapted(lora["targets"], folder)
-    if "grpo" in recipe:
-        recipe["grpo"] = passthrough.in_effect(recipe["grpo"], GRPO.model_fields)
+    recipe["grpo"] = passthrough.in_effect(recipe["grpo"], GRPO.model_fields)
     _drop_values(recipe)
-    for entry in recipe.get("rewards", {}).values():
+    for entry in recipe["rewards"].values():
         if "compares" not in entry:
             entry["compares"] = _compares(entry["definition"])
     _fit_fields(recipe)
@@ -60,6 +63,20 @@ def recipe_in(file: Path, home: Path) -> Recipe:
     finally:
         reading_a_run.reset(token)
     return recipe.replace(grpo=GRPO(**passthrough.in_effect(dict(recipe.grpo), GRPO.model_fields)))
+
+
+def migrated_recipe(recipe: RecipeLike) -> RecipeLike:
+    """The recipe that a path to a run's own copy holds. Any other name, path or recipe is returned as it is."""
+    if isinstance(recipe, Recipe) or (file := Path(recipe).expanduser().resolve()).name != "recipe.py":
+        return recipe
+    return recipe_in(file, file.parent) if file.is_file() and file.with_name("run.json").is_file() else recipe
+
+
+def migrated_evaluation(record: dict[str, Any]) -> dict[str, Any]:
+    """An eval.json. 0.1.0 judged the weights that it picked on the prompts that picked them, and did not say so."""
+    if record.get("picked", {}).get("evaluations", 0) <= 1 or "picked_on" in record:
+        return record
+    return record | {"warnings": [*record.get("warnings", []), _OPTIMISTIC]}
 
 
 def redaction_warning(info: RunRecord, rows: Any = None) -> str | None:
@@ -110,7 +127,7 @@ def _adapted(targets: list[str], folder: Path) -> list[str] | None:
 
 def _drop_values(recipe: dict[str, Any]) -> None:
     """Drop the values that users' functions held, since any may be a key."""
-    for entry in recipe.get("rewards", {}).values():
+    for entry in recipe["rewards"].values():
         written, values = entry["definition"], entry.pop("values", None)
         entry["definition"] = _without_values(written)
         if values or entry["definition"] != written:  # `kit compare` still has to tell such rewards apart

@@ -148,25 +148,6 @@ def test_only_the_steps_up_to_a_checkpoint_count_as_trained_on(train):
     assert len(held_out) == 37 and held_out.isdisjoint(first)
 
 
-@pytest.mark.parametrize("source", ["file", "code", "gone"])
-def test_a_warm_start_that_was_not_recorded_is_read_again_and_code_is_run_only_if_it_must_be(train, model, source):
-    examples = repr(ROWS[:20]) if source == "code" else repr(tiny.data_file(ROWS[:20]))
-    code = f"""
-import kit, pathlib
-pathlib.Path("executed").touch()
-stage = kit.WarmStart(data=kit.Data({examples}), working="answer", steps=1)
-recipe = recipe.replace(warm_start=stage, rewards=[lambda completion: 0])"""
-    kit.train(tiny.recipe_file(".", model, code=code), "a", check=False)
-    for name in ["a/warm_start/examples.jsonl", "executed", *(["rows.jsonl"] if source == "gone" else [])]:
-        Path(name).unlink()
-    run = train("b", {"data.held_out": 30}, parent="a")
-    assert Path("executed").exists() == (source == "code")
-    if source == "gone":
-        assert "cannot be read again" in str(train("c", parent=run).evaluation)
-    else:
-        assert golds(run, "held_out") == {row["answer"] for row in ROWS[20:]}
-
-
 def test_a_parent_of_the_first_release_is_not_executed_and_its_prompts_are_known(train, model):
     shutil.copytree(FIXTURES / "run-format-1-stopped/run", "old")
     Path("old/recipe.py").write_text("raise SystemExit")

@@ -94,6 +94,24 @@ recipe = kit.Recipe(model=kit.Model("m"), data=data, rewards=[len]).replace({"da
     assert (recipe.data.source, recipe.grpo.steps) == ([{"prompt": "q", "edition": 1}], 7)
 
 
+def test_a_runs_own_recipe_file_resumes_it_though_another_with_an_edition_is_refused(model, monkeypatch, cli):
+    counting.install(monkeypatch)
+    kit.train(tiny.recipe_file(".", model), "run", check=False)
+    old = Path("run/recipe.py").read_text() + "\nrecipe = recipe.replace({'data.edition': 2})"
+    for file in ("run/recipe.py", "recipe.py"):
+        Path(file).write_text(old)
+    flags = ["--out", "run", "--resume", "--no-check", "--set", "grpo.steps=4"]
+    assert "no field 'edition'" in cli("train", "recipe.py", *flags).err
+    assert cli("train", "run/recipe.py", *flags).code == 0 and len(tiny.lines("run", "metrics")) == 4
+
+
+@pytest.mark.parametrize(("more", "warns"), [({}, True), ({"picked_on": "half"}, False)])
+def test_a_recorded_verdict_on_the_prompts_that_picked_its_weights_is_marked(more, warns):
+    run, picked = copy("run-format-1"), {"step": 2, "last_step": 3, "steps": 3, "evaluations": 3, "stalled": False}
+    run.eval_file.write_text(json.dumps(run.evaluation() | {"picked": picked} | more))
+    assert ("optimistic" in str(kit.Run("run").evaluation)) == warns
+
+
 @pytest.mark.parametrize(("targets", "kept"), [(["q_proj", "fc1", "typo"], ["q_proj"]), (["fc1"], None)])
 def test_lora_targets_that_adapted_nothing_in_the_language_model_are_dropped(targets, kept):
     run = copy("run-format-1")

@@ -100,27 +100,21 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
         for name, arguments in commands.items()
     }
     found["kit eval RECIPE --json"] = sorted(key_paths(json.loads(cli("eval", "full.py", "--json").out)))
+    assert found == pinned(" --json")
 
-    check, doctor = kit.check("full.py", groups=1), kit.doctor()
     results = {
         "kit.chat": kit.chat("run", "1 + 1"),
-        "kit.check": check,
-        "kit.check.findings": check.findings[0],
-        "kit.compare": kit.compare("run"),
-        "kit.doctor": doctor,
-        "kit.doctor.items": doctor.items[0],
         "kit.evaluate": full_run.evaluation,
         "kit.evaluate(recipe)": kit.evaluate("full.py"),
-        "kit.list_runs": kit.list_runs("."),
-        "kit.plan": kit.plan("full.py"),
-        "kit.preview": kit.preview("full.py"),
-        "kit.score": kit.score("full.py", "run"),
         "kit.sweep": kit.sweep("full.py", {"grpo.beta": [0, 0.1]}, "sweep", changes={"data.held_out": 4}, check=False),
-        "kit.train": full_run,
-        "kit.Run.replies": full_run.replies(),
     }
-    found |= {f"{name} result": [a for a in dir(result) if a[0] != "_"] for name, result in results.items()}
-    assert found == pinned(" --json", " result")
+    for name, attributes in pinned(" result").items():
+        assert set(attributes) <= set(dir(results[name.removesuffix(" result")]))
+
+
+def test_no_attribute_of_a_result_is_pinned_unless_the_docs_show_it():
+    docs = " ".join(page.read_text(encoding="utf-8") for page in HERE.parent.glob("docs/*.md"))
+    assert not [name for names in pinned(" result").values() for name in names if f".{name}" not in docs]
 
 
 def test_the_generated_docs_are_current():

@@ -24,6 +24,7 @@ from kit.recipe.loading import RecipeLike, load_recipe
 from kit.report.live import View
 from kit.report.page import write_report
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import migrated_recipe
 from kit.runs.records import MemoryRecord
 from kit.support.env_vars import global_rank, world_size
 from kit.support.errors import Interrupted, KitError, OutOfMemory, UsageError, is_disk_full, one_line
@@ -59,7 +60,7 @@ def train_from_command(
     checkpoint: int | str | None = None,
 ) -> Run:
     """`command` is the command line so far, from which the one that resumes is made."""
-    asked, processes, is_rank_0 = load_recipe(source), world_size(), global_rank() == 0
+    asked, processes, is_rank_0 = load_recipe(migrated_recipe(source)), world_size(), global_rank() == 0
     require_a_prompt_each(asked, processes)
     folder = run_setup.find_folder(asked, out, resume)
     if is_rank_0:

@@ -31,7 +31,8 @@ def test_a_rewrite_keeps_every_key_known_or_not(name):
     info = written(name) | {"notes": {"by": ["me"]}, "error": "cannot open \udcff.csv"}
     for part in (info["device"], info["recipe"], info["recipe"]["model"]["lora"], *info["recipe"]["rewards"].values()):
         part["later"] = 1
-    info["recipe"]["data"].pop("edition", None)
+    for data in (info["recipe"]["data"], (info["recipe"]["warm_start"] or {}).get("data") or {}):
+        data.pop("edition", None)
     (run := folder_with(info)).update(won_sweep=True)
     rewritten = json.loads(run.info_file.read_text())
     assert dict(flatten(info)).items() <= dict(flatten(rewritten)).items()
