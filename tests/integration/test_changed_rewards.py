@@ -49,7 +49,7 @@ def test_a_reward_that_scores_otherwise_is_refused_and_a_refactor_is_not(recipe,
     train(recipe, defined(NEAR))
     before = folder()
     for edited in (NEAR.replace("= 3", "= 6"), NEAR.replace("TARGET)", "TARGET) / 10"), NEAR.replace("-gap", "-gone")):
-        with pytest.raises(kit.KitError, match=r"(?s)rewards\.near: .*(scored .* now scores|now fails).*--from run"):
+        with pytest.raises(kit.KitError, match=r"(?s)rewards\.near: .*(scored .* now scores|now fails).*parent='run'"):
             train(recipe, defined(edited), 3)
     assert folder() == before
     capsys.readouterr()

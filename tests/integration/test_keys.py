@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.runs.migrate import migrated
+from kit.runs.migrate import _drop_values
 from kit.runs.snapshot import snapshot
 from kit.support.text import is_key, quoted, redact, secret_values
 from tests import scripted
@@ -134,11 +134,11 @@ def test_an_older_runs_values_are_dropped_wherever_they_stand():
 
     def recipe(own, **values):
         definitions = [own, f"g(reward={f'r(function={own!r}, on_failure=None)'!r}, when={judge!r}, above=0.0)"]
-        rewards = {str(i): {"definition": text, "compares": False, **values} for i, text in enumerate(definitions)}
+        rewards = {str(i): {"definition": text, **values} for i, text in enumerate(definitions)}
         environment = {"graded": ", ".join(dict.fromkeys([own, plain]))}
         return {"rewards": rewards, "tools": {"t": own}, "environment": environment, "data": {"map": own}}
 
-    found = migrated({"recipe": recipe(old, values={"pin": 4321})})["recipe"]
+    _drop_values(found := recipe(old, values={"pin": 4321}))
     assert all(len(entry.pop("bound_checksum")) == 2 for entry in found["rewards"].values())
     assert found == recipe(plain)
 

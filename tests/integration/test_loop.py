@@ -82,9 +82,10 @@ def test_tied_groups_are_replaced_with_fresh_prompts(recipe, script):
     assert [line["answer"] for line in tiny.lines(run, "rollouts")[::4]] == ["5", "2", "3", "6", "9", "8"]
 
 
-def test_epochs_are_passes_over_the_prompts_and_more_can_follow(recipe, script):
+def test_epochs_are_passes_over_the_prompts_and_more_can_follow(recipe, script, capsys):
     recipe = recipe.replace(data=kit.Data(tiny.ROWS[:6]))
     run = train(recipe, {"grpo.epochs": 2})
+    assert "\nSettled: grpo.steps=4\n" in capsys.readouterr().out
     assert Counter(line["answer"] for line in tiny.lines(run, "rollouts")[::4]) == dict.fromkeys("123456", 2)
     assert RunFolder(run.path).info().recipe.grpo.steps == len(run.metrics) == 4
     assert len(train(recipe, {"grpo.epochs": 2.1}).metrics) == 5

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import kit
 from kit.evaluation.intervals import paired_interval
 from kit.evaluation.pairs import pair_overall, picking_score
 from kit.evaluation.results import Evaluation, about_the_run, compare_replies
+from kit.runs.folder import RunFolder
 from tests import scripted
 from tests.support import tiny
 
@@ -154,7 +156,8 @@ def test_the_verdict_says_when_the_warm_start_made_the_gain(warm, says_so):
 @pytest.mark.parametrize("says_so", [True, False])
 def test_the_verdict_says_when_it_is_on_new_plays_of_the_same_game(says_so):
     record = compare_replies({"before": replies([0] * 30), "after": replies([1] * 30)})
-    record |= about_the_run({"data": {"same_game": says_so}, "recipe": {"environment": "Game"}})
+    info = RunFolder(Path(__file__).parents[2] / "fixtures/run-format-1-episodes").info()
+    record |= about_the_run(info.replace(data=info.data.replace(same_game=says_so)))
     assert ("new plays of the same game" in " ".join(Evaluation(record)._sentences())) == says_so
 
 
