@@ -210,7 +210,8 @@ def learnable():
     first_seen = {}
 
     def low_tokens(completion_ids, prompts, tied, log_extra, trainer_state):
-        keys = map(repr, zip(prompts, completion_ids, strict=True))
+        pairs = list(zip(prompts, completion_ids, strict=True))
+        keys = [repr((pair, pairs[:i].count(pair))) for i, pair in enumerate(pairs)]  # a later sample may repeat one
         log_extra("sampled_at", [first_seen.setdefault(key, trainer_state.global_step) for key in keys])
         return tiny.low_tokens(completion_ids, tied, log_extra)
 
