@@ -260,6 +260,14 @@ def test_reading_a_run_executes_none_of_it(cli, trained, in_process):
 
 
 def test_chat_keeps_a_conversation(cli, trained, monkeypatch):
+    from kit.backends.sampling.in_process import InProcessSampler
+
+    generate, asked = InProcessSampler.generate, []
+    monkeypatch.setattr(InProcessSampler, "generate", lambda *given: asked.append(given[1]) or generate(*given))
     monkeypatch.setattr(sys, "stdin", io.StringIO("1\n\n1\n"))
-    first, second = map(json.loads, cli("chat", trained.path, "--json").out.splitlines())
-    assert first["text"] == kit.chat(trained, "1").text != second["text"]
+    first, _ = map(json.loads, cli("chat", trained.path, "--json").out.splitlines())
+    assert first["text"] == kit.chat(trained, "1").text
+    chat, turn = ChatFormat.load(trained.recipe.model.name), {"role": "user", "content": "1"}
+    opening = [{"role": "system", "content": "Be brief."}, turn]
+    longer = [*opening, {"role": "assistant", "content": first["text"]}, turn]
+    assert [request.token_ids for request in asked] == [chat.encode(each) for each in (opening, longer, opening)]
