@@ -141,8 +141,10 @@ def trained(model, tmp_path_factory):
     import kit
 
     folder = tmp_path_factory.mktemp("trained")
-    file = tiny.recipe_file(folder, model, {"grpo.steps": 6, "grpo.save_every": 2, "data.system": "Be brief."})
-    return kit.train(file, folder / "run", check=False)
+    changes = {"grpo.steps": 6, "grpo.save_every": 2, "grpo.learning_rate": 0.03, "data.system": "Be brief."}
+    run = kit.train(tiny.recipe_file(folder, model, changes), folder / "run", check=False)
+    assert run.evaluation.record["metrics"]["low_tokens"]["gain"], "tests tell the trained model from the base by this"
+    return run
 
 
 @pytest.fixture
