@@ -168,5 +168,5 @@ def _other_rows(
 
     data = settings.data.replace(held_out=0, held_out_split=None, held_out_source=None)
     seen = SeenPrompts([*trained.signatures, *picking.signatures])
-    prompts = Prompts(settings, chat, data, finish=if_new, trained=seen, reset=resetter(settings, chat))
+    prompts = Prompts(settings, chat, data, finish=if_new, seen=seen, reset=resetter(settings, chat))
     return prompts.unseen(), dict(+prompts.dropped)

@@ -25,7 +25,7 @@ from kit.rendering.stop_strings import require_few_and_short
 from kit.rendering.tool_format import ToolFormat
 from kit.rendering.vision import WORKER, Vision
 from kit.rewards.base import Batch, Failure
-from kit.rewards.builtin.judging import NO_GRADE
+from kit.rewards.builtin.grades import NO_GRADE
 from kit.rewards.calling import built_ins, require_columns
 from kit.rewards.measure import metric_of
 from kit.rollouts.multi_turn import MultiTurn
@@ -71,7 +71,7 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
     was_same_game = bool(resumed and resumed.data.same_game)
-    prompts = Prompts(recipe, chat, trained=trained, reset=resetter(recipe, chat), was_same_game=was_same_game)
+    prompts = Prompts(recipe, chat, seen=trained, reset=resetter(recipe, chat), was_same_game=was_same_game)
     settled = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)

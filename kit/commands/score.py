@@ -88,7 +88,7 @@ def _as_turn(text: str, row: Row, chat: ChatFormat) -> Message:
     turn: Message = {"role": "assistant", "content": text}
     if chat.backend and not chat.is_encoder_decoder and (tools := schemas_in(cell(row, tools_column([row])))):
         tool_format = ToolFormat(chat)
-        (read,) = tool_format.read([(tool_format.ended(text), "", tools)])
+        read = tool_format.read(tool_format.ended(text), "", tools)
         turn |= {"tool_calls": read.message["tool_calls"]} if "tool_calls" in read.message else {}
     return turn
 

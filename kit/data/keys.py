@@ -13,7 +13,7 @@ from kit.data.mapping.prompts import identity, own_system
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.same_question import question_in
 
-_NOT_OF_THE_TASK = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
+ADDED_COLUMNS = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)  # what the kit puts in a row
 
 
 class Key(NamedTuple):
@@ -33,9 +33,9 @@ class Key(NamedTuple):
         own = own_system(row["prompt"], system)
         text = identity(row["prompt"]) if is_literal else question_in(row["prompt"], row)
         if with_columns:
-            columns = {k: v for k, v in row.items() if v is not None and k not in _NOT_OF_THE_TASK}
+            columns = {k: v for k, v in row.items() if v is not None and k not in ADDED_COLUMNS}
             text += json.dumps(columns, sort_keys=True, default=str)
-        return cls(_hash(text), _hash(own) if own else b"")
+        return cls(hash_of(text), hash_of(own) if own else b"")
 
 
 class KeySet:
@@ -65,5 +65,5 @@ def choose(places: Iterable[int], keys: Sequence[Key], ranks: Sequence[bytes], c
     return sorted(position for _, _, position in heapq.nsmallest(count, order.values()))
 
 
-def _hash(text: str) -> bytes:
+def hash_of(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).digest()

@@ -2,19 +2,19 @@
 
 import contextlib
 import functools
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kit.core.episodes import Row
-from kit.data.conversations import REPLY, TURNS, before_the_first_reply
+from kit.data.conversations import before_the_first_reply
+from kit.data.keys import ADDED_COLUMNS, hash_of
 from kit.data.mapping import prompt_template
 from kit.data.mapping.choices import INSTRUCTION
 from kit.data.mapping.columns import cell, find_columns
-from kit.data.mapping.prompts import identity, observed, own_system, system_prompt
-from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
+from kit.data.mapping.prompts import identity, normalised, observed, own_system, system_prompt
+from kit.data.mapping.questions import Question
 from kit.data.same_question import question_in
 from kit.recipe import Data, Recipe
 from kit.rendering.chat_format import Messages
@@ -22,7 +22,6 @@ from kit.support.errors import UsageError
 from kit.support.strict_json import to_json
 
 _SYSTEM, _WHOLE_ROW = "(system)", "(row)"  # compared as if they were columns
-_NO_COLUMNS = ("prompt", TOOL_SCHEMAS, TURNS, REPLY)
 _HIDDEN = (_WHOLE_ROW, "seed")  # an environment may make its task from these
 _GAP = "\0"
 
@@ -74,7 +73,7 @@ class SeenPrompts:
         forms = [turns, _untemplated(turns, row, prompt_format), _as_in_source(turns, row, prompt_format)]
         shown = [observed(form, observation or "") for form in [*forms, before_the_first_reply(turns)] if form]
         # A parent/trained_on.jsonl may hold either hash.
-        hashes = {_hash(text) for form in shown for text in (identity(form), question_in(form, row))}
+        hashes = {hash_of(text).hex() for form in shown for text in (identity(form), question_in(form, row))}
         for names in self._by_names:
             shared = tuple(name for name in names if name in columns)
             values, index = [columns[name] for name in shared], self._index(names, shared)
@@ -105,7 +104,7 @@ def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str 
         if form:
             agreeing = {name: columns[name] for name in sorted(names) if name in columns}
             for asked in [form, observed(form, observation)] if observation else [form]:
-                yield PromptSignature(_hash(question_in(asked, row)), agreeing)
+                yield PromptSignature(hash_of(question_in(asked, row)).hex(), agreeing)
 
 
 def _own_turns(row: Row, prompt_format: RecipePromptFormat) -> Messages:
@@ -120,57 +119,40 @@ def _untemplated(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -
     has_prompt = "prompt" in prompt_template.paths(text)
     gaps = {"prompt": _GAP} if has_prompt else {_prompt_column(row, prompt_format): _GAP}
     filled = prompt_template.fill(text, row | gaps).replace("<image>", "")
-    before, *after = map(_normal, filled.split(_GAP))
-    asked = _normal(_last_asked(turns))
+    before, *after = map(normalised, filled.split(_GAP))
+    asked = normalised(Question(turns).text)
     if not after:  # an image or an environment is the task
-        return _asking(turns, "")
+        return Question(turns).worded("")
     if not (asked.startswith(before) and asked.endswith(after[-1])):
         return None
     own = asked.removeprefix(before).removesuffix(after[-1])
-    return _asking(turns, own[: (len(own) - len("".join(after[:-1]))) // len(after)] if after[:-1] else own)
+    return Question(turns).worded(own[: (len(own) - len("".join(after[:-1]))) // len(after)] if after[:-1] else own)
 
 
 def _as_in_source(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -> Messages | None:
     """Before it was shortened, or had its choices, its input or the words of `data.map` added."""
-    asked = _last_asked(_untemplated(turns, row, prompt_format) or turns)
+    asked = Question(_untemplated(turns, row, prompt_format) or turns).text
     source = cell(row, _prompt_column(row, prompt_format))
-    if isinstance(source, str) and (_normal(source) in _normal(asked) or _normal(asked) in _normal(source)):
-        return _asking(turns, source)
+    if isinstance(source, str) and (normalised(source) in normalised(asked) or normalised(asked) in normalised(source)):
+        return Question(turns).worded(source)
     if asked.endswith(INSTRUCTION):
-        return _asking(turns, asked.rpartition("\n\nA. ")[0])
+        return Question(turns).worded(asked.rpartition("\n\nA. ")[0])
     return None
 
 
 def _prompt_column(row: Row, prompt_format: RecipePromptFormat) -> str:
     """Empty if the row no longer has it."""
-    columns = {name: value for name, value in row.items() if name not in _NO_COLUMNS}
+    columns = {name: value for name, value in row.items() if name not in ADDED_COLUMNS}
     with contextlib.suppress(UsageError):
         return find_columns(prompt_format.finder, list(columns), [columns]).prompt
     return ""
 
 
-def _last_asked(turns: Messages) -> str:
-    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), "")
-
-
-def _asking(turns: Messages, text: str) -> Messages:
-    last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=None)
-    return [turn | {"content": text} if i == last else turn for i, turn in enumerate(turns)]
-
-
 def _hashed_columns(row: Row, prompt_format: RecipePromptFormat) -> dict[str, str]:
-    values: dict[str, Any] = {name.lower(): value for name, value in row.items() if name not in _NO_COLUMNS}
+    values: dict[str, Any] = {name.lower(): value for name, value in row.items() if name not in ADDED_COLUMNS}
     texts = {name: text for name, value in sorted(values.items()) if (text := to_json(value)) != "null"}
     # An environment may make its task from any column. Otherwise the rewards decide what the gold looks like.
     whole = to_json({name: text for name, text in texts.items() if name != "seed"})
     texts = {name: text for name, text in texts.items() if name not in ("answer", "solution")}
     texts |= {_WHOLE_ROW: whole, _SYSTEM: own_system(row["prompt"], prompt_format.system)}
-    return {name: _hash(text) for name, text in texts.items() if text}
-
-
-def _normal(text: str) -> str:
-    return identity([{"role": "user", "content": text}])
-
-
-def _hash(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=12).hexdigest()
+    return {name: hash_of(text).hex() for name, text in texts.items() if text}

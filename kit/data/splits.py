@@ -61,14 +61,14 @@ class Prompts:
         avoid: Sequence[Row] = (),
         avoided_as: str = _ALSO_HELD_OUT,
         finish: Callable[[Row], Row] = lambda row: row,
-        trained: SeenPrompts | None = None,
+        seen: SeenPrompts | None = None,
         reset: Resetter | None = None,
         was_same_game: bool = False,
         avoid_tasks: Sequence[Row] = (),
     ) -> None:
         """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row.
 
-        The prompts that the starting weights were `trained` on may be trained on again, but are never held out.
+        `seen` prompts, which the starting weights were trained on, may be trained on again, but are never held out.
         `reset` shows an environment's tasks, and a row with a prompt of `avoid_tasks` is dropped whatever its columns.
         `was_same_game`: the run that is resumed held out seeds and not tasks, and goes on doing so.
         """
@@ -83,7 +83,7 @@ class Prompts:
         self._store = RowStore()
         self._digest = hashlib.sha256()
         self._adds_seeds = False
-        self._trained, self._prompt_format = trained, RecipePromptFormat.of(recipe)
+        self._seen, self._prompt_format = seen, RecipePromptFormat.of(recipe)
         self._keys: list[Key] = []
         self._ranks: list[bytes] = []
         self._reset = reset
@@ -115,7 +115,8 @@ class Prompts:
             self._held = self._choose(range(len(keys)), self._affordable(len(set(keys))))
         self._episodes = self._new_replays(len(keys), replays) if replays else list(enumerate(self._held))
         """The held-out episodes' seeds and places."""
-        self._is_replayed = bool(replays)
+        self.differs_only_by_seed = bool(replays)
+        """Whether the held-out episodes start from the rows that are trained on."""
         self.is_same_game = False
         """Whether held-out episodes may open as training's do, and differ only by their seed or in what is hidden."""
         if recipe.environment is not None and self._episodes:
@@ -141,11 +142,6 @@ class Prompts:
         """The `data` of run.json."""
         counts = {"train": self.training_size, "held_out": len(self._episodes), "dropped": self.dropped}
         return counts | {"same_game": self.is_same_game}
-
-    @property
-    def differs_only_by_seed(self) -> bool:
-        """Whether the held-out episodes start from the rows that are trained on."""
-        return self._is_replayed
 
     @property
     def training_size(self) -> int | None:
@@ -193,7 +189,7 @@ class Prompts:
     def _for_training(self, row: Row, number: int, place: int | None) -> Row:
         """The `number`-th episode. One that opens on a held-out task is drawn again and not skipped, so that a
         resumed run finds its position with no `reset`."""
-        seed = self._training_seed(number)
+        seed = random.Random(f"{self._recipe.grpo.seed} episode {number}").randrange(_FIRST_TRAINING_SEED, 2**31)
         if not self._tasks:
             return self._seeded(row, seed)
         draws = random.Random(f"{self._recipe.grpo.seed} redraw {number}")
@@ -212,7 +208,7 @@ class Prompts:
     def _hold_out_tasks(self, size: int, was_same_game: bool) -> None:
         """Narrow the held-out episodes to one for each task. The first `size` rows are the training source's."""
         prompts = {self._task_of(self._store[i]) for i in range(len(self._keys))}
-        tells_all = not self._is_replayed and len(prompts) == len(set(self._keys))
+        tells_all = not self.differs_only_by_seed and len(prompts) == len(set(self._keys))
         if was_same_game or not self._reset:
             self.is_same_game = was_same_game or not tells_all
             return
@@ -241,7 +237,7 @@ class Prompts:
         self._tasks = list(itertools.islice(new, count))
         self._report_few_new(len(self._tasks), count)
         self._episodes = [(start.seed, start.place) for start in self._tasks]
-        self._held = [] if self._is_replayed else [start.place for start in self._tasks]
+        self._held = [] if self.differs_only_by_seed else [start.place for start in self._tasks]
         self._held_prompts = KeySet(self._task_of(self._store[start.place]) for start in self._tasks)
         self._held_tasks = KeySet(start.task for start in self._tasks)
         held = KeySet(self._keys[i] for i in [*self._held, *range(size, len(self._keys))])
@@ -300,10 +296,10 @@ class Prompts:
         return new
 
     def _is_new(self, row: Row, observation: str | None = None) -> bool:
-        return not (self._trained and self._trained.include(row, self._prompt_format, observation))
+        return not (self._seen and self._seen.include(row, self._prompt_format, observation))
 
     def _report_few_new(self, found: int, wanted: int) -> None:
-        if self._trained and found < wanted:
+        if self._seen and found < wanted:
             self._warn(
                 f"{found:,} prompts are held out and not {wanted:,}, since an earlier run trained these weights on "
                 "the others. For more, give new prompts in data.held_out_source."
@@ -311,9 +307,6 @@ class Prompts:
 
     def _seeded(self, row: Row, seed: int) -> Row:
         return row | {"seed": seed} if self._adds_seeds else row
-
-    def _training_seed(self, number: int) -> int:
-        return random.Random(f"{self._recipe.grpo.seed} episode {number}").randrange(_FIRST_TRAINING_SEED, 2**31)
 
     def _stream(self, start: int) -> Iterator[tuple[Row, int | None]]:
         if self._rest:

@@ -19,9 +19,6 @@ class RowStore:
             self._file.seek(self._offsets[-1])
         self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
 
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
     def __getitem__(self, index: int) -> Row:
         self._file.seek(self._offsets[index])
         return pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))

@@ -99,20 +99,17 @@ class ChatTemplate:
     @property
     def takes_only_parts(self) -> bool:
         """Some vision models' templates drop a turn whose content is plain text."""
-        return not self._shows(_MARK) and self._shows([{"type": "text", "text": _MARK}])
+        return not self._shows(_user(_MARK)) and self._shows(_user([{"type": "text", "text": _MARK}]))
 
-    def _shows(self, content: Any) -> bool:
+    def _shows(self, *messages: Message) -> bool:
         try:
-            return _MARK in self._render([{"role": "user", "content": content}], True)
+            return _MARK in self._render(list(messages), True)
         except TemplateError:
             return False
 
     @functools.cached_property
     def has_system_role(self) -> bool:
-        try:
-            return _MARK in self._render([{"role": "system", "content": _MARK}, _user("a")], True)
-        except TemplateError:
-            return False
+        return self._shows({"role": "system", "content": _MARK}, _user("a"))
 
     @functools.cached_property
     def opening(self) -> str:
@@ -166,7 +163,7 @@ class ChatTemplate:
         return jinja.render(self.template, variables | {"messages": messages, "add_generation_prompt": for_reply})
 
 
-def _user(content: str) -> Message:
+def _user(content: Any) -> Message:
     return {"role": "user", "content": content}
 
 

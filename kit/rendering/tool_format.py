@@ -76,17 +76,18 @@ class ToolFormat:
             return episode
         return replace(episode, bare_prompt_ids=replace(self._chat_for(tools), vision=None).encode(prompt, tools))
 
-    def read(self, turns: Sequence[tuple[list[int], str, Schemas]]) -> list[Turn]:
-        """Each is a turn's tokens, the opening that came before them, and the tools that it could call."""
-        texts = [self._chat.decode(ids, opening) for ids, opening, _ in turns]
-        calling = [i for i, text in enumerate(texts) if turns[i][2] and self._may_call(text)]
-        if calling and self._response_template is not None:
-            spelt = [(self._spelt(*turns[i][:2]), turns[i][2]) for i in calling]
-            parsed = WORKER.call_within(_PARSE_SECONDS, tool_worker.parse, spelt, self._response_template)
-        else:
-            parsed = [plain_tools.parse(texts[i]) for i in calling]
-        found = dict(zip(calling, parsed, strict=True))
-        return [self._turn(text, found.get(i)) for i, text in enumerate(texts)]
+    def read(self, ids: list[int], opening: str, tools: Schemas) -> Turn:
+        """Parse a turn's tool calls. `opening` came before its tokens, and `tools` are those that it could call."""
+        text = self._chat.decode(ids, opening)
+        if not (tools and self._may_call(text)):
+            return self._turn(text, None)
+        if self._response_template is None:
+            return self._turn(text, plain_tools.parse(text))
+        header = r"\1<|channel|>commentary json<|message|>"
+        raw = _HARMONY_HEADER.sub(header, opening + self._chat.decode_continuation(ids))
+        return self._turn(
+            text, WORKER.call_within(_PARSE_SECONDS, tool_worker.parse, raw, tools, self._response_template)
+        )
 
     def write(self, turn: Message, tools: Schemas) -> list[int]:
         """A worked turn's tokens, as the model should write them. A TemplateError if the template refuses it."""
@@ -129,10 +130,6 @@ class ToolFormat:
     def _may_call(self, text: str) -> bool:
         """A call in the thinking is a draft."""
         return self._marker in without_thinking(text) if self._marker else '"name"' in text
-
-    def _spelt(self, ids: list[int], opening: str) -> str:
-        header = r"\1<|channel|>commentary json<|message|>"
-        return _HARMONY_HEADER.sub(header, opening + self._chat.decode_continuation(ids))
 
     def _turn(self, text: str, parsed: Message | str | None) -> Turn:
         as_written = {"role": "assistant", "content": text}

@@ -6,7 +6,6 @@ These functions run in a worker, since Unsloth must be the first to import trans
 import functools
 import inspect
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +29,20 @@ def template_that_reads(text: str, call: dict[str, Any], own: Template | None) -
     TRL goes by a chat template's exact text, and so knows none of Unsloth's corrected copies.
     """
     for template in [*([own] if own else []), *shipped_templates().values()]:
-        (message,) = parse([(text, None)], template)
+        message = parse(text, None, template)
         if isinstance(message, dict) and [each.get("function") for each in message.get("tool_calls", [])] == [call]:
             return template
     return None
 
 
-def parse(turns: Sequence[tuple[str, Any]], template: Template) -> list[dict[str, Any] | str]:
-    """For each text and its tools' schemas: the message, or else what is wrong with it."""
+def parse(text: str, schemas: Any, template: Template) -> dict[str, Any] | str:
+    """Parse a turn by a response template: its message, or else what is wrong with it."""
     from transformers.utils.chat_parsing import parse_response
 
-    messages: list[dict[str, Any] | str] = []
-    for text, schemas in turns:
-        try:
-            messages.append(parse_response(text, template, prefix="", tools=schemas))
-        except Exception as error:
-            messages.append(str(error.__cause__ or error).partition("\n")[0])
-    return messages
+    try:
+        return parse_response(text, template, prefix="", tools=schemas)
+    except Exception as error:
+        return str(error.__cause__ or error).partition("\n")[0]
 
 
 @functools.cache

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from kit.execution.worker import Worker
 from kit.rendering import image_files
 from kit.support.errors import Dropped, UsageError, did_you_mean
@@ -53,8 +55,6 @@ def configured(processor: Any, options: Mapping[str, Any]) -> Any:
 
 def _count_in_worker(source: str, prompt: str, size: tuple[int, int]) -> int | str:
     """The extra tokens of an image of this size, or why it cannot be taken."""
-    from PIL import Image
-
     processor = _processor(source)
     try:
         (ids,) = processor(text=[prompt], images=[[Image.new("RGB", size)]], add_special_tokens=False)["input_ids"]

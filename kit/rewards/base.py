@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from typing import Any, Literal
 
 from kit.rendering.tags import open_tag
@@ -104,43 +104,31 @@ class Batch:
         return [sum(self.loss_mask_of(i) or ()) for i in range(len(self))]
 
 
+@dataclass(eq=False)
 class Reward:
     """A built-in reward, callable as TRL calls one."""
 
+    name: InitVar[str]
+    score: Callable[[Batch], Sequence[Score]]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    gold: Literal["final", "text"] | None = None  # what it needs in `answer`: a final answer, or any text
+    waits: bool = False  # it spends its time in another process, so others can run meanwhile
+    is_judge: bool = False  # it needs a model, so the model-free checks leave it out
+    local_model: str | None = None  # a model that it loads on the GPU
+    parts: Sequence[Callable[..., Any]] = ()  # the rewards that it calls
+    columns: Sequence[str] = ()  # those that it needs, beside the gold
+    is_task: bool = False  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
+    needs_an_example: bool = False  # no gold or layout says what a good reply is
+    good_reply: Callable[[Mapping[str, Any]], str | None] | None = None  # a row's full-marks answer, if it knows one
     # What `rewards.reward` declares of a user's function.
     on_failure: float | None = None
     timeout: float | None = None
-    is_isolated = False
-    is_per_sample = False
+    is_isolated: bool = False
+    is_per_sample: bool = False
 
-    def __init__(
-        self,
-        name: str,
-        score: Callable[[Batch], Sequence[Score]],
-        options: Mapping[str, Any] | None = None,
-        *,
-        gold: Literal["final", "text"] | None = None,
-        waits: bool = False,
-        is_judge: bool = False,
-        local_model: str | None = None,
-        parts: Sequence[Callable[..., Any]] = (),
-        columns: Sequence[str] = (),
-        is_task: bool = False,
-        needs_an_example: bool = False,
-        good_reply: Callable[[Mapping[str, Any]], str | None] | None = None,
-    ) -> None:
+    def __post_init__(self, name: str) -> None:
         self.__name__ = name
-        self.score = score
-        self.options = dict(options or {})
-        self.gold = gold  # what it needs in `answer`: a final answer, or any text
-        self.waits = waits  # it spends its time in another process, so others can run meanwhile
-        self.is_judge = is_judge  # it needs a model, so the model-free checks leave it out
-        self.local_model = local_model  # a model that it loads on the GPU
-        self.parts = parts  # the rewards that it calls
-        self.columns = columns  # those that it needs, beside the gold
-        self.is_task = is_task  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
-        self.needs_an_example = needs_an_example  # no gold or layout says what a good reply is
-        self.good_reply = good_reply  # from a row, an answer that earns full marks; None where it knows of none
 
     def __call__(
         self,

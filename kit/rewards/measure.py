@@ -17,9 +17,5 @@ def metric_of(recipe: Recipe) -> str | None:
 
 def watched_metric(recipe: Recipe) -> str | None:
     """The reward that the others must not rise against."""
-    accuracies = (name for name, function, _ in recipe.rewards if _is_accuracy(function))
-    return metric_of(recipe) or next(accuracies, None)
-
-
-def _is_accuracy(function: object) -> bool:
-    return callable(function) and any(reward.__name__ == "correctness" for reward in built_ins([function]))
+    parts = ((name, part) for name, function, _ in recipe.rewards for part in built_ins([function]))
+    return metric_of(recipe) or next((name for name, part in parts if part.__name__ == "correctness"), None)

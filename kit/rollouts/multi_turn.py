@@ -87,7 +87,7 @@ class MultiTurn:
     async def _answered(self, episode: Episode, sample: Sample) -> Episode:
         """The episode with the model's turn added, and then either answered or ended."""
         instance = episode.instance
-        (turn,) = self._format.read([(sample.ids, instance.opening, instance.schemas if sample.is_finished else None)])
+        turn = self._format.read(sample.ids, instance.opening, instance.schemas if sample.is_finished else None)
         calls = turn.message.get("tool_calls", [])
         episode = episode.with_model_turn(sample.ids, sample.log_probs, turn.message)
         episode = episode.counting(calls=len(calls) + bool(turn.problem))

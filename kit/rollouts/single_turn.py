@@ -23,7 +23,7 @@ class SingleTurn:
         sample = await sampler.generate(Request.of(episode, params, seed))
 
         message = {"role": "assistant", "content": self._chat.decode(sample.ids, opening)}
-        (turn,) = self._format.read([(sample.ids, opening, schemas)])
+        turn = self._format.read(sample.ids, opening, schemas)
         if "tool_calls" in turn.message:
             message["tool_calls"] = turn.message["tool_calls"]
         episode = episode.with_model_turn(sample.ids, sample.log_probs, message)

@@ -63,16 +63,16 @@ def identity(messages: Messages) -> str:
             calls = [call["function"] for call in turn.get("tool_calls", [])]
             parts += [turn["content"], json.dumps(calls, sort_keys=True, default=str) if calls else ""]
             parts += images_in([turn])
-    return _normal(" ".join(parts))
+    return normalised(" ".join(parts))
 
 
 def own_system(messages: Messages, system: str) -> str:
     """The part of a prompt's system message that came with its row, given the recipe's part."""
     whole = "".join(turn["content"] for turn in messages if turn["role"] == "system")
-    return _normal(whole.removesuffix(system))
+    return normalised(whole.removesuffix(system))
 
 
-def _normal(text: str) -> str:
+def normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

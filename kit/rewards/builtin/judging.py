@@ -13,7 +13,6 @@ from kit.execution.worker import Worker
 from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.builtin import judge_worker
 from kit.rewards.builtin.endpoint import Endpoint
-from kit.rewards.builtin.grades import NO_GRADE as NO_GRADE
 from kit.rewards.builtin.grades import grades_in, schema_for
 from kit.support.arguments import refusing_bools
 from kit.support.errors import KitError, UsageError

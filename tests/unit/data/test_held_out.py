@@ -59,11 +59,11 @@ def test_these_are_different_questions(texts):
 
 @pytest.fixture
 def read(recipe):
-    def prompts(rows=None, environment=None, was_same_game=False, trained=None, **fields):
+    def prompts(rows=None, environment=None, was_same_game=False, seen=None, **fields):
         changes = {"rewards": [lambda completion: 0], "grpo.max_prompt_tokens": 300, "environment": environment}
         changed = recipe.replace(changes | {"data": kit.Data(rows or [{"prompt": ""}], **fields)})
         chat = ChatFormat()
-        return Prompts(changed, chat, reset=resetter(changed, chat), was_same_game=was_same_game, trained=trained)
+        return Prompts(changed, chat, reset=resetter(changed, chat), was_same_game=was_same_game, seen=seen)
 
     return prompts
 
@@ -96,8 +96,8 @@ def test_a_held_out_source_and_an_earlier_run_know_a_question_in_another_form(re
     assert set(ids(drawn(read(rows[::2], held_out_source=rows[1:20:2], held_out=2)))) == set(range(10, 40))
     wording = RecipePromptFormat.of(recipe.replace(rewards=[lambda completion: 0]))
     trained = SeenPrompts(mark for row in drawn(read(rows[1:72:2], held_out=0)) for mark in signatures_of(row, wording))
-    assert ids(read(rows[::2], trained=trained).held_out) == [36, 37, 38, 39]
-    assert ids(read(rows, trained=trained, held_out=0).unseen()) == [36, 37, 38, 39]
+    assert ids(read(rows[::2], seen=trained).held_out) == [36, 37, 38, 39]
+    assert ids(read(rows, seen=trained, held_out=0).unseen()) == [36, 37, 38, 39]
 
 
 def game(tasks, has_secret=False):

@@ -53,7 +53,7 @@ def test_a_call_is_shown_written_read_and_answered(tmp_path, name):
 
     written = tools.write(CALLING, TOOLS)
     assert [token in chat.stop_ids for token in written] == [False] * (len(written) - 1) + [True]
-    (turn,) = tools.read([(written, chat.opening, TOOLS)])
+    turn = tools.read(written, chat.opening, TOOLS)
     assert turn.problem is None and turn.message["tool_calls"] == [CALL]
 
     between = chat.decode_continuation(tools.between(written[-1], [result("At noon.")], TOOLS))
@@ -70,7 +70,7 @@ def test_a_games_turn_follows_as_the_template_would_put_it(tmp_path, name):
     written = tools.write(said, None)
     between = chat.decode_continuation(tools.between(written[-1], [more], None))
     assert "Higher." in between and "Fifty." not in between and chat.render([*QUESTION, said, more]).endswith(between)
-    assert tools.read([(written, "", TOOLS)])[0] == ({"role": "assistant", "content": chat.decode(written, "")}, None)
+    assert tools.read(written, "", TOOLS) == ({"role": "assistant", "content": chat.decode(written, "")}, None)
 
 
 @pytest.mark.parametrize("name", EACH)
@@ -124,7 +124,7 @@ def test_a_base_model_gets_no_stray_space_between_turns():
 ])  # fmt: skip
 def test_a_malformed_call_is_a_problem_and_not_an_answer(tmp_path, name, text):
     tools = format_of(name, tmp_path)
-    (turn,) = tools.read([(tools.chat.encode_reply(text), "", TOOLS)])
+    turn = tools.read(tools.chat.encode_reply(text), "", TOOLS)
     assert turn.problem and turn.message == {"role": "assistant", "content": text}
 
 
@@ -136,7 +136,7 @@ def test_a_malformed_call_is_a_problem_and_not_an_answer(tmp_path, name, text):
 ])  # fmt: skip
 def test_what_only_looks_like_a_call_is_not_one(tmp_path, name, text):
     tools = format_of(name, tmp_path)
-    assert tools.read([(tools.chat.encode_reply(text), "", TOOLS)]) == [({"role": "assistant", "content": text}, None)]
+    assert tools.read(tools.chat.encode_reply(text), "", TOOLS) == ({"role": "assistant", "content": text}, None)
 
 
 def test_gpt_oss_may_order_a_calls_header_its_own_way(tmp_path):
@@ -145,7 +145,7 @@ def test_gpt_oss_may_order_a_calls_header_its_own_way(tmp_path):
         "<|channel|>analysis<|message|>Look it up.<|end|><|start|>assistant<|channel|>commentary to=functions.tide "
         '<|constrain|>json<|message|>{"port": "St Malo", "day": 2}<|call|>'
     )
-    assert tools.read([(tools.chat.rough_ids(text), "", TOOLS)])[0].message["tool_calls"] == [CALL]
+    assert tools.read(tools.chat.rough_ids(text), "", TOOLS).message["tool_calls"] == [CALL]
 
 
 @pytest.mark.parametrize("name", ["phi3", "qwen2_5", "qwen3_6", "gemma4", "glm4moe", "llama3_1", "gptoss"])
