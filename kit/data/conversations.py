@@ -22,7 +22,7 @@ _ROWS_TO_LOOK_AT = 20
 
 
 def as_conversations(data: Data, working: str) -> Data | None:
-    """The data with each row split into a prompt and its TURNS; None if its worked replies are plain text.
+    """Split each row of the data into a prompt and its TURNS; None if its worked replies are plain text.
 
     The turns are in the column `working`. With no such column, they are the prompt's own, from the first reply on.
     """
@@ -53,7 +53,7 @@ def before_the_first_reply(turns: Messages) -> Messages:
 
 
 def episode_of(row: Row, tool_format: ToolFormat) -> Episode:
-    """The tokens that a model would have been given, and would have written, had it played these turns."""
+    """Tokenise a worked conversation: what a model would have been given, and would have written."""
     tools = row.get(TOOL_SCHEMAS)
     episode, called = tool_format.begin(row["prompt"], tools), []
     for is_own, run in itertools.groupby(row[TURNS], lambda turn: turn["role"] == "assistant"):
@@ -80,7 +80,7 @@ def episode_of(row: Row, tool_format: ToolFormat) -> Episode:
 
 
 def _joined(turns: Messages) -> dict[str, Any]:
-    """ShareGPT gives each call a turn of its own."""
+    """Join consecutive turns into one. ShareGPT gives each call a turn of its own."""
     content = "\n\n".join(turn["content"] for turn in turns if turn["content"])
     calls = [call for turn in turns for call in turn.get("tool_calls", [])]
     role = "assistant" if turns[0]["role"] == "assistant" else "user"
@@ -95,14 +95,14 @@ def _turns(value: Any) -> Messages:
 
 
 def _from_the_first_reply(value: Any) -> Messages:
-    """And up to the last."""
+    """A conversation's turns from the first assistant turn to the last."""
     turns = [each for turn in _turns(value) for each in _without_tags(turn)]
     own = [i for i, turn in enumerate(turns) if turn["role"] == "assistant"]
     return turns[own[0] : own[-1] + 1] if own else []
 
 
 def _without_tags(turn: Message) -> Messages:
-    """Hermes's datasets hold calls and results as text. The model's own format may be another."""
+    """Parse the tool calls and results that Hermes's datasets hold as text. The model's format may be another."""
     if turn["role"] == "tool" and (results := RESPONSE.findall(turn["content"])):
         return [turn | {"content": result} for result in results]
     if turn["role"] == "assistant" and plain_tools.OPENING in turn["content"]:

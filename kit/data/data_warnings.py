@@ -1,4 +1,4 @@
-"""Signs in a source's first rows that it is not read as it was meant. They are guesses, so they only warn."""
+"""Data warnings: signs that a source is not read as it was meant. They are guesses, so they are never errors."""
 
 import contextlib
 import inspect
@@ -42,7 +42,7 @@ Asked = list[tuple[Row, Question]]
 def data_warnings(
     recipe: Recipe, data: Data, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str]
 ) -> Iterator[str]:
-    """`fillers` holds the column behind each of the template's placeholders."""
+    """The warnings about a source's first rows. `fillers` holds the column behind each template placeholder."""
     asked = [(row, question) for row, question in reader.questions() if question.is_asked]
     yield from about_golds(reader)
     yield from _unfilled(data, reader, fillers)
@@ -59,7 +59,7 @@ def data_warnings(
 def watched(
     recipe: Recipe, reader: Reader, fillers: Mapping[str, str], rows: Iterable[Row], warn: Warn
 ) -> Iterator[Row]:
-    """The rows after the sample. A column that was empty or absent there is judged by its first value."""
+    """Pass on the rows after the sample, and warn of a column that was empty or absent there, by its first value."""
     judged = {name for row in reader.sample for name, value in row.items() if any(_strings(value))}
     for row in rows:
         if new := [name for name, value in row.items() if name not in judged and any(_strings(value))]:

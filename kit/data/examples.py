@@ -70,7 +70,7 @@ def notes_on(examples: Prompts) -> list[str]:
 
 
 def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episode:
-    """An example as the episode that a model would have played, with an advantage of 1."""
+    """A worked example as the episode that a model would have written, with an advantage of 1."""
     if TURNS in row:
         return episode_of(row, tool_format).with_advantage(1.0)
     ids = chat.encode_reply(row[REPLY], chat.opening_of(row["prompt"]))
@@ -84,6 +84,6 @@ def _to_the_first_reply(row: Row, skipped: int) -> Row:
 
 
 def _unstarted(row: Row) -> Row:
-    """A worked reply is whole, so it does not follow the start of another."""
+    """A row without a reply that its prompt begins: a worked reply is whole, and follows no other's start."""
     is_started = row["prompt"][-1]["role"] == "assistant"
     return row | {"prompt": row["prompt"][:-1]} if is_started else row

@@ -1,4 +1,4 @@
-"""When two rows have the same prompt, and which prompts are held out."""
+"""Prompt keys: hashes that tell when two rows have the same prompt, and choose the held-out ones."""
 
 import hashlib
 import heapq
@@ -25,7 +25,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, system: str, with_columns: bool = False, is_literal: bool = False) -> "Key":
-        """`system` is the recipe's system prompt, which may change without changing the held-out set.
+        """A row's key. `system` is the recipe's system prompt, which may change without changing the held-out set.
 
         An environment may make its task from any column, so there the rows that share a prompt can differ.
         With `is_literal`, punctuation and the order of choices count too.
@@ -39,7 +39,7 @@ class Key(NamedTuple):
 
 
 class KeySet:
-    """The same turns are two prompts only where each has a system prompt of its own, and those differ."""
+    """A set of prompts. The same turns are two only where each has a system prompt of its own, and those differ."""
 
     def __init__(self, keys: Iterable[Key]) -> None:
         self._systems: dict[bytes, set[bytes]] = {}
@@ -52,8 +52,8 @@ class KeySet:
 
 
 def choose(places: Iterable[int], keys: Sequence[Key], ranks: Sequence[bytes], count: int) -> list[int]:
-    """One place for each of `count` prompts, by the hashes in `ranks`: not by seed, so that runs on the same data
-    are scored on the same prompts."""
+    """Choose the rows of `count` held-out prompts, by the hashes in `ranks`: not by seed, so that runs on the same
+    data are scored on the same prompts."""
     order: dict[Key, tuple[int, bytes, int]] = {}
     seen: Counter[bytes] = Counter()
     for position in places:

@@ -1,4 +1,4 @@
-"""When two prompts are one question: closing punctuation and the order of choices make no difference."""
+"""Duplicate questions: closing punctuation and the order of choices do not make two prompts differ."""
 
 import re
 import unicodedata
@@ -65,7 +65,7 @@ def _place(mark: re.Match[str]) -> int:
 
 
 def _unpunctuated(text: str) -> str:
-    """Without what closes each sentence, since a template may add more after the question's last."""
+    """The text without each sentence's closing punctuation: a template may add more after the question's last."""
 
     def kept(found: re.Match[str]) -> str:
         if found[0] in "¿¡":

@@ -1,4 +1,4 @@
-"""Knowing a prompt that an earlier run trained on, though its template, system prompt or example has changed."""
+"""Seen prompts: those that an earlier run trained on, whatever their template, system prompt or example."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ _GAP = "\0"
 
 
 class PromptSignature(NamedTuple):
-    """One way to know a prompt. A row has it if it says the same, and differs in no column that both have."""
+    """Hashes that identify a prompt. A row matches if its text is the same, and no column that both have differs."""
 
     said: str
     """A hash."""
@@ -37,7 +37,7 @@ class PromptSignature(NamedTuple):
 
 @dataclass(frozen=True)
 class RecipePromptFormat:
-    """What a recipe put around each row's own words."""
+    """A recipe's prompt format: the system prompt, example and template around each row's own words."""
 
     system: str
     example: Sequence[str] | None
@@ -52,7 +52,7 @@ class RecipePromptFormat:
 
     @functools.cached_property
     def finder(self) -> Data:
-        """What finds the column that a prompt was made from. One called `prompt` now holds the messages."""
+        """Data settings that find a prompt's source column. One called `prompt` now holds the messages."""
         return Data([], answer=False, prompt=None if self.prompt_column == "prompt" else self.prompt_column)
 
 
@@ -65,7 +65,7 @@ class SeenPrompts:
         self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
 
     def include(self, row: Row, prompt_format: RecipePromptFormat, observation: str | None = None) -> bool:
-        """Given `reset`'s `observation`, whether that task was trained on, under whatever seed or hidden columns."""
+        """Whether a row's prompt was seen; given `reset`'s `observation`, its task, whatever its seed or columns."""
         turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
         if observation is not None:
             columns = {name: value for name, value in columns.items() if name not in _HIDDEN}
@@ -91,7 +91,7 @@ class SeenPrompts:
 
 
 def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str = "") -> Iterator[PromptSignature]:
-    """The less of the prompt that a mark holds, the more columns must agree, or "Summarise." would be every row."""
+    """A prompt's signatures. The less text one holds, the more columns must agree, or "Summarise." would be any row."""
     turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
     always = {_SYSTEM, *(_HIDDEN if prompt_format.has_environment else ())}
     shown = {name.lower() for name in prompt_template.names(prompt_format.template or "")}
@@ -108,7 +108,7 @@ def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str 
 
 
 def _own_turns(row: Row, prompt_format: RecipePromptFormat) -> Messages:
-    """Without the system prompt, the example, and a reply that the data began."""
+    """A row's turns, without the system prompt, the example, and a reply that the data began."""
     turns = [turn for turn in row["prompt"] if turn["role"] != "system"][len(prompt_format.example or ()) :]
     return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
 
@@ -130,7 +130,7 @@ def _untemplated(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -
 
 
 def _as_in_source(turns: Messages, row: Row, prompt_format: RecipePromptFormat) -> Messages | None:
-    """Before it was shortened, or had its choices, its input or the words of `data.map` added."""
+    """A prompt before it was shortened, or had its choices, its input or the words of `data.map` added."""
     asked = Question(_untemplated(turns, row, prompt_format) or turns).text
     source = cell(row, _prompt_column(row, prompt_format))
     if isinstance(source, str) and (normalised(source) in normalised(asked) or normalised(asked) in normalised(source)):
@@ -141,7 +141,7 @@ def _as_in_source(turns: Messages, row: Row, prompt_format: RecipePromptFormat) 
 
 
 def _prompt_column(row: Row, prompt_format: RecipePromptFormat) -> str:
-    """Empty if the row no longer has it."""
+    """The name of the prompt's source column; empty if the row no longer has it."""
     columns = {name: value for name, value in row.items() if name not in ADDED_COLUMNS}
     with contextlib.suppress(UsageError):
         return find_columns(prompt_format.finder, list(columns), [columns]).prompt

@@ -50,7 +50,7 @@ _REMEDIES = {
 
 
 class Prompts:
-    """Reads the source once. A generator is read only far enough to choose the held-out prompts."""
+    """A recipe's training and held-out rows. The source is read once; a generator, only as far as the split needs."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Prompts:
         was_same_game: bool = False,
         avoid_tasks: Sequence[Row] = (),
     ) -> None:
-        """`data` stands in for the recipe's, the prompts of `avoid` are dropped, and `finish` may drop a row.
+        """Read and split. `data` replaces the recipe's, prompts in `avoid` are dropped, and `finish` may drop a row.
 
         `seen` prompts, which the starting weights were trained on, may be trained on again, but are never held out.
         `reset` shows an environment's tasks, and a row with a prompt of `avoid_tasks` is dropped whatever its columns.
@@ -145,7 +145,7 @@ class Prompts:
 
     @property
     def training_size(self) -> int | None:
-        """None for a generator that has not ended."""
+        """The number of training rows; None for a generator that has not ended."""
         return None if self._rest else len(self._train)
 
     @property
@@ -187,8 +187,8 @@ class Prompts:
             yield self._for_training(row, number, place)
 
     def _for_training(self, row: Row, number: int, place: int | None) -> Row:
-        """The `number`-th episode. One that opens on a held-out task is drawn again and not skipped, so that a
-        resumed run finds its position with no `reset`."""
+        """The seeded row of the `number`-th training episode. One that opens on a held-out task is drawn again and
+        not skipped, so that a resumed run finds its position with no `reset`."""
         seed = random.Random(f"{self._recipe.grpo.seed} episode {number}").randrange(_FIRST_TRAINING_SEED, 2**31)
         if not self._tasks:
             return self._seeded(row, seed)
@@ -247,7 +247,7 @@ class Prompts:
         self._digest.update(repr([(start.seed, start.place, start.task.question) for start in self._tasks]).encode())
 
     def _survey(self, size: int) -> Survey:
-        """The held-out episodes, and then others under seeds that `grpo.seed` does not change."""
+        """Survey the held-out episodes' tasks, and then others', under seeds that `grpo.seed` does not change."""
         draws, held = random.Random(0), set(self._held)
         places = [i for i in choose(range(size), self._keys, self._ranks, size) if i not in held]
         draws.shuffle(places)
@@ -277,7 +277,7 @@ class Prompts:
         return bool(self._barred and self._task_of(self._store[row] if isinstance(row, int) else row) in self._barred)
 
     def _choose(self, among: range, count: int) -> list[int]:
-        """Rows are tried in the order in which they would be held out, and no further than is needed."""
+        """Choose held-out rows that no earlier run trained on, trying no more of them than is needed."""
         size = count
         while True:
             places = choose(among, self._keys, self._ranks, size)
@@ -289,7 +289,7 @@ class Prompts:
         return choose(new, self._keys, self._ranks, count)
 
     def _new_replays(self, size: int, count: int) -> list[tuple[int, int]]:
-        """Where there are too few rows to hold any out: the training rows, under other seeds."""
+        """Held-out episodes where there are too few rows to hold any out: the training rows, under other seeds."""
         episodes = enumerate(itertools.islice(itertools.cycle(range(size)), count))
         new = [(seed, i) for seed, i in episodes if self._is_new(self._seeded(self._store[i], seed))]
         self._report_few_new(len(new), count)
@@ -387,7 +387,7 @@ class Prompts:
             self._warn(f"{make.shortened:,} prompts were shortened to fit grpo.max_prompt_tokens.")
 
     def _for_other_columns(self, data: Data, head: Sequence[Row]) -> Data:
-        """A held-out source need not call its columns what the training source does."""
+        """Find the prompt and gold columns of a held-out source, which need not have the training source's names."""
         for field, name in (("prompt", data.prompt), ("answer", data.answer)):
             if name and not first_of([name], head):
                 data = data.replace({field: None})

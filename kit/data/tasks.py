@@ -20,7 +20,7 @@ _REOPENED = 8
 
 
 class Reset(NamedTuple):
-    """What an environment's `reset` gave."""
+    """The result of an environment's `reset`."""
 
     observation: str = ""
     state: str = ""
@@ -59,7 +59,7 @@ def opened(row: Row, reset: Reset) -> Row:
 
 
 class Survey:
-    """The tasks that some episodes open on. `starts` is read no further than it takes to tell how many there are."""
+    """A count of the tasks that episodes open on. `starts` is read no further than it takes to tell how many."""
 
     def __init__(self, starts: Iterable[Start | None], wanted: int) -> None:
         self.starts: list[Start] = []

@@ -45,7 +45,7 @@ class ChatFormat(ChatTemplate):
         template_options: Mapping[str, Any] | None = None,
         template: str | None = None,
     ) -> "ChatFormat":
-        """`template` stands in for the model's own."""
+        """Load a model's chat format. `template` stands in for the model's own."""
         config = model_json(name, "config.json", revision)
         vocabulary = model_file(name, "tokenizer.json", revision)
         if vocabulary is None:
@@ -94,7 +94,7 @@ class ChatFormat(ChatTemplate):
         return replace(self, backend=_bare(backend.to_str()))
 
     def encode(self, messages: Messages, tools: Sequence[Any] | None = None) -> list[int]:
-        """An image is its mark alone, until a loaded model's processor is there to give its tokens."""
+        """Tokenise a prompt. An image is its mark alone, until a loaded model's processor can give its tokens."""
         assert self.backend
         try:
             text, _, rest = self.render(messages, tools=tools).partition(_BREAK)
@@ -119,7 +119,7 @@ class ChatFormat(ChatTemplate):
         return [i for encoding in encodings for i in encoding.ids[bool(stop) :]]
 
     def as_text(self, text: str) -> str:
-        """Somebody else's text, so that it is tokenised as text even where it spells a marker or the pad."""
+        """Escape somebody else's text, so that it is tokenised as text even where it holds a marker or the pad."""
         text = self._markers.sub(lambda marker: _BREAK.join([marker[0][:1], marker[0][1:]]), text.replace(_BREAK, ""))
         # To many models these tags are text already, and only another spelling tells them apart.
         return re.sub(r"<(?=/?tool_response>)", r"<\\", text)
@@ -160,7 +160,7 @@ class ChatFormat(ChatTemplate):
         return [len(encoding) for encoding in encodings]
 
     def image_tokens(self, messages: Messages) -> int:
-        """What their images add to the rendered text's count."""
+        """The tokens that a prompt's images add to the rendered text's count."""
         vision, images = self.vision, images_in(messages)
         return sum(vision.extra_tokens(name, self.prompt_with(1)) for name in images) if vision else 0
 
@@ -195,13 +195,13 @@ class ChatFormat(ChatTemplate):
 
     @functools.cached_property
     def _hidden_ids(self) -> set[int | None]:
-        """What ends or pads a turn. Any other marker, such as [THINK] or a channel, is part of the reply."""
+        """The tokens that end or pad a turn. Any other marker, such as [THINK] or a channel, is part of the reply."""
         start = self._id_of("bos_token") if self.is_encoder_decoder else None
         return {*self.stop_ids, *self.filler_ids, self._id_of("pad_token"), start}
 
     @functools.cached_property
     def _markers(self) -> re.Pattern[str]:
-        """Added tokens may also be ordinary words, or runs of spaces."""
+        """A pattern for the template's markers. Other added tokens may be ordinary words, or runs of spaces."""
         spellings = [
             token.content
             for i, token in self.added_tokens.items()
@@ -233,7 +233,7 @@ def _ids_in(configs: Sequence[Mapping[str, Any]], *keys: str) -> list[int]:
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Those that a template may print by name, such as `eos_token`."""
+    """The special tokens that a template may print by name, such as `eos_token`."""
     named = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str | dict)}
     return {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
 

@@ -40,7 +40,7 @@ _THOUGHT = "§thought§"
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A conversation that the template refuses is a TemplateError."""
+    """A Jinja chat template. A conversation that it refuses is a TemplateError."""
 
     template: str = PLAIN_TEMPLATE
     variables: Mapping[str, Any] = field(default_factory=lambda: {"eos_token": ""})
@@ -49,7 +49,7 @@ class ChatTemplate:
     """For a template that prints the date. A run keeps the one that it began with."""
 
     def render(self, messages: Messages, *, for_reply: bool = True, tools: Sequence[Any] | None = None) -> str:
-        """For a reply, a last message of the assistant's is left open, so that the model goes on with it."""
+        """Render messages. For a reply, a last assistant message is left open, so that the model continues it."""
         if messages[0]["role"] == "system" and not self.has_system_role:
             messages = _fold_system(messages)
         if for_reply and messages[-1]["role"] == "assistant":
@@ -57,7 +57,7 @@ class ChatTemplate:
         return self._render(messages, for_reply, tools)
 
     def opening_of(self, prompt: Messages) -> str:
-        """How the reply starts before the model writes: with the turn that it continues, or a tag such as <think>."""
+        """A reply's prefill: the turn that the model continues, or a tag such as <think> that the template opens."""
         text, last = self.render(prompt), prompt[-1]["content"] or ""
         if prompt[-1]["role"] == "assistant":
             return last if text.endswith(last) else last.rstrip()
@@ -75,7 +75,7 @@ class ChatTemplate:
         return {"role": "assistant", "content": reply.rpartition(lead)[2] if lead else reply}
 
     def lead_of(self, prompt: Messages) -> str:
-        """What the template puts between this prompt and a finished reply, such as a channel's header."""
+        """The text that the template puts between this prompt and a finished reply, such as a channel's header."""
         try:
             finished = self.render([*prompt, {"role": "assistant", "content": _MARK}], for_reply=False)
         except TemplateError:
@@ -92,13 +92,13 @@ class ChatTemplate:
             raise jinja.BadTemplate(f"{name} cannot render a plain question ({error}). {fix}") from None
 
     def prompt_with(self, images: int) -> str:
-        """The plainest one that has so many images."""
+        """The plainest rendered prompt that has so many images."""
         *earlier, asked = self.question
         return self.render([*earlier, asked | {"images": [{"at": 0}] * images}] if images else self.question)
 
     @property
     def takes_only_parts(self) -> bool:
-        """Some vision models' templates drop a turn whose content is plain text."""
+        """Whether the template drops a turn whose content is plain text, as some vision models' do."""
         return not self._shows(_user(_MARK)) and self._shows(_user([{"type": "text", "text": _MARK}]))
 
     def _shows(self, *messages: Message) -> bool:
@@ -127,12 +127,12 @@ class ChatTemplate:
 
     @functools.cached_property
     def closing(self) -> str:
-        """What the template puts after a finished reply."""
+        """The text that the template puts after a finished reply."""
         _, found, after = self._finished().rpartition(_MARK)
         return after if found else ""
 
     def _after_thinking(self) -> str:
-        """What stands between a turn's thinking and its reply, if the template takes the two apart."""
+        """The text between a turn's thinking and its reply, if the template takes the two apart."""
         text = self._finished(thinking=_THOUGHT, reasoning_content=_THOUGHT)
         return text.partition(_THOUGHT)[2].partition(_MARK)[0]
 
@@ -144,7 +144,7 @@ class ChatTemplate:
             return ""
 
     def _left_open(self, messages: Messages, tools: Sequence[Any] | None) -> str:
-        """As transformers' continue_final_message: cut at a mark, whose space shows whether the template trims."""
+        """Render as continue_final_message does: cut at a mark, whose space shows whether the template trims."""
         if self.is_encoder_decoder:
             raise TemplateError("an encoder-decoder model cannot continue a reply")
         *earlier, last = messages

@@ -28,7 +28,7 @@ _FETCH_SECONDS = 30
 
 
 def store(value: Any, longest_side: int, homes: Sequence[Sequence[Path]] = (), may_fetch: bool = False) -> str:
-    """The name of a path, bytes, a PIL image or a datasets Image. A relative path is tried in each group of `homes`."""
+    """Cache an image (a path, bytes, PIL's or datasets'), and return its name. A relative path is tried in `homes`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow's, about size and damaged metadata
         try:
@@ -64,7 +64,7 @@ def size_of(name: str) -> tuple[int, int]:
 
 
 def keep(path: Path, content: bytes) -> None:
-    """Several ranks may write one file at once."""
+    """Write a file atomically, since several ranks may write it at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_bytes(content)
@@ -106,7 +106,7 @@ def _found(name: str, homes: Sequence[Sequence[Path]]) -> Path:
 
 
 def _fetched(url: str, may_fetch: bool) -> bytes:
-    """Once, so that a run resumes on the same images."""
+    """Download an image once, so that a run resumes on the same images."""
     if not may_fetch:
         raise Dropped(NOT_FETCHED)
     kept = path_of(hashlib.sha256(url.encode()).hexdigest() + ".download")

@@ -44,7 +44,7 @@ def _read(name: str | Path) -> str:
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
-    """Whatever goes wrong inside the template is a TemplateError."""
+    """Render a template. Whatever goes wrong inside it is a TemplateError."""
     try:
         return _compile(template).render(variables)
     except TemplateError:
@@ -55,7 +55,7 @@ def render(template: str, variables: dict[str, Any]) -> str:
 
 @functools.cache
 def _compile(template: str) -> Template:
-    """With the settings and helpers that transformers gives a chat template."""
+    """Compile a chat template, with the settings and helpers that transformers gives one."""
 
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)

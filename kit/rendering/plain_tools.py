@@ -57,7 +57,7 @@ def with_prelude(template: str, has_system_role: bool) -> str:
 
 
 def parse(text: str) -> Message | str:
-    """The message, or else what is wrong with its calls."""
+    """Parse a turn's Hermes-style calls: its message, or else what is wrong with them."""
     visible = without_thinking(text)
     found = list(blocks(visible, "tool_call"))
     if len(found) != visible.count(OPENING):

@@ -1,4 +1,4 @@
-"""Where `grpo.stop` ends a completion: at the token that completes one of its strings. Every sampler asks here."""
+"""Stop strings: `grpo.stop` ends a completion at the token that completes one. Every sampler asks here."""
 
 import bisect
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ def require_few_and_short(strings: Sequence[str]) -> None:
 
 
 class StopStrings:
-    """Only sampled tokens count, so a string in the prompt, or one that begins there, ends nothing."""
+    """A stop-string matcher. Only sampled tokens count, so one that begins in the prompt ends nothing."""
 
     def __init__(self, strings: Sequence[str], chat: ChatFormat) -> None:
         self._strings, self._chat = strings, chat
         self._reach = max(len(string.encode()) for string in strings)  # in tokens, since each is a byte or more
 
     def completed_by(self, ids: Sequence[int]) -> bool:
-        """For a completion that held none of the strings before its last token. It reads only the end."""
+        """Whether the last token completes a stop string, in a completion that held none. It reads only the end."""
         for extra in range(_LONGEST_CHARACTER):
             text = self._chat.decode_continuation(ids[-self._reach - extra :])
             if not text.startswith("\ufffd"):  # or it starts inside a character, which can garble what follows

@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
     @property
     def is_filled(self) -> bool:
-        """False for an empty block, and for the template's own dots."""
+        """Whether a block has content: not when it is empty, or holds the template's own dots."""
         return bool(self.content.strip(" \t\r\n.…").strip())
 
 
@@ -66,7 +66,7 @@ def boxed(text: str) -> list[str]:
 
 
 def without_thinking(text: str) -> str:
-    """What a reply says outside the model's thinking and the layout's `<reasoning>` block.
+    """A reply's text outside the model's thinking and the layout's `<reasoning>` block.
 
     Thinking that never closes runs to the end. A close with no opening ends thinking that the prompt began.
     """
@@ -102,7 +102,7 @@ def thinking_in(text: str) -> str:
 
 
 def _without_reasoning(text: str) -> str:
-    """A `<reasoning>` left open ends at `<answer>`: the model is still learning the layout, which others score."""
+    """Remove `<reasoning>` blocks. An open one ends at `<answer>`: other rewards score the layout."""
     visible = []
     position = 0
     while (start := text.find("<reasoning>", position)) >= 0:
@@ -117,7 +117,7 @@ def _without_reasoning(text: str) -> str:
 
 
 def _joined(parts: list[str]) -> str:
-    """On separate lines, so that the words on either side of a thought do not run together."""
+    """Join parts on separate lines, so that the words on either side of a thought do not run together."""
     return "\n".join(part for part in parts if part)
 
 

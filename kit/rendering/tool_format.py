@@ -33,7 +33,7 @@ _PARSE_SECONDS = 120
 
 
 class Turn(NamedTuple):
-    """What the model wrote."""
+    """A parsed turn of the model's."""
 
     message: Message
     problem: str | None = None
@@ -107,7 +107,7 @@ class ToolFormat:
         return [*self._chat.rough_ids(text), self._call_end if self.is_native else self._chat.stop_ids[0]]
 
     def between(self, last_token: int, replies: Messages, tools: Schemas) -> list[int]:
-        """From the model's last token to the start of its next turn. The replies' text holds no marker."""
+        """The tokens from the model's last to the start of its next turn. The replies' text holds no marker."""
         chat = self._chat_for(tools)
         replies = [{key: chat.as_text(value) for key, value in reply.items()} for reply in replies]
         if replies[0]["role"] == "tool" and self.is_native:
@@ -128,7 +128,7 @@ class ToolFormat:
         return self.chat if tools else self._chat
 
     def _may_call(self, text: str) -> bool:
-        """A call in the thinking is a draft."""
+        """Whether a turn may hold a tool call. One in the thinking is a draft."""
         return self._marker in without_thinking(text) if self._marker else '"name"' in text
 
     def _turn(self, text: str, parsed: Message | str | None) -> Turn:
@@ -153,7 +153,7 @@ class ToolFormat:
 
     @functools.cached_property
     def _marker(self) -> str | None:
-        """What shows that a turn means to call a tool. Llama's calls are bare JSON, and have none."""
+        """The marker that shows that a turn means to call a tool. Llama's calls are bare JSON, and have none."""
         if not self.is_native:
             return plain_tools.OPENING
         found = _CALL_MARKER.search(_written(self._chat, _calls(["probe"])))
@@ -168,7 +168,7 @@ class ToolFormat:
 
     @functools.cached_property
     def _response_template(self) -> dict[str, Any] | None:
-        """How to parse the model's own format, if its template shows tools, calls and results, and it can be."""
+        """The response template that parses the model's own format, if that shows tools, calls and results."""
         chat = self._chat
         try:
             if not (chat.backend and _PURPOSE in chat.render(chat.question, tools=_PROBE)):
@@ -199,7 +199,7 @@ def _written(chat: ChatFormat, turn: Message) -> str:
 
 
 def _after(chat: ChatFormat, turns: Messages, marks: int = 1) -> str:
-    """All that follows the first turn's last mark. The others' text may hold the mark too."""
+    """The rendered text after the first turn's last mark. The others' text may hold the mark too."""
     *before, tail = chat.render([*chat.question, *turns]).split(_END, marks)
     if len(before) < marks:
         raise TemplateError("it drops the model's turn")
@@ -207,7 +207,7 @@ def _after(chat: ChatFormat, turns: Messages, marks: int = 1) -> str:
 
 
 def _after_calls(chat: ChatFormat, results: Messages) -> str:
-    """A result's header may name its call."""
+    """The rendered text after a turn of calls, with their results, whose headers may name each call."""
     names = [result["name"] for result in results]
     try:
         return _after(chat, [_calls(names), *results], len(names))

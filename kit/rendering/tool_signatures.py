@@ -17,7 +17,7 @@ _PLAIN_MODULES = ("builtins", "typing", "types", "collections.abc")
 
 
 def signature_of(tool: Tool) -> inspect.Signature:
-    """With its hints resolved, and without what a `partial` has bound, which is not the model's to choose."""
+    """A tool's signature with its hints resolved, less what a `partial` has bound, which the model may not choose."""
     hints, bound = typing.get_type_hints(_definition(tool)), getattr(tool, "keywords", {})
     parameters = [
         p.replace(annotation=hints.get(p.name, p.empty), default=p.empty if p.default is p.empty else None)
@@ -28,13 +28,13 @@ def signature_of(tool: Tool) -> inspect.Signature:
 
 
 def doc_of(tool: Tool) -> str:
-    """Google's style allows `name (type):`, and transformers does not."""
+    """A tool's docstring, without the `name (type):` that Google's style allows and transformers does not."""
     doc = inspect.cleandoc(_definition(tool).__doc__ or inspect.getdoc(getattr(tool, "func", tool)) or "")
     return re.sub(r"(?m)^(\s+\w+) ?\([^\n:]*\):", r"\1:", doc)
 
 
 def own_schema(hint: Any) -> dict[str, Any] | None:
-    """For a hint that holds a class, such as an Enum or a pydantic model, which transformers calls an "object"."""
+    """The JSON schema of a hint with a class, such as an Enum or a pydantic model: "object", to transformers."""
     if _is_plain(hint):
         return None
     try:
@@ -44,7 +44,7 @@ def own_schema(hint: Any) -> dict[str, Any] | None:
 
 
 def converted(tool: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Unconverted, "12" * 3 would be a wrong answer and not an error."""
+    """Convert arguments to a tool's types. Unconverted, "12" * 3 would be a wrong answer and not an error."""
     parameters, result = signature_of(tool).parameters, {}
     for name, value in arguments.items():
         if name not in parameters:

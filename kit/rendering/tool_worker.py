@@ -13,7 +13,7 @@ Template = dict[str, Any]
 
 
 def schema(name: str, doc: str | None, hints: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
-    """The tool itself stays where it is: it may hold a connection, which cannot be sent here."""
+    """A tool's JSON schema, from its signature. The tool itself may hold a connection, which cannot be sent here."""
     from transformers.utils.chat_template_utils import get_json_schema
 
     def outline() -> None: ...

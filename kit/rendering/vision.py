@@ -27,7 +27,7 @@ class Vision:
     """The loaded model's processor, from a rendered prompt and its images' names."""
 
     def extra_tokens(self, name: str, prompt: str) -> int:
-        """Beyond the template's own mark for it. `prompt` is any rendered one that has one image."""
+        """An image's tokens beyond the template's own mark for it. `prompt` is any rendered one with one image."""
         source = json.dumps([self.repository, self.revision, self.trust_remote_code, self.options])
         count = _extra_tokens(source, prompt, image_files.size_of(name))
         if isinstance(count, str):
@@ -41,7 +41,7 @@ def _extra_tokens(source: str, prompt: str, size: tuple[int, int]) -> int | str:
 
 
 def configured(processor: Any, options: Mapping[str, Any]) -> Any:
-    """A copy that has `model.processor_options` as its own settings."""
+    """A copy of the processor that has `model.processor_options` as its own settings."""
     if not options:
         return processor
     images = processor.image_processor

@@ -1,4 +1,4 @@
-"""What a reward is given, and the shape that all built-in rewards share."""
+"""The reward types: a Batch of completions, a Score, and the Reward that all built-in ones are."""
 
 import itertools
 import json
@@ -89,7 +89,7 @@ class Batch:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Each sample's columns."""
+        """The columns of each completion's row."""
         return [{name: values[i] for name, values in self.columns.items()} for i in range(len(self))]
 
     @property
@@ -98,7 +98,7 @@ class Batch:
 
     @property
     def lengths(self) -> list[int]:
-        """In the model's own tokens."""
+        """The completions' lengths, in the model's own tokens."""
         if self.completion_ids is None:
             raise UsageError("This reward counts tokens. Call it with completion_ids=, as TRL does.")
         return [sum(self.loss_mask_of(i) or ()) for i in range(len(self))]
@@ -174,7 +174,7 @@ def content_of(message: Mapping[str, Any]) -> str:
 
 
 def question_of(prompt: Any) -> str:
-    """The last thing that the user said."""
+    """A prompt's last user message."""
     if not prompt or isinstance(prompt, str):
         return prompt or ""
     return next((content_of(turn) for turn in reversed(prompt) if turn.get("role") == "user"), "")

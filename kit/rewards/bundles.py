@@ -15,7 +15,7 @@ def format(tags: Sequence[str] = Layout().tags) -> Bundle:
 
 
 def aha() -> Bundle:
-    """Reason, answer, then think again."""
+    """The aha bundle: reason, answer, then think again."""
     layout = Layout(
         ["reasoning", "answer", "aha"],
         openings={"aha": "No no no, this is my real answer:"},
@@ -31,7 +31,7 @@ def correctness() -> Bundle:
 
 
 def r1(max_length: int = 1024) -> Bundle:
-    """Right, well formed, brief when right, and not repetitive. Set `max_length` to grpo.max_new_tokens."""
+    """The R1 bundle: right, well formed, brief when right, not repetitive. Set `max_length` to grpo.max_new_tokens."""
     layout = Layout(["think", "answer"])
     members = [
         accuracy.correctness(),

@@ -26,7 +26,7 @@ Scope = Literal["episode", "group", "round"]
 
 
 class Completion(str):
-    """TRL hands a batch function strings or one-message chats, by dataset. This reads as either."""
+    """A completion that reads as a string or as a one-message chat, since TRL hands a batch function either."""
 
     def __getitem__(self, index: Any) -> Any:
         if index in (0, -1):
@@ -55,7 +55,7 @@ class _Message(str):
 
 
 def call(name: str, function: RewardFunction, batch: Batch, timeout: float | None = None) -> list[Score]:
-    """The function's checked scores. `timeout` applies to async functions."""
+    """Call a reward on a batch, and check its scores. `timeout` applies to async functions."""
     if isinstance(function, Reward):
         return list(function.score(batch))
     if needs_environments(function) and not (batch.environments or batch.columns.keys() & _INSTANCES):
@@ -89,7 +89,7 @@ def is_per_sample(function: RewardFunction) -> bool:
 
 
 def scope_of(function: RewardFunction) -> Scope:
-    """What one call scores. A user's function in TRL's batch form may count on seeing all of a round at once."""
+    """The scope of one call to a reward. A user's function in TRL's batch form may count on seeing a whole round."""
     if isinstance(function, Reward):
         if not function.is_isolated and "round" in map(scope_of, function.parts):
             return "round"
@@ -105,7 +105,7 @@ def needs_environments(function: RewardFunction) -> bool:
 
 
 def waits(function: RewardFunction) -> bool:
-    """Whether it can run beside the others."""
+    """Whether a reward spends its time waiting, and so can run beside the others."""
     if isinstance(function, Reward):
         return function.waits or (bool(function.parts) and is_trusted(function))
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
@@ -119,7 +119,7 @@ def parts_of(function: RewardFunction) -> Iterator[RewardFunction]:
 
 
 def is_trusted(function: RewardFunction) -> bool:
-    """Whether it keeps its own time, and runs none of the user's code in this process."""
+    """Whether a reward keeps its own time limit, and runs none of the user's code in this process."""
     return isinstance(function, Reward) and (function.is_isolated or all(map(is_trusted, function.parts)))
 
 
@@ -162,7 +162,7 @@ def require_columns(recipe: Recipe, columns: Iterable[str]) -> None:
 
 
 def place_of(name: str, function: RewardFunction) -> Place:
-    """Where the user's own code in it is defined."""
+    """The file and line at which the user's own code in a reward is defined."""
     own = next(part for part in parts_of(function) if not isinstance(part, Reward))
     while isinstance(own, functools.partial):
         own = own.func
@@ -198,7 +198,7 @@ def _sample(batch: Batch, i: int) -> dict[str, Any]:
 
 
 def _arguments(function: RewardFunction, batch: Batch, values: dict[str, Any]) -> dict[str, Any]:
-    """Those that it takes. They are copies: the originals are trained on, and other rewards see them."""
+    """The arguments that a reward takes, as copies: the originals are trained on, and other rewards see them."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     context = {name: value for name, value in batch.context.items() if takes_all or name in parameters}
@@ -208,7 +208,7 @@ def _arguments(function: RewardFunction, batch: Batch, values: dict[str, Any]) -
 
 
 def copied(value: Any) -> Any:
-    """Unlike deepcopy, it parts the samples of a group, which share one row."""
+    """A deep copy that, unlike deepcopy, parts the completions of a group, which share one row."""
     if type(value) is list:
         return [copied(inner) for inner in value]
     if type(value) is dict:
@@ -221,7 +221,7 @@ def _is_list(value: Any, size: int) -> bool:
 
 
 def _itemised(name: str, named: Mapping[Any, Any]) -> Score:
-    """A dict is worth its "score", as in verl, or else its sum. Beside a "score", text and None are left out."""
+    """Score a dict: its "score", as in verl, or else its sum. Beside a "score", text and None are left out."""
     has_total = "score" in named
     notes = {part for part, value in named.items() if has_total and part != "score" and isinstance(value, str)}
     scores = {str(part): _checked(name, value) for part, value in named.items() if part not in notes}

@@ -1,4 +1,4 @@
-"""Saying of your own reward what the built-in ones say of themselves."""
+"""`rewards.reward`: a name, a failure score, a time-out and isolation for a user's own reward."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def reward(
     isolated: bool = False,
     timeout: float | None = None,
 ) -> Reward:
-    """Your function, with more said about it.
+    """Wrap your reward function with a name, a failure score, a time-out or isolation.
 
     `on_failure` is the score where it raises, hangs or crashes; without one, that reply ranks last in its
     group. `isolated` runs it in worker processes, side by side, and kills one that passes the time-out.
@@ -62,5 +62,5 @@ def reward(
 
 class _Declared(Reward):
     def _for_trl(self, batch: Batch) -> Sequence[Score]:
-        """A plain GRPOTrainer has no time-outs and catches nothing, so the kit's scorer does both."""
+        """Score through the kit's scorer: a plain GRPOTrainer has no time-outs, and catches nothing."""
         return [scored.scores[self.__name__] for scored in Scorer(Bundle([self]), batch.timeout)(batch)]

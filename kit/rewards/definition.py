@@ -47,7 +47,7 @@ def definition_of(function: RewardFunction) -> str:
 
 
 def checksum_of(values: str) -> str:
-    """Eight bits: enough to notice an edit, and too few to confirm a guess at even a short secret."""
+    """An eight-bit checksum: enough to notice an edit, and too few to confirm a guess at even a short secret."""
     return _digest(values)[:2]
 
 
@@ -58,7 +58,7 @@ class Reach:
     """
 
     def __init__(self, function: Any, without: Container[str] = ()) -> None:
-        """`without` names the variables that are not followed."""
+        """Walk all that a function reaches, except through the variables named in `without`."""
         self.code, self._function, self._without = "", function, without
         self._written: set[str] = set()
         self._seen: dict[int, Any] = {}
@@ -70,7 +70,7 @@ class Reach:
 
     @property
     def checksum(self) -> str:
-        """The same in every process, whatever the comments, the keys, and state such as a cache."""
+        """A checksum that is the same in every process, whatever the comments, the keys, and state such as a cache."""
         fixed = Reach(self._function, without=self._written) if self.keeps_state else self
         return f"{_digest(fixed.code)[:6]}-{checksum_of(str(fixed.values))}"
 

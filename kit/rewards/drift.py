@@ -1,4 +1,4 @@
-"""Whether a reward still gives stored replies the scores that it gave them."""
+"""Reward drift: whether a reward still gives stored replies the scores that it gave them."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -25,14 +25,14 @@ _loaded: list[RewardFunction] = []
 
 
 class Isolated:
-    """A function of one sample gets each alone. A function of a batch gets each group."""
+    """A reward that runs in workers. A function of one completion gets each alone; one of a batch gets each group."""
 
     def __init__(self, name: str, function: RewardFunction) -> None:
         self._name, self._function = name, function
         self._workers = WorkerPool("its worker")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A sweep's trial gets the function, and starts workers of its own."""
+        """Pickle without the workers: a sweep's trial starts its own."""
         return Isolated, (self._name, self._function)
 
     def __call__(self, batch: Batch) -> list[Score]:
@@ -71,7 +71,7 @@ class Isolated:
 
 
 def _replay(results: Sequence[tuple[list[Score], Logs]], batch: Batch) -> None:
-    """Log here what the function logged there. A sample that failed has None for its extras."""
+    """Replay a worker's `log_metric` and `log_extra` calls. A completion that failed has None for its extras."""
     columns = {name: None for _, logs in results for logger, name, _ in logs if logger == "log_extra"}
     for scores, logs in results:
         extras = {name: [None] * len(scores) for name in columns}

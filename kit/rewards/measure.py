@@ -1,4 +1,4 @@
-"""Which reward says whether the model got better."""
+"""The metric: the reward that says whether the model got better."""
 
 from kit.recipe import Recipe
 from kit.rewards.base import Reward

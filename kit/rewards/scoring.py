@@ -40,7 +40,7 @@ class Scored(NamedTuple):
 
 @dataclass
 class _Call:
-    """What one call to a reward gave, for a batch or for one sample of it."""
+    """The result of one call to a reward, for a batch or for one completion of it."""
 
     scores: list[Score] = field(default_factory=list)
     metrics: list[tuple[str, float]] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Scorer:
         return _results([(member, calls[member.name]) for member in members], len(batch))
 
     def stop_if_failing(self, episodes: Sequence[Episode]) -> None:
-        """Called with each round; raises once a reward or the environment keeps failing. A failure that has its
+        """Raise once a reward or the environment has failed in several rounds in a row. A failure that has its
         `on_failure` score is an answer like any other."""
         failures = [{name: why for name, why in e.failures.items() if e.scores.get(name) is None} for e in episodes]
         self._hangs.clear()
@@ -115,7 +115,7 @@ class Scorer:
         return [_Call([one]) if isinstance(one, Failure) else one for one in results]
 
     async def _alone(self, member: Member, sample: Batch, seed: int | None, place: int) -> _Call | Failure:
-        """After a few hangs in a row, a harmless reply tells whether the replies cause them or the reward is down."""
+        """Score one completion. After a few hangs in a row, a harmless one tells whether the reward itself is down."""
         name, hung = member.name, self._hung(member)
         if self._hangs[name] == _HANGS_IN_A_ROW:
             control = await self._attempt(member, replace(sample, texts=["OK"], turns=None), seed)
@@ -188,7 +188,7 @@ def _enter_scores(member: Member, scores: Sequence[Score], results: list[Scored]
 
 
 def score_named(name: str, scores: Mapping[str, float | None], failures: Iterable[str]) -> float | None:
-    """A reward's or a part's. Where a reward failed it has no parts, and each gets its `on_failure` score."""
+    """A reward's or a part's score. Where a reward failed it has no parts, and each gets its `on_failure` score."""
     owner = name.partition(PART)[0]
     return scores.get(owner if owner in failures else name)
 

@@ -17,7 +17,7 @@ def group_totals(bundle: Bundle, group: Sequence[Episode]) -> list[float]:
 
 
 def _with_parts_filled(episode: Episode, group: Sequence[Episode]) -> Scores:
-    """A sum of parts counted one that abstained as 0."""
+    """An episode's scores, with the group's mean for each part that abstained, which its sum counted as 0."""
     scores = dict(episode.scores)
     for part in (name for name, score in episode.scores.items() if score is None and PART in name):
         if (counted := scores[owner := part.partition(PART)[0]]) is not None:

@@ -15,11 +15,11 @@ _LOOK_SECONDS = 0.05
 
 
 class OverLimit(Exception):
-    """Its argument is the limit's name, as an Outcome's status has it."""
+    """A sandboxed process passed a limit. The argument is the limit's name, as an Outcome's status has it."""
 
 
 class Process(contextlib.ExitStack):
-    """The streams are files in memory, so the limit on a file's size is the limit on output, and nothing blocks."""
+    """A sandboxed process. Its streams are files in memory, so the file size limit caps output, and nothing blocks."""
 
     def __init__(
         self, server: Server, order: dict[str, Any], request: dict[str, Any], stdin: str = "", more: Sequence[int] = ()
@@ -38,7 +38,7 @@ class Process(contextlib.ExitStack):
             os.close(theirs)
 
     def next_report(self, deadline: float) -> dict[str, Any] | None:
-        """None once it has ended. The code can write here too, so a report is no more to be trusted than it is."""
+        """The process's next report; None once it has ended. The code can write one too, so it is not to be trusted."""
         while (end := self._pending.find(b"\n")) < 0:
             if not self._read(deadline):
                 return None
@@ -71,7 +71,7 @@ class Process(contextlib.ExitStack):
         return bool(chunk)
 
     def _look(self) -> None:
-        """At the two limits that the kernel does not keep."""
+        """Check the two limits that the kernel does not keep: threads, and the scratch folder's size."""
         if self._server.threads() > MOST_THREADS:
             raise OverLimit("threads")
         if self._server.holds_more_than(self._most_bytes):

@@ -1,4 +1,4 @@
-"""What sandboxed code may read: Python itself, and the packages that it is allowed."""
+"""The files that sandboxed code may read: Python itself, and the packages that it is allowed."""
 
 import contextlib
 import functools

@@ -65,11 +65,11 @@ class Sandbox:
             raise UsageError(f"Sandbox's isolation is auto, landlock, bubblewrap or none; got {self.isolation!r}.")
 
     def run(self, code: str, stdin: str = "") -> Outcome:
-        """Run it as a script."""
+        """Run code as a script."""
         return self._once("run", {"code": code}, stdin)
 
     def call(self, code: str, function: str, /, *arguments: Any, **keywords: Any) -> Outcome:
-        """Load it as a module, and call one of its functions. The arguments and the result are plain data."""
+        """Load code as a module, and call one of its functions. The arguments and the result are plain data."""
         try:
             encoded = values.encode([arguments, keywords])
         except TypeError as error:

@@ -139,7 +139,7 @@ def chosen(isolation: str) -> str:
 
 @functools.cache
 def why_not(isolation: str) -> str | None:
-    """None if it works here, which is found by trying it."""
+    """The reason why an isolation fails here, which is found by trying it; None if it works."""
     if sys.platform != "linux" or os.uname().machine not in seccomp.ARCHITECTURES:
         return "it needs Linux on x86-64 or ARM64"
     if isolation == "landlock" and not landlock.version():

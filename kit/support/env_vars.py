@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 
 
 def library_defaults() -> dict[str, str]:
-    """No usage pings, no generated code in the current folder, and no spinning. A user's own value wins."""
+    """Default variables: no usage pings, no generated code in the current folder, no spinning. A user's own wins."""
     defaults = {
         "UNSLOTH_COMPILE_LOCATION": str(cache_folder() / "unsloth_compiled_cache"),
         "UNSLOTH_DISABLE_STATISTICS": "1",
@@ -43,7 +43,7 @@ def library_defaults() -> dict[str, str]:
 
 @contextlib.contextmanager
 def ready_for_unsloth() -> Iterator[None]:
-    """Around a user's code that may import Unsloth before a backend is chosen. If it does not, nothing stays."""
+    """Set Unsloth's variables around a user's code that may import it early. If it does not, none of them stays."""
     if "unsloth" in sys.modules:
         yield
         return

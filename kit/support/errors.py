@@ -15,7 +15,7 @@ class KitError(Exception):
     exit_code = 1
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the stack."""
+        """The message that IPython shows in place of the stack."""
         return [f"{type(self).__name__}: {printable(str(self))}"]
 
 
@@ -30,7 +30,7 @@ class ToolError(Exception):
 
 
 class OutOfMemory(KitError):
-    """Nothing is left to halve."""
+    """Memory ran out, and nothing is left to halve."""
 
 
 class NothingToLearn(KitError):
@@ -64,7 +64,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """safetensors and torch report this in exception types of their own."""
+    """Whether an error means a full disk. safetensors and torch report that in exception types of their own."""
     return any(
         getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         or any(words in str(cause) for words in ("No space left", "File too large", "quota exceeded"))

@@ -13,7 +13,7 @@ from kit.support.text import printable, redact
 
 
 class _Stream(io.TextIOBase):
-    """Libraries keep hold of the stream they were imported under, so it forwards to whatever is current."""
+    """A stream that forwards to the current log, since libraries keep the one that they were imported under."""
 
     encoding = "utf-8"
 
@@ -74,7 +74,7 @@ def _close(log: TextIO) -> None:
 
 
 def _scrub(path: Path) -> None:
-    """What native code wrote did not pass through `redact`."""
+    """Redact a log file: what native code wrote did not pass through `redact`."""
     with contextlib.suppress(OSError):
         text = path.read_text(encoding="utf-8", errors="replace")
         if (clean := redact(text)) != text:
@@ -83,7 +83,7 @@ def _scrub(path: Path) -> None:
 
 @contextlib.contextmanager
 def quietly(announcement: str = "") -> Iterator[None]:
-    """For work that has no run folder of its own to log to."""
+    """Discard the libraries' output, for work that has no run folder to log to."""
     if announcement:
         print(printable(announcement), file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as scratch, noise_to(Path(scratch, "log")):

@@ -21,7 +21,7 @@ secret_values: set[str] = set()
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    """Escape control characters, so that a terminal shows them and does not obey them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 

@@ -66,7 +66,7 @@ class Choices(NamedTuple):
 
 
 def choice_columns(sample: Sequence[Row], present: Sequence[str]) -> tuple[str, ...]:
-    """One column with all the choices, or a column for each."""
+    """Find the choices' columns: one with all the choices, or a column for each."""
     for name in LISTS:
         if any(_unpacked(lookup(row, name)) for row in sample):
             return (next((column for column in present if column.lower() == name), name),)

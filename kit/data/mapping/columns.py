@@ -1,4 +1,4 @@
-"""Which column holds the prompt, and which the gold."""
+"""Column detection: which column holds the prompt, and which the gold."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ TOKEN_COLUMNS = frozenset({"input_ids", "attention_mask", "labels", "token_type_
 
 
 class Columns(NamedTuple):
-    """Each is a column's name, or a dotted path into one."""
+    """The prompt's and the gold's columns: each a name, or a dotted path into one."""
 
     prompt: str
     """Empty only in a file of completions."""
@@ -43,14 +43,14 @@ def expected_names(data: Data) -> set[str]:
 
 
 def column_names(sample: Sequence[Row]) -> list[str]:
-    """Rows that spell one column in different letter cases still mean one column; one row's two are two."""
+    """The sample's column names. Two rows' spellings in different letter cases are one column; one row's are two."""
     first = [name.lower() for name in sample[0]]
     later = {name.lower(): name for row in sample for name in row if name.lower() not in first}
     return [*sample[0], *later.values()]
 
 
 def find_columns(data: Data, present: Sequence[str], sample: Sequence[Row] = ()) -> Columns:
-    """Without a sample of rows, nothing is found inside a column."""
+    """Find the prompt and gold columns. Without a sample of rows, nothing is found inside a column."""
     sample = sample or [dict.fromkeys(present)]
     if data.prompt:
         prompt = path_named(data.prompt, sample, "data.prompt")
@@ -91,7 +91,7 @@ def cell(row: Row, path: str | None) -> Any:
 
 
 def overlap(path: str, other: str) -> bool:
-    """Whether one is the other, or lies inside it."""
+    """Whether one column path is the other, or lies inside it."""
     ours, theirs = prompt_template.steps(path), prompt_template.steps(other)
     if len(ours) == len(theirs) == 1:  # a row may have both `Answer` and `answer`
         return path == other

@@ -25,12 +25,12 @@ def clean(text: str) -> str:
 
 
 def plain(cell: Any) -> Any:
-    """pandas holds a list as an array."""
+    """A cell as plain Python: pandas holds a list as an array."""
     return cell.tolist() if getattr(cell, "ndim", 0) else cell
 
 
 def turns_of(cell: Any, *, is_started: bool = False) -> list[Message]:
-    """With `is_started`, a final assistant turn keeps the spaces at its end, from which the model goes on."""
+    """A cell as messages. With `is_started`, a final assistant turn keeps its trailing spaces, to be continued."""
     cell = parsed(cell)
     if cell is None or cell != cell:
         return []
@@ -56,7 +56,7 @@ def has_media(cell: Any) -> bool:
 
 
 def reply_in(turn: Message) -> Any:
-    """What an assistant's turn gives as a gold: its tool calls, or else its text."""
+    """The gold in an assistant's turn: its tool calls, or else its text."""
     return [call["function"] for call in turn.get("tool_calls", [])] or turn["content"]
 
 
@@ -104,7 +104,7 @@ def _text(content: Any) -> str:
 
 
 def _calls(calls: Any) -> list[dict[str, Any]]:
-    """In transformers' form, where the arguments are an object. OpenAI's has them as JSON text."""
+    """Tool calls in transformers' form, where the arguments are an object. OpenAI's has them as JSON text."""
     calls = json.loads(calls) if isinstance(calls, str) else calls
     found = []
     for call in [calls] if isinstance(calls, dict) else calls or []:

@@ -10,7 +10,7 @@ _LATEX = re.compile(r"(?:\\[a-zA-Z]{2,}|\^|(?<=\w)_)(?:\{+[^{}]*\}+)+")
 
 
 def paths(template: str) -> list[str]:
-    """Everything in braces that `fill` would look up, as it is written: `prompt`, `choices[0]`, `meta.topic`."""
+    """A template's placeholders, as they are written: `prompt`, `choices[0]`, `meta.topic`."""
     return list(dict.fromkeys(_PLACEHOLDER.findall(template)))
 
 
@@ -21,7 +21,7 @@ def names(template: str) -> list[str]:
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
-    """Braces that name no value stay as they are, and None is empty. What is filled in is never filled again."""
+    """Fill a template, in one pass. Braces that name no value stay as they are, and None is empty."""
 
     def text(match: re.Match[str]) -> str:
         value = lookup(values, match[1])
@@ -33,7 +33,7 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
 
 
 def steps(path: str) -> list[str]:
-    """`a.b[0]` is a, b and 0."""
+    """Split a column path: `a.b[0]` is a, b and 0."""
     return [step.strip("'\"") for step in re.findall(r"[^.\[\]]+", path)] or [path]
 
 

@@ -47,7 +47,7 @@ def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messag
 
 
 def observed(prompt: Messages, observation: str) -> Messages:
-    """With the text of an environment's `reset`. As in TRL, it ends the last turn."""
+    """A prompt with the text of an environment's `reset`. As in TRL, that ends the last turn."""
     if not observation:
         return prompt
     asked = prompt[-1]["content"]
@@ -56,7 +56,7 @@ def observed(prompt: Messages, observation: str) -> Messages:
 
 
 def identity(messages: Messages) -> str:
-    """What makes two prompts' turns the same, whatever their case or spacing. The system prompt is left out."""
+    """A prompt's normalised text, the same whatever its case or spacing. The system prompt is left out."""
     parts = []
     for turn in messages:
         if turn["role"] != "system":
@@ -132,7 +132,7 @@ class PromptMaker:
         return tools
 
     def _tools_column(self) -> str | None:
-        """A recipe's own tools, which can run, come before a column's; and a template may show the column itself."""
+        """The column of tool schemas to show, unless the recipe has tools that run or the template shows the column."""
         sample = self._reader.sample
         column = tools_column(sample)
         is_warm_start = TURNS in sample[0]  # whose calls are not run, and may be to other tools

@@ -1,4 +1,4 @@
-"""What a row asks and what its gold is, in each of the shapes that datasets come in."""
+"""A row's question and gold, in each of the shapes that datasets come in."""
 
 import contextlib
 import re
@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The last thing that the user said."""
+        """The last user message."""
         return next((turn["content"] for turn in reversed(self.turns) if turn["role"] == "user"), "")
 
     @property
@@ -51,7 +51,7 @@ class Reader:
     def __init__(
         self, recipe: Recipe, data: Data, columns: Columns, sample: Sequence[Row], reading: str | None = None
     ) -> None:
-        """`reading` is how golds named their choices in the training rows, which settles a doubt in others."""
+        """Detect the shape. `reading`, how the training rows' golds named their choices, settles other rows' too."""
         self._data, self.columns, self.sample = data, columns, sample
         needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
         self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})

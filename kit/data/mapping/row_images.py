@@ -52,7 +52,7 @@ class ImageReader:
 
 
 def placed(messages: list[Message], inline: Sequence[str], listed: Sequence[str], first_own: int) -> list[Message]:
-    """Each turn with its `images`: a file, and where in the text it stands.
+    """Place images in a prompt. Each turn gets its `images`: a file, and where in the text it stands.
 
     A column's images go where the prompt has places for them, and with none, at the start of the row's first turn.
     """
@@ -87,7 +87,7 @@ def parsed_list(value: Any) -> list[Any]:
 
 
 def class_numbers(source: Any) -> Iterator[str]:
-    """A warning for each column that holds a picture's class, as an image folder's `label` does."""
+    """A warning for each column that holds an image's class, as an image folder's `label` does."""
     features = getattr(source, "features", None) or {}
     if any(type(feature).__name__ == "Image" for feature in features.values()):
         for name, feature in features.items():

@@ -32,7 +32,7 @@ def factory_for(recipe: Recipe, row: Row) -> Factory | None:
 
 
 def schemas_for(recipe: Recipe, factory: Factory | None) -> list[Schema]:
-    """Those of an episode in this environment."""
+    """The tool schemas of an episode in this environment."""
     methods = methods_of(class_of(factory)) if factory else {}
     return [*(_schema(name_of(tool), tool) for tool in recipe.tools), *map(_schema, methods, methods.values())]
 
@@ -56,7 +56,7 @@ def tools_column(sample: Sequence[Row]) -> str | None:
 
 
 def schemas_in(value: Any) -> list[Schema] | None:
-    """From OpenAI's form or a bare one, as a list or as JSON text. None if the cell holds something else."""
+    """A cell's tool schemas, in OpenAI's form or bare, as a list or as JSON text. None if it holds something else."""
     value = plain(value)
     if value is None or value != value or (isinstance(value, str) and not value.strip()):
         return []
@@ -75,7 +75,7 @@ def schemas_in(value: Any) -> list[Schema] | None:
 
 
 def _parameters(given: dict[str, Any]) -> dict[str, Any]:
-    """xLAM's are the properties alone, and most chat templates look for them under `properties`."""
+    """A tool's parameters with `properties`, where most chat templates look. xLAM's are the properties alone."""
     is_whole = isinstance(given.get("type"), str) or "properties" in given
     return given | {"properties": given.get("properties", {})} if is_whole else {"type": "object", "properties": given}
 
@@ -88,7 +88,7 @@ def _loaded(value: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every tool every other tool's parameters, as null."""
+    """Drop nulls: Parquet gives every tool every other tool's parameters, as null."""
     value = plain(value)
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}

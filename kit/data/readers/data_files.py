@@ -15,7 +15,7 @@ from kit.support.errors import UsageError, one_line
 
 
 def files_named(names: Sequence[str]) -> list[str]:
-    """Every name is checked before any file is read."""
+    """Expand names and globs into data files. Every name is checked before any file is read."""
     found = []
     for name in names:
         files = matches(name)

@@ -82,7 +82,7 @@ def _fit(records: list[Record], expected: Collection[str]) -> tuple[int, bool, i
 
 
 def _records(head: list[str], delimiter: str) -> list[Record]:
-    """Unlike a line, a record cannot begin inside a quoted cell."""
+    """Parse the first lines into records, which unlike lines cannot begin inside a quoted cell."""
     reader = _reader(("\n" if _SEP_LINE.fullmatch(line) else line for line in head), delimiter)
     records, line = [], 1
     with contextlib.suppress(csv.Error):  # a cell over the limit, which the strict reader refuses with its line
@@ -93,7 +93,7 @@ def _records(head: list[str], delimiter: str) -> list[Record]:
 
 
 def _decimal_point(cell: str, path: Path, warn: Warn) -> str:
-    """Spreadsheets separate with semicolons where the comma is the decimal sign."""
+    """Turn a decimal comma into a point. Spreadsheets separate with semicolons where the comma is the decimal sign."""
     if _THOUSANDS.fullmatch(cell):
         warn(f"{path.name}: numbers like 1,234 were read as thousands. If they are decimals, write 1.234.")
     elif _COMMA_NUMBER.fullmatch(cell):

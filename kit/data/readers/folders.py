@@ -63,7 +63,7 @@ def _says_how_to_parse(builder: Any) -> bool:
 
 
 def _split_rows(folder: Path, files: dict[str, list[str]], split: str, read: ReadFiles) -> Iterator[Any]:
-    """`split` is a name, or names and slices such as train[:10%]+test."""
+    """The rows of a split: a name, or names and slices such as train[:10%]+test."""
     from datasets import ReadInstruction
 
     if split in files or split == "all":

@@ -1,4 +1,4 @@
-"""Which line of a table is its header: titles may come before it, and a row of data may look like one."""
+"""Header detection: titles may come before a table's header, and a row of data may look like one."""
 
 import re
 import statistics
@@ -35,7 +35,7 @@ def likeness(record: Record, expected: Collection[str]) -> tuple[int, bool]:
 
 
 def find_header(records: Sequence[Record], expected: Collection[str], place: str, warn: Warn) -> Record:
-    """The record with the most expected names, unless the table has begun above it."""
+    """Find the header: the record with the most expected names, unless the table has begun above it."""
     filled = [record for record in records if record.width]
     best = max(filled, key=lambda record: likeness(record, expected))
     if not best.known(expected):
@@ -69,7 +69,7 @@ def check_names(header: Sequence[str], place: str) -> None:
 
 
 def _first_of_table(records: Sequence[Record]) -> Record:
-    """With no name to go by: the first record of several cells, unless it is prose above a gap."""
+    """The header, with no name to go by: the first record of several cells, unless it is prose above a gap."""
     filled = [record for record in records if record.width]
     usual = statistics.mode(record.width for record in reversed(filled))
     first, *rest = (record for record in filled if len(record.filled) > 1 or record.width >= usual)
@@ -81,11 +81,11 @@ def _is_as_wide(record: Record, width: int) -> bool:
 
 
 def _is_set_off(record: Record, records: Sequence[Record]) -> bool:
-    """Whether there is a gap above it and none below."""
+    """Whether a record has a gap above it and none below."""
     index = records.index(record)
     return not records[index - 1].width and all(below.width for below in records[index + 1 : index + 2])
 
 
 def _name_score(record: Record) -> int:
-    """2 if the cells could be identifiers, 1 if they are a few words each, and 0 for prose or numbers."""
+    """A record's likeness to column names: 2 for identifiers, 1 for a few words each, and 0 for prose or numbers."""
     return sum(all(pattern.fullmatch(cell) for cell in record.filled) for pattern in (_NAME, _WORDS))

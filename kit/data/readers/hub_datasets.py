@@ -13,7 +13,10 @@ from kit.support.env_vars import cache_folder
 
 
 def dataset_rows(name: str, config: str | None, split: str, limit: int | None, **options: Any) -> Iterable[Any]:
-    """Where only a split's first rows are wanted, only they are downloaded. `options` are a folder's builder's."""
+    """Load a dataset's split. Where only its first rows are wanted, only they are downloaded.
+
+    `options` are for a folder's builder.
+    """
     import datasets
 
     try:
@@ -30,12 +33,12 @@ def dataset_rows(name: str, config: str | None, split: str, limit: int | None, *
 
 
 def is_saved(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Whether `save_to_disk` wrote this folder."""
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
 def _first_rows(name: str, config: str | None, split: str, count: int) -> Any:
-    """Streamed once for each commit of the dataset, and kept, so that a run can resume with no network."""
+    """A split's first rows, streamed once for each commit and cached, so that a run can resume with no network."""
     import datasets
 
     kept = cache_folder() / "datasets" / hashlib.sha256(repr((name, config, split, count)).encode()).hexdigest()[:16]

@@ -37,7 +37,7 @@ def python_rows(data: Data, split: str | None) -> Iterator[Any]:
 
 
 def with_lists(value: Any, of_numbers: bool = False, depth: int = 8) -> Any:
-    """pandas holds a list of messages or choices as an array. An array of numbers may be meant as one."""
+    """Turn pandas's arrays of messages or choices into lists. An array of numbers may be meant as one."""
     if isinstance(value, np.ndarray) and (value.dtype.kind in "OU" or (of_numbers and value.ndim == 1)):
         value = value.tolist()
     if depth and type(value) is dict:

@@ -28,7 +28,7 @@ _MOST_DROPS_IN_A_ROW = 100_000  # after which a map is taken to keep nothing of 
 def read(
     data: Data, expected: Collection[str], warn: Warn, split: str | None = None, sees: bool = False
 ) -> Iterator[Row]:
-    """`expected` holds the lower-case column names that mark a header. With `sees`, the images will be read."""
+    """Read a source's rows. `expected` holds lower-case names that mark a header. With `sees`, images will be read."""
     limit = None if split else data.limit
     as_stored = undecoded if sees and not data.map else lambda rows: rows  # a map expects PIL's images
     source = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data

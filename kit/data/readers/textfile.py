@@ -59,7 +59,7 @@ def opening(path: Path) -> str:
 
 
 def size(path: Path) -> int:
-    """In bytes, once unpacked. A compressed file that is damaged or over its limit is refused."""
+    """A file's unpacked size in bytes. A compressed file that is damaged or over its limit is refused."""
     packed = path.stat().st_size
     if not _is_compressed(path):
         return packed

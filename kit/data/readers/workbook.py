@@ -15,7 +15,7 @@ _UNPACKED_LIMIT = 1 << 30  # a sheet is read whole
 
 
 def workbook_rows(path: Path, sheet: str | None, expected: Collection[str], warn: Warn) -> Iterator[dict[str, str]]:
-    """With no `sheet` named, it is the first visible one among those with the most expected names."""
+    """A sheet's rows. With no `sheet` named, it is the first visible one of those with the most expected names."""
     sheets = _sheets(path, sheet)
     heads = {name: list(itertools.islice(_records(cells), TITLE_LINES)) for name, cells in sheets.items()}
     heads = {name: head for name, head in heads.items() if head}
@@ -55,7 +55,7 @@ def _sheets(path: Path, wanted: str | None) -> dict[str, list[list[Any]]]:
 
 
 def _cells(sheet: Any) -> list[list[Any]]:
-    """From row 1, so that messages give Excel's own row numbers. A cell merged down several rows is in each."""
+    """A sheet's cells from row 1, so that messages give Excel's row numbers. A merged cell is in each of its rows."""
     rows = sheet.to_python(skip_empty_area=False)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:

@@ -34,7 +34,7 @@ def _branches(tree: Any) -> list[Any]:
 
 
 def _parts(tree: Any) -> list[Any]:
-    """In the order that they were written."""
+    """A tree's parts, in the order that they were written."""
     return tree if isinstance(tree, list) else list(getattr(tree, "_unsorted_args", tree.args))
 
 
@@ -62,7 +62,7 @@ def _same(gold: Any, answer: Any) -> bool:
 
 
 def _ends_of_chain(tree: Any) -> Any:
-    """`x = 2 + 3 = 5` says that x = 5."""
+    """Collapse a chain of equalities: `x = 2 + 3 = 5` says that x = 5."""
     if isinstance(tree, sympy.And) and all(isinstance(step, sympy.Eq) for step in tree.args):
         steps = _parts(tree)
         return sympy.Eq(steps[0].lhs, steps[-1].rhs, evaluate=False)
@@ -70,7 +70,7 @@ def _ends_of_chain(tree: Any) -> Any:
 
 
 def _is_name(tree: Any) -> bool:
-    """`x`, `f(x)`, `AB` or `(x, y)`."""
+    """Whether a tree is a name: `x`, `f(x)`, `AB` or `(x, y)`."""
     if isinstance(tree, sympy.Tuple | sympy.Interval | sympy.Mul | sympy.Abs):
         return all(_is_name(part) for part in (_as_tuple(tree) or tree.args))
     return isinstance(tree, sympy.Symbol | sympy.core.function.AppliedUndef)
@@ -87,7 +87,7 @@ def _is_inequality(tree: Any) -> bool:
 
 
 def _as_tuple(tree: Any) -> list[Any] | None:
-    """The parser reads the point (1, 2) as an interval."""
+    """A tuple's items, or None. The parser reads the point (1, 2) as an interval."""
     if isinstance(tree, sympy.Interval) and tree.left_open and tree.right_open:
         return [tree.start, tree.end]
     return list(tree) if isinstance(tree, sympy.Tuple) else None
@@ -118,7 +118,7 @@ def _same_list(golds: list[Any], answer: Any) -> bool:
 
 
 def _same_relation(gold: Any, answer: Any) -> bool:
-    """Whether one is the other with terms moved, or multiplied by a constant."""
+    """Whether one relation is the other with terms moved, or multiplied by a constant."""
     if type(gold) is type(answer) and (_is_list(gold) or isinstance(gold, sympy.And)):
         return _in_any_order(_parts(gold), _parts(answer))
     if not all(isinstance(each, sympy.Rel) and isinstance(each.lhs, sympy.Expr) for each in (gold, answer)):
@@ -135,7 +135,7 @@ def _same_relation(gold: Any, answer: Any) -> bool:
 
 
 def _same_region(gold: Any, answer: Any) -> bool:
-    """Intervals, their unions, and inequalities in one variable."""
+    """Whether two sets are equal: intervals, their unions, and inequalities in one variable."""
     if _is_inequality(gold) and _is_inequality(answer) and gold.free_symbols != answer.free_symbols:
         return False
     ours, theirs = _region(gold), _region(answer)
@@ -186,7 +186,7 @@ def _same_value(gold: Any, answer: Any) -> bool:
 
 
 def _exact(tree: Any) -> Any:
-    """With decimals as fractions, `i` as the imaginary unit, and `a(b + c)` as a product."""
+    """A tree with decimals as fractions, `i` as the imaginary unit, and `a(b + c)` as a product."""
     changes = {number: sympy.Rational(str(number)) for number in tree.atoms(sympy.Float)}
     changes |= {symbol: sympy.I for symbol in tree.free_symbols if symbol.name == "i"}
     tree = tree.xreplace(changes).replace(lambda part: isinstance(part, sympy.core.function.AppliedUndef), _call)
@@ -213,7 +213,7 @@ def _points(symbols: set[Any]) -> Iterator[dict[Any, Any]]:
 
 
 def _is_zero(number: Any) -> bool:
-    """At any scale: a true difference keeps its value as the precision rises, and rounding error shrinks."""
+    """A zero test for any scale: a true difference keeps its value as precision rises, and rounding error shrinks."""
     if number.is_Rational:
         return bool(number == 0)
     rough, fine = (abs(number.evalf(digits, maxn=digits)) for digits in (60, 150))

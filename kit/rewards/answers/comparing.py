@@ -92,7 +92,7 @@ def _same_choice(answer: str, letter: str, gold_text: str | None) -> bool | Alge
 
 
 def _names_another_choice(text: str, letter: str) -> bool:
-    """`or C` and `C) Rome` do; `Vitamin C`, `5 A` and `A red one` do not."""
+    """Whether a text names another choice: `or C` and `C) Rome` do; `Vitamin C`, `5 A` and `A red one` do not."""
     if re.match(r"(?i)[\s(]*(?:or|and|maybe|perhaps)\b|.*\bis (?:wrong|incorrect|not correct)", text):
         return True
     if re.fullmatch(r"(?i)\s*(?:both|neither) \(?[a-j]\)? (?:and|nor) \(?[a-j]\)?", text):
@@ -190,7 +190,7 @@ def _split_unit(text: str, set_as_text: list[str]) -> tuple[str, Unit]:
 
 
 def _without_rounding(answer: str) -> str:
-    """`1/3 ≈ 0.33` commits to 1/3."""
+    """An answer without its rounded value: `1/3 ≈ 0.33` commits to 1/3."""
     return re.sub(r"^([^≈]*(?:\d|pi|π)[^≈]*?)(?:≈|\\approx)\s*-?\d*\.\d+", r"\1", answer)
 
 
@@ -216,7 +216,7 @@ def _as_formula(text: str) -> str:
 
 
 def _is_formula(text: str) -> bool:
-    """Chemistry, such as `H_2O` and `Fe^{3+}`. A power, as in `MR^2`, makes it algebra."""
+    """Whether a text is a chemical formula, such as `H_2O` or `Fe^{3+}`. A power, as in `MR^2`, makes it algebra."""
     has_power = re.search(r"\^(?!\{?\d?[-+]\}?$)", text)
     has_count = re.search(r"[A-Za-z)]\d|[-+]$", _as_formula(text))
     return bool(has_count and not has_power and _FORMULA.fullmatch(_as_formula(text)))
@@ -227,5 +227,5 @@ def _as_fraction(value: Fraction) -> str:
 
 
 def _lines_with_digits(text: str) -> int:
-    """Tidying joins lines, which would turn a guess on each line into one expression."""
+    """Count the lines with digits. Tidying joins lines, which would turn a guess on each into one expression."""
     return sum(any(map(str.isdigit, line)) for line in text.splitlines())

@@ -52,7 +52,7 @@ def _final_golds(gold: Any) -> list[str]:
 
 
 def _final(gold: Any) -> str | None:
-    """The data's fingerprint holds what this returns, so a change here stops old runs from resuming."""
+    """One gold's final answer. The data's fingerprint holds it, so a change here stops old runs from resuming."""
     if isinstance(gold, float):
         return f"{gold:.15g}" if math.isfinite(gold) else None
     if gold is None or isinstance(gold, list | tuple | dict):
@@ -99,7 +99,7 @@ def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> 
 
 
 def _filled(answers: list[str]) -> list[str]:
-    """Without the blanks that a question or a template shows, such as `\\boxed{\\phantom{2}}`."""
+    """The answers, without the blanks that a question or a template shows, such as `\\boxed{\\phantom{2}}`."""
     return [answer for answer in answers if len(answer) > LONGEST_ANSWER or not _BLANK.fullmatch(answer)]
 
 
@@ -108,7 +108,7 @@ def _marked(text: str) -> list[str]:
 
 
 def _hash_lines(text: str) -> list[str]:
-    """What follows #### on a line. A Markdown heading is not an answer, unless it ends the text."""
+    """The answers that follow #### on a line. A Markdown heading is not one, unless it ends the text."""
     lines = [part.partition("\n") for part in text.rstrip().split("####")[1:]]
     return [
         line

@@ -62,7 +62,7 @@ class Unit(NamedTuple):
         return bool(self.powers or self.nouns)
 
     def agrees(self, other: "Unit") -> bool:
-        """Either may be left out, but not half of one. Words may be added: `5 m long` is `5 m`."""
+        """Whether units agree. Either may be left out, but not half of one. Words may be added: `5 m long` is `5 m`."""
         if not (self and other):
             return True
         return self.powers == other.powers and all(a == b for a, b in zip(self.nouns, other.nouns, strict=False))
@@ -79,7 +79,7 @@ def symbol_of(word: str) -> str | None:
 
 
 def unit_of(text: str) -> Unit | None:
-    """None when the text is no unit, but variables or more mathematics."""
+    """Parse a unit. None when the text is variables or more mathematics."""
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
     if _TOKEN.sub("", text) or re.match(r" ?(?:\*|/ ?\w\b)", text):
@@ -111,7 +111,7 @@ def unit_of(text: str) -> Unit | None:
 
 
 def _are_variables(tokens: list[str], text: str) -> bool:
-    """`x`, `ab`, `m v` and `m g` are; `m`, `m/s` and `of them` are not."""
+    """Whether tokens are variables: `x`, `ab`, `m v` and `m g` are; `m`, `m/s` and `of them` are not."""
     words = [token for token in tokens if token != "/"]
     unknown = [word for word in words if not symbol_of(word) and word not in _POWERS_BEFORE]
     if unknown and not any(is_word(word) for word in words):

@@ -48,7 +48,7 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
 
 
 def _known_solution(row: Mapping[str, Any]) -> str | None:
-    """Only a guess, from a column's name, so the check trusts it no further than it passes."""
+    """A row's reference solution, guessed from a column's name, so the check trusts it no further than it passes."""
     code = next((row[name] for name in _SOLUTION_COLUMNS if isinstance(row.get(name), str)), None)
     return code and (code if "```" in code else f"```python\n{code}\n```")
 
@@ -91,7 +91,7 @@ def _stub_in(question: str, entry_point: str) -> str:
 
 
 def _completed(stub: str, code: str, entry_point: str | None) -> str:
-    """An indented reply is the function's body. A whole function replaces the stub's, and keeps its imports."""
+    """A reply's code joined to the prompt's stub: as its body if indented, or as a whole function with its imports."""
     if not stub or entry_point in _DEFINITION.findall(code):
         code = textwrap.dedent(code)
     futures = "".join(re.findall(r"^from __future__ .*\n", code, re.MULTILINE))

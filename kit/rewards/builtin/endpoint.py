@@ -63,7 +63,7 @@ class Endpoint:
         self._on_this_loop: RunVar[tuple[Any, anyio.CapacityLimiter]] = RunVar("judge")  # a blocked loop is replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A sweep's trial opens a client of its own."""
+        """Pickle without the client: a sweep's trial opens its own."""
         return Endpoint, astuple(self)
 
     def ask_all(self, requests: Sequence[tuple[list[Message], dict[str, Any]]]) -> list[str | Failure]:
@@ -88,8 +88,8 @@ class Endpoint:
             return Failure(f"{self.url}: {shorten(redact(str(error)), 300)}{hint}", error.is_outage)
 
     async def _retrying(self, client: Any, body: dict[str, Any]) -> str | Failure:
-        """The client's own retries end after seconds, and miss an error inside a 200. Rate limits last a minute, so
-        a 429 spends only the time that pauses may take, and not a retry."""
+        """Send a request, with retries. The client's own end after seconds, and miss an error inside a 200. Rate limits
+        last a minute, so a 429 spends only the time that pauses may take, and not a retry."""
         refused, retries, patience = set(self._refused), self.retries, float(_LONGEST_PAUSE * self.retries)
         pauses = (min(2**n / 2, _LONGEST_PAUSE) for n in itertools.count())
         while True:
@@ -155,7 +155,7 @@ def _refused_param(error: _Error, sent: set[str]) -> str | None:
 
 
 def _without(refused: set[str], body: dict[str, Any]) -> dict[str, Any]:
-    """The user's token limit is never dropped: it goes by the name that reasoning models take."""
+    """A request without its refused parameters. The token limit is renamed as reasoning models take it, not dropped."""
     renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in refused else {}
     return {name: value for name, value in body.items() if name not in refused} | renamed
 

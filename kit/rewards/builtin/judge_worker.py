@@ -42,7 +42,7 @@ def _load(kind: Any, name: str, device: str) -> Any:
 
 
 def _judge(name: str, device: str) -> Callable[[Any], Any]:
-    """The expected grade over the five digits: one forward pass, never unreadable, and rarely tied."""
+    """A local judge: the expected grade over five digits, in one forward pass, never unreadable and rarely tied."""
     import torch
     import transformers
 

@@ -128,7 +128,7 @@ def _single_requests(rubric: str, batch: Batch) -> list[_Request]:
 
 
 def _comparisons(rubric: str, batch: Batch) -> list[_Request]:
-    """Judges favour some places in a list, so the order is shuffled; and by the texts, so that a run repeats."""
+    """Requests that compare each group, shuffled against position bias; seeded by the texts, so that a run repeats."""
     requests = []
     for group in (group for group in batch.groups if len(group) > 1):
         question, order = question_of(batch.prompts[group[0]]), list(group)
@@ -140,7 +140,7 @@ def _comparisons(rubric: str, batch: Batch) -> list[_Request]:
 
 
 def _averaged(grades: Sequence[Score]) -> Score:
-    """One order alone would keep the judge's bias, so a failure in either is a failure."""
+    """The mean grade over both orders. One alone would keep the judge's bias, so a failure in either is a failure."""
     if failures := [grade for grade in grades if isinstance(grade, Failure)]:
         return min(failures, key=lambda failure: failure.is_outage)  # an outage does not excuse the other
     numbers = [grade for grade in grades if isinstance(grade, float)]
@@ -148,7 +148,7 @@ def _averaged(grades: Sequence[Score]) -> Score:
 
 
 def _fit(text: str) -> str:
-    """A long text loses its middle, since a reply's answer is at its end."""
+    """Truncate a long text in its middle, since a reply's answer is at its end."""
     if len(text) > _LONGEST_FIELD:
         text = f"{text[: _LONGEST_FIELD // 4]}\n[…]\n{text[-3 * _LONGEST_FIELD // 4 :]}"
     return text.encode(errors="replace").decode()

@@ -17,7 +17,7 @@ _CONDITION = re.compile(
 
 
 def fill_empty_tables(connection: sqlite3.Connection, gold: str) -> None:
-    """The same rows each time, so that a group's queries are compared on one database."""
+    """Fill empty tables, with the same rows each time, so that a group's queries are compared on one database."""
     pick, named = random.Random(gold), _values_named_in(gold)
 
     def value(column: str) -> Any:
@@ -35,7 +35,7 @@ def fill_empty_tables(connection: sqlite3.Connection, gold: str) -> None:
 
 
 def _values_named_in(query: str) -> dict[str, list[Any]]:
-    """For each column, what the query compares it with, and values close by, which tell `>` from `>=`."""
+    """The values that a query compares each column with, and values close by, which tell `>` from `>=`."""
     named: dict[str, list[Any]] = defaultdict(list)
     for column, values in _CONDITION.findall(query):
         found = named[column.strip('"`').lower()]

@@ -79,7 +79,7 @@ def exact_match() -> Reward:
 
 
 def _answers_in(text: str) -> list[str]:
-    """What the reply marks as its answer, else what it announces as one, else all that it says."""
+    """A reply's answers: those that it marks, else those that it announces, else all that it says."""
     visible = without_thinking(text)
     answers = stated_answers(text) or _ANNOUNCED.findall(visible) or [visible]
     if len(answers) > 10 or max(map(len, answers)) > _LONGEST:
@@ -88,7 +88,7 @@ def _answers_in(text: str) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    """Signs that can change the meaning stay, as in -5, 3.5 and C++."""
+    """Normalise a short answer. Signs that can change the meaning stay, as in -5, 3.5 and C++."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("–", "-")
     text = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])|[,;:](?=\s)", " ", text)
     text = re.sub(r"(?<=[^\W\d])['.]|(?<=\d),(?=\d{3}\b)", "", text)
@@ -123,7 +123,7 @@ def _right_places(gold: Any, choices: Sequence[str]) -> list[int | None]:
 
 
 def _picked(answer: str, choices: Sequence[str]) -> int | None:
-    """None for a hedge, and for a letter beside another choice's text."""
+    """The index of the choice that an answer picks. None for a hedge, or a letter beside another choice's text."""
     answer = _ANNOUNCED.sub(r"\1", answer.replace("**", "")).removeprefix("The ").strip(" \n$`")
     match = _LETTER.fullmatch(answer)
     place = string.ascii_uppercase.index(match[1].upper()) if match else None

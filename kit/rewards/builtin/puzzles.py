@@ -57,7 +57,7 @@ def _solves(answer: str, numbers: list[Fraction], target: Fraction) -> bool:
 
 
 def _value(tokens: list[str]) -> Fraction:
-    """Exactly, by a grammar that knows nothing but numbers, brackets and the four operations."""
+    """Evaluate arithmetic exactly, by a grammar that knows nothing but numbers, brackets and the four operations."""
     pending = [*tokens, "end"][::-1]
 
     def chain(operations: Mapping[str, Any], operand: Any) -> Fraction:

@@ -93,7 +93,7 @@ def _is_a_script(source: str) -> bool:
 
 
 def _named(database: str | Path) -> tuple[str, bool]:
-    """Its name, and whether that is a column's."""
+    """The database's name, and whether that is a column's."""
     name = os.path.expanduser(database)  # noqa: PTH111 - a column's name must stay as it is
     return name, isinstance(database, str) and not re.search(r"[/{.]", name) and not Path(name).is_file()
 
@@ -152,14 +152,14 @@ def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: fl
 
 
 def _finds_nothing(connection: sqlite3.Connection, query: str, timeout: float) -> bool:
-    """No row, or a count of 0 and a sum of NULL: most wrong queries would find the same."""
+    """Whether a query finds no row, or a count of 0 and a sum of NULL: most wrong queries would find the same."""
     _stop_after(connection, timeout)
     rows = connection.execute(query).fetchmany(2)
     return len(rows) < 2 and not any(cell for row in rows for cell in row)
 
 
 def _are_same(found: Iterator[tuple[Any, ...]], wanted: list[tuple[Any, ...]], in_order: bool) -> bool:
-    """It stops at the first wrong row, so that a huge result is never held."""
+    """Whether two results have the same rows. It stops at the first wrong one, so that a huge result is never held."""
     left, count = Counter(wanted), 0
     for count, row in enumerate(found, 1):
         left[row] -= 1
@@ -169,12 +169,12 @@ def _are_same(found: Iterator[tuple[Any, ...]], wanted: list[tuple[Any, ...]], i
 
 
 def _rounded(rows: Any) -> Iterator[tuple[Any, ...]]:
-    """Sums of floats depend on the order of their terms."""
+    """Rows with their floats rounded: sums of floats depend on the order of their terms."""
     return (tuple(float(f"{cell:.12g}") if isinstance(cell, float) else cell for cell in row) for row in rows)
 
 
 def _orders(query: str) -> bool:
-    """Whether it has an ORDER BY of its own, outside any subquery, window, string or comment."""
+    """Whether a query has an ORDER BY of its own, outside any subquery, window, string or comment."""
     depth = 0
     for token in _TOKEN.findall(query):
         depth += (token == "(") - (token == ")")

@@ -112,7 +112,7 @@ def _last_value(text: str, kind: type) -> Any:
 
 
 def _values(text: str) -> Iterator[Any]:
-    """Each outermost object or array. What lies inside a broken one is not an answer."""
+    """The outermost JSON objects and arrays in a text. What lies inside a broken one is not an answer."""
     if len(text) > LONGEST_JSON:
         return
     decoder, position = json.JSONDecoder(parse_constant=int), 0  # int refuses NaN and Infinity, as JSON does
@@ -137,7 +137,7 @@ def loaded(value: Any) -> Any:
 
 
 def _fields(value: Any) -> dict[tuple[Any, ...], Any]:
-    """By path. A list is one field, unless it is the whole value."""
+    """A JSON value's fields, by path. A list is one field, unless it is the whole value."""
     pending = [((i,), item) for i, item in enumerate(value)] if value and isinstance(value, list) else [((), value)]
     fields = {}
     while pending:
@@ -150,7 +150,7 @@ def _fields(value: Any) -> dict[tuple[Any, ...], Any]:
 
 
 def _same(given: Any, gold: Any) -> bool:
-    """As JSON has it: 1 is 1.0, and neither is true or "1"."""
+    """JSON equality: 1 is 1.0, and neither is true or "1"."""
     if isinstance(gold, dict):
         return isinstance(given, dict) and given.keys() == gold.keys() and all(_same(given[k], gold[k]) for k in gold)
     if isinstance(gold, list | tuple):
@@ -172,7 +172,7 @@ def gold_calls(gold: Any) -> list[Any] | None:
 
 
 def _open_call(item: Any) -> dict[str, Any] | None:
-    """BFCL's spelling: {name: {argument: [each value that is right]}}, where "" allows leaving it out."""
+    """A gold call in BFCL's form: {name: {argument: [each value that is right]}}, where "" allows leaving it out."""
     if not (isinstance(item, dict) and len(item) == 1):
         return None
     ((name, accepted),) = item.items()
@@ -214,7 +214,7 @@ def _first_accepted(gold: Any) -> Any:
 
 
 def _calls_in(text: str) -> list[Any]:
-    """A `<tool_call>` block that holds no call is a wrong one, and is None here."""
+    """The tool calls in a text. A `<tool_call>` block that holds no call is a wrong one, and is None here."""
     if contents := [block.content for block in blocks(text, "tool_call")]:
         return [call for content in contents for call in _calls_in(content) or [None]]
     items = (item for value in _values(text) for item in (value if isinstance(value, list) else [value]))
@@ -222,7 +222,7 @@ def _calls_in(text: str) -> list[Any]:
 
 
 def _call(item: Any) -> dict[str, Any] | None:
-    """From Hermes's, Llama's or OpenAI's spelling."""
+    """A tool call's name and arguments, from Hermes's, Llama's or OpenAI's form."""
     if isinstance(item, dict) and isinstance(item.get("function"), dict):
         item = item["function"]
     if not isinstance(item, dict) or not isinstance(item.get("name"), str):

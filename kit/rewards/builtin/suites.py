@@ -43,8 +43,8 @@ def setup_of(row: Mapping[str, Any]) -> str:
 
 
 def runnable(case: str, entry_point: str | None) -> str | None:
-    """With calls to the `check`, `test_...` functions and unittest classes that it only defines, since it would
-    otherwise pass any solution. None if it does not parse, or checks nothing."""
+    """A test, with calls to the `check`, `test_...` functions and unittest classes that it only defines, since it
+    would otherwise pass any solution. None if it does not parse, or checks nothing."""
     tree = parsed(case)
     if tree is None:
         return None
@@ -76,7 +76,7 @@ def imports_of(source: str) -> set[str]:
 
 
 def parsed(source: str) -> ast.Module | None:
-    """For the data's code. A reply's is never parsed in this process."""
+    """Parse the data's code; None if it is invalid. A reply's is never parsed in this process."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
         return ast.parse(source)
     return None
@@ -109,7 +109,7 @@ def _by_name(function: str, arguments: Any, result: Any) -> str:
 
 
 def _statements(source: str) -> list[str]:
-    """Each assert is a test where there is nothing else. Other test code is one test."""
+    """Split test code that is nothing but asserts into a test for each. Other test code is one test."""
     tree = parsed(source)
     if tree and tree.body and all(isinstance(statement, ast.Assert) for statement in tree.body):
         return [ast.unparse(statement) for statement in tree.body]

@@ -96,7 +96,7 @@ def _rouge(kind: str, reply: list[str], gold: list[str]) -> float:
 
 
 def _longest_common(reply: list[str], gold: list[str]) -> int:
-    """The bit-parallel algorithm. rouge-score fills a table in Python: minutes, for a runaway reply."""
+    """The longest common subsequence's length, bit-parallel. rouge-score's table takes minutes on a runaway reply."""
     places: dict[str, int] = {}
     for i, word in enumerate(gold):
         places[word] = places.get(word, 0) | 1 << i

@@ -1,4 +1,4 @@
-"""What a sandboxed process can be asked to do. Each job gets its request, and a function that reports to the host."""
+"""The jobs of a sandboxed process. Each gets its request, and a function that reports to the host."""
 
 import ast
 import builtins
@@ -39,7 +39,7 @@ def solution(request: dict[str, Any], report: Report) -> None:
 
 
 def tests(request: dict[str, Any], report: Report) -> None:
-    """Reports whether each passed, from the `first` on, until the solution is gone."""
+    """Run the tests from the `first` on, and report whether each passed, until the solution is gone."""
     link = Link(PEER, {"iter": iter, "next": next})
     names = _load("", "__tests__")
     with contextlib.suppress(Exception):  # the problem's own imports and functions, which a solution could redefine
@@ -75,7 +75,7 @@ def tests(request: dict[str, Any], report: Report) -> None:
 
 
 class _Imported(types.ModuleType):
-    """For tests that say `from solution import f`. A star brings nothing, since free names are looked up anyway."""
+    """The module behind `from solution import f`. A star brings nothing, since free names are looked up anyway."""
 
     def __init__(self, link: Link) -> None:
         super().__init__("solution")
@@ -88,7 +88,7 @@ class _Imported(types.ModuleType):
 
 
 def _free_names(sources: list[str], targets: list[str]) -> tuple[set[str], set[str]]:
-    """What tests take from the solution, and the standard modules that they use without importing them.
+    """The names that tests take from the solution, and the standard modules that they use without an import.
 
     A solution cannot replace those modules, or the built-ins, with which it is checked.
     """

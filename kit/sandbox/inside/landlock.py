@@ -15,7 +15,7 @@ _PATH_BENEATH = 1
 
 
 def version() -> int:
-    """0 where the kernel has none, or has it switched off."""
+    """Landlock's ABI version; 0 where the kernel has none, or has it switched off."""
     return max(libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1), 0)
 
 

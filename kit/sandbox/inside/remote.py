@@ -120,7 +120,7 @@ for _operation in BETWEEN_REMOTES:
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """Its result, and what became of the arguments that it may have changed in place."""
+    """Call a function. Returns its result, and the arguments that it may have changed in place."""
     result = function(*arguments, **keywords)
     if _equals_everything(result):
         raise AssertionError("the result equals everything")

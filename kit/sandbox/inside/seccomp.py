@@ -81,7 +81,7 @@ def prctl(option: int, *arguments: int) -> None:
 
 
 def give_up_privileges() -> None:
-    """With its capabilities, root could raise its own limits."""
+    """Drop all capabilities, with which root could raise its own limits."""
     prctl(_SET_NO_NEW_PRIVS, 1)
     header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
     checked(libc.capset(header, bytes(24)))

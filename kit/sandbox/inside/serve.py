@@ -67,7 +67,7 @@ def main() -> None:
 
 
 def _end(child: int) -> tuple[int, float]:
-    """Its exit status, and its processor time."""
+    """End a child. Returns its exit status and its processor time."""
     os.kill(child, signal.SIGKILL)
     with contextlib.suppress(OSError):  # with no isolation, it may have children
         os.killpg(child, signal.SIGKILL)
@@ -91,7 +91,7 @@ def _be_the_child(order: dict[str, Any], descriptors: list[int], parent: int, is
 
 
 def _renumber(descriptors: list[int]) -> None:
-    """They become 0, 1, 2 and so on, and no other stays open."""
+    """Renumber these descriptors as 0, 1, 2 and so on, and close all others."""
     moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, len(descriptors)) for descriptor in descriptors]
     for number, descriptor in enumerate(moved):
         os.dup2(descriptor, number)

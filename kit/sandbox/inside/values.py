@@ -29,7 +29,7 @@ def not_plain(value: Any) -> Any:
 
 
 def encode(value: Any, other: Callable[[Any], Any] = not_plain) -> Any:
-    """`other` encodes what is not plain. An instance of a plain type's subclass becomes that type."""
+    """Encode a value as JSON; `other` encodes what is not plain. A plain type's subclass becomes that type."""
     if value is None or isinstance(value, bool | float | str) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     for name, (kind, write, _) in _ATOMS.items():
