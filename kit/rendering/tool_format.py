@@ -85,9 +85,8 @@ class ToolFormat:
             return self._turn(text, plain_tools.parse(text))
         header = r"\1<|channel|>commentary json<|message|>"
         raw = _HARMONY_HEADER.sub(header, opening + self._chat.decode_continuation(ids))
-        return self._turn(
-            text, WORKER.call_within(_PARSE_SECONDS, tool_worker.parse, raw, tools, self._response_template)
-        )
+        parsed = WORKER.call_within(_PARSE_SECONDS, tool_worker.parse, raw, tools, self._response_template)
+        return self._turn(text, parsed)
 
     def write(self, turn: Message, tools: Schemas) -> list[int]:
         """A worked turn's tokens, as the model should write them. A TemplateError if the template refuses it."""

@@ -1,7 +1,9 @@
+import asyncio
 import importlib.util
 import json
 from datetime import datetime
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given
@@ -11,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import kit
 from kit.commands.preflight import chat_format
-from kit.core.protocols import Sample
+from kit.core.protocols import Sample, SamplingParams
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.stop_strings import StopStrings
 from kit.rollouts.single_turn import SingleTurn
@@ -106,8 +108,9 @@ def sentencepiece():
 
 
 def reply_to(chat, prompt, text):
-    environment, ids = SingleTurn(chat), [*chat.rough_ids(text), chat.stop_ids[0]]
-    (episode,) = environment.respond(environment.start({"prompt": prompt}, 1), [Sample(ids, [0.0] * len(ids), True)])
+    ids = [*chat.rough_ids(text), chat.stop_ids[0]]
+    sampler = AsyncMock(**{"generate.return_value": Sample(ids, [0.0] * len(ids), True)})
+    episode = asyncio.run(SingleTurn(chat)({"prompt": prompt}, sampler, SamplingParams(len(ids)), 0))
     assert episode.completion_ids == ids and len(episode.messages) == 1
     return episode.text
 
