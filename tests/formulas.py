@@ -176,7 +176,9 @@ def replay(run, recipe, adapter=None, differs=None, **options):
     grpo = recipe.grpo
     model, tokenizer = start(recipe, adapter)
     first = reference = _frozen(model)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], grpo.learning_rate)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad])
+    is_steered = grpo.learning_rate == "auto"
+    rates = [line["learning_rate"] if is_steered else grpo.learning_rate for line in tiny.lines(run, "metrics")]
     batches = [list(lines) for _, lines in itertools.groupby(tiny.lines(run, "rollouts"), lambda line: line["step"])]
     skipped = [line["grad_norm"] is None for line in tiny.lines(run, "metrics")]  # by float16's scaler
     step, clipped, samplers = 0, 0, {}
@@ -189,6 +191,7 @@ def replay(run, recipe, adapter=None, differs=None, **options):
             optimizer.zero_grad()
             value.backward()
             if not skipped[step]:
+                optimizer.param_groups[0]["lr"] = rates[step]
                 optimizer.step()
             step, clipped = step + 1, clipped + count
     assert step == grpo.steps

@@ -112,6 +112,7 @@ class Learner:
     def __init__(self, policy, grpo, reference, script):
         self.policy, self.reference, self.script = policy, reference, script
         self.steps_taken, self.has_other_terms, self.pending = 0, bool(grpo.beta), []
+        self.is_steered = grpo.learning_rate == "auto"
 
     def set_seed(self, seed):
         random.seed(seed)
@@ -130,24 +131,32 @@ class Learner:
         self.pending.append((list(episodes), share))
         if len(episodes) > self.script.fits:
             raise OutOfMemory("Scripted.")
-        return Losses(loss=share, kl=share, sampler_gap=sum(self.script.gap(e) * e.length for e in episodes))
+        gap, now = sum(self.script.gap(e) * e.length for e in episodes), self.policy.weight
+        return Losses(loss=share, kl=share, sampler_gap=gap, log_probs=[[now] * e.length for e in episodes])
 
     def discard_gradient(self):
         self.pending = []
 
     def reduce_gradient(self):
         norm = None if self.steps_taken in self.script.overflows else 1.0
-        return Gradient(norm, self.script.may_overflow, 0.1, 1.0)
+        return Gradient(norm, self.script.may_overflow, 1.0)
 
-    def step(self):
+    def step(self, learning_rate):
+        size = learning_rate if self.is_steered else 1
         for episodes, share in self.pending:
             for episode in episodes:
                 seen = [*(episode.old_log_probs or []), *(episode.reference_log_probs or []), *episode.completion_ids]
-                self.policy.weight += share * (1 + episode.advantage * sum(seen) % 1)
+                self.policy.weight += size * share * (1 + episode.advantage * sum(seen) % 1)
         self.script.backwards.append(self.pending)
         self.pending, self.steps_taken = [], self.steps_taken + 1
         if len(self.script.backwards) == self.script.interrupts_at:
             signal.raise_signal(signal.SIGINT)
+
+    def copy_weights(self):
+        return self.policy.weight
+
+    def resize_step(self, start, factor):
+        self.policy.weight = start + factor * (self.policy.weight - start)
 
     def report(self, metrics):
         self.script.reported.append(metrics)

@@ -36,6 +36,7 @@ from kit.support.gpu import GPU
 from kit.support.hub import model_file
 from kit.support.text import printable
 from kit.training.objective import Objective
+from kit.training.progress import Progress
 from kit.training.update import Updater
 
 # A vision model's loader wants its processor, and that wants its own tokenizer.
@@ -158,7 +159,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
 
         def update(batch: list[Group]) -> float:
             (batch,) = updater.with_log_probs([batch], sampler.is_exact)
-            return updater.update(episodes_of(batch)).memory_gib
+            return updater.update(episodes_of(batch), Progress(grpo.steps // 2), grpo.steps)[0].memory_gib
 
         # A first, short update compiles the kernels and makes the optimiser's state, which every later step holds.
         first_peak = update([Group({}, longest[0].episodes[:1])])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kit.core.episodes import Episode, Row
 from kit.recipe import GRPO
@@ -100,6 +100,8 @@ class Losses(NamedTuple):
     kl: float = 0.0
     sampler_gap: float = 0.0
     """Not a mean: the sum, over its tokens, of how far the sampler's log-probability is from the old one."""
+    log_probs: Sequence[list[float]] = ()
+    """Of each episode's own tokens, under the weights as they are."""
 
 
 class Gradient(NamedTuple):
@@ -107,7 +109,6 @@ class Gradient(NamedTuple):
     """None if it is not finite. The step then leaves the weights alone."""
     may_overflow: bool
     """True while float16's scaler is finding its level, which it does by overflowing."""
-    learning_rate: float
     memory_gib: float
     """The most in use since the last gradient, sampling included."""
 
@@ -141,8 +142,14 @@ class Learner(Protocol):
     def reduce_gradient(self) -> Gradient:
         """Sum the gradient over the ranks."""
 
-    def step(self) -> None:
-        """Clip the gradient, and step the optimiser and the schedule."""
+    def step(self, learning_rate: float) -> None:
+        """Clip the gradient, and step the optimiser."""
+
+    def copy_weights(self) -> Any:
+        """The trainable weights, for `resize_step`."""
+
+    def resize_step(self, start: Any, factor: float) -> None:
+        """Multiply the weights' distance from `start` by `factor`, as if the step's rate had been."""
 
     def report(self, metrics: dict[str, float]) -> None:
         """Hand the last step's metrics to whatever `grpo.report_to` names."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -50,8 +50,8 @@ class WarmStart(Part):
     """Optimiser steps."""
     batch_size: Count = 8
     """Examples in each step."""
-    learning_rate: Positive = 2e-4
-    """The peak learning rate."""
+    learning_rate: Positive | Literal["auto"] = "auto"
+    """The peak learning rate. "auto" steers it, as in GRPO."""
 
 
 class Recipe(Part):

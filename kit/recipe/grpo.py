@@ -91,8 +91,8 @@ class GRPO(Part):
     refresh_reference_every: Count | None = None
     """Make the current model the KL reference every so many steps."""
 
-    learning_rate: Positive = 5e-6
-    """The peak learning rate."""
+    learning_rate: Positive | Literal["auto"] = "auto"
+    """The peak learning rate. "auto" measures how far each update moves the policy, and steers to a target."""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
     """The schedule after the warm-up."""
     warmup_steps: NonNegative = 0.1

@@ -38,7 +38,7 @@ def migrated(info: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A run.json with all of today's keys. It changes `info` in place."""
     recipe = info["recipe"]
     if "same_game" not in info["data"]:  # 0.1.0, which held out seeds and not tasks
-        info["data"]["same_game"] = bool(recipe.get("environment"))
+        info["data"]["same_game"], info["predates_auto"] = bool(recipe.get("environment")), True
         if recipe["data"].get("edition", 1) == 1:
             info["may_be_redacted"] = True
         if "template_time" not in info:

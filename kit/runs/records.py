@@ -178,6 +178,8 @@ class RunRecord(_Record):
     memory: MemoryRecord | None = None
     may_be_redacted: bool = False
     """Whether its release blanked text that looked like a key, even in prompts."""
+    predates_auto: bool = False
+    """Whether its release had numbers for the defaults that are now "auto"."""
 
 
 def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

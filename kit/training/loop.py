@@ -59,7 +59,7 @@ def grpo_steps(
             progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
 
         groups, is_first_use = progress.batch, progress.is_first_use
-        update = updater.update(episodes_of(groups))
+        update, progress = updater.update(episodes_of(groups), progress, grpo.steps)
         progress = progress.advanced(grpo.num_iterations)
         yield Step(progress, update, time.perf_counter() - started, groups, is_first_use, collected)
 
@@ -75,6 +75,6 @@ def supervised_steps(
         updater.begin(step)
 
         groups = [Group(row, [demonstration(row, chat, tool_format)]) for row in itertools.islice(rows, batch_size)]
-        update = updater.update(episodes_of(groups))
-        progress = Progress(step + 1, progress.drawn + batch_size)
+        update, progress = updater.update(episodes_of(groups), progress, steps)
+        progress = replace(progress, step=step + 1, drawn=progress.drawn + batch_size)
         yield Step(progress, update, time.perf_counter() - started, groups)

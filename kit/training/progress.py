@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kit.core.episodes import Group
+from kit.training.rate import Sensitivity
 
 
 class Screened(NamedTuple):
@@ -49,6 +50,7 @@ class Progress:
     used: int = 0
     """How many steps that round has fed."""
     selection: Selection = field(default_factory=Selection)
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)
 
     @property
     def batch(self) -> list[Group]:

@@ -9,6 +9,7 @@ from kit.runs.episode_records import episode_from, record_of
 from kit.runs.migrate import migrated_episode
 from kit.support.strict_json import to_json
 from kit.training.progress import Progress, Rest, Screened, Selection
+from kit.training.rate import Sensitivity
 
 _NAME = "progress.json"
 
@@ -19,7 +20,8 @@ def write(folder: Path, progress: Progress, micro_batch: int) -> None:
     if (selection := progress.selection) != Selection():
         waiting = [{"position": at, "step": step, **_group_record(group)} for at, step, group in selection.waiting]
         feed["selection"] = vars(selection) | {"waiting": waiting}
-    files.write_text(folder / _NAME, to_json({"step": progress.step, "micro_batch": micro_batch, "feed": feed}))
+    saved = {"step": progress.step, "micro_batch": micro_batch, "feed": feed, "sensitivity": vars(progress.sensitivity)}
+    files.write_text(folder / _NAME, to_json(saved))
 
 
 def read(folder: Path) -> tuple[Progress, int]:
@@ -28,7 +30,10 @@ def read(folder: Path) -> tuple[Progress, int]:
     feed = saved["feed"]  # a warm start's may hold only `drawn`
     batches = [[_group(record) for record in batch] for batch in feed.get("round", [])]
     selection = _selection(feed["selection"]) if "selection" in feed else Selection()
-    return Progress(saved["step"], feed["drawn"], batches, feed.get("used", 0), selection), saved["micro_batch"]
+    sensitivity = Sensitivity(**saved.get("sensitivity", {}))
+    return Progress(saved["step"], feed["drawn"], batches, feed.get("used", 0), selection, sensitivity), saved[
+        "micro_batch"
+    ]
 
 
 def _selection(record: dict[str, Any]) -> Selection:

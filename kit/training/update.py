@@ -9,7 +9,10 @@ from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Gradient, Learner, Losses
 from kit.core.ranks import Ranks
 from kit.support.errors import KitError, OutOfMemory
+from kit.training import rate
 from kit.training.objective import Objective
+from kit.training.progress import Progress
+from kit.training.schedule import share_of_peak
 
 T = TypeVar("T")
 _MOST_BAD_STEPS = 5  # in a row
@@ -26,6 +29,8 @@ class Update:
     difference for a trained token. None when there was none."""
     grad_norm: float | None
     learning_rate: float
+    step_kl: float | None
+    """How far the update moved the policy, for each token. None where it was not measured."""
     trained: float
     """The share of the batch that could change the gradient, and was computed."""
     trained_tokens: int
@@ -35,9 +40,16 @@ class Update:
 
 class Updater:
     def __init__(
-        self, learner: Learner, ranks: Ranks, objective: Objective, micro_batch: int, warn: Callable[[str], None]
+        self,
+        learner: Learner,
+        ranks: Ranks,
+        objective: Objective,
+        micro_batch: int,
+        warn: Callable[[str], None],
+        is_supervised: bool = False,
     ) -> None:
         self.objective, self.micro_batch = objective, micro_batch
+        self._target = rate.supervised_target if is_supervised else rate.grpo_target
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps = 0
 
@@ -69,7 +81,8 @@ class Updater:
         old = self._old_log_probs(self._learner.in_order(episodes), sampler_is_exact)
         return [group.map(lambda episode: replace(episode, old_log_probs=old.get(id(episode)))) for group in groups]
 
-    def update(self, batch: Sequence[Episode]) -> Update:
+    def update(self, batch: Sequence[Episode], progress: Progress, steps: int) -> tuple[Update, Progress]:
+        """Take the step that follows `progress`, in a stage of so many steps."""
         contributing = self._contributing(batch)
 
         def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
@@ -78,20 +91,39 @@ class Updater:
         losses = self._over_ranks(accumulate, contributing)
         gradient = self._learner.reduce_gradient()
         self._stop_if_diverged(gradient)
-        self._learner.step()
-        tokens = sum(episode.length for episode in contributing)
-        return Update(
+        tokens, share = sum(episode.length for episode in contributing), share_of_peak(self._grpo, progress.step, steps)
+        if self._grpo.learning_rate == "auto":
+            measure = self._measure(contributing, losses) if gradient.norm else None
+            target = self._target(max(sum(episode.length for episode in batch) / len(batch), 1), steps)
+            taken = rate.steer(self._learner, progress.sensitivity, share, target, measure)
+        else:
+            taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)
+            self._learner.step(taken.learning_rate)
+        update = Update(
             loss=sum(part.loss for part in losses),
             clipped=sum(part.clipped for part in losses),
             kl=sum(part.kl for part in losses) if self._grpo.beta else None,
             sampler_gap=sum(part.sampler_gap for part in losses) / tokens if tokens else None,
             grad_norm=gradient.norm,
-            learning_rate=gradient.learning_rate,
+            learning_rate=taken.learning_rate,
+            step_kl=taken.step_kl,
             trained=len(contributing) / len(batch),
             trained_tokens=tokens,
             micro_batch=self.micro_batch,
             memory_gib=gradient.memory_gib,
         )
+        return update, replace(progress, sensitivity=taken.sensitivity)
+
+    def _measure(self, trained: list[Episode], losses: list[Losses]) -> Callable[[], float] | None:
+        """A function for the KL since the loss's forward pass, on the learner: a sampler rounds in its own way."""
+        before = dict(zip(map(id, trained), (row for part in losses for row in part.log_probs), strict=True))
+        part = rate.measured_part(trained)
+
+        def measure() -> float:
+            after = self._log_probs(part, of_reference=False)
+            return rate.kl_between(part, [before[id(e)] for e in part], [after[id(e)] for e in part])
+
+        return measure if part else None
 
     def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
         return self._learner.in_order(self.objective.contributing(episodes, self._learner.has_other_terms))

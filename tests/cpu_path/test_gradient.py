@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import transformers
 
 import kit
 from kit.backends.sampling.in_process import InProcessSampler
 from kit.runs import files
+from kit.training import rate
+from kit.training.schedule import share_of_peak
 from tests import formulas, scripted
 from tests.support import tiny
 from tests.support.marks import slow_but
@@ -26,6 +29,25 @@ def test_on_policy_with_and_without_skipping_tied_groups(recipe, loss, skip):
     run, recipe = train(recipe, {"grpo.loss_type": loss, "grpo.skip_zero_advantage": skip, "grpo.micro_batch": 5})
     assert formulas.replay(run, recipe)[0] < CLOSE
     assert (min(line["trained"] for line in run.metrics) < 1) == skip
+
+
+@pytest.mark.parametrize("changes", [{}, {"model.lora": None}, {"model.lora.rank": 64, "model.lora.alpha": 1}])
+def test_a_steered_step_is_the_formulas_at_the_rate_that_it_records(recipe, changes):
+    run, recipe = train(recipe, changes | {"grpo.learning_rate": "auto", "grpo.micro_batch": 5})
+    assert formulas.replay(run, recipe)[0] < 10 * CLOSE
+    first = run.metrics[0]
+    assert first["step_kl"] == pytest.approx(rate.grpo_target(first["length"], recipe.grpo.steps))
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "constant"])
+@pytest.mark.parametrize("warmup", [0, 0.1, 3])
+def test_the_schedule_is_that_of_transformers(kind, warmup):
+    optimizer, grpo = torch.optim.SGD([torch.zeros(1)], 1.0), kit.GRPO(lr_scheduler_type=kind, warmup_steps=warmup)
+    steps = transformers.TrainingArguments.get_warmup_steps(grpo, 25)
+    (theirs,) = transformers.get_scheduler(
+        kind.replace("constant", "constant_with_warmup"), optimizer, steps, 25
+    ).lr_lambdas
+    assert [share_of_peak(grpo, step, 25) for step in range(25)] == pytest.approx(list(map(theirs, range(25))))
 
 
 @pytest.mark.parametrize("loss", LOSSES)

@@ -64,6 +64,7 @@ def launch(launcher, *arguments, program=("kit", "train")):
 def test_two_processes_stop_together_resume_and_give_one_processs_gradient(model, tmp_path):
     changes = formulas.SGD | {
         "grpo.steps": 6,
+        "grpo.learning_rate": "auto",
         "grpo.prompts_per_step": 2,
         "grpo.steps_per_sample": 2,
         "grpo.micro_batch": 3,

@@ -56,8 +56,10 @@ def saved(run="run"):
 
 
 @pytest.mark.parametrize("changes", [
-    CHANGES,
+    CHANGES | {"grpo.learning_rate": "auto"},
     *slow(
+        CHANGES,
+        {"model.lora": None, "grpo.learning_rate": "auto"},
         {"grpo.resample_tied": 2, "grpo.beta": 0.1, "grpo.refresh_reference_every": 3},
         {"model.lora": None, "grpo.beta": 0.1, "grpo.learning_rate": 1e-3},
         {"model.bits": 4},

@@ -36,6 +36,13 @@ def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, 
     assert replay(run, recipe.replace({"grpo.beta": 0}))[0] > 2 * close  # the KL term matters
 
 
+@pytest.mark.parametrize("bits", slow_but([4, 16], 16))
+def test_a_steered_step_is_the_formulas_at_the_rate_that_it_records(recipe, replay, close, bits):
+    changes = {"model.sampler": "transformers", "model.bits": bits, "grpo.learning_rate": "auto"}
+    run, recipe = train(recipe, changes)
+    assert replay(run, recipe)[0] < 2 * close and all(line["step_kl"] > 1e-3 for line in run.metrics)
+
+
 @t4
 @pytest.mark.parametrize(("loss", "sampler"), [
     ("dapo", "vllm"),
@@ -144,7 +151,9 @@ def test_float16s_scaler_skips_steps_that_overflow_and_a_tied_first_step_is_no_e
     weights = scripted.overflow_in_steps(range(2, 8), monkeypatch)
     rows = [row | {"tied": i < 2} for i, row in enumerate(tiny.ROWS)]
     changes = {"model.sampler": "transformers", "data.source": rows, "data.shuffle": False, "grpo.steps": 10}
-    run, _ = train(recipe, changes | {"grpo.prompts_per_step": 2, "grpo.max_new_tokens": 2})
+    changes |= {"grpo.prompts_per_step": 2, "grpo.max_new_tokens": 2, "grpo.learning_rate": "auto"}
+    run, _ = train(recipe, changes)
+    assert [line["step_kl"] is None for line in run.metrics] == [True, False, *[True] * 6, False, False]
     assert [line["grad_norm"] is None for line in run.metrics] == [False, False, *[True] * 6, False, False]
     assert run.metrics[0]["trained"] == 0 and weights[1] != weights[2] == weights[8] != weights[9]
     assert not any("finite" in event["message"] for event in RunFolder("run").events("warning"))

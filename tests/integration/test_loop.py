@@ -123,11 +123,11 @@ def test_overflows_stop_the_run_unless_they_are_the_scalers(recipe, script):
 def test_weights_that_an_error_left_half_changed_are_not_saved(recipe, script, monkeypatch):
     step = scripted.Learner.step
 
-    def failing(learner):
+    def failing(learner, rate):
         if learner.steps_taken == 3:
             learner.steps_taken = None
             raise RuntimeError("in the optimiser")
-        step(learner)
+        step(learner, rate)
 
     monkeypatch.setattr(scripted.Learner, "step", failing)
     with pytest.raises(kit.KitError, match="in the optimiser"):

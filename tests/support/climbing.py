@@ -22,7 +22,7 @@ class Learner(scripted.Learner):
         super().__init__(policy, grpo, reference, script)
         self.grpo = grpo
 
-    def step(self):
+    def step(self, learning_rate):
         if self.grpo.weight_decay:
             raise RuntimeError("weight decay breaks it")
         self.policy.weight += self.grpo.learning_rate * (1 - self.steps_taken / self.grpo.steps)

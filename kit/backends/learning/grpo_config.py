@@ -7,7 +7,7 @@ from kit.recipe import GRPO
 
 _SAME_NAME = {
     "seed", "temperature", "top_p", "beta", "epsilon", "num_iterations", "mask_truncated_completions",
-    "learning_rate", "warmup_steps", "adam_beta1", "adam_beta2", "weight_decay", "max_grad_norm",
+    "adam_beta1", "adam_beta2", "weight_decay", "max_grad_norm",
 }  # fmt: skip
 
 
@@ -17,7 +17,6 @@ def config_arguments(grpo: GRPO, setup: Setup, output_dir: str, on_gpu: bool) ->
         **grpo.model_dump(include=_SAME_NAME),
         "output_dir": output_dir,
         "max_steps": grpo.steps,
-        "lr_scheduler_type": grpo.lr_scheduler_type.replace("constant", "constant_with_warmup"),
         "optim": setup.optimizer,
         "loss_type": "grpo" if grpo.loss_type == "gspo" else grpo.loss_type,
         "importance_sampling_level": "sequence" if grpo.loss_type == "gspo" else "token",

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -23,6 +23,15 @@ from kit.recipe import GRPO
 from kit.support.errors import UsageError, one_line
 
 Inputs = dict[str, torch.Tensor]
+
+
+class Seen(NamedTuple):
+    """What the loss's forward pass shows."""
+
+    log_probs: torch.Tensor
+    """Of the model's own tokens, row after row."""
+    sampler_gap: torch.Tensor
+    """Summed over those tokens."""
 
 
 class TrainerLearner(ABC):
@@ -52,8 +61,8 @@ class TrainerLearner(ABC):
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]: ...
 
     @abstractmethod
-    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The library's own, over `trainer.current_gradient_accumulation_steps`; and the gap from `_corrected`."""
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, Seen]:
+        """The library's loss, over `trainer.current_gradient_accumulation_steps`; and what `_corrected` saw."""
 
     def set_seed(self, seed: int) -> None:
         transformers.set_seed(seed)
@@ -74,11 +83,12 @@ class TrainerLearner(ABC):
         trainer.current_gradient_accumulation_steps = torch.tensor(1 / share, device=self._device)
         with memory.guarded("updating"):
             with trainer.alone(), trainer.compute_loss_context_manager():
-                loss, gap = self._loss(episodes)
+                loss, seen = self._loss(episodes)
             trainer.accelerator.backward(loss)
         logged = trainer.take_metrics()
         clipped = logged["cispo_clip_ratio" if trainer.loss_type == "cispo" else "clip_ratio/region_mean"]
-        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0), gap.item())
+        rows = [row.tolist() for row in seen.log_probs.cpu().split([episode.length for episode in episodes])]
+        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0), seen.sampler_gap.item(), rows)
 
     def discard_gradient(self) -> None:
         self._policy.model.zero_grad()
@@ -101,22 +111,29 @@ class TrainerLearner(ABC):
         return Gradient(
             norm=float(norm) / scale if norm.isfinite() else None,
             may_overflow=scale > 1,
-            learning_rate=self._trainer.optimizer.param_groups[0]["lr"],
             memory_gib=policy.memory.take_gib(),
         )
 
-    def step(self) -> None:
+    def step(self, learning_rate: float) -> None:
         trainer, taken = self._trainer, self.steps_taken
         assert taken is not None
         self.steps_taken = None
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = learning_rate
         with memory.guarded("stepping the optimiser"):
             if trainer.args.max_grad_norm > 0:
                 trainer.accelerator.clip_grad_norm_(self._policy.parameters, trainer.args.max_grad_norm)
             trainer.optimizer.step()
-        if not trainer.accelerator.optimizer_step_was_skipped:
-            trainer.lr_scheduler.step()
         self._policy.model.zero_grad()
         self.steps_taken = taken + 1
+
+    def copy_weights(self) -> Weights:
+        return self._policy.copy_weights()
+
+    @torch.no_grad()
+    def resize_step(self, start: Weights, factor: float) -> None:
+        for parameter, was in zip(self._policy.parameters, start, strict=True):
+            parameter.lerp_(was.to(parameter.device), 1 - factor)
 
     def report(self, metrics: dict[str, float]) -> None:
         assert self.steps_taken is not None
@@ -126,13 +143,9 @@ class TrainerLearner(ABC):
         return self._trainer.gather_optimizer()
 
     def save(self, folder: Path, gathered: object) -> None:
-        trainer, scaler = self._trainer, self._trainer.accelerator.scaler
+        scaler = self._trainer.accelerator.scaler
         self._policy.save(folder)
-        state = {
-            "optimizer": gathered,
-            "schedule": trainer.lr_scheduler.state_dict(),
-            "scaler": scaler.state_dict() if scaler else None,
-        }
+        state = {"optimizer": gathered, "scaler": scaler.state_dict() if scaler else None}
         with (folder / "optimizer.pt").open("wb") as file:  # so that a full disk is an OSError
             torch.save(state, file)
         if self._saves_reference:
@@ -148,11 +161,6 @@ class TrainerLearner(ABC):
         trainer.restore_optimizer(optimizer, ranks)
         if trainer.accelerator.scaler and saved["scaler"]:
             trainer.accelerator.scaler.load_state_dict(saved["scaler"])
-        schedule = trainer.lr_scheduler
-        schedule.load_state_dict(saved["schedule"])
-        # The rate is worked out afresh, since more steps stretch the schedule.
-        for i, group in enumerate(trainer.optimizer.param_groups):
-            group["lr"] = schedule.base_lrs[i] * schedule.lr_lambdas[i](schedule.last_epoch)
         self.steps_taken = step
 
     def close(self) -> None:
@@ -190,8 +198,10 @@ class TrainerLearner(ABC):
         return inputs
 
     @torch.no_grad()
-    def _corrected(self, inputs: Inputs, current: torch.Tensor, own: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The advantages and old log-probabilities for the library's loss; and the sampler gap, summed over tokens.
+    def _corrected(
+        self, inputs: Inputs, current: torch.Tensor, own: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, Seen]:
+        """The advantages and old log-probabilities for the library's loss.
 
         Truncated importance sampling multiplies each token's advantage by its old probability over the sampler's.
         `current` is the loss's own log-probabilities, and `own` marks the model's tokens in that table.
@@ -214,7 +224,7 @@ class TrainerLearner(ABC):
             # The libraries' sequence ratio would spread an episode's advantages evenly over its tokens.
             weights, drift = (x.where(own, 0.0).sum(1, True) / own.sum(1, True) for x in (weights, current - old))
             old = current - drift
-        return inputs["advantages"] * weights, old.detach(), gaps.abs().sum()
+        return inputs["advantages"] * weights, old.detach(), Seen(current.detach()[own].float(), gaps.abs().sum())
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

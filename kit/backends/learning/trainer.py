@@ -1,4 +1,4 @@
-"""GRPOTrainer as a box of parts: its loss, optimiser, schedule, mixed precision and `report_to`, but not its loop.
+"""GRPOTrainer as a box of parts: its loss, optimiser, mixed precision and `report_to`, but not its loop.
 
 It is Unsloth's class on a GPU, and TRL's otherwise.
 """
@@ -54,7 +54,6 @@ class Trainer(trl.GRPOTrainer):
             self.optimizer = ShardedOptimizer(optimizer.param_groups, kind, **options)
         else:
             self.optimizer = self.accelerator.prepare(optimizer)
-        self.create_scheduler(self.args.max_steps)
         self.state.max_steps = self.args.max_steps
         self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
 

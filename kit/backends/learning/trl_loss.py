@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from kit.backends.learning.learner import TrainerLearner
+from kit.backends.learning.learner import Seen, TrainerLearner
 from kit.backends.learning.prefix_tree import LogProbs, Pair
 from kit.backends.policy import Policy, Weights
 from kit.core.budget import Setup
@@ -30,7 +30,7 @@ class TrlLearner(TrainerLearner):
         log_probs, _ = self._forward(episodes)
         return [row.tolist() for row in log_probs.split([len(episode.completion_ids) for episode in episodes])]
 
-    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, Seen]:
         inputs = self._inputs(episodes, pad=0, starts=[0] * len(episodes))
         real = inputs["completion_mask"].bool()
         log_probs, entropies = (
@@ -42,13 +42,13 @@ class TrlLearner(TrainerLearner):
             inputs["ref_per_token_logps"] = torch.where(gap.expm1() - gap > _KL_CAP, log_probs.detach(), reference)
 
         own = inputs.get("tool_mask", real)
-        inputs["advantages"], inputs["old_per_token_logps"], sampler_gap = self._corrected(inputs, log_probs, own)
+        inputs["advantages"], inputs["old_per_token_logps"], seen = self._corrected(inputs, log_probs, own)
 
         # The loss asks for these by calling the model, and gets the tree's in their place.
         computed = log_probs, entropies, log_probs.new_zeros(())
         self._trainer._get_per_token_logps_and_entropies = lambda *_, **__: computed
         try:
-            return self._trainer.compute_loss(self._trainer.model, inputs), sampler_gap
+            return self._trainer.compute_loss(self._trainer.model, inputs), seen
         finally:
             del self._trainer._get_per_token_logps_and_entropies
 

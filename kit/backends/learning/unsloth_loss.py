@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from unsloth.utils import prefix_grouper
 
-from kit.backends.learning.learner import Inputs, TrainerLearner
+from kit.backends.learning.learner import Inputs, Seen, TrainerLearner
 from kit.backends.policy import Policy, Weights
 from kit.backends.tensors import only_attends
 from kit.core.budget import Setup
@@ -43,23 +43,23 @@ class UnslothLearner(TrainerLearner):
         rows = zip(table.float().tolist(), _starts(episodes), episodes, strict=True)
         return [row[start : start + len(episode.completion_ids)] for row, start, episode in rows]
 
-    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _loss(self, episodes: Sequence[Episode]) -> tuple[torch.Tensor, Seen]:
         """The advantages are corrected between Unsloth's forward pass and its loss, the one place where its
         log-probabilities can be had without a second pass."""
         trainer = self._trainer
-        gaps: list[torch.Tensor] = []
+        passes: list[Seen] = []
         generated = trainer.compute_loss.__globals__  # the module that Unsloth wrote for its trainer
         loss = generated["UnslothEfficientGRPO"]
 
         def apply(new: Any, old: Any, ref: Any, sampled: Any, head: Any, ids: Any, own: Any, _: Any, *rest: Any) -> Any:
-            advantages, old, gap = self._corrected(inputs, new, own)
-            gaps.append(gap)
+            advantages, old, seen = self._corrected(inputs, new, own)
+            passes.append(seen)
             return loss.apply(new, old, ref, sampled, head, ids, own, advantages, *rest)
 
         generated["UnslothEfficientGRPO"] = SimpleNamespace(apply=apply)
         try:
             with self._training_on(episodes) as inputs:
-                return trainer.compute_loss(trainer.model, inputs | self._images(episodes, inputs)), gaps.pop()
+                return trainer.compute_loss(trainer.model, inputs | self._images(episodes, inputs)), passes.pop()
         finally:
             generated["UnslothEfficientGRPO"] = loss
 

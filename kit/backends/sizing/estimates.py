@@ -167,6 +167,8 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     # With an adapter: it and its gradient. Without: the gradient, and on a CPU the starting weights too.
     state = trained * (8 if model.lora or not gpu else 4)
     other = (_CUDA_CONTEXT if gpu else _PYTHON) + judges
+    if grpo.learning_rate == "auto" and not (gpu or model.lora):
+        state += 4 * trained  # the weights that a step starts from
 
     groups = math.ceil(micro_batch / grpo.group_size)
     tokens = groups * grpo.max_prompt_tokens + micro_batch * grpo.max_new_tokens

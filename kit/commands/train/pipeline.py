@@ -158,7 +158,9 @@ class Pipeline:
                 micro_batch = grpo.micro_batch or min(micro_batch, shrunk_to)
                 self._view.say(f"Resuming from step {checkpoint}.")
             objective = Objective(grpo, [*self._recipe.rewards], self._recipe.advantage)
-            updater = Updater(learner, self._ranks, objective, micro_batch, self._recorder.warn)
+            updater = Updater(
+                learner, self._ranks, objective, micro_batch, self._recorder.warn, grpo is not self._recipe.grpo
+            )
             self._view.phase(title, grpo.steps)
             with self._stopper.between_steps(), saver.saving_on_error():
                 yield _Stage(learner, updater, saver, start)

@@ -70,6 +70,8 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     """
     inherited, notes = changes_to_fit(parent, asked) if parent else ({}, [])
     fitted = asked.replace(inherited)
+    if resumed and resumed.predates_auto:
+        fitted = fitted.replace(_rates_kept(fitted, resumed.recipe))
     unsettled = snapshot(fitted)  # before any of the user's code is called
     prepared = prepare(plan_to_run(fitted), resumed, parent.trained if parent else None)
     recorded = snapshot(prepared.recipe, unsettled)
@@ -77,6 +79,13 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     given = unsettled.settings()
     settled = {path: value for path, value in recorded.settings().items() if value != given.get(path)}
     return RunSetup(prepared, recorded, settled, parent, notes)
+
+
+def _rates_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
+    """A run that began with a default rate goes on with that number."""
+    paths = [f"{part}.learning_rate" for part in ("grpo", "warm_start")]
+    now, then = snapshot(recipe).settings(), recorded.settings()
+    return {path: then[path] for path in paths if now.get(path) == "auto" and path in then}
 
 
 def check(prepared: Prepared, model_free: bool) -> list[str]:

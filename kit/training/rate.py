@@ -1,0 +1,123 @@
+"""`learning_rate="auto"`: steer the rate so that each update moves the policy by a target KL.
+
+An update is linear in its rate, and its KL is about quadratic. So the optimiser takes a trial step, large enough to
+stand out from 16-bit rounding. The learner measures that step's KL, and the step is then resized to the rate wanted:
+
+    sensitivity = sqrt(the trial's KL) / the trial's rate       smoothed over steps
+    rate = schedule * sqrt(target KL) / sensitivity
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
+
+from kit.core.episodes import Episode
+from kit.core.protocols import Learner
+
+_STILL = 1e-7  # a rate that moves no model measurably
+_FIRST_RATE = 3e-5  # only where the first trial starts from
+_TRIAL_KL = 0.01  # for each token
+_OVER_NOISE = 10
+_TRUSTED = 16  # a trial that is this many times off its KL is resized and measured again
+_MOST_TRIALS = 8
+_DECAY = 0.8  # one step's KL varies tenfold
+_MOST_OVERSHOOT = 4  # times the target KL
+_MOST_RISE, _MOST_JUMP = 4, 3
+_MEASURED_SHARE = 0.25  # of the trained episodes
+_GRPO_KL = 0.04
+_SHORT_RUN = 40  # steps
+_SUPERVISED_KL = 0.1
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How far a unit of learning rate moves the policy, as a moving average. A checkpoint holds it."""
+
+    total: float = 0.0
+    weight: float = 0.0
+    highest: float = 0.0
+    trial_kl: float = _TRIAL_KL
+    """What a trial aims at. It is higher where the forward pass is noisy."""
+
+    def after(self, measured: float) -> "Sensitivity":
+        if self.weight:  # one odd batch must not slow the rest of the run
+            measured = min(measured, _MOST_JUMP * self.total / self.weight)
+        total, weight = _DECAY * self.total + measured, _DECAY * self.weight + 1
+        return Sensitivity(total, weight, max(self.highest, total / weight), self.trial_kl)
+
+    def rate_for(self, kl: float) -> float:
+        """A policy that has settled hardly moves at any rate, and must not be forced to."""
+        return math.sqrt(kl) / max(self.total / self.weight, self.highest / _MOST_RISE)
+
+
+class Steered(NamedTuple):
+    learning_rate: float
+    step_kl: float | None
+    sensitivity: Sensitivity
+
+
+def grpo_target(length: float, steps: int) -> float:
+    """The KL for each token that an update should make, for replies of this length in a run of so many steps.
+
+    A reply has one reward however long it is, so each of its tokens is told less. A longer run has time to average
+    more batches, and adds up more of their noise.
+    """
+    return _GRPO_KL / math.sqrt(length * max(steps / _SHORT_RUN, 1))
+
+
+def supervised_target(length: float, steps: int) -> float:
+    """The same for the warm start."""
+    return _SUPERVISED_KL / math.sqrt(length * max(steps / _SHORT_RUN, 1))
+
+
+def measured_part(trained: Sequence[Episode]) -> list[Episode]:
+    """The episodes to measure a step on: some of those that have an advantage, spread over the batch."""
+    moved = [episode for episode in trained if any(episode.advantages)]
+    count = min(len(moved), max(round(_MEASURED_SHARE * len(moved)), 2))
+    return [moved[(2 * i + 1) * len(moved) // (2 * count)] for i in range(count)]
+
+
+def kl_between(episodes: Sequence[Episode], before: Sequence[list[float]], after: Sequence[list[float]]) -> float:
+    """The k2 estimate for each token. `before` has the model's own tokens alone, and `after` the whole completion."""
+    rows = zip(episodes, before, after, strict=True)
+    pairs = (pair for e, old, new in rows for pair in zip(old, compress(new, e.loss_mask), strict=True))
+    return statistics.fmean((new - old) * (new - old) / 2 for old, new in pairs)
+
+
+def steer(
+    learner: Learner, sensitivity: Sensitivity, share: float, target: float, measure: Callable[[], float] | None
+) -> Steered:
+    """Step the optimiser at `share` of the rate that makes the target KL. Without `measure`, at the rate so far."""
+    is_first = not sensitivity.weight
+    if not (measure and share):
+        rate = 0.0 if is_first else share * sensitivity.rate_for(target)
+        learner.step(rate)
+        return Steered(rate, None, sensitivity)
+
+    start, trial = learner.copy_weights(), _STILL if is_first else sensitivity.rate_for(sensitivity.trial_kl)
+    learner.step(trial)
+
+    def resize(rate: float) -> None:
+        nonlocal trial
+        learner.resize_step(start, rate / trial)
+        trial = rate
+
+    if is_first:  # so small a step shows only the forward pass's own noise
+        sensitivity = Sensitivity(trial_kl=max(_TRIAL_KL, _OVER_NOISE * measure()))
+        resize(_FIRST_RATE)
+    wanted = sensitivity.trial_kl
+    for _ in range(_MOST_TRIALS):
+        kl = measure()
+        if kl == 0:
+            break
+        if kl <= _TRUSTED * wanted and (kl >= wanted / 2 or not is_first):
+            measured = math.sqrt(kl) / trial
+            sensitivity = sensitivity.after(measured)
+            resize(share * min(sensitivity.rate_for(target), math.sqrt(_MOST_OVERSHOOT * target) / measured))
+            return Steered(trial, (trial * measured) ** 2, sensitivity)
+        resize(trial * (min(math.sqrt(wanted / kl), 30) if math.isfinite(kl) else 0.01))
+    resize(0.0)  # no size of this step could be measured, so it is undone
+    return Steered(0.0, 0.0, sensitivity)
