@@ -44,6 +44,9 @@ class Collector:
     sampler: Sampler
     scorer: Scorer
     ranks: Ranks
+    on_episode: Callable[[int, int], None] = lambda ended, total: None
+    """Called as each episode ends, with how many of this rank's have ended in the round, and of how many. An error
+    that it raises ends the round."""
 
     @property
     def is_exact(self) -> bool:
@@ -71,7 +74,7 @@ class Collector:
         self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int, started: float
     ) -> RolloutBatch:
         sampled: list[Episode] = []
-        sampled_at = started
+        sampled_at, total = started, sum(size - len(group.episodes) for group, size in wanted)
 
         async def episode_of(group: Group, member: int, own_seed: int) -> Episode:
             nonlocal sampled_at
@@ -81,6 +84,7 @@ class Collector:
             else:
                 sampled.append(episode := await self.rollout(group.row, self.sampler, params, own_seed))
                 sampled_at = time.perf_counter()
+                self.on_episode(len(sampled), total)
             (alone,) = await self._scored([Group(group.row, [episode])], "episode", own_seed)
             return alone.episodes[0]
 
