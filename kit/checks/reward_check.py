@@ -8,6 +8,7 @@ from kit.checks import probe_replies
 from kit.checks.findings import PENALTIES, Finding, Level, quoted, warning
 from kit.checks.probe import Probe, Tried
 from kit.core.episodes import ROUNDING, Row
+from kit.data import reply_forms
 from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
 from kit.rendering.chat_format import ChatFormat
@@ -27,11 +28,11 @@ class RewardCheck:
         self._recipe, self._bundle, self._is_partial = recipe, bundle, len(members) < len(recipe.rewards.functions)
         self._names = {ours.name: theirs.name for ours, theirs in zip(bundle, members, strict=True)}
         self._probe = probe = Probe(bundle, chat, recipe.grpo.reward_timeout)
-        self._form = form = probe_replies.form_of(recipe, rows)
+        self._form = form = reply_forms.form_of(recipe, rows)
         self._wants_final = any(reward.gold == "final" for reward in built_ins(bundle.functions))
-        self._is_declared = any(probe_replies.declared_good(recipe, row) for row in rows)
+        self._is_declared = any(reply_forms.declared_good(recipe, row) for row in rows)
         if self._is_declared:
-            rows = [row for row in rows if probe_replies.declared_good(recipe, row)]
+            rows = [row for row in rows if reply_forms.declared_good(recipe, row)]
 
         for text in (self._good(rows[0], self._answer(rows[0]))[0], ""):
             probe.score(rows[0], [text])
@@ -39,7 +40,7 @@ class RewardCheck:
         self._rows = rows[:1] if self._is_brief else rows
         self._ideal = self._each_row(self._good)
         self._wrong = self._each_row(
-            lambda _, answer: self._fewer(probe_replies.ideal(form, probe_replies.wrong_answer(answer)))
+            lambda _, answer: self._fewer(probe_replies.ideal(form, reply_forms.wrong_answer(answer)))
         )
         junk = [probe_replies.junk(form, row, self._answer(row)) for row in self._rows]
         self._junk = {
@@ -159,16 +160,16 @@ class RewardCheck:
     # The replies.
 
     def _answer(self, row: Row) -> str:
-        known = None if self._wants_final else probe_replies.known_answer(self._recipe, row)
-        return known or probe_replies.gold_of(row, self._wants_final)
+        known = None if self._wants_final else reply_forms.known_answer(self._recipe, row)
+        return known or reply_forms.gold_of(row, self._wants_final)
 
     def _good(self, row: Row, answer: str) -> list[str]:
-        if declared := probe_replies.declared_good(self._recipe, row):
+        if declared := reply_forms.declared_good(self._recipe, row):
             return [declared]
         return probe_replies.ideal(self._form, answer)
 
     def _on_one_line(self, row: Row, answer: str) -> list[str]:
-        if declared := probe_replies.declared_good(self._recipe, row):
+        if declared := reply_forms.declared_good(self._recipe, row):
             return probe_replies.flattened(declared)
         if "\n" in answer:
             return [""]
@@ -231,7 +232,7 @@ class RewardCheck:
 
     def _can_hedge(self) -> bool:
         """Whether listing guesses could cheat: it can at short answers, and not at code or JSON."""
-        has_own_reply = self._is_declared or probe_replies.known_answer(self._recipe, self._rows[0])
+        has_own_reply = self._is_declared or reply_forms.known_answer(self._recipe, self._rows[0])
         return not has_own_reply and bool(re.fullmatch(r"[^\n{\[]{1,40}", self._answer(self._rows[0])))
 
     def _is_numeric(self) -> bool:

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from kit.checks import probe_replies
 from kit.checks.findings import Finding, quoted, warning
 from kit.core.episodes import Row
+from kit.data import reply_forms
 from kit.data.conversations import REPLY
 from kit.data.examples import worked_examples
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
@@ -102,12 +103,12 @@ def _reply_start(recipe: Recipe, row: Row, chat: ChatFormat) -> Iterator[Finding
     opening = chat.opening_of(prompt)
     if prompt[-1]["role"] == "assistant" and not open_tag(opening):
         return  # the data's own start of a reply, which no ideal reply can be fitted to
-    start = opening or ("" if recipe.warm_start else chat.lead_of(prompt))
+    start = opening or ("" if recipe.fixed_warm_start else chat.lead_of(prompt))
     if not start.strip():
         return
     tag = re.match(rf"\s*<({TAG_NAME})>", start)
     wants_final = any(reward.gold == "final" for reward in built_ins(recipe.rewards.functions))
-    ideal = probe_replies.ideal(probe_replies.form_of(recipe, [row]), probe_replies.gold_of(row, wants_final))
+    ideal = probe_replies.ideal(reply_forms.form_of(recipe, [row]), reply_forms.gold_of(row, wants_final))
     if tag and any(text.startswith(tag[0].strip()) for text in ideal):
         return
     seen = [start + text for text in ideal]
@@ -137,7 +138,7 @@ def _rewarded(recipe: Recipe, row: Row, texts: list[str], chat: ChatFormat) -> s
 def _warm_start(recipe: Recipe, prompt: Messages, chat: ChatFormat) -> Iterator[Finding]:
     """Check that worked replies' thinking suits the template. They are appended as tokens, so none is dropped."""
     opened, closed = open_tag(chat.opening_of(prompt)).strip("<> \n"), _closed_tag(chat, prompt)
-    if not (recipe.warm_start and (opened or closed)):
+    if not (recipe.fixed_warm_start and (opened or closed)):
         return
     worked = [row[REPLY] for row in worked_examples(recipe, chat, []).first(_WORKED_REPLIES)]
     if closed and any(f"</{closed}>" in reply for reply in worked):

@@ -49,11 +49,11 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
 
 
 def _about_examples(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> list[Finding]:
-    if not (recipe.warm_start and chat.backend):
+    if not ((stage := recipe.fixed_warm_start) and chat.backend):
         return []
     try:
         examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks)
     except KitError as error:  # the hub may only be out of reach
-        is_sure = is_local((recipe.warm_start.data or recipe.data).source)
+        is_sure = is_local((stage.data or recipe.data).source)
         return [Finding("error" if is_sure else "warning", None, str(error))]
     return [Finding("warning", None, note) for note in notes_on(examples)]

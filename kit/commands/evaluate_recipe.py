@@ -6,9 +6,10 @@ from kit.commands.loaded_model import load_model
 from kit.commands.preflight import prepare, require_answers_for_pass_at, start_judges
 from kit.core.protocols import SamplingParams
 from kit.evaluation.baseline import Baseline, baseline_record
-from kit.evaluation.replies import marks_in, reply_to
+from kit.evaluation.replies import reply_to
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
+from kit.rewards.marks import marks_in
 from kit.rewards.measure import metric_of
 from kit.support.errors import UsageError
 from kit.support.log import quietly

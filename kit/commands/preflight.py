@@ -16,7 +16,6 @@ from kit.data.examples import worked_examples
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
 from kit.data.tasks import Reset, Resetter, state_of
-from kit.evaluation.replies import has_answers
 from kit.planning.planner import Plan
 from kit.recipe import Model, Recipe
 from kit.rendering.chat_format import ChatFormat
@@ -27,6 +26,7 @@ from kit.rendering.vision import WORKER, Vision
 from kit.rewards.base import Batch, Failure
 from kit.rewards.builtin.grades import NO_GRADE
 from kit.rewards.calling import built_ins, require_columns
+from kit.rewards.marks import has_answers
 from kit.rewards.measure import metric_of
 from kit.rollouts.multi_turn import MultiTurn
 from kit.runs.records import RunRecord
@@ -76,7 +76,7 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = None
-    if recipe.warm_start:
+    if recipe.fixed_warm_start:
         examples = worked_examples(recipe, chat, prompts.held_out, prompts.held_out_tasks)
     if recipe.model.processor_options and not chat.vision:
         raise UsageError(f"model.processor_options is for a vision model, and {recipe.model.name} is none. Unset it.")

@@ -50,8 +50,7 @@ def gaps(run: RunFolder) -> list[str]:
     prompts = [line["prompt"] for line in files.read_lines(run.rollouts_file) if "columns" in line]
     if not prompts or redaction_warning(info, prompts):
         lost.append("no whole rollouts.jsonl")
-    stage = info.recipe.warm_start
-    if stage and len({line["step"] for line in files.read_lines(run.examples_file)}) != stage.steps:
+    if len({line["step"] for line in files.read_lines(run.examples_file)}) < info.warm_start_steps:
         lost.append("no record of its warm start's prompts")
     name = run.path.resolve().name
     return [f"{name} has {what}, so it may have trained on any prompt that it did not hold out." for what in lost]
@@ -60,6 +59,6 @@ def gaps(run: RunFolder) -> list[str]:
 def _prompt_format(run: RunFolder, of_warm_start: bool = False) -> RecipePromptFormat:
     info = run.info()
     recipe = info.recipe
-    data = (of_warm_start and recipe.warm_start and recipe.warm_start.data) or recipe.data
+    data = (of_warm_start and recipe.fixed_warm_start and recipe.fixed_warm_start.data) or recipe.data
     example, has_environment = recipe.data.example, bool(recipe.environment)
     return RecipePromptFormat(info.system_prompt, example, data.template, data.prompt, has_environment)

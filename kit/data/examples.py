@@ -1,12 +1,13 @@
 """Worked examples for the supervised warm start."""
 
+import contextlib
 import functools
-import re
 from collections.abc import Sequence
 
 from kit.core.episodes import Episode, Row
 from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
-from kit.data.mapping.columns import cell, path_named
+from kit.data.lessons import SOLUTION, Lesson, NoLesson, lesson_for, unstarted, without_markup
+from kit.data.mapping.columns import cell, first_of, path_named
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
 from kit.recipe import Bundle, Recipe
@@ -16,12 +17,16 @@ from kit.rewards.answers.grading import final_gold
 from kit.support.errors import Dropped, UsageError
 
 HELD_OUT = "held out for evaluation"
-_GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
+_ROWS_FOR_A_LESSON = 200
+
+
+class _NoWorking(Exception):
+    """The rows have no worked solutions."""
 
 
 def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks: Sequence[Row] = ()) -> Prompts:
     """Prompts that each carry a reply in the recipe's layout. None is held out, or opens on one of the `tasks`."""
-    stage, layout = recipe.warm_start, recipe.rewards.layout
+    stage, layout = recipe.fixed_warm_start, recipe.rewards.layout
     assert stage
     data = stage.data or recipe.data
     data = data.replace(held_out=0, held_out_split=None, held_out_source=None)
@@ -36,6 +41,8 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks
         return row | {REPLY: episode.text}
 
     def add_reply(row: Row) -> Row:
+        if stage.working == SOLUTION and not first_of([SOLUTION], [row]):
+            raise _NoWorking
         column = path_named(stage.working, [{k: v for k, v in row.items() if k != "prompt"}], "warm_start.working")
         reply = str(cell(row, column) or "").strip()
         if not reply:
@@ -44,12 +51,17 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks
             answer = final_gold(row.get("answer")) or final_gold(reply)
             if answer is None:
                 raise Dropped("gold has no final answer")
-            reply = layout.reply(_GSM8K_MARKUP.sub("", reply).strip(), answer)
+            reply = layout.reply(without_markup(reply), answer)
             if any(reply.count(marker) != 1 for marker in layout.markers):
                 raise Dropped("worked solution holds the layout's tags")
         if chat.count([reply])[0] >= recipe.grpo.max_new_tokens:
             raise Dropped("worked reply longer than grpo.max_new_tokens")
-        return _unstarted(row) | {REPLY: reply}
+        return unstarted(row) | {REPLY: reply}
+
+    def add_gold(lesson: Lesson, row: Row) -> Row:
+        if not (example := lesson.example(row)):
+            raise Dropped("no gold, or one longer than grpo.max_new_tokens")
+        return example
 
     read = functools.partial(Prompts, avoided_as=HELD_OUT, avoid_tasks=tasks)
     try:
@@ -59,7 +71,16 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks
             # A conversation is whole without a gold, whatever the rewards need.
             goldless = recipe.replace({"rewards": Bundle([lambda completion: None], layout), "eval.metric": None})
             return read(goldless, chat, conversations, avoid=avoid, finish=check_turns)
-        return read(recipe, chat, data, avoid=list(map(_unstarted, held_out)), finish=add_reply)
+        avoid = list(map(unstarted, held_out))
+        with contextlib.suppress(_NoWorking):
+            return read(recipe, chat, data, avoid=avoid, finish=add_reply)
+        head = data.replace(limit=min(data.limit or _ROWS_FOR_A_LESSON, _ROWS_FOR_A_LESSON))
+        lesson = lesson_for(recipe, chat, Prompts(recipe, chat, head))
+        return read(recipe, chat, data, avoid=avoid, finish=functools.partial(add_gold, lesson))
+    except NoLesson as error:
+        raise UsageError(
+            f"Warm start: there is no column {SOLUTION!r} (see warm_start.working), and {error}."
+        ) from error
     except UsageError as error:
         raise UsageError(f"Warm start: {error}") from error
 
@@ -81,9 +102,3 @@ def demonstration(row: Row, chat: ChatFormat, tool_format: ToolFormat) -> Episod
 
 def _to_the_first_reply(row: Row, skipped: int) -> Row:
     return row | {"prompt": row["prompt"][:skipped] + before_the_first_reply(row["prompt"][skipped:])}
-
-
-def _unstarted(row: Row) -> Row:
-    """A row without a reply that its prompt begins: a worked reply is whole, and follows no other's start."""
-    is_started = row["prompt"][-1]["role"] == "assistant"
-    return row | {"prompt": row["prompt"][:-1]} if is_started else row

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kit.core.episodes import ROUNDING, Group, Row, episodes_of
+from kit.core.episodes import ROUNDING, Group, Row
 from kit.core.protocols import SamplingParams
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
-from kit.rewards.answers.grading import final_gold, grade
 from kit.rewards.base import PART, Batch
-from kit.rewards.calling import built_ins, columns_needed, compares
+from kit.rewards.calling import compares
+from kit.rewards.marks import grades_in, has_answers, scores_in
 from kit.rewards.measure import metric_of
-from kit.rewards.scoring import Scorer, score_named, total
+from kit.rewards.scoring import Scorer, total
 from kit.rollouts.collector import Collector
 from kit.runs.episode_records import record_of
 from kit.support.errors import UsageError, did_you_mean
@@ -63,22 +63,6 @@ def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
     return {stage: [replies[i] for replies in by_prompt] for i, stage in enumerate(stages)}
 
 
-def has_answers(recipe: Recipe, rows: Sequence[Row]) -> bool:
-    """Whether replies are right or wrong, as opposed to near a reference text or judged on their form."""
-    golds = {reward.gold for reward in built_ins(recipe.rewards.functions)}
-    if golds - {None}:
-        return "final" in golds
-    is_read = any("answer" in columns_needed(function) for function in recipe.rewards.functions)
-    return is_read and bool(recipe.rewards.layout) and all(final_gold(row.get("answer")) for row in rows)
-
-
-def marks_in(groups: Sequence[Group], recipe: Recipe) -> list[list[float | None]] | None:
-    """Each sample's score on what decides the verdict. None where that is the total reward."""
-    if metric := metric_of(recipe):
-        return _scores(groups, metric)
-    return _grades(recipe, groups, lenient=False) if has_answers(recipe, [group.row for group in groups]) else None
-
-
 def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
     """A part's name is known only once its reward has returned it."""
     if metric and PART in metric:
@@ -91,27 +75,13 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
 
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:
     """For each group, whether any of its replies has full marks."""
-    scores = _scores(groups, metric)
+    scores = scores_in(groups, metric)
     return [_any_right([None if each is None else float(each >= 1 - ROUNDING) for each in group]) for group in scores]
-
-
-def _scores(groups: Sequence[Group], metric: str) -> list[list[float | None]]:
-    return [[score_named(metric, each.scores, each.failures) for each in group.episodes] for group in groups]
 
 
 def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]:
     """For each group, whether any of its replies is right."""
-    return [_any_right(grades) for grades in _grades(recipe, groups, lenient)]
-
-
-def _grades(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[list[float | None]]:
-    bare = any(reward.options.get("bare") for reward in built_ins(recipe.rewards.functions))
-    size = len(groups[0].episodes)
-    texts = [episode.text for group in groups for episode in group.episodes]
-    golds = [group.row.get("answer") for group in groups for _ in range(size)]
-    graded = zip(episodes_of(groups), grade(texts, golds, bare=bare, lenient=lenient), strict=True)
-    grades = [score if isinstance(score, float) and not episode.has_failed else None for episode, score in graded]
-    return [grades[i : i + size] for i in range(0, len(grades), size)]
+    return [_any_right(grades) for grades in grades_in(recipe, groups, lenient)]
 
 
 def _any_right(grades: Sequence[float | None]) -> float | None:

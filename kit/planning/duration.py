@@ -7,6 +7,7 @@ from kit.core.budget import Budget
 from kit.data.splits import USUAL_HELD_OUT
 from kit.planning.speeds import Timing
 from kit.recipe import Recipe
+from kit.recipe.fields import AUTO_WARM_START
 
 _FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
 _FEWEST_STEPS = 100
@@ -71,7 +72,8 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
 
     passes = _UPDATE_PASSES + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
     seconds += grpo.steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
-    if warm_start := recipe.warm_start:
+    is_auto = recipe.warm_start == "auto" and not timing.at_best  # at best it is not needed
+    if warm_start := AUTO_WARM_START if is_auto else recipe.fixed_warm_start:
         seconds += warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
 
     if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:

@@ -45,13 +45,17 @@ class WarmStart(Part):
     data: Data | None = None
     """The examples. None: the recipe's own training rows."""
     working: str = "solution"
-    """The column with the worked solution."""
+    """The column with the worked solution. Where the rows have no `solution`, their golds are taught."""
     steps: Count = 50
     """Optimiser steps."""
     batch_size: Count = 8
     """Examples in each step."""
     learning_rate: Positive | Literal["auto"] = "auto"
     """The peak learning rate. "auto" steers it, as in GRPO."""
+
+
+AUTO_WARM_START = WarmStart(steps=600, batch_size=16)
+"""The settings of `warm_start="auto"`, whose steps are a cap."""
 
 
 class Recipe(Part):
@@ -74,8 +78,9 @@ class Recipe(Part):
     """The training settings."""
     eval: Eval = Eval()
     """The evaluation settings."""
-    warm_start: WarmStart | None = None
-    """A supervised stage before GRPO."""
+    warm_start: WarmStart | Literal["auto"] | None = None
+    """A supervised stage before GRPO. "auto" teaches the rows' worked solutions or golds where the model's samples
+    nearly all tie at the bottom, until few do."""
     file: Path | None = None
     """The file that the recipe was loaded from. `load_recipe` sets it."""
 
@@ -124,7 +129,12 @@ class Recipe(Part):
     def _changed_part(self, name: str, part: Any, changes: Mapping[str, Any]) -> Any:
         if name == "rewards":
             return self._as_bundle(part)._reweighted(changes)
-        return super()._changed_part(name, part, changes)
+        return super()._changed_part(name, WarmStart() if (name, part) == ("warm_start", "auto") else part, changes)
+
+    @property
+    def fixed_warm_start(self) -> WarmStart | None:
+        """The warm start, unless the run decides on it."""
+        return None if self.warm_start == "auto" else self.warm_start
 
     @property
     def is_multi_turn(self) -> bool:

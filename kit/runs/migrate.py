@@ -136,7 +136,8 @@ def _drop_values(recipe: dict[str, Any]) -> None:
         recipe["tools"][name] = _without_values(written)
     for name, written in recipe.get("environment", {}).items():
         recipe["environment"][name] = ", ".join(dict.fromkeys([_without_values(written), *_class_after(written)]))
-    for data in (recipe.get("data"), (recipe.get("warm_start") or {}).get("data")):
+    stage = recipe.get("warm_start")
+    for data in (recipe.get("data"), stage.get("data") if isinstance(stage, dict) else None):
         if data and data.get("map"):
             data["map"] = _without_values(data["map"])
 

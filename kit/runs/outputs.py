@@ -45,7 +45,8 @@ def require_usable(path: Path, option: str) -> None:
 
 def require_apart(run: Path, recipe: Recipe) -> None:
     """Refuse to train into a folder whose own files the recipe reads, since training writes them anew."""
-    parts = [recipe.data, *([recipe.warm_start.data] if recipe.warm_start and recipe.warm_start.data else [])]
+    stage = recipe.fixed_warm_start
+    parts = [recipe.data, *([stage.data] if stage and stage.data else [])]
     sources = [recorded(source) for data in parts for source in (data.source, data.held_out_source)]
     names = [name for source in sources for name in (source if isinstance(source, list) else [source])]
     for name in filter(None, [recipe.model.name, recipe.model.adapter, *names]):

@@ -85,7 +85,7 @@ class RecipeRecord(_Record):
     model: ModelRecord
     grpo: GrpoRecord
     eval: EvalRecord
-    warm_start: WarmStartRecord | None
+    warm_start: WarmStartRecord | Literal["auto"] | None
     file: str | None
     data: DataRecord
     rewards: dict[str, RewardRecord]
@@ -94,6 +94,10 @@ class RecipeRecord(_Record):
     advantage: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of the tools, environments and advantage, by dotted path."""
+
+    @property
+    def fixed_warm_start(self) -> WarmStartRecord | None:
+        return None if self.warm_start == "auto" else self.warm_start
 
     @property
     def reward_weights(self) -> dict[str, float]:
@@ -125,6 +129,27 @@ class PickedRecord(_Record):
     last_step: int
     evaluations: int
     stalled: bool
+
+
+class ProbeRecord(_Record):
+    """What groups sampled from training prompts showed, after so many steps of the warm start."""
+
+    step: int
+    groups: int
+    at_bottom: int
+    """How many of them tied below full marks."""
+    score: float
+
+
+class AutoWarmStartRecord(_Record):
+    """What `warm_start="auto"` decided, and found."""
+
+    is_needed: bool
+    decision: str
+    probes: list[ProbeRecord] = []
+    steps: int = 0
+    """Set when it ends."""
+    ending: str | None = None
 
 
 class SplitRecord(_Record):
@@ -174,12 +199,18 @@ class RunRecord(_Record):
     versions: dict[str, str | None]
     loaded_repository: str | None = None
     picked: PickedRecord | None = None
+    auto_warm_start: AutoWarmStartRecord | None = None
     won_sweep: bool = False
     memory: MemoryRecord | None = None
     may_be_redacted: bool = False
     """Whether its release blanked text that looked like a key, even in prompts."""
     predates_auto: bool = False
     """Whether its release had numbers for the defaults that are now "auto"."""
+
+    @property
+    def warm_start_steps(self) -> int:
+        stage = self.recipe.fixed_warm_start or self.auto_warm_start
+        return stage.steps if stage else 0
 
 
 def flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -37,8 +37,8 @@ def snapshot(recipe: Recipe, earlier: RecipeRecord | None = None) -> RecipeRecor
     """Record a recipe. Its functions are as an `earlier` snapshot found them, since a call may change their state."""
     record = recipe.model_dump(exclude=dict.fromkeys(("data", "rewards", *_FUNCTIONS), True) | {"warm_start": {"data"}})
     record["data"] = _data(recipe.data)
-    if recipe.warm_start:
-        record["warm_start"]["data"] = recipe.warm_start.data and _data(recipe.warm_start.data)
+    if stage := recipe.fixed_warm_start:
+        record["warm_start"]["data"] = stage.data and _data(stage.data)
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)

@@ -8,10 +8,10 @@ from kit.commands.preflight import Prepared, prepare
 from kit.commands.train.resume import reward_changes, setting_changes
 from kit.evaluation.halves import Prompt, prompts_of
 from kit.evaluation.ranking import are_alike, is_relative, rewards_behind
-from kit.evaluation.replies import has_answers
 from kit.evaluation.selection import Halves
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
+from kit.rewards.marks import has_answers
 from kit.rewards.measure import metric_of
 from kit.runs.folder import RunFolder
 from kit.runs.snapshot import snapshot

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kit.core.episodes import Group, episodes_of
+from kit.core.episodes import Group, Row, episodes_of
 from kit.data.examples import demonstration
 from kit.data.splits import Prompts
 from kit.recipe import GRPO
@@ -65,16 +65,20 @@ def grpo_steps(
 
 
 def supervised_steps(
-    examples: Prompts, chat: ChatFormat, updater: Updater, steps: int, batch_size: int, progress: Progress
+    batches: Iterator[tuple[list[Row], int]], chat: ChatFormat, updater: Updater, steps: int, progress: Progress
 ) -> Iterator[Step]:
     """The warm start. With an advantage of 1 for every example, the libraries' CISPO loss is exactly the
-    cross-entropy on the reply, in value and in gradient, so it needs no loss of its own."""
-    rows, tool_format = examples.stream(progress.drawn), ToolFormat(chat)
+    cross-entropy on the reply, in value and in gradient, so it needs no loss of its own.
+
+    Each batch of examples comes with the number of rows that have been drawn by its end.
+    """
+    tool_format = ToolFormat(chat)
     for step in range(progress.step, steps):
         started = time.perf_counter()
         updater.begin(step)
 
-        groups = [Group(row, [demonstration(row, chat, tool_format)]) for row in itertools.islice(rows, batch_size)]
+        rows, drawn = next(batches)
+        groups = [Group(row, [demonstration(row, chat, tool_format)]) for row in rows]
         update, progress = updater.update(episodes_of(groups), progress, steps)
-        progress = replace(progress, step=step + 1, drawn=progress.drawn + batch_size)
+        progress = replace(progress, step=step + 1, drawn=drawn)
         yield Step(progress, update, time.perf_counter() - started, groups)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kit
-from kit.checks.probe_replies import declared_good, known_answer
+from kit.data.reply_forms import declared_good, known_answer
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
 from tests import scripted

@@ -61,7 +61,7 @@ def _opened(run: RunFolder, checkpoint: int | str | None) -> Parent:
         run=str(run.path.resolve()),
         checkpoint=None if checkpoint is None else str(checkpoint),
         step=step,
-        had_warm_start=bool(info.recipe.warm_start or (earlier and earlier.had_warm_start)),
+        had_warm_start=bool(info.warm_start_steps or (earlier and earlier.had_warm_start)),
         was_picked=picked == "half",
         marks=len(trained.signatures),
         warnings=warnings,
@@ -96,7 +96,7 @@ def changes_to_fit(parent: Parent, recipe: Recipe) -> tuple[dict[str, Any], list
     if model.adapter:
         changes["model.adapter"] = None
         notes.append(f"model.adapter is not used, since this run starts from {name}.")
-    if recipe.warm_start and parent.record.had_warm_start:
+    if recipe.fixed_warm_start and parent.record.had_warm_start:
         notes.append(
             f"{name} had a warm start, and this run does one on top of all that it learnt. To go straight to GRPO, "
             "start again with: --set warm_start=none"

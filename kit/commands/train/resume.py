@@ -120,7 +120,7 @@ def _from_its_weights(run: RunFolder, command: Sequence[str]) -> str:
     step = None if info.status == "finished" and run.has_final_weights else run.checkpoints.latest()
     if step is None and not run.has_final_weights:
         return "."
-    has_warm_start = bool(info.recipe.warm_start)  # which its weights have had
+    has_warm_start = bool(info.recipe.fixed_warm_start)  # which its weights have had
     if command:
         flags = ["--set", "warm_start=none"] * has_warm_start + ["--from", str(run.path)]
         return f" from its weights: {shlex.join([*command, *flags, *['--checkpoint', str(step)] * bool(step)])}"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import kit
-from kit.checks.probe_replies import known_answer
 from kit.commands.preflight import chat_format_or_guess
+from kit.data.reply_forms import known_answer
 from kit.data.splits import Prompts
 from kit.recipe.loading import literal
 from kit.rewards.base import Batch
