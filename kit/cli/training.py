@@ -1,5 +1,6 @@
 """The commands that train, evaluate and list runs."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -21,13 +22,14 @@ def train(
     checkpoint: Annotated[str | None, Option(help="With --from: a step, best or last.")] = None,
 ) -> None:
     """Train a recipe."""
+    started = time.perf_counter()  # grpo.hours counts the imports too
     from kit.commands.train.command import train_from_command
 
     command = ["train", recipe, *(part for setting in settings or [] for part in ("--set", setting))]
     if no_check:
         command.append("--no-check")
     # A run remembers its parent, so the command that resumes it has no --from.
-    train_from_command(recipe_from(recipe, settings), out, resume, not no_check, command, parent, checkpoint)
+    train_from_command(recipe_from(recipe, settings), out, resume, not no_check, command, parent, checkpoint, started)
 
 
 @app.command("eval")

@@ -19,8 +19,8 @@ from kit.support.errors import KitError, UsageError, one_line
 _MOST_FOLDERS = 50_000
 _RECENT = 10  # steps
 _KEYS = (
-    "run", "status", "step", "steps", "metric", "value", "before", "verdict", "picked_step", "parent", "started",
-    "updated", "age_seconds", "problem",
+    "run", "status", "step", "steps", "hours", "hours_spent", "metric", "value", "before", "verdict", "picked_step",
+    "parent", "started", "updated", "age_seconds", "problem",
 )  # fmt: skip
 
 
@@ -79,6 +79,8 @@ def _entry(run: RunFolder) -> Record:
             "status": run.status(),
             "step": int(metrics[-1]["step"]) if metrics else 0,
             "steps": info.recipe.grpo.steps,
+            "hours": info.recipe.grpo.hours,
+            "hours_spent": info.clock and info.clock.seconds / 3600,
             "picked_step": info.picked and info.picked.step,
             "parent": info.parent and info.parent.run,
             "started": info.started,
@@ -108,7 +110,10 @@ def _result(record: Record) -> Record:
 def _progress(run: Record) -> str:
     if run["step"] is None:
         return "-"
-    return f"{run['step']}/{run['steps']}" + (f", kept {run['picked_step']}" if run["picked_step"] else "")
+    done = f"{run['step']}/{run['steps']}"
+    if run["hours"]:
+        done = f"{run['step']}, {run['hours_spent'] or 0:.2f}/{run['hours']:g} h"
+    return done + (f", kept {run['picked_step']}" if run["picked_step"] else "")
 
 
 def _score(run: Record) -> str:

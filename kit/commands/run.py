@@ -84,6 +84,6 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record.data.as_json() | data),
         rewards=[lambda completion: None],
-        grpo=GRPO(**record.grpo.replace(epochs=None).as_json()),
+        grpo=GRPO(**record.grpo.replace(epochs=None, hours=None, steps=record.grpo.steps or 1).as_json()),
         eval=Eval(**record.eval.replace(metric=None).as_json()),  # it names a reward
     )

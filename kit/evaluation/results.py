@@ -157,15 +157,17 @@ def about_the_run(info: RunRecord, is_result: bool = True) -> dict[str, Any]:
     if info.parent:
         record["parent"] = info.parent.model_dump(include={"run", "step", "warnings"})
     if is_result and info.picked:
-        record["picked"] = info.picked.as_json() | {"steps": info.recipe.grpo.steps}
+        record["picked"] = info.picked.as_json() | {"steps": info.recipe.grpo.steps or info.picked.last_step}
+        record["picked"] |= {"hours": hours} if (hours := info.recipe.grpo.hours) else {}
     return record
 
 
 def _about_picking(picked: Mapping[str, Any]) -> list[str]:
     sentences = []
     if picked["stalled"] and picked["last_step"] < picked["steps"]:
+        planned = f"{'about ' * ('hours' in picked)}{picked['steps']:,}"
         sentences.append(
-            f"Training ended at step {picked['last_step']:,} of {picked['steps']:,}, since the held-out score had "
+            f"Training ended at step {picked['last_step']:,} of {planned}, since the held-out score had "
             "stopped rising (eval.patience)."
         )
     if picked["evaluations"] > 1:

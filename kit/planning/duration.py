@@ -1,5 +1,6 @@
 """Training time estimates for a GPU, and how full a recipe keeps the sampler."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from kit.recipe import Recipe
 from kit.recipe.fields import AUTO_WARM_START
 
 _FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
-_FEWEST_STEPS = 100
+_FEWEST_STEPS, _MOST_STEPS = 100, 10**8
 _UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
 
 
@@ -39,7 +40,8 @@ class Fill:
             return f"{text}, so long replies take up to {math.ceil(self.share)} waves."
         text += f": it is {self.share:.0%} full{', before screening' if recipe.grpo.select == 'learnable' else ''}."
         grpo = recipe.grpo
-        if (times := min(min(self.room, _FULL_ENOUGH) // self.sequences, grpo.steps // _FEWEST_STEPS)) > 1:
+        times = min(min(self.room, _FULL_ENOUGH) // self.sequences, grpo.steps // _FEWEST_STEPS)
+        if times > 1 and not grpo.hours:
             text += (
                 " The same completions take less time in fewer and larger steps, which may need a higher learning "
                 f"rate: --set grpo.prompts_per_step={grpo.prompts_per_step * times} "
@@ -48,12 +50,13 @@ class Fill:
         return text
 
 
-def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
-    """Estimate a run's hours, without the rewards' time.
+def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int | None = None) -> float:
+    """Estimate a run's hours, for its own steps or for `steps`, without the rewards' time.
 
     At best, prompts and a round's longest reply take half of their limits; at worst, all.
     """
     grpo, setup, share = recipe.grpo, budget.setup, 0.5 if timing.at_best else 1
+    steps = grpo.steps if steps is None else steps
     prompt, reply = share * grpo.max_prompt_tokens, share * grpo.max_new_tokens
 
     def sampling(prompts: float, copies: int) -> float:
@@ -63,7 +66,7 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
         return iterations * timing.of_iteration(at_once, prompt + reply / 2) + timing.of_passes(prompts * prompt / gpus)
 
     groups = setup.steps_per_sample * grpo.prompts_per_step
-    rounds = math.ceil(grpo.steps / grpo.num_iterations / setup.steps_per_sample)
+    rounds = math.ceil(steps / grpo.num_iterations / setup.steps_per_sample)
     if not timing.at_best:  # most prompts tie
         rounds *= 1 + grpo.resample_tied
         if grpo.select == "learnable":  # so screening doubles a call, and often takes one of its own
@@ -71,16 +74,22 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> float:
     seconds = rounds * sampling(groups, grpo.group_size)
 
     passes = _UPDATE_PASSES + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
-    seconds += grpo.steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
+    seconds += steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
     is_auto = recipe.warm_start == "auto" and not timing.at_best  # at best it is not needed
     if warm_start := AUTO_WARM_START if is_auto else recipe.fixed_warm_start:
         seconds += warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
 
     if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
-        evaluations = 2 + bool(warm_start) + (grpo.steps // recipe.eval.every if recipe.eval.every else 0)
+        evaluations = 2 + bool(warm_start) + (steps // recipe.eval.every if recipe.eval.every else 0)
         one = sampling(held_out, 1) + (sampling(held_out, recipe.eval.pass_at) if recipe.eval.pass_at else 0)
         seconds += evaluations * one
     return seconds / 3600
+
+
+def steps_in_its_hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> int:
+    """Estimate the steps that `grpo.hours` buys."""
+    within = recipe.grpo.hours or 0
+    return bisect.bisect(range(1, _MOST_STEPS), within, key=lambda steps: hours(recipe, budget, timing, gpus, steps))
 
 
 def hours_in_words(best: float, worst: float) -> str:

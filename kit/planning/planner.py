@@ -2,9 +2,9 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kit.backends.backend import Backend
 from kit.backends.sizing.estimates import weight_bytes
@@ -12,7 +12,7 @@ from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
 from kit.planning.changes import smallest_changes
 from kit.planning.choice import choose_backend
-from kit.planning.duration import Fill, hours, hours_in_words
+from kit.planning.duration import Fill, hours, hours_in_words, steps_in_its_hours
 from kit.planning.measurement import Measurement
 from kit.planning.shapes import known_shape, shape_of
 from kit.planning.speeds import Timing, speed_of
@@ -23,6 +23,7 @@ from kit.support.env_vars import world_size
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, find_gpu
 
+T = TypeVar("T")
 _MOST_CPU_WEIGHTS = 10**9
 _JUDGE_RUNTIME = 0.9 * GIB
 
@@ -67,10 +68,30 @@ class Plan(Shown):
     @property
     def hours(self) -> tuple[float, float] | None:
         """The estimated training time, at best and at worst. None on a CPU."""
+        given = self.recipe.grpo.hours
+        return (given, given) if given and self.backend.gpu else self._estimate(hours)
+
+    @property
+    def steps(self) -> tuple[int, int] | None:
+        """The estimated steps that `grpo.hours` buys, at best and at worst. None without it, or on a CPU."""
+        return self._estimate(steps_in_its_hours) if self.recipe.grpo.hours else None
+
+    @property
+    def why_short_of_time(self) -> str | None:
+        """A warning that `grpo.hours` may hold no step. The plan cannot be sure, since replies may be very short."""
+        if not self.steps or self.steps[0]:
+            return None
+        others = "data.held_out or warm_start.steps" if self.recipe.warm_start else "data.held_out"
+        return (
+            f"Unless prompts and replies are far below their token limits, grpo.hours={self.recipe.grpo.hours:g} "
+            f"cannot hold the evaluations and a step. Raise grpo.hours, or lower {others}."
+        )
+
+    def _estimate(self, of: Callable[[Recipe, Budget, Timing, int], T]) -> tuple[T, T] | None:
         if not (gpu := self.backend.gpu):
             return None
         timing = functools.partial(Timing, gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers")
-        best, worst = (hours(self.recipe, self.budget, timing(b), self.backend.world_size) for b in (True, False))
+        best, worst = (of(self.recipe, self.budget, timing(b), self.backend.world_size) for b in (True, False))
         return best, worst
 
     @functools.cached_property
@@ -84,7 +105,8 @@ class Plan(Shown):
             other = self._for(self.recipe.replace({"model.bits": 16}))
         except KitError:
             return False
-        return other.verdict == "fits" and other.hours is not None and other.hours[1] < 0.9 * self.hours[1]
+        theirs, ours = other._estimate(hours), self._estimate(hours)
+        return other.verdict == "fits" and bool(theirs and ours and theirs[1] < 0.9 * ours[1])
 
     @property
     def advice(self) -> str:
@@ -129,6 +151,7 @@ class Plan(Shown):
             "max_batched_tokens": budget.setup.max_batched_tokens,
             "sampler_fill": round(self._fill.share, 4),
             "hours": self.hours and [float(f"{value:.3g}") for value in self.hours],
+            "steps": self.steps and list(self.steps),
             "faster_in_16_bits": self.faster_in_16_bits,
             "offload_embedding": budget.setup.offload_embedding,
             "changes": self.changes,
@@ -155,14 +178,19 @@ class Plan(Shown):
         if not (self.backend.gpu and self.hours and self.fits):
             return []
         grpo = self.recipe.grpo
-        text = (
-            f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}. That is an estimate, for "
-            f"longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} tokens, without rewards' time."
+        text = f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}."
+        if steps := self.steps:
+            text = f"grpo.hours={grpo.hours:g} buys {steps[1]:,} to {steps[0]:,} steps, beside the evaluations."
+        text += (
+            f" That is an estimate, for longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} "
+            "tokens, without rewards' time."
         )
         if speed_of(self.backend.gpu) is None:
             text += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
             text += "" if self.backend.gpu.is_here else " To name one, use --gpu."
         blocks: list[Block] = [self._fill.summary(self.recipe), text]
+        if self.why_short_of_time:
+            blocks.append(Note(self.why_short_of_time, "yellow"))
         if self.faster_in_16_bits:
             blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
         return blocks

@@ -12,6 +12,7 @@ from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.support.errors import UsageError
 
 _STEPS = 250
+_LENGTHS = {"steps": _STEPS, "epochs": None, "hours": None}  # the ways to say how long a run is, and their defaults
 _CISPO_CAP = 5.0  # ScaleRL's (arXiv 2510.13786), and Unsloth's default
 
 
@@ -25,6 +26,9 @@ class GRPO(Part):
     epochs: Annotated[float, Field(gt=0, le=10_000)] | None = None
     """In place of `steps`: as many as it takes to train on one group for each prompt, this many times over. With
     `select` or `resample_tied`, those steps read further through the data."""
+    hours: Annotated[float, Field(gt=0, le=10_000)] | None = None
+    """In place of `steps`: the wall-clock time of the whole command, with loading, evaluations and the report, up to
+    10,000. Time before a resume counts."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
     prompts_per_step: Count = 2
@@ -144,8 +148,7 @@ class GRPO(Part):
 
     @model_validator(mode="after")
     def _length_is_clear(self) -> Self:
-        if self.epochs and self.steps != _STEPS:
-            raise UsageError("grpo.epochs takes the place of grpo.steps. Set only one of them.")
+        _require_one_length({"steps": self.steps != _STEPS, "epochs": self.epochs, "hours": self.hours})
         return self
 
     @model_validator(mode="after")
@@ -164,9 +167,9 @@ class GRPO(Part):
         return self
 
     def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        if changes.get("epochs"):
-            return {"steps": _STEPS}
-        return {"epochs": None} if "steps" in changes else {}
+        if changes.get("hours"):
+            _require_one_length(changes)
+        return dict(_LENGTHS) if any(map(changes.get, _LENGTHS)) else {}
 
     def in_steps(self, prompts: int | None) -> "GRPO":
         """With `epochs` turned into steps, for so many training prompts. None stands for a generator."""
@@ -202,3 +205,8 @@ class GRPO(Part):
     @property
     def passed_through(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+def _require_one_length(settings: Mapping[str, Any]) -> None:
+    if len(given := [name for name in _LENGTHS if settings.get(name)]) > 1:
+        raise UsageError(f"grpo.{given[-1]} takes the place of grpo.{given[0]}. Set only one of them.")

@@ -1,6 +1,7 @@
 """The GRPOConfig fields that a recipe may pass to TRL: those that take effect in the kit's own loop."""
 
 import fnmatch
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
@@ -49,6 +50,9 @@ ALLOWED: dict[str, Any] = {
     "trackio_static_space_id": str | Literal[False] | None,
     "log_level": Literal["debug", "info", "warning", "error", "critical", "passive"],
 }
+_A_TIME_LIMIT = re.compile(
+    r"(^|_)(time|runtime|walltime|wallclock|hours?|minutes|seconds|duration|deadline|budget)($|_)"
+)
 _WITHOUT_OPTIM_ARGS = (None, "adamw_torch", "adamw_torch_fused", "adafactor", "adamw_8bit", "adamw_bnb_8bit")
 
 # Advice for settings whose work the kit does itself.
@@ -126,6 +130,8 @@ def _problem(name: str, value: Any, own_fields: Collection[str]) -> str | None:
     for advice, patterns in _INSTEAD.items():
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return f"The kit manages GRPOConfig's {name!r}: {advice}."
+    if _A_TIME_LIMIT.search(name) and not name.startswith(("tool", "reward")):
+        return f"GRPO has no field {name!r}. Did you mean 'hours'? It limits the time of the whole command."
     hint = did_you_mean(name, {*own_fields, *ALLOWED}, otherwise=f"It passes these to TRL: {', '.join(ALLOWED)}.")
     return f"GRPO has no field {name!r}. {hint} Any other of GRPOConfig's would change nothing, so leave it out."
 

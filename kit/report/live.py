@@ -32,6 +32,7 @@ class View:
         self._console = Console(file=stream, force_jupyter=False, width=None if stream.isatty() else 120)
         self._phase, self._since, self._total = "Starting", time.monotonic(), 0
         self._began = self._since
+        self._ends_at: float | None = None
         self._latest: dict[str, Any] = {}
         self._sample = ""
         self._durations: deque[float] = deque(maxlen=_RECENT)
@@ -71,6 +72,10 @@ class View:
         if not (self._live or self._display):
             self.say(f"{name}...")
         self._redraw()
+
+    def expect(self, steps: int, seconds_left: float) -> None:
+        """For a run by hours: its estimated steps, and the time until the whole command ends."""
+        self._total, self._ends_at = steps, time.monotonic() + seconds_left
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(to_rich([Note(text, style)]), soft_wrap=True)
@@ -141,6 +146,8 @@ class View:
         )
 
     def _time_left(self) -> str:
+        if self._ends_at is not None:
+            return _clock(max(self._ends_at - time.monotonic(), 0))
         return _clock((mean(list(self._durations)) or 0) * (self._total - self._latest["step"]))
 
 

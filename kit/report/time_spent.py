@@ -28,7 +28,7 @@ def summarise(metrics: Sequence[Record], info: RunRecord) -> Summary | None:
     shares = {name: value / whole for name, value in seconds.items()}
     counted = [line for line in metrics if "sampled_tokens" in line]
     return Summary(
-        phases=[(name, _in_words(seconds[name]), shares[name]) for name in _PHASES],
+        phases=[(name, in_words(seconds[name]), shares[name]) for name in _PHASES],
         facts=list(_facts(counted, info, is_partial=len(counted) < len(metrics))),
         advice=list(_advice(counted, info, shares)),
     )
@@ -91,7 +91,7 @@ def _total(lines: Sequence[Record], key: str) -> Any:
     return sum(line.get(key) or 0 for line in lines)
 
 
-def _in_words(seconds: float) -> str:
+def in_words(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -180,7 +180,7 @@ class RunFolder:
         if weights != self.final_weights:
             return int(weights.name.removeprefix("step-"))
         info = self.info()
-        return info.picked.step if info.picked else self.last_step() or info.recipe.grpo.steps
+        return info.picked.step if info.picked else self.last_step() or info.recipe.grpo.steps or 0
 
     def any_weights(self) -> Path | None:
         """A whole folder of weights that the run has saved. They all hold the same layers."""

@@ -47,9 +47,10 @@ class DataRecord(_Record):
 
 
 class GrpoRecord(_Record):
-    steps: int
-    """Worked out from `epochs`, where the recipe gave those."""
+    steps: int | None
+    """Worked out from `epochs`, where the recipe gave those. With `hours`, the latest estimate, and None before one."""
     epochs: float | None
+    hours: float | None
     max_prompt_tokens: int
     max_new_tokens: int
     resample_tied: int
@@ -176,6 +177,21 @@ class MemoryRecord(_Record):
     measured_peak_gib: float | None
 
 
+class TimedRecord(_Record):
+    """How long an evaluation took, and after which step."""
+
+    step: int
+    seconds: float
+
+
+class ClockRecord(_Record):
+    seconds: float = 0
+    """Of all the commands that have trained the run."""
+    evaluation: TimedRecord | None = None
+    half_evaluation: TimedRecord | None = None
+    """The latest of all the held-out prompts, and of the half that `eval.every` scores."""
+
+
 class RunRecord(_Record):
     format_version: int
     status: Literal["running", "finished", "stopped", "failed"]
@@ -202,6 +218,7 @@ class RunRecord(_Record):
     auto_warm_start: AutoWarmStartRecord | None = None
     won_sweep: bool = False
     memory: MemoryRecord | None = None
+    clock: ClockRecord | None = None
     may_be_redacted: bool = False
     """Whether its release blanked text that looked like a key, even in prompts."""
     predates_auto: bool = False

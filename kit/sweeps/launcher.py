@@ -132,7 +132,7 @@ class Launcher:
     def _tell_progress(self, processes: Sequence[_Process]) -> None:
         for process in processes:
             if step := process.folder.last_step():
-                self._say(f"  {process.trial.name}: step {step}/{process.folder.info().recipe.grpo.steps}")
+                self._say(f"  {process.trial.name}: step {step}/{process.folder.info().recipe.grpo.steps or '?'}")
 
     def _pass_on_warnings(self, process: _Process) -> None:
         """Each once, since most are the same in every trial."""

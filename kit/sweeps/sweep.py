@@ -41,6 +41,11 @@ def sweep(
         raise UsageError("A sweep starts a process on each GPU by itself. Run it without accelerate or torchrun.")
     base = load_recipe(recipe)
     settings = settings_of(base, grid, seeds, changes or {})
+    if halving and any(setting.trials[0].recipe.grpo.hours for setting in settings):
+        raise UsageError(
+            "Halving compares trials after a share of their steps, which grpo.hours leaves open. Leave out --halving, "
+            "and each trial has those hours; or add --set grpo.steps=N."
+        )
     sent = SentObject(recipe) if isinstance(recipe, Recipe) else SentFile(find(recipe))
     folder = SweepFolder(out or Path("runs", f"{base.name}-sweep"))
     folder.refuse_overwriting()

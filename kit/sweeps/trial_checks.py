@@ -24,7 +24,7 @@ from kit.sweeps.grid import Setting
 _NOT_OF_THE_DATA = (
     "grpo.learning_rate", "grpo.beta", "grpo.temperature", "grpo.top_", "grpo.epsilon", "grpo.loss_type",
     "grpo.group_size", "grpo.prompts_per_step", "grpo.scale_rewards", "grpo.warmup_steps", "grpo.lr_scheduler_type",
-    "grpo.weight_decay", "grpo.num_iterations", "grpo.steps",
+    "grpo.weight_decay", "grpo.num_iterations", "grpo.steps", "grpo.hours",
 )  # fmt: skip
 
 
@@ -109,7 +109,8 @@ def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
     info, record = run.info(), snapshot(recipe)
     changes = setting_changes(info, record, checked.prepared.fingerprint)
     then, now = info.recipe.settings(), record.settings()
-    for path in ("grpo.epochs" if record.grpo.epochs else "grpo.steps", "eval.patience"):
+    is_worked_out = record.grpo.epochs or record.grpo.hours or info.recipe.grpo.hours
+    for path in ("grpo.epochs" if is_worked_out else "grpo.steps", "grpo.hours", "eval.patience"):
         if then[path] != now[path]:
             changes.append(f"{path}: {then[path]} -> {now[path]}")
     return changes or reward_changes(run, recipe, record, checked.prepared).changes

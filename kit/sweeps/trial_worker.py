@@ -68,7 +68,7 @@ def _train_to(rung: float, recipe: Recipe, run: RunFolder, check: bool) -> bool:
 
 def _step_of(rung: float, run: RunFolder) -> int:
     """From the record, since a recipe may count epochs."""
-    return math.ceil(rung * run.info().recipe.grpo.steps)
+    return math.ceil(rung * (run.info().recipe.grpo.steps or 0))
 
 
 def _saved_step(run: RunFolder) -> int:

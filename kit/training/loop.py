@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from kit.core.episodes import Group, Row, episodes_of
@@ -33,9 +33,18 @@ class Step:
 
 
 def grpo_steps(
-    prompts: Prompts, collector: Collector, updater: Updater, grpo: GRPO, steps_per_sample: int, progress: Progress
+    prompts: Prompts,
+    collector: Collector,
+    updater: Updater,
+    grpo: GRPO,
+    steps_per_sample: int,
+    progress: Progress,
+    planned_steps: Callable[[], int] | None = None,
 ) -> Iterator[Step]:
-    """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times."""
+    """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times.
+
+    `planned_steps` stands for `grpo.steps`, and is asked before each step.
+    """
     objective, is_exact = updater.objective, collector.is_exact
     selector: Uniform | Learnable
     if grpo.select == "learnable":
@@ -44,14 +53,14 @@ def grpo_steps(
     else:
         selector = Uniform(prompts, collector, objective, progress)
 
-    for step in range(progress.step, grpo.steps):
+    while (step := progress.step) < (steps := planned_steps() if planned_steps else grpo.steps):
         started = time.perf_counter()
         updater.begin(step)
 
         collected = None
         if not progress.batches:
-            collector.scorer.state.global_step, collector.scorer.state.max_steps = step, grpo.steps
-            size, batches_left = grpo.prompts_per_step, math.ceil((grpo.steps - step) / grpo.num_iterations)
+            collector.scorer.state.global_step, collector.scorer.state.max_steps = step, steps
+            size, batches_left = grpo.prompts_per_step, math.ceil((steps - step) / grpo.num_iterations)
             collected, progress = selector.next_round(min(steps_per_sample, batches_left) * size, progress)
             scored = collected.groups
             batches = [objective.with_advantages(scored[i : i + size]) for i in range(0, len(scored), size)]
@@ -59,7 +68,7 @@ def grpo_steps(
             progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
 
         groups, is_first_use = progress.batch, progress.is_first_use
-        update, progress = updater.update(episodes_of(groups), progress, grpo.steps)
+        update, progress = updater.update(episodes_of(groups), progress, steps)
         progress = progress.advanced(grpo.num_iterations)
         yield Step(progress, update, time.perf_counter() - started, groups, is_first_use, collected)
 

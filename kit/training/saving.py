@@ -43,7 +43,7 @@ class Saver:
         number, grpo = step.progress.step, self._grpo
         is_due = number % grpo.save_every == 0 or time.monotonic() - self._saved_at > 60 * grpo.save_minutes
         # The ranks save together, and their clocks differ.
-        if self._ranks.broadcast(must_save or is_due or number == grpo.steps or "held_out" in metrics):
+        if self._ranks.broadcast(must_save or is_due or "held_out" in metrics):
             self._save(step)
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from kit.commands.train.pipeline import Pipeline
 from kit.commands.train.resume import how_to_go_further
 from kit.commands.train.run_setup import RunSetup
 from kit.commands.train.stop_signals import Stopper
+from kit.commands.train.time_budget import Clock, require_time_to_load
 from kit.evaluation.results import Evaluation
 from kit.planning.planner import require_a_prompt_each
 from kit.recipe.loading import RecipeLike, load_recipe
@@ -58,8 +60,13 @@ def train_from_command(
     command: Sequence[str],
     start_from: RunLike | None = None,
     checkpoint: int | str | None = None,
+    started: float | None = None,
 ) -> Run:
-    """`command` is the command line so far, from which the one that resumes is made."""
+    """`command` is the command line so far, from which the one that resumes is made.
+
+    `started` is when the command began, by `time.perf_counter`, if that was before this call.
+    """
+    started = time.perf_counter() if started is None else started
     asked, processes, is_rank_0 = load_recipe(migrated_recipe(source)), world_size(), global_rank() == 0
     require_a_prompt_each(asked, processes)
     folder = run_setup.find_folder(asked, out, resume)
@@ -78,7 +85,7 @@ def train_from_command(
         if run_setup.begin(run, setup, typed):
             if parent and is_rank_0:
                 fork.keep_copy(parent, run)
-            _carry_out(setup, run, notes, is_rank_0, _how_to_resume(run, typed))
+            _carry_out(setup, run, Clock(run, started), notes, is_rank_0, _how_to_resume(run, typed))
         elif processes > 1:  # the others are waiting for this one, and the launcher ends them only on an error
             raise UsageError(how_to_go_further(run, recipe))
         else:
@@ -105,24 +112,30 @@ def _program(processes: int) -> list[str]:
     return [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)]
 
 
-def _carry_out(setup: RunSetup, run: RunFolder, notes: list[str], is_shown: bool, resume_with: str) -> None:
+def _carry_out(
+    setup: RunSetup, run: RunFolder, clock: Clock, notes: list[str], is_shown: bool, resume_with: str
+) -> None:
     prepared, recipe = setup.prepared, setup.prepared.recipe
     with noise_to(run.log_file) as visible, View(visible if is_shown else io.StringIO()) as view:
         stopper = Stopper(view.say)
         try:
             with stopper.listening():
                 view.say(_introduction(setup, run))
+                if is_shown:
+                    require_time_to_load(prepared, clock)
+                    if warning := prepared.plan.why_short_of_time:  # the other notes wait for the model
+                        view.say(f"Warning: {warning}", "yellow")
                 view.phase(f"Loading {recipe.model.name}")
                 start_judges(recipe)
                 model = load_model(prepared.plan, prepared.chat, run.any_weights() or prepared.adapter)
                 run.update(loaded_repository=model.policy.repository)
-                Pipeline(prepared, model, run, view, stopper).run(notes)
-                _close(run, "finished")
+                Pipeline(prepared, model, run, view, stopper, clock).run(notes)
+                _close(run, clock, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)
             traceback.print_exc(file=sys.stderr)  # into the log
             with contextlib.suppress(Exception):  # the disk may be full
-                _close(run, "stopped" if isinstance(problem, Interrupted) else "failed", redact(str(problem)))
+                _close(run, clock, "stopped" if isinstance(problem, Interrupted) else "failed", redact(str(problem)))
             saved = f"Step {steps[-1]} is saved. " if (steps := run.checkpoints.steps()) else ""
             raise type(problem)(f"{problem}\n{saved}To go on: {resume_with}") from error
         if record := run.evaluation():
@@ -143,9 +156,10 @@ def _introduction(setup: RunSetup, run: RunFolder) -> str:
     ) + (settled and f"\nSettled: {settled}")
 
 
-def _close(run: RunFolder, status: str, error: str | None = None) -> None:
+def _close(run: RunFolder, clock: Clock, status: str, error: str | None = None) -> None:
     used = [line.get("memory_gib") or 0 for line in run.metrics()]
     memory = MemoryRecord(estimated_peak_gib=run.info().plan.peak_gib, measured_peak_gib=max(used, default=None))
+    clock.write()
     run.update(status=status, error=error, memory=memory)
     write_report(run)
 

@@ -23,7 +23,7 @@ def has_stalled(scores: Sequence[float], patience: int | None) -> bool:
 def has_result(run: RunFolder, recipe: Recipe) -> bool:
     """Whether training is over, and the final weights are those that the recipe now asks for."""
     metrics, patience = run.metrics(), recipe.eval.patience
-    is_over = len(metrics) == recipe.grpo.steps or has_stalled(held_out_scores(metrics), patience)
+    is_over = len(metrics) == run.info().recipe.grpo.steps or has_stalled(held_out_scores(metrics), patience)
     return run.has_final_weights and is_over and bool(run.info().picked) == bool(patience)
 
 

@@ -1,7 +1,10 @@
 """Scoring a training run's held-out prompts: after each stage, every `eval.every` steps, and for the verdict."""
 
+from dataclasses import replace
+
 from kit.commands.loaded_model import LoadedModel
 from kit.commands.train.recorder import Recorder
+from kit.commands.train.time_budget import TimeBudget
 from kit.core.episodes import Row
 from kit.evaluation.baseline import headline_text
 from kit.evaluation.halves import PICKING_SIZE, half_of, picked_on
@@ -19,7 +22,10 @@ from kit.support.errors import KitError
 class HeldOut:
     """Each method scores the policy's present weights, and does nothing where no prompts are held out."""
 
-    def __init__(self, rows: list[Row], model: LoadedModel, run: RunFolder, view: View, recorder: Recorder) -> None:
+    def __init__(
+        self, rows: list[Row], model: LoadedModel, run: RunFolder, view: View, recorder: Recorder, budget: TimeBudget
+    ) -> None:
+        self._budget = budget
         self._rows, self._model, self._run, self._view, self._recorder = rows, model, run, view, recorder
         self._recipe, self._ranks = model.plan.recipe, model.policy.ranks
         self._stages: dict[str, list[Reply]] = {}
@@ -38,14 +44,15 @@ class HeldOut:
     def score_step(self, step: int) -> Record:
         """A step's held-out metrics, if they are due. Any may come to pick, so they are of the picking half alone."""
         recipe, warn = self._recipe, self._recorder.warn
-        may_be_picked = recipe.eval.patience and step == recipe.grpo.steps
+        may_be_picked = recipe.eval.patience and step == self._budget.steps
         if not (self._rows and recipe.eval.every and (step % recipe.eval.every == 0 or may_be_picked)):
             return {}
         if not (rows := half_of(self._rows, picking=True)):
             warn("eval.every scores half of the held-out prompts, and none is in that half. Raise data.held_out.")
             return {}
         try:
-            replies = reply_to(self._model.collector(recipe), recipe, rows)
+            with self._budget.evaluating(is_half=True):
+                replies = reply_to(self._model.collector(recipe), recipe, rows)
         except KitError as error:  # the step is done, and must not be lost to a look at its result
             warn(f"An evaluation during training was skipped. {error}")
             return {}
@@ -69,7 +76,9 @@ class HeldOut:
 
     def _answer(self, stage: str) -> None:
         self._view.phase(f"Scoring {len(self._rows)} held-out prompts ({stage.replace('_', ' ')})")
-        self._stages[stage] = replies = reply_to(self._model.collector(self._recipe), self._recipe, self._rows)
+        with self._budget.evaluating(is_first=stage == "before") as on_episode:
+            collector = replace(self._model.collector(self._recipe), on_episode=on_episode)
+            self._stages[stage] = replies = reply_to(collector, self._recipe, self._rows)
         for reply in replies:
             self._recorder.log_failures(reply["failures"], reply["prompt"], reply["text"])
         files.write_lines(self._run.replies_file(stage), replies)

@@ -14,6 +14,7 @@ from kit.commands.train.recorder import Recorder
 from kit.commands.train.stage import StageRunner
 from kit.commands.train.step_records import step_metrics
 from kit.commands.train.stop_signals import Stopper
+from kit.commands.train.time_budget import Clock, TimeBudget
 from kit.commands.train.warm_start import WarmStartStage
 from kit.report.live import View
 from kit.runs import files
@@ -26,12 +27,15 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    def __init__(self, prepared: Prepared, model: LoadedModel, run: RunFolder, view: View, stopper: Stopper) -> None:
+    def __init__(
+        self, prepared: Prepared, model: LoadedModel, run: RunFolder, view: View, stopper: Stopper, clock: Clock
+    ) -> None:
         self._prepared, self._model, self._run, self._view = prepared, model, run, view
         self._recipe, self._policy, self._ranks = prepared.recipe, model.policy, model.policy.ranks
         self._recorder = Recorder(run, self._recipe, view)
-        self._runner = StageRunner(model, run, view, self._recorder, stopper)
-        self._held_out = HeldOut(prepared.prompts.held_out, model, run, view, self._recorder)
+        self._budget = TimeBudget(prepared, clock, self._ranks, self._recorder, view)
+        self._runner = StageRunner(model, run, view, self._recorder, stopper, self._budget)
+        self._held_out = HeldOut(prepared.prompts.held_out, model, run, view, self._recorder, self._budget)
 
     def run(self, notes: list[str]) -> None:
         prepared, run, policy = self._prepared, self._run, self._policy
@@ -50,7 +54,7 @@ class Pipeline:
             reference = policy.copy_weights()
         self._held_out.score_start("before", "Before training")
 
-        if when := WarmStartStage(prepared, self._runner).run():
+        if when := WarmStartStage(prepared, self._runner, self._budget.warm_start_must_end).run():
             reference = policy.copy_weights()
             self._held_out.score_start("warm_start", when)
 
@@ -68,19 +72,25 @@ class Pipeline:
             files.remove(outdated)
         if run.info().picked:
             run.update(picked=None)
-        collector, setup = self._model.collector(self._recipe), self._model.plan.budget.setup
+        collector, setup, budget = self._model.collector(self._recipe), self._model.plan.budget.setup, self._budget
         try:
             with self._runner.stage("Training", grpo, reference, run.path, checkpoint) as stage:
-                steps = grpo_steps(prompts, collector, stage.updater, grpo, setup.steps_per_sample, stage.start)
+                budget.begin_grpo(run.metrics(), stage.start)
+                steps = grpo_steps(
+                    prompts, collector, stage.updater, grpo, setup.steps_per_sample, stage.start, lambda: budget.steps
+                )
                 while not self._has_stalled() and (step := next(steps, None)):
                     recorder.step = step.progress.step
-                    metrics = step_metrics(step) | self._held_out.score_step(recorder.step)
+                    metrics = step_metrics(step) | ({"planned_steps": budget.steps} if grpo.hours else {})
+                    budget.after_step(metrics, step.progress)
+                    metrics |= self._held_out.score_step(recorder.step)
                     recorder.log_grpo(step, metrics)
                     self._runner.end_step(stage, step, metrics)
         except NothingToLearn as error:
             if not recorder.step:
                 raise
-            recorder.warn(f"Training ended at step {recorder.step:,} of {grpo.steps:,}. {error}")
+            planned = f"{'about ' * bool(grpo.hours)}{budget.steps:,}"
+            recorder.warn(f"Training ended at step {recorder.step:,} of {planned}. {error}")
 
     def _keep_result(self) -> None:
         """Save the final weights. run.json is told first, so that it describes them whenever they exist."""

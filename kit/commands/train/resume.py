@@ -42,13 +42,14 @@ def require_resumable(run: RunFolder, prepared: Prepared, recorded: RecipeRecord
     """Refuse a recipe that differs from the run's. Returns `RewardChanges.is_proven`."""
     old = run.info()
     changes = setting_changes(old, recorded, prepared.fingerprint)
-    if recorded.grpo.steps < old.recipe.grpo.steps:
-        changes.append(f"grpo.steps: {old.recipe.grpo.steps} -> {recorded.grpo.steps} (it may only go up)")
+    grpo, least = prepared.recipe.grpo, run.last_step() if old.recipe.grpo.hours else old.recipe.grpo.steps or 0
+    if not grpo.hours and grpo.steps < least:
+        changes.append(f"grpo.steps: {least} -> {grpo.steps} (it may only go up)")
     _refuse(run, changes or _other_split(run, prepared), command)
     if old.status == "finished" and run.checkpoints.latest() is None:
         if not run.has_final_weights:
             raise UsageError(f"{run.path} has lost its weights, and has no whole checkpoint. Restore them from a copy.")
-        if not _ends_alike(old, prepared.recipe):
+        if old.recipe.grpo.steps != 0 and not _ends_alike(old, prepared.recipe):  # its hours may have held no step
             raise UsageError(
                 f"{run.path} has no whole checkpoint to go on from. Start a new run from its weights, with --from."
             )
@@ -70,8 +71,9 @@ def is_complete(run: RunFolder, prepared: Prepared) -> bool:
 
 
 def how_to_go_further(run: RunFolder, recipe: Recipe) -> str:
-    metrics, length = run.metrics(), "grpo.epochs" if run.info().recipe.grpo.epochs else "grpo.steps"
-    limits = [length] if len(metrics) == recipe.grpo.steps else []
+    metrics, grpo = run.metrics(), run.info().recipe.grpo
+    length = f"grpo.hours above {grpo.hours:g}" if grpo.hours else "grpo.epochs" if grpo.epochs else "grpo.steps"
+    limits = [length] if len(metrics) == grpo.steps else []
     if early_stopping.has_stalled(early_stopping.held_out_scores(metrics), recipe.eval.patience):
         limits.append("eval.patience")
     if not limits and recipe.grpo.select == "learnable":
@@ -91,7 +93,9 @@ def setting_changes(old: RunRecord, recorded: RecipeRecord, fingerprint: str) ->
 
 
 def _ends_alike(old: RunRecord, recipe: Recipe) -> bool:
-    return (old.recipe.grpo.steps, old.recipe.eval.patience) == (recipe.grpo.steps, recipe.eval.patience)
+    then, now = old.recipe.grpo, recipe.grpo
+    is_no_longer = now.hours <= (then.hours or 0) if now.hours else now.steps == then.steps
+    return is_no_longer and old.recipe.eval.patience == recipe.eval.patience
 
 
 def _other_split(run: RunFolder, prepared: Prepared) -> list[str]:
@@ -177,9 +181,9 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
     """Whole groups, from steps spread over the run. Those with the most distinct scores come first."""
     if any(json.loads(to_json(row)) != row for row in prepared.prompts.held_out or prepared.prompts.first(8)):
         return  # such columns as dates, tuples and images are not stored as the rewards saw them
-    steps = [
-        line["step"] for line in run.metrics() if line.get("sampled_completions")
-    ]  # the others' were scored earlier
+    # The other steps' groups were scored earlier.
+    planned = {line["step"]: line.get("planned_steps") for line in run.metrics() if line.get("sampled_completions")}
+    steps = list(planned)
     chosen = {steps[i * (len(steps) - 1) // (_STEPS - 1)] for i in range(_STEPS)} if steps else set()
     failures: dict[tuple[int, str], Record] = {}
     for event in run.events("reward_failure"):
@@ -192,7 +196,7 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
         groups = sorted(groups, key=lambda group: -len({str(line["rewards"]) for line in group}))[:_GROUPS]
         replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
         rows = [_row_of(group[0]) for group in groups for _ in group]
-        state = {"global_step": step - 1, "max_steps": run.info().recipe.grpo.steps}
+        state = {"global_step": step - 1, "max_steps": planned[step] or run.info().recipe.grpo.steps}
         yield from _as_batch(replies, rows, [group[0]["group"] for group in groups for _ in group], prepared, state)
 
 

@@ -78,6 +78,9 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     recorded = recorded.replace(grpo=recorded.grpo.replace(epochs=fitted.grpo.epochs))  # they are steps by now
     given = unsettled.settings()
     settled = {path: value for path, value in recorded.settings().items() if value != given.get(path)}
+    if hours := fitted.grpo.hours:  # the steps are known once some are timed, and hold until the hours change
+        steps = resumed.recipe.grpo.steps if resumed and resumed.recipe.grpo.hours == hours else None
+        recorded = recorded.replace(grpo=recorded.grpo.replace(steps=steps))
     return RunSetup(prepared, recorded, settled, parent, notes)
 
 
@@ -105,7 +108,8 @@ def check(prepared: Prepared, model_free: bool) -> list[str]:
     notes += notes_on(prepared.examples) if prepared.examples else []
     if not prepared.prompts.held_out:
         notes.append("No prompts are held out, so there will be no verdict. Set data.held_out.")
-    if (wait := recipe.eval.patience) and recipe.grpo.steps <= (wait + 1) * (recipe.eval.every or 1):
+    wait = recipe.eval.patience
+    if wait and not recipe.grpo.hours and recipe.grpo.steps <= (wait + 1) * (recipe.eval.every or 1):
         notes.append("eval.patience cannot end so short a run early, and only picks the best. Lower eval.every.")
     if plan.shape.why_rough:
         notes.append(rough(plan.shape.why_rough))

@@ -10,6 +10,7 @@ from kit.commands.loaded_model import LoadedModel
 from kit.commands.train.recorder import Recorder
 from kit.commands.train.step_records import gauges
 from kit.commands.train.stop_signals import Stopper
+from kit.commands.train.time_budget import TimeBudget
 from kit.core.protocols import Learner
 from kit.recipe import GRPO
 from kit.report.live import View
@@ -34,6 +35,8 @@ class Stage:
     updater: Updater
     saver: Saver
     start: Progress
+    is_supervised: bool
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class StageRunner:
     view: View
     recorder: Recorder
     stopper: Stopper
+    budget: TimeBudget
 
     @contextlib.contextmanager
     def stage(
@@ -61,12 +65,16 @@ class StageRunner:
             updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn, is_supervised)
             self.view.phase(title, grpo.steps)
             with self.stopper.between_steps(), saver.saving_on_error():
-                yield Stage(learner, updater, saver, start)
+                yield Stage(learner, updater, saver, start, is_supervised, grpo.steps)
 
     def end_step(self, stage: Stage, step: Step, metrics: Record) -> None:
         """Save a checkpoint if one is due, and stop if any rank was asked to."""
         must_stop = any(self.model.policy.ranks.all_gather(self.stopper.is_asked))
-        stage.saver.after(step, metrics, must_save=must_stop)
+        is_last = step.progress.step == (stage.steps if stage.is_supervised else self.budget.steps)
+        with self.budget.saving():
+            stage.saver.after(step, metrics, must_save=must_stop or is_last)
+        if stage.is_supervised:
+            self.budget.after_warm_step(step.progress.step, step.seconds)
         stage.learner.report(gauges(metrics))
         if must_stop:
             raise KeyboardInterrupt

@@ -67,6 +67,15 @@ def test_hours_follow_the_work_and_the_gpu():
     assert kit.plan("demo").as_json()["hours"] is None
 
 
+def test_the_plan_estimates_the_steps_that_hours_buy_and_warns_where_they_hold_none():
+    by_hours = plan("phi4-aha", "t4", hours=10)
+    most, fewest = by_hours.as_json()["steps"]
+    for place, steps in enumerate([most, fewest]):
+        assert plan("phi4-aha", "t4", steps=steps).hours[place] <= 10 < plan("phi4-aha", "t4", steps=steps + 1).hours[place]
+    assert f"buys {fewest} to {most} steps" in str(by_hours) and not by_hours.why_short_of_time
+    assert "cannot hold the evaluations" in " ".join(str(plan("phi4-aha", "t4", hours=0.01)).split())
+
+
 def test_the_plan_says_that_it_estimates_and_when_16_bits_are_faster():
     on_a_t4, with_room = str(plan("phi4-aha", "t4")), str(plan("phi4-aha", "a100-80"))
     assert "an estimate" in on_a_t4 and "model.bits=16" not in on_a_t4
