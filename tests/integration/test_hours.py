@@ -104,7 +104,9 @@ def test_the_command_ends_on_time_with_its_schedule_run_down(train, world, chang
     assert ("held_out" in run.metrics[-1]) or "eval.patience" not in changes
 
 
-@pytest.mark.parametrize("episode", [lambda n: 2 + min(n, 30) / 5, lambda n: 8 - min(n, 30) / 5], ids=["grow", "shrink"])
+@pytest.mark.parametrize(
+    "episode", [lambda n: 2 + min(n, 30) / 5, lambda n: 8 - min(n, 30) / 5], ids=["grow", "shrink"]
+)
 def test_the_final_evaluation_is_reserved_for_at_the_length_that_replies_have_come_to(train, world, episode):
     world.episode, world.evaluated = episode, 20  # the evaluation's time changes by 13% of the budget
     train(2)
@@ -198,10 +200,10 @@ def test_a_budget_that_the_set_up_has_spent_is_refused_before_loading(train, wor
 
 
 def test_a_fixed_warm_start_that_cannot_fit_is_refused_after_a_few_steps(train, world):
-    rows = [row | {"solution": "Add."} for row in tiny.ROWS]
-    changes = {"data.source": rows, "rewards": kit.rewards.think_answer(), "grpo.max_new_tokens": 200}
+    rows = [row | {"steps": "Add."} for row in tiny.ROWS]
+    changes = {"data.source": rows, "rewards": kit.rewards.aha(), "grpo.max_new_tokens": 200}
     with pytest.raises(UsageError, match=r"100 steps take about 67 min.*warm_start\.steps"):
-        train(1, changes | {"grpo.max_prompt_tokens": 512, "warm_start": kit.WarmStart(steps=100)})
+        train(1, changes | {"grpo.max_prompt_tokens": 512, "warm_start": kit.WarmStart(working="steps", steps=100)})
     assert len(world.rates) == 3
 
 

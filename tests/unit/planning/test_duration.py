@@ -71,7 +71,11 @@ def test_the_plan_estimates_the_steps_that_hours_buy_and_warns_where_they_hold_n
     by_hours = plan("phi4-aha", "t4", hours=10)
     most, fewest = by_hours.as_json()["steps"]
     for place, steps in enumerate([most, fewest]):
-        assert plan("phi4-aha", "t4", steps=steps).hours[place] <= 10 < plan("phi4-aha", "t4", steps=steps + 1).hours[place]
+        assert (
+            plan("phi4-aha", "t4", steps=steps).hours[place]
+            <= 10
+            < plan("phi4-aha", "t4", steps=steps + 1).hours[place]
+        )
     assert f"buys {fewest} to {most} steps" in str(by_hours) and not by_hours.why_short_of_time
     assert "cannot hold the evaluations" in " ".join(str(plan("phi4-aha", "t4", hours=0.01)).split())
 
