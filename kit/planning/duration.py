@@ -10,6 +10,7 @@ from kit.planning.speeds import Timing
 from kit.recipe import Recipe
 from kit.recipe.fields import AUTO_WARM_START
 
+WARM_START_SHARE = 0.6  # of grpo.hours, by which an automatic warm start has ended
 _FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
 _FEWEST_STEPS, _MOST_STEPS = 100, 10**8
 _UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
@@ -77,7 +78,8 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int 
     seconds += steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
     is_auto = recipe.warm_start == "auto" and not timing.at_best  # at best it is not needed
     if warm_start := AUTO_WARM_START if is_auto else recipe.fixed_warm_start:
-        seconds += warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
+        teaching = warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
+        seconds += min(teaching, WARM_START_SHARE * 3600 * grpo.hours) if is_auto and grpo.hours else teaching
 
     if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
         evaluations = 2 + bool(warm_start) + (steps // recipe.eval.every if recipe.eval.every else 0)

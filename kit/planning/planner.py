@@ -81,7 +81,7 @@ class Plan(Shown):
         """A warning that `grpo.hours` may hold no step. The plan cannot be sure, since replies may be very short."""
         if not self.steps or self.steps[0]:
             return None
-        others = "data.held_out or warm_start.steps" if self.recipe.warm_start else "data.held_out"
+        others = "data.held_out or warm_start.steps" if self.recipe.fixed_warm_start else "data.held_out"
         return (
             f"Unless prompts and replies are far below their token limits, grpo.hours={self.recipe.grpo.hours:g} "
             f"cannot hold the evaluations and a step. Raise grpo.hours, or lower {others}."

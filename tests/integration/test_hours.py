@@ -8,6 +8,7 @@ import pytest
 
 import kit
 from kit.commands.train import command
+from kit.commands.train.recorder import Recorder
 from kit.commands.train.stop_signals import stopping_when
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted, UsageError
@@ -205,6 +206,24 @@ def test_a_fixed_warm_start_that_cannot_fit_is_refused_after_a_few_steps(train, 
     with pytest.raises(UsageError, match=r"100 steps take about 67 min.*warm_start\.steps"):
         train(1, changes | {"grpo.max_prompt_tokens": 512, "warm_start": kit.WarmStart(working="steps", steps=100)})
     assert len(world.rates) == 3
+
+
+def test_an_automatic_warm_start_leaves_two_fifths_of_the_hours(train, world, monkeypatch):
+    monkeypatch.setattr("kit.training.cold_start.why_enough", lambda probes: None)
+    world.episode, world.evaluated, taught_until = lambda updates: 1, 20, []
+    log = Recorder.log_warm_start
+    monkeypatch.setattr(Recorder, "log_warm_start", lambda *given: (log(*given), taught_until.append(world.now)))
+    run = train(
+        1,
+        {
+            "warm_start": "auto",
+            "rewards": kit.rewards.correctness(),
+            "grpo.max_prompt_tokens": 512,
+            "grpo.max_new_tokens": 64,
+        },
+    )
+    assert 0.5 * HOUR < taught_until[-1] <= 0.6 * HOUR and "grpo.hours" in info().auto_warm_start.ending
+    assert run.metrics and world.now == pytest.approx(HOUR, rel=0.03)
 
 
 def test_the_live_view_the_list_and_the_report_tell_the_hours(train, capsys):

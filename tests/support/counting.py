@@ -5,7 +5,7 @@ from tests import scripted
 
 
 def install(monkeypatch):
-    def step(learner):
+    def step(learner, learning_rate):
         learner.policy.weight += 1
         learner.script.backwards.append(learner.pending)
         learner.pending, learner.steps_taken = [], learner.steps_taken + 1

@@ -14,6 +14,7 @@ from kit.commands.preflight import Prepared
 from kit.commands.train.recorder import Recorder
 from kit.core.ranks import Ranks
 from kit.evaluation.halves import half_of
+from kit.planning.duration import WARM_START_SHARE
 from kit.report.live import View
 from kit.report.time_spent import in_words
 from kit.runs.folder import Record, RunFolder
@@ -23,7 +24,6 @@ from kit.training.pace import Pace, least_seconds, steps_that_fit
 from kit.training.progress import Progress
 
 _REPORT_SECONDS = 3  # and for the process to exit
-_WARM_START_SHARE = 0.6
 _WARM_STEPS_TIMED = 3
 
 
@@ -119,17 +119,15 @@ class TimeBudget:
         now = self._clock.spent
         self._longest_wait = max(self._longest_wait, now - (self._asked_at or now))
         self._asked_at = now
-        limit = min(_WARM_START_SHARE * self._seconds, self._seconds - self._ending() - self._evaluation())
+        limit = min(WARM_START_SHARE * self._seconds, self._seconds - self._ending() - self._evaluation())
         return self._ranks.broadcast(now + self._longest_wait > limit)
 
     def after_warm_step(self, step: int, seconds: float) -> None:
         """Record the time. A warm start of fixed steps is refused as soon as its pace shows that it cannot fit."""
         self._write()
         self._warm_steps.append(seconds)
-        settings = self._recipe.warm_start
+        settings = self._recipe.fixed_warm_start
         if not (self._may_refuse and len(self._warm_steps) == _WARM_STEPS_TIMED and settings):
-            return
-        if not isinstance(settings.steps, int):
             return
         each = statistics.median(self._warm_steps)
         ends_at = self._clock.spent + (settings.steps - step) * each
@@ -219,8 +217,7 @@ class TimeBudget:
 
     def _require_evaluations(self, began: float, seconds: float) -> None:
         # A warm start that is sure to run may teach far shorter replies, so only this evaluation is certain.
-        warm_start = self._recipe.warm_start
-        count = 1 if warm_start and isinstance(warm_start.steps, int) else 2
+        count = 1 if self._recipe.fixed_warm_start else 2
         if began + count * seconds + _REPORT_SECONDS > self._seconds:
             fields = "data.held_out or eval.pass_at" if self._recipe.eval.pass_at else "data.held_out"
             raise UsageError(
