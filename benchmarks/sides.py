@@ -20,6 +20,7 @@ from kit.rewards.base import Batch
 from kit.rewards.calling import call
 
 ROOT = Path(__file__).parents[1]
+_PLAIN_RATE = 5e-6  # that of Unsloth's notebooks, where the recipe gives no number
 Steps = list[dict[str, float]]
 Progress = Callable[[int, Any], None]
 
@@ -76,6 +77,9 @@ def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress
     rows = grpo.completions_per_step
     micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
     arguments = config_arguments(grpo, setup, "out", on_gpu=bool(backend.gpu)) | {
+        "learning_rate": _PLAIN_RATE if grpo.learning_rate == "auto" else grpo.learning_rate,
+        "warmup_steps": grpo.warmup_steps,
+        "lr_scheduler_type": grpo.lr_scheduler_type.replace("constant", "constant_with_warmup"),
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": rows // micro_batch,
         "reward_weights": recipe.rewards.weights,
