@@ -51,7 +51,7 @@ class WarmStart(Part):
     batch_size: Count = 8
     """Examples in each step."""
     learning_rate: Positive | Literal["auto"] = "auto"
-    """The peak learning rate. "auto" steers it, as in GRPO."""
+    """The peak learning rate. "auto" takes it from the model's width and LoRA's alpha."""
 
 
 AUTO_WARM_START = WarmStart(steps=600, batch_size=16)

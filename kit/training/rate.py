@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from kit.core.episodes import Episode
 from kit.core.protocols import Learner
+from kit.recipe import Lora
 
 _STILL = 1e-7  # a rate that moves no model measurably
 _FIRST_RATE = 3e-5  # only where the first trial starts from
@@ -29,7 +30,9 @@ _MOST_RISE, _MOST_JUMP = 4, 3
 _MEASURED_SHARE = 0.25  # of the trained episodes
 _GRPO_KL = 0.04
 _SHORT_RUN = 40  # steps
-_SUPERVISED_KL = 0.1
+_SUPERVISED_RATE = 0.7  # 1.8e-3 for a width of 576 at alpha 16
+_LEAST_HIDDEN, _LEAST_ALPHA = 512, 8
+_FULL_AS_ALPHA = 320  # full tuning takes a tenth of the rate of LoRA at alpha 32
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Steered(NamedTuple):
     sensitivity: Sensitivity
 
 
-def grpo_target(length: float, steps: int) -> float:
+def target_kl(length: float, steps: int) -> float:
     """The KL for each token that an update should make, for replies of this length in a run of so many steps.
 
     A reply has one reward however long it is, so each of its tokens is told less. A longer run has time to average
@@ -68,9 +71,13 @@ def grpo_target(length: float, steps: int) -> float:
     return _GRPO_KL / math.sqrt(length * max(steps / _SHORT_RUN, 1))
 
 
-def supervised_target(length: float, steps: int) -> float:
-    """The same for the warm start."""
-    return _SUPERVISED_KL / math.sqrt(length * max(steps / _SHORT_RUN, 1))
+def supervised_rate(lora: Lora | None, hidden: int) -> float:
+    """The warm start's "auto". KL is no guide there, since teaching an unlikely reply is all movement.
+
+    Adam moves a weight by about its rate, LoRA scales that by alpha, and a wider model has smaller weights.
+    """
+    rate = _SUPERVISED_RATE / math.sqrt(max(hidden, _LEAST_HIDDEN))
+    return float(f"{rate / (max(lora.alpha or lora.rank, _LEAST_ALPHA) if lora else _FULL_AS_ALPHA):.2g}")
 
 
 def measured_part(trained: Sequence[Episode]) -> list[Episode]:

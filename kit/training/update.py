@@ -46,10 +46,8 @@ class Updater:
         objective: Objective,
         micro_batch: int,
         warn: Callable[[str], None],
-        is_supervised: bool = False,
     ) -> None:
         self.objective, self.micro_batch = objective, micro_batch
-        self._target = rate.supervised_target if is_supervised else rate.grpo_target
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps = 0
 
@@ -94,7 +92,7 @@ class Updater:
         tokens, share = sum(episode.length for episode in contributing), share_of_peak(self._grpo, progress.step, steps)
         if self._grpo.learning_rate == "auto":
             measure = self._measure(contributing, losses) if gradient.norm else None
-            target = self._target(max(sum(episode.length for episode in batch) / len(batch), 1), steps)
+            target = rate.target_kl(max(sum(episode.length for episode in batch) / len(batch), 1), steps)
             taken = rate.steer(self._learner, progress.sensitivity, share, target, measure)
         else:
             taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)

@@ -36,7 +36,7 @@ def test_a_steered_step_is_the_formulas_at_the_rate_that_it_records(recipe, chan
     run, recipe = train(recipe, changes | {"grpo.learning_rate": "auto", "grpo.micro_batch": 5})
     assert formulas.replay(run, recipe)[0] < 10 * CLOSE
     first = run.metrics[0]
-    assert first["step_kl"] == pytest.approx(rate.grpo_target(first["length"], recipe.grpo.steps))
+    assert first["step_kl"] == pytest.approx(rate.target_kl(first["length"], recipe.grpo.steps))
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine", "constant"])

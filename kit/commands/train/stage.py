@@ -62,7 +62,7 @@ class StageRunner:
                 micro_batch = grpo.micro_batch or min(micro_batch, shrunk_to)
                 self.view.say(f"Resuming from step {checkpoint}.")
             objective, is_supervised = Objective(grpo, [*recipe.rewards], recipe.advantage), folder != self.run.path
-            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn, is_supervised)
+            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn)
             self.view.phase(title, grpo.steps)
             with self.stopper.between_steps(), saver.saving_on_error():
                 yield Stage(learner, updater, saver, start, is_supervised, grpo.steps)

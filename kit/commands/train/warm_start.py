@@ -20,6 +20,7 @@ from kit.runs.records import AutoWarmStartRecord, ProbeRecord
 from kit.support.errors import KitError, UsageError
 from kit.training import cold_start
 from kit.training.loop import supervised_steps
+from kit.training.rate import supervised_rate
 
 _SHARED_WITH_GRPO = {"seed", "optim", "max_grad_norm", "micro_batch", "save_every", "save_minutes", "max_new_tokens"}
 _NO_TIME = "its share of grpo.hours is spent"
@@ -128,9 +129,12 @@ class WarmStartStage:
         self._run.update(auto_warm_start=self._auto)
 
     def _stage(self, title: str, settings: WarmStart, **schedule: Any) -> AbstractContextManager[Stage]:
+        rate = settings.learning_rate
         grpo = GRPO(
             steps=settings.steps,
-            learning_rate=settings.learning_rate,
+            learning_rate=supervised_rate(self._recipe.model.lora, self._prepared.plan.shape.hidden)
+            if rate == "auto"
+            else rate,
             loss_type="cispo",  # see supervised_steps
             **schedule,
             **self._recipe.grpo.model_dump(include=_SHARED_WITH_GRPO),

@@ -7,6 +7,7 @@ import statistics
 import pytest
 
 from kit.core.episodes import Episode
+from kit.recipe import Lora
 from kit.training import rate
 
 TARGET = 0.002
@@ -112,3 +113,11 @@ def test_a_part_of_the_episodes_that_have_an_advantage_is_measured():
 
 def test_the_kl_is_over_the_models_own_tokens():
     assert rate.kl_between([episode(1, (1, 0, 1))], [[-1.0, -2.0]], [[-1.2, -9.0, -2.0]]) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("lora", "hidden", "expected"), [
+    (Lora(rank=16), 576, 1.8e-3), (Lora(rank=64, alpha=16), 576, 1.8e-3), (Lora(rank=32), 576, 9.1e-4),
+    (Lora(rank=1), 576, 3.6e-3), (Lora(rank=16), 5120, 6.1e-4), (None, 1536, 5.6e-5),
+])  # fmt: skip
+def test_the_warm_starts_rate_falls_with_alpha_and_width(lora, hidden, expected):
+    assert rate.supervised_rate(lora, hidden) == expected
