@@ -1,6 +1,7 @@
 """`grpo.select="learnable"`: screen each prompt with a few samples, and finish only the groups that vary.
 
 The call that finishes one round's groups screens the next round's prompts, as in SPEED-RL (arXiv 2506.09016).
+A prompt waits at most once, so a round has fewer groups where the data has too few prompts that vary.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ from dataclasses import replace
 from kit.core.episodes import Group, Row
 from kit.core.protocols import SamplingParams
 from kit.core.sampling_stats import SamplingStats
+from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
 from kit.rollouts.collector import Collector, RolloutBatch
 from kit.support.errors import NothingToLearn
@@ -51,6 +53,7 @@ class Learnable:
         first = min((screened.position for screened in progress.selection.waiting), default=progress.drawn)
         self._rows = enumerate(prompts.stream(first), first)
         self._read_again = dict(itertools.islice(self._rows, progress.drawn - first))
+        self._position = progress.drawn
 
     def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
         waiting = [
@@ -61,40 +64,47 @@ class Learnable:
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
         stats, ties = SamplingStats(), 0
         discarded: list[Group] = []
+        tried, is_exhausted = {_identity(screened.group.row) for screened in waiting}, False
         for call in itertools.count():
             # Screening takes a call of its own only in the first round, and when too few prompts varied.
             waiting = list(progress.selection.waiting)
-            is_ready = len(waiting) >= count or ties >= self._most_ties
+            is_ready = len(waiting) >= count or ties >= self._most_ties or (is_exhausted and bool(waiting))
             if is_ready and not waiting:
                 raise NothingToLearn(self._why_nothing(discarded))
             finishing = waiting[:count] if is_ready else []
-            collected, progress = self._call(finishing, progress, call)
+            collected, progress = self._call(finishing, progress, call, may_repeat=is_exhausted and not waiting)
             stats, discarded = stats + collected.stats, [*discarded, *collected.discarded]
             if finishing:
                 break
             ties = ties + len(collected.discarded) if len(progress.selection.waiting) == len(waiting) else 0
+            seen = {_identity(g.row) for g in [*collected.discarded, *(s.group for s in progress.selection.waiting)]}
+            tried, is_exhausted = tried | seen, seen <= tried
 
         groups = self._with_old_log_probs([screened.group for screened in progress.selection.waiting])
         waiting = [old._replace(group=group) for old, group in zip(progress.selection.waiting, groups, strict=True)]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
         return RolloutBatch(collected.groups, stats, discarded), progress
 
-    def _call(self, finishing: Sequence[Screened], progress: Progress, call: int) -> tuple[RolloutBatch, Progress]:
+    def _call(
+        self, finishing: Sequence[Screened], progress: Progress, call: int, may_repeat: bool
+    ) -> tuple[RolloutBatch, Progress]:
         """Finish these, which are the newest that wait, and screen enough others to take their places."""
         grpo, selection = self._grpo, progress.selection
         waiting, rests = list(selection.waiting[len(finishing) :]), dict(selection.rests)
-        drawn = self._draw(self._how_many(len(waiting), selection), rests)
+        drawn = self._draw(self._how_many(len(waiting), selection), rests, waiting, may_repeat)
 
         wanted = [(screened.group, grpo.group_size) for screened in finishing]
         wanted += [(Group(row, []), grpo.screening) for _, row in drawn]
         seed = self._collector.ranks.seed_for(grpo.seed, progress.step, call)
-        collected = self._collector.grow(wanted, SamplingParams.of(grpo), seed)
+        collected = RolloutBatch([], SamplingStats())
+        if wanted:
+            collected = self._collector.grow(wanted, SamplingParams.of(grpo), seed)
 
         finished, screened = collected.groups[: len(finishing)], collected.groups[len(finishing) :]
         ties = list(map(self._is_tied, screened))
         for (position, row), group, is_tied in zip(drawn, screened, ties, strict=True):
             rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), is_tied)
-            if not is_tied:
+            if not is_tied and not (may_repeat and any(_identity(s.group.row) == _identity(row) for s in waiting)):
                 waiting.insert(0, Screened(position, progress.step, group))
         selection = Selection(
             waiting,
@@ -102,7 +112,7 @@ class Learnable:
             screened=_DECAY * selection.screened + len(screened),
             varied=_DECAY * selection.varied + ties.count(False),
         )
-        progress = replace(progress, drawn=drawn[-1][0] + 1 if drawn else progress.drawn, selection=selection)
+        progress = replace(progress, drawn=self._position, selection=selection)
         return RolloutBatch(finished, collected.stats, list(itertools.compress(screened, ties))), progress
 
     def _how_many(self, waiting: int, selection: Selection) -> int:
@@ -111,20 +121,28 @@ class Learnable:
         share = max((selection.varied + 1) / (selection.screened + 2), 1 / _MOST_SCREENED_FOR_ONE)
         return max(math.ceil((wanted - waiting) / share), 0)
 
-    def _draw(self, count: int, rests: dict[str, Rest]) -> list[tuple[int, Row]]:
-        """The next rows that are not resting. Each that is passed over has a pass less to wait, so this ends."""
+    def _draw(
+        self, count: int, rests: dict[str, Rest], waiting: Sequence[Screened], may_repeat: bool
+    ) -> list[tuple[int, Row]]:
+        """Up to `count` prompts that neither rest nor wait. One that rests has a pass less left to do.
+
+        Each comes once, unless it `may_repeat`: where all have tied, more screenings in a call save calls.
+        """
         drawn: list[tuple[int, Row]] = []
-        repeats: Counter[str] = Counter()
+        repeats = Counter({_identity(screened.group.row): 0 for screened in waiting})
         while len(drawn) < count:
             position, row = next(self._rows)
-            rest = rests.get(key := _key(row))
-            if rest and rest.passes:
+            self._position, rest = position + 1, rests.get(key := _key(row))
+            if (identity := _identity(row)) in repeats:
+                repeats[identity] += 1
+                if repeats[identity] > _LONGEST_REST + 1:  # every other prompt has had time to wake
+                    break
+            elif rest and rest.passes:
                 rests[key] = rest._replace(passes=rest.passes - 1)
-                continue
-            # A prompt comes twice in one call only when every other has had time to wake.
-            if repeats[key] % (_LONGEST_REST + 1) == 0:
+            else:
                 drawn.append((position, row))
-            repeats[key] += 1
+                if not may_repeat:
+                    repeats[identity] = 0
         return drawn
 
     def _why_nothing(self, tied: Sequence[Group]) -> str:
@@ -146,8 +164,16 @@ def _after_screening(rest: Rest, is_tied: bool) -> Rest:
     return Rest(length, length, rest.has_varied)
 
 
+def _identity(row: Row) -> str:
+    """What makes two rows one prompt. An environment's row is another task under each seed."""
+    return _digest(row if "seed" in row else [row["prompt"], row.get(TOOL_SCHEMAS)])
+
+
 def _key(row: Row) -> str:
     """Without the seed that an environment's row gets, which is new each time."""
-    columns = {name: value for name, value in row.items() if name != "seed"}
-    text = json.dumps(columns, default=lambda value: type(value).__name__)
+    return _digest({name: value for name, value in row.items() if name != "seed"})
+
+
+def _digest(data: object) -> str:
+    text = json.dumps(data, default=lambda value: type(value).__name__)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

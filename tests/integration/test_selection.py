@@ -61,6 +61,29 @@ def test_every_step_gets_whole_groups_that_vary_for_a_third_of_the_sampling(trai
     assert total(run, "sampled_completions") < 0.4 * total(uniform, "sampled_completions")
 
 
+SMALL = {
+    "fewer than a step": ([ROWS[0], ROWS[4]], 2),
+    "few that vary": (ROWS[:12], 3),
+    "twins": ([row | {"id": n} for n in range(3) for row in ROWS[:20:4]], 4),
+}
+
+
+@pytest.mark.parametrize("data", SMALL)
+def test_no_step_has_a_prompt_twice(train, script, data):
+    rows, most = SMALL[data]
+    changes = LEARNABLE | {"grpo.steps": 6, "grpo.prompts_per_step": 4, "grpo.steps_per_sample": 2}
+    lines = tiny.lines(train(changes, "unbroken", rows), "rollouts")
+    groups = {(line["step"], line["group"]): str(line["prompt"]) for line in lines}
+    steps = [[prompt for (step, _), prompt in groups.items() if step == n] for n in range(1, 7)]
+    assert all(0 < len(set(prompts)) == len(prompts) for prompts in steps) and max(map(len, steps)) == most
+    assert len(script.requests) < 40
+
+    script.interrupts_at = len(script.backwards) + 3
+    with pytest.raises(Interrupted):
+        train(changes, rows=rows)
+    assert tiny.lines(train(changes, rows=rows), "rollouts") == lines
+
+
 @pytest.mark.slow
 def test_a_prompt_that_tied_rests_and_is_tried_again(train, script):
     train(LEARNABLE | {"grpo.steps": 60})
