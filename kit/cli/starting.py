@@ -33,26 +33,30 @@ def new(
     ] = None,
     model: Annotated[str | None, Option(help="The model to train.")] = None,
     task: Annotated[
-        str | None, Option(help=f"Fit a recipe to --data: {', '.join(_TASKS)}.", autocompletion=lambda: _TASKS)
+        str | None,
+        Option(help=f"One of {', '.join(_TASKS)}. By default, what --data shows.", autocompletion=lambda: _TASKS),
     ] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="A data file, a folder or a hub id.")] = None,
     database: Annotated[str | None, Option(help="For sql: a SQLite file, a folder of them, or a column.")] = None,
     tests: Annotated[str | None, Option(metavar="COLUMN", help="For code: the column with the tests.")] = None,
+    reasoning: Annotated[bool, Option("--reasoning", help="Have the model reason before a short answer.")] = False,
     settings: Settings = None,
 ) -> None:
     """Start a recipe of your own in ./recipes: for your data, or as a copy of another."""
     from kit.recipe.loading import new_recipe, parse_settings
 
-    if task or data or database or tests or settings:
-        if parent or not (task and data):
-            raise UsageError(f"To fit a recipe to data, give --task {'|'.join(_TASKS)} and --data FILE, and no --from.")
+    if task or data or database or tests or reasoning or settings:
+        if parent or not data:
+            raise UsageError("To fit a recipe to data, give --data FILE, and no --from.")
         from kit.scaffold.writing import new_for_task
 
         changes = parse_settings(settings or [])
-        written = new_for_task(name, task, data, model=model, database=database, tests=tests, changes=changes)
+        written = new_for_task(
+            name, task, data, model=model, database=database, tests=tests, reasoning=reasoning, changes=changes
+        )
         show(written, as_json=False)
     elif name:
         path = new_recipe(name, parent or _PARENT, model)
         print(f"Wrote {path}. Edit it, then: kit check {name} && kit train {name}")
     else:
-        raise UsageError("Give --task and --data FILE, or a name for a copy: kit new NAME --from RECIPE")
+        raise UsageError("Give --data FILE, or a name for a copy: kit new NAME --from RECIPE")

@@ -11,7 +11,7 @@ from kit.rewards.builtin.code import code_in, python_tests
 from kit.rewards.builtin.formats import aha, soft_format, strict_format, tag_count
 from kit.rewards.builtin.gating import gate
 from kit.rewards.builtin.judging import judge, reward_model
-from kit.rewards.builtin.matching import choice, exact_match
+from kit.rewards.builtin.matching import choice, exact_match, label
 from kit.rewards.builtin.puzzles import countdown
 from kit.rewards.builtin.queries import sql, sql_schema
 from kit.rewards.builtin.structured import json_fields, json_schema, tool_call
@@ -34,6 +34,7 @@ __all__ = [
     "json_fields",
     "json_schema",
     "judge",
+    "label",
     "length_similarity",
     "overlong",
     "python_tests",

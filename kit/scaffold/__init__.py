@@ -1,1 +1,1 @@
-"""`kit new --task`: from a data file to a recipe that fits it. Each guess ends up in the recipe, in plain view."""
+"""`kit new --data`: from a data file to a recipe that fits it. Each guess ends up in the recipe, in plain view."""

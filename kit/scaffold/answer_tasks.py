@@ -1,25 +1,35 @@
-"""Drafts for tasks with a short answer: maths, choices, and questions about pictures."""
+"""Drafts for tasks with a short answer: maths, choices, labels, and questions about pictures."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from kit.core.episodes import Row
 from kit.data.mapping.columns import Columns, cell, path_named
 from kit.data.mapping.row_images import parsed_list
 from kit.recipe.loading import literal
 from kit.recipe.locations import DATA_SUFFIXES, suffix_of
 from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin.matching import label_key
 from kit.scaffold.draft import Code, Draft
-from kit.scaffold.source_head import SourceHead, most
+from kit.scaffold.source_head import SourceHead, is_a_number, is_short, is_worked, most
 from kit.support.errors import UsageError
 
 IMAGE_SIDE = 640
 _VISION_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
-_MOST_LABELS = 30
+_MOST_REPEATED_SPANS = 30
+_WORKING = ("solution", "rationale", "reasoning", "explanation", "working")
 _IMAGE_NAME = re.compile(r"^data:image/|^/9j/|^iVBORw0KGgo|\.(?i:png|jpe?g|webp|gif|bmp|tiff?|avif)$")
 _WITH_FORMAT = "[*rewards.bundles.format(), (rewards.{}(), 2.0)]"
+_ANSWERS = {
+    "choice": ("pick the right choice", "letter"),
+    "label": ("give the right label", "label"),
+    "exact_match": ("give a short answer", "answer"),
+}
+_WHAT_IS_SHOWN = "What does the picture show?"
 _IMAGES = """def pictures(folder):
     \"\"\"Each picture's label is the name of the folder that it is in.\"\"\"
     files = sorted(Path(folder).glob("[!.]*/[!.]*"))
@@ -32,8 +42,7 @@ def maths(sample: SourceHead) -> Draft:
     if not most(golds, final_gold):
         problem = "The golds have no final answer: one is short, boxed, or ends in a #### line."
         raise sample.refusal(problem, "--set data.answer=COLUMN, or another --task")
-    draft = Draft("work through problems and mark its answer", _for_numbers(golds), columns._asdict())
-    draft.grpo["max_new_tokens"] = 768
+    draft = Draft("work through problems and mark its answer", _for_numbers(golds), columns._asdict(), reasons=True)
     if not sample.reader(columns).reading and not most(golds, _has_a_digit):
         draft.notes.append("Few golds hold a number. For answers in words, --task choice fits better.")
     return _with_context(draft, sample, columns)
@@ -46,7 +55,7 @@ def choice(sample: SourceHead) -> Draft:
 
 def vision(sample: SourceHead) -> Draft:
     draft = _of_folders(sample) or _of_rows(sample)
-    draft.model, draft.bits, draft.goal = _VISION_MODEL, 4, "answer questions about pictures"
+    draft.model, draft.goal = _VISION_MODEL, "answer questions about pictures"
     draft.data["max_image_side"] = IMAGE_SIDE
     return draft
 
@@ -59,36 +68,60 @@ def _for_numbers(golds: list[Any]) -> str:
 
 
 def _in_words(sample: SourceHead, columns: Columns) -> Draft:
-    golds, reader = sample.golds(columns), sample.reader(columns)
-    if reader.reading or most(golds, lambda gold: re.fullmatch(r"\(?[A-J]\)?", str(gold))):
-        return Draft("reason, and pick the right choice", _WITH_FORMAT.format("choice"), columns._asdict())
-    if most(golds, lambda gold: isinstance(gold, str) and len(gold.split()) > 12):
-        raise sample.refusal("There are no choices, and the golds are no short answers.", "--set data.answer=COLUMN")
-    draft = Draft("reason, and give a short answer", _WITH_FORMAT.format("exact_match"), columns._asdict())
-    if labels := _labels(sample, columns.answer):
-        draft.data["template"] = sample.template(columns, sample.context(columns), _one_of(labels))
-    return draft
+    golds, reader, data = sample.golds(columns), sample.reader(columns), columns._asdict()
+    has_working = most(golds, is_worked) or sample.named(*_WORKING) not in (None, *columns)
+    asked = [question.text for _, question in reader.questions()]
+    are_lettered = most(golds, lambda gold: re.fullmatch(r"\(?[A-J]\)?", final_gold(gold) or ""))
+    if reader.reading or (are_lettered and most(asked, lambda text: re.search(r"\bA\W.*\bB\W", text, re.DOTALL))):
+        are_sums = most(asked, lambda text: len(re.findall(r"\d[\d.,]*", text)) > 1)
+        return _answering(sample, "choice", data, reasons=has_working or are_sums)
+    if most(golds, is_worked):
+        return Draft("reason, and give a short answer", _WITH_FORMAT.format("correctness"), data, reasons=True)
+    labels = sample.labels(columns.answer)
+    if labels and not (len(labels) > _MOST_REPEATED_SPANS and are_spans(sample, columns)):
+        # The warm start teaches a column of this name, so the reply needs a place for it.
+        is_solved = sample.named("solution") not in (None, *columns)
+        return _answering(sample, "label", data, _distinct(labels), reasons=is_solved)
+    if not most(golds, is_short):
+        problem = (
+            "There are no choices, and the golds are no short answers. Free text needs rewards.rouge() or a judge."
+        )
+        raise sample.refusal(problem, "--set data.answer=COLUMN, or copy a recipe: kit new NAME --from qwen-qa-judge")
+    return _answering(sample, "exact_match", data, reasons=has_working)
 
 
-def _labels(sample: SourceHead, column: str | None) -> list[str]:
-    """The golds of the whole source, if they are a few that repeat. A file may be sorted by them."""
-    seen: set[str] = set()
-    count = 0
-    for row in sample.read() if column else ():
-        gold, count = cell(row, column), count + 1
-        seen |= set() if gold is None else {str(gold).strip()} - {""}
-        if len(seen) > _MOST_LABELS or isinstance(gold, list | dict):
-            return []
-    if count < 3 * len(seen):
-        return []
-    if seen and all(label.isdecimal() for label in seen) and not sample.data.template:
-        problem = "The golds are numbers, and there are no choices to say what they stand for."
-        raise sample.refusal(problem, "--set 'data.template={prompt} Answer 0 for ..., or 1 for ...'")
-    return sorted(seen)
+def _answering(
+    sample: SourceHead, reward: str, data: dict[str, Any], labels: Sequence[str] = (), *, reasons: bool = False
+) -> Draft:
+    """A draft whose reply is the bare answer, unless it `reasons` first."""
+    goal, noun = _ANSWERS[reward]
+    if reasons or sample.reasoning:
+        return Draft(f"reason, and {goal}", _WITH_FORMAT.format(reward), data, labels=list(labels), reasons=True)
+    system = f"Reply with the {noun} alone."
+    return Draft(goal, f"[rewards.{reward}()]", data | {"system": system}, labels=list(labels))
 
 
-def _one_of(labels: list[str]) -> str:
-    return f"Answer with one of: {', '.join(labels)}."
+def _distinct(labels: list[str]) -> list[str]:
+    """The labels, if the reward can tell them all apart."""
+    spelt: dict[str, str] = {}
+    for label in labels:
+        if (first := spelt.setdefault(label_key(label), label)) != label:
+            raise UsageError(
+                f"The labels {first!r} and {label!r} differ only in case, spacing or quotes. "
+                "If they are one label, spell it one way in the data. If they are two, rename one."
+            )
+    return labels
+
+
+def are_spans(sample: SourceHead, columns: Columns) -> bool:
+    """Whether the golds are copied from their rows' text."""
+
+    def is_copied(row: Row) -> bool:
+        text = " ".join(str(cell(row, name)) for name in [columns.prompt, *context])
+        return bool(re.search(rf"(?<![\w.]){re.escape(str(cell(row, columns.answer)).strip())}(?!\w)", text))
+
+    context = sample.context(columns)
+    return most(sample.rows, is_copied)
 
 
 def _with_context(draft: Draft, sample: SourceHead, columns: Columns) -> Draft:
@@ -105,10 +138,14 @@ def _with_context(draft: Draft, sample: SourceHead, columns: Columns) -> Draft:
     return draft
 
 
+def has_no_table(root: Path) -> bool:
+    return root.is_dir() and not any(suffix_of(file) in DATA_SUFFIXES for file in root.rglob("*"))
+
+
 def _of_folders(sample: SourceHead) -> Draft | None:
     """A folder for each label, and no table."""
     root = Path(sample.data.source)
-    if not root.is_dir() or any(suffix_of(file) in DATA_SUFFIXES for file in root.rglob("*")):
+    if not has_no_table(root):
         return None
     folder = root / "train" if (root / "train").is_dir() else root
     labels = sorted({file.parent.name for file in folder.glob("[!.]*/[!.]*") if _IMAGE_NAME.search(file.name)})
@@ -117,12 +154,12 @@ def _of_folders(sample: SourceHead) -> Draft | None:
             f"{root} has no answers. Put its pictures in a folder for each label, or add a metadata.csv with the "
             "columns file_name, question and answer."
         )
-    draft = Draft("", _WITH_FORMAT.format("exact_match"), {"source": Code(f"pictures({literal(str(folder))})")})
+    draft = _answering(sample, "label", {"source": Code(f"pictures({literal(str(folder))})")}, _distinct(labels))
     if folder != root and (root / "test").is_dir():
         draft.data["held_out_source"] = Code(f"pictures({literal(str(root / 'test'))})")
     draft.data["image"] = "image"
     draft.imports = ["from pathlib import Path"]
-    draft.definitions = [f"QUESTION = {literal(f'What does the picture show? {_one_of(labels)}')}", _IMAGES]
+    draft.definitions = [f"QUESTION = {literal(_WHAT_IS_SHOWN)}", _IMAGES]
     return draft
 
 
@@ -131,18 +168,18 @@ def _of_rows(sample: SourceHead) -> Draft:
     if sample.data.image:
         image: str | None = path_named(sample.data.image, sample.rows, "data.image")
     else:
-        found = sample.holding(_is_an_image)
+        found = sample.holding(is_an_image)
         image = sample.named("decoded_image", "image", "images") if len(found) > 1 else None
-        image = image if image in found else sample.the_one(_is_an_image, "images", option)
-    if not image and not sample.holding(_shows_an_image):
+        image = image if image in found else sample.the_one(is_an_image, "images", option)
+    if not image and not sample.holding(shows_an_image):
         raise sample.refusal("No column holds images.", option)
     gold = sample.gold(beside=[image])
     if gold and not sample.prompt(gold, image):
         return _without_questions(sample, gold, image)
     columns = sample.prompt_and_gold("the answers", None, image)
     golds = sample.golds(columns)
-    if not sample.reader(columns).reading and most(golds, _is_a_number):
-        draft = Draft("", _for_numbers(golds), columns._asdict())
+    if not sample.reader(columns).reading and most(golds, is_a_number):
+        draft = Draft("", _for_numbers(golds), columns._asdict(), reasons=True)
     else:
         draft = _in_words(sample, columns)
     draft.data["image"] = image
@@ -150,34 +187,34 @@ def _of_rows(sample: SourceHead) -> Draft:
 
 
 def _without_questions(sample: SourceHead, gold: str, image: str | None) -> Draft:
+    golds = sample.cells(gold)
+    labels = [] if most(golds, is_a_number) else _distinct(sample.labels(gold))
     if sample.data.template:
         question = "" if "{prompt}" in sample.data.template else sample.data.template
     else:
-        labels = [] if most(sample.cells(gold), _is_a_number) else _labels(sample, gold)
-        question = f"What does the picture show? {_one_of(labels)}" if labels else ""
+        question = _WHAT_IS_SHOWN if labels else ""
     if not question:
         options = "--set data.prompt=COLUMN, or one question for all: --set 'data.template=QUESTION'"
         raise sample.refusal("No column clearly holds the question.", options)
     sample.data = sample.data.replace(template=None)
-    golds = sample.cells(gold)
-    rewards = _for_numbers(golds) if most(golds, _is_a_number) else _WITH_FORMAT.format("exact_match")
     data = {"map": Code('lambda row: row | {"prompt": QUESTION}'), "prompt": "prompt", "answer": gold, "image": image}
-    return Draft("", rewards, data, definitions=[f"QUESTION = {literal(question)}"])
+    if most(golds, is_a_number):
+        draft = Draft("", _for_numbers(golds), data, reasons=True)
+    else:
+        draft = _answering(sample, "label" if labels else "exact_match", data, labels)
+    draft.definitions.append(f"QUESTION = {literal(question)}")
+    return draft
 
 
-def _is_an_image(value: Any) -> bool:
+def is_an_image(value: Any) -> bool:
     first = next(iter(parsed_list(value)), None)
     if isinstance(first, dict):
         return bool(first.get("bytes") or first.get("path"))
     return isinstance(first, bytes | Image.Image) or (isinstance(first, str) and bool(_IMAGE_NAME.search(first)))
 
 
-def _shows_an_image(chat: Any) -> bool:
+def shows_an_image(chat: Any) -> bool:
     return isinstance(chat, list) and "'type': 'image" in repr(chat)
-
-
-def _is_a_number(gold: Any) -> bool:
-    return bool(re.fullmatch(r"[-$]?[\d.,/]+%?", final_gold(gold) or ""))
 
 
 def _has_a_digit(gold: Any) -> bool:

@@ -1,8 +1,10 @@
 """A recipe in the making, and its source."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kit.core.episodes import Row
 from kit.recipe.loading import literal
 
 _WIDTH = 120
@@ -12,6 +14,10 @@ class Code(str):
     """Python source, where any other string is text."""
 
 
+def solution_of(row: Row) -> str:
+    return str(row.get("solution") or row.get("answer") or "")
+
+
 @dataclass
 class Draft:
     goal: str
@@ -19,7 +25,6 @@ class Draft:
     rewards: str
     data: dict[str, Any]
     model: str = "Qwen/Qwen2.5-1.5B-Instruct"
-    bits: int = 16
     grpo: dict[str, Any] = field(default_factory=dict)
     tools: str = ""
     imports: list[str] = field(default_factory=list)
@@ -27,18 +32,24 @@ class Draft:
     """Constants and functions, which go above the recipe."""
     notes: list[str] = field(default_factory=list)
     """What the user should know before training it."""
+    labels: list[str] = field(default_factory=list)
+    reasons: bool = False
+    """Whether replies work towards their answer, which takes more tokens than the rows can show."""
+    reply: Callable[[Row], str] = solution_of
+    """A reply about as long as the model's to this row should be."""
+    least_new_tokens: int = 0
+    warm_start: bool = True
 
-    def source(self, about: str, max_prompt_tokens: int) -> str:
+    def source(self, about: str) -> str:
         summary = literal(f"Teach {self.model.rpartition('/')[2]} to {self.goal}, from {about}.")
-        grpo: dict[str, Any] = {"steps": 250, "group_size": 8, "prompts_per_step": 4, "learning_rate": 1e-5}
-        grpo |= {"max_prompt_tokens": max_prompt_tokens, "max_new_tokens": 512} | self.grpo
         data = {name: value for name, value in self.data.items() if value is not None}
         parts = [
-            _call("model=Model", self.model, bits=self.bits),
+            _call("model=Model", self.model),
             _call("data=Data", data.pop("source"), **data),
             *([f"    tools={self.tools},"] if self.tools else []),
             f"    rewards={self.rewards},",
-            _call("grpo=GRPO", **grpo),
+            *(['    warm_start="auto",'] if self.warm_start else []),
+            _call("grpo=GRPO", **self.grpo),
         ]
         head = [f'""{summary}""', "\n".join(self.imports)]
         head.append(f"from kit import GRPO, Data, Model, Recipe, rewards{', tools' if self.tools else ''}")

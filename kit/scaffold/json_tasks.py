@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from kit.core.episodes import Row
 from kit.data.mapping.tool_schemas import tools_column
 from kit.recipe.loading import literal
 from kit.rewards.answers.grading import final_gold
@@ -19,9 +20,9 @@ _KINDS = {bool: "boolean", int: "number", float: "number", str: "text"}
 def records(sample: SourceHead) -> Draft:
     named = sample.named("schema", "json_schema")
     schema = named if most(sample.cells(named), _is_a_schema) else None
-    columns = sample.prompt_and_gold("JSON", _is_a_record, schema)
+    columns = sample.prompt_and_gold("JSON", is_a_record, schema)
     golds = sample.golds(columns)
-    if not most(golds, _is_a_record):
+    if not most(golds, is_a_record):
         raise UsageError(
             f"The golds in {columns.answer!r} are not JSON objects or lists: {shorten(repr(golds[:1]), 80)}. "
             "JSON has double quotes, where Python prints single ones. Put each row's whole record in one column, "
@@ -39,14 +40,18 @@ def records(sample: SourceHead) -> Draft:
     template = sample.template(columns, [name for name in context if name != schema], after)
     valid = f"(rewards.json_schema({literal(schema)}), 0.5), " if schema else ""
     data = columns._asdict() | {"system": system, "template": template}
-    return Draft("reply with the right JSON", f"[{valid}rewards.json_fields()]", data)
+    return Draft(
+        "reply with the right JSON", f"[{valid}rewards.json_fields()]", data, reply=_indented, least_new_tokens=64
+    )
 
 
 def tools(sample: SourceHead) -> Draft:
     if not (column := tools_column(sample.rows)):
         return _with_python(sample)
     columns = sample.prompt_and_gold("the right calls", _are_calls, column)
-    return Draft("call the right tools", "[rewards.tool_call()]", columns._asdict(), grpo={"max_new_tokens": 256})
+    return Draft(
+        "call the right tools", "[rewards.tool_call()]", columns._asdict(), reply=_indented, least_new_tokens=128
+    )
 
 
 def _with_python(sample: SourceHead) -> Draft:
@@ -59,9 +64,15 @@ def _with_python(sample: SourceHead) -> Draft:
     system = "Use the python tool to work it out. End with <answer>your answer</answer>."
     data = columns._asdict() | {"system": system, "template": sample.template(columns, sample.context(columns))}
     draft = Draft("work out answers with Python", "[rewards.correctness()]", data, tools="[tools.python()]")
-    draft.grpo = {"max_new_tokens": 1024, "max_turns": 4}
+    draft.grpo, draft.reasons, draft.least_new_tokens = {"max_turns": 4}, True, 1024
+    draft.warm_start = False  # the golds would teach it to answer without the tool
     draft.notes.append("The file describes no tools, so the model gets Python. Add your own functions to tools=[...].")
     return draft
+
+
+def _indented(row: Row) -> str:
+    """The gold as an untrained model writes JSON."""
+    return f"```json\n{json.dumps(loaded(row['answer']), indent=2, ensure_ascii=False, default=str)}\n```"
 
 
 def _joined(shape: Any, value: Any) -> Any:
@@ -77,7 +88,7 @@ def _joined(shape: Any, value: Any) -> Any:
     return shape or _KINDS.get(type(value))
 
 
-def _is_a_record(value: Any) -> bool:
+def is_a_record(value: Any) -> bool:
     value = loaded(value)
     first = value[0] if isinstance(value, list) and value else None
     is_a_chat = isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())

@@ -22,13 +22,15 @@ _DATABASE = "--database FILE, --database FOLDER or --database COLUMN"
 
 def code(sample: SourceHead) -> Draft:
     tests, option = _tests(sample)
-    columns = Columns(sample.required_prompt(tests, sample.named("code", "solution", "canonical_solution")), None)
+    solution = sample.named("code", "solution", "canonical_solution")
+    columns = Columns(sample.required_prompt(tests, solution), None)
     suites_of_rows = [(row, cases) for row in sample.rows if (cases := suites.cases_of(row, option))]
     if not suites_of_rows:
         raise sample.refusal("No row has a test.", "--tests COLUMN")
     data = {"prompt": columns.prompt, "answer": False, "system": "Reply with one ```python block."}
     rewards = f"[rewards.python_tests({f'tests={literal(option)}' if option else ''})]"
-    draft = Draft("write Python that passes its tests", rewards, data, _CODER)
+    draft = Draft("write Python that passes its tests", rewards, data, _CODER, reasons=True, warm_start=False)
+    draft.reply = lambda row: str(cell(row, solution) or "")
     context, after = sample.context(columns, "starter_code"), ""
     if isinstance(suites_of_rows[0][1][0], tuple):
         data["system"] = "Reply with one ```python block: a program that reads standard input and prints its answer."
@@ -52,9 +54,13 @@ def _tests(sample: SourceHead) -> tuple[str | None, str | None]:
         return usual, None
     if {"inputs", "outputs"} <= sample.rows[0].keys():
         return "inputs", None
-    if found := sample.the_one(lambda value: re.search(r"\bassert\b.*\(", str(value)), "asserts", "--tests COLUMN"):
+    if found := sample.the_one(has_asserts, "asserts", "--tests COLUMN"):
         return found, found
     raise sample.refusal("No column clearly holds tests: asserts, or inputs and outputs.", "--tests COLUMN")
+
+
+def has_asserts(value: Any) -> bool:
+    return bool(re.search(r"\bassert\b.*\(", str(value)))
 
 
 def _names_the_function(prompt: str, cases: list[suites.Case]) -> bool:
@@ -86,12 +92,12 @@ def _one_test(draft: Draft, sample: SourceHead, tests: str | None) -> str:
 
 def sql(sample: SourceHead) -> Draft:
     schemas = sample.holding(_makes_tables)
-    columns = sample.prompt_and_gold("SQL queries", _is_a_query, *schemas)
+    columns = sample.prompt_and_gold("SQL queries", is_a_query, *schemas)
     database = _database(sample, schemas)
     is_column = database in column_names(sample.rows)
     fill = is_column and any(_makes_tables(each) and not _inserts(each) for each in sample.cells(database))
     rewards = f"[rewards.sql(DATABASE{', fill=True' if fill else ''})]"
-    draft = Draft("answer questions in SQL", rewards, columns._asdict(), _CODER, grpo={"max_new_tokens": 256})
+    draft = Draft("answer questions in SQL", rewards, columns._asdict(), _CODER, least_new_tokens=128)
     draft.definitions.append(f"DATABASE = {literal(database)}{'  # a column' if is_column else ''}")
     draft.data["system"] = system = "Reply with one SQLite query in a ```sql block."
     context = [name for name in sample.context(columns) if name not in schemas]
@@ -147,7 +153,7 @@ def _file_for_each_row(sample: SourceHead, folder: Path) -> str | None:
     return None
 
 
-def _is_a_query(value: Any) -> bool:
+def is_a_query(value: Any) -> bool:
     return isinstance(value, str) and bool(_QUERY.match(value)) and not value.rstrip().endswith(("?", "."))
 
 

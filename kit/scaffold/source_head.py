@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +17,18 @@ from kit.data.mapping.questions import Reader
 from kit.data.readers import sources
 from kit.recipe import Data, Model, Recipe
 from kit.rewards import exact_match
+from kit.rewards.answers.grading import final_gold
 from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
 
 ROWS = 200
+_SPREAD, _MOST_READ = 2000, 200_000
+_MOST_LABELS = 10_000
+_SHORT_WORDS = 12
 Test = Callable[[Any], object]
 _CONTEXT = ("context", "passage", "paragraph", "story", "article", "document", "premise", "table", "evidence")
 _ASKS = re.compile(r"(?<![a-z])(?:prompt|question|problem|instruction|description|request|task)", re.IGNORECASE)
+_ROW_NUMBERS = re.compile(r"|idx|index|unnamed: 0|(?:.*[ _])?(?:uu)?id", re.IGNORECASE)
 _CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the working
 
 
@@ -31,6 +38,9 @@ class SourceHead:
     """The source, with what the user said about it."""
     database: str | None = None
     tests: str | None = None
+    reasoning: bool = False
+    """Whether the user asked for it."""
+    _labels: dict[str, list[str]] = field(default_factory=dict)
 
     def read(self) -> Iterator[Row]:
         # The check repeats any warning.
@@ -42,6 +52,23 @@ class SourceHead:
         if not rows:
             raise UsageError(f"{self.data.source} has no rows.")
         return rows
+
+    @cached_property
+    def spread(self) -> tuple[list[Row], int]:
+        """A sample from all over the source, which may be sorted, and the number of rows that it is drawn from."""
+        draws, kept, count = random.Random(0), list[Row](), 0
+        for count, row in enumerate(itertools.islice(self.read(), _MOST_READ), 1):
+            if count <= _SPREAD:
+                kept.append(row)
+            elif (place := draws.randrange(count)) < _SPREAD:
+                kept[place] = row
+        return kept, count
+
+    def labels(self, column: str | None) -> list[str]:
+        """A column's values in the whole source, if they repeat so much that a new row would hardly bring another."""
+        if column and column not in self._labels:
+            self._labels[column] = _closed_set(cell(row, column) for row in self.read())
+        return self._labels[column] if column else []
 
     def named(self, *names: str) -> str | None:
         return first_of(names, self.rows)
@@ -104,12 +131,52 @@ class SourceHead:
         """The gold's column is None where each prompt is a chat that ends in it."""
         gold = self.gold(test, beside=beside)
         prompt = self.prompt(gold, *beside)
+        if not (prompt and gold) and (pair := self._pair(prompt, gold, test, beside)):
+            return pair
         if not (prompt and (gold or most(self.golds(Columns(prompt, None)), test or bool))):
             missing = {"prompt": not prompt, "answer": not gold}
             options = " ".join(f"--set data.{name}=COLUMN" for name in missing if missing[name])
             problem = "The prompt's column cannot be told." if gold else f"No column clearly holds {what}."
             raise self.refusal(problem, f"{options}. If the file lacks that column, or a header, give it one.")
         return Columns(prompt, gold)
+
+    def _pair(
+        self, prompt: str | None, gold: str | None, test: Test | None, beside: Sequence[str | None]
+    ) -> Columns | None:
+        """The roles of a source's only two columns, from their cells, where the names leave them open."""
+        names = [name for name in column_names(self.rows) if name not in beside and not _ROW_NUMBERS.fullmatch(name)]
+        if (
+            len(names) != 2
+            or not {prompt, gold} <= {*names, None}
+            or (not gold and (test or self.data.answer is False))
+        ):
+            return None
+        if any(most(self.cells(name), _is_a_chat) for name in names) and not gold:
+            return None
+        other = dict([names, names[::-1]])
+        if not gold:
+            fitting = [name for name in names if not self.data.prompt and self._is_gold_of(name, other[name])]
+            guesses = {*fitting, *([other[prompt]] if prompt else [])}
+            if len(guesses) != 1:
+                problem = f"Either of {names[0]!r} and {names[1]!r} could be the gold."
+                raise self.refusal(problem, "--set data.answer=COLUMN")
+            gold = guesses.pop()
+        if not self.data.answer and (is_a_number(gold) or (gold in self.labels(gold) and _is_a_sentence(other[gold]))):
+            raise self.refusal("The first line is a row, and not a header.", "a first line such as prompt,answer")
+        return Columns(other[gold], gold)
+
+    def _is_gold_of(self, gold: str, prompt: str) -> bool:
+        """Whether one column reads as the other's answers: by the first sign that tells the two apart."""
+        signs: list[Callable[[str], bool]] = [
+            lambda name: most(self.cells(name), is_worked),
+            lambda name: most(self.cells(name), is_a_number),
+            lambda name: bool(self.labels(name)),
+        ]
+        for sign in signs:
+            if (is_gold := sign(gold)) != sign(prompt):
+                return is_gold
+        ours, theirs = (sum(len(str(cell(row, name))) for row in self.rows) for name in (gold, prompt))
+        return 2 * ours <= theirs and most(self.cells(gold), is_short)
 
     def reader(self, columns: Columns) -> Reader:
         recipe = Recipe(model=Model("none"), data=self.data, rewards=[exact_match()])
@@ -154,6 +221,34 @@ class SourceHead:
 
 def most(values: Sequence[Any], test: Test) -> bool:
     return 2 * sum(bool(test(value)) for value in values) > len(values)
+
+
+def is_a_number(gold: Any) -> bool:
+    return bool(re.fullmatch(r"[-$]?[\d.,/]*\d%?", final_gold(gold) or ""))
+
+
+def is_short(gold: Any) -> bool:
+    return not isinstance(gold, str) or len((final_gold(gold) or gold).split()) <= _SHORT_WORDS
+
+
+def is_worked(gold: Any) -> bool:
+    """Whether a gold is working that marks its result."""
+    return isinstance(gold, str) and final_gold(gold) not in (None, gold.strip())
+
+
+def _closed_set(values: Iterable[Any]) -> list[str]:
+    counts: Counter[str] = Counter()
+    for value in values:
+        if len(counts) > _MOST_LABELS or isinstance(value, list | dict | bytes):
+            return []
+        if value is not None and value == value and (text := str(value).strip()):
+            counts[text] += 1
+    seen_once = sum(count == 1 for count in counts.values())
+    return sorted(counts) if counts.total() >= max(3 * len(counts), 10 * seen_once) else []
+
+
+def _is_a_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
 
 
 def _is_a_sentence(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """Drafting a recipe, trying it on its data, and writing it only if it passes the check."""
 
-import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +9,10 @@ from typing import Any
 
 from kit.commands.check import check
 from kit.commands.preflight import chat_format_or_guess
-from kit.commands.preview import preview
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import free_path, run_file, write_recipe
-from kit.scaffold import answer_tasks, json_tasks, program_tasks
+from kit.scaffold import answer_tasks, json_tasks, program_tasks, settings
+from kit.scaffold.detection import task_of
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead
 from kit.support.display import Block, Note, Shown
@@ -29,8 +28,6 @@ TASKS: dict[str, Callable[[SourceHead], Draft]] = {
     "vision": answer_tasks.vision,
 }
 _ROWS_TRIED, _IMAGES_TRIED = 2000, 100
-_MOST_PROMPT_TOKENS = 8192
-_IMAGE_TOKENS = (answer_tasks.IMAGE_SIDE // 32) ** 2  # Qwen3-VL's, for a square picture
 _COLUMN_FIELDS = ("prompt", "answer", "image")
 
 
@@ -47,30 +44,36 @@ class Written(Shown):
             *(Note(warning, "yellow") for warning in self.warnings),
             Note(f"Wrote {self.path}. Its first rows pass the model-free check.", "bold"),
             f"Next: kit data {self.name}, kit check {self.name} and kit train {self.name}",
+            f"To train for a set time, such as an hour: kit train {self.name} --set grpo.hours=1",
         ]
 
 
 def new_for_task(
     name: str | None,
-    task: str,
+    task: str | None,
     source: str,
     *,
     model: str | None = None,
     database: str | None = None,
     tests: str | None = None,
+    reasoning: bool = False,
     changes: Mapping[str, Any],
 ) -> Written:
-    task = "maths" if task.lower() == "math" else task.lower()
-    if task not in TASKS:
-        raise UsageError(f"There is no task {task!r}. {did_you_mean(task, TASKS)}")
+    if task is not None:
+        task = "maths" if task.lower() == "math" else task.lower()
+        if task not in TASKS:
+            raise UsageError(f"There is no task {task!r}. {did_you_mean(task, TASKS)}")
+    sample = SourceHead(_as_described(source, changes), database, tests, reasoning)
+    task = task or task_of(sample)
     for option, value, owner in (("--database", database, "sql"), ("--tests", tests, "code")):
         if value and task != owner:
             raise UsageError(f"{option} goes with --task {owner}.")
     name = name or _name_from(source) or f"my-{task}"
     path = free_path(name)
-    sample = SourceHead(_as_described(source, changes), database, tests)
 
     draft = TASKS[task](sample)
+    if reasoning and not draft.reasons:
+        raise UsageError(f"--reasoning is for choices, labels and short answers, and the task is {task}. Leave it out.")
     given = {field: value for field, value in sample.data if value != Data.model_fields[field].default}
     kept = {field: value for field, value in given.items() if field not in ("source", *_COLUMN_FIELDS)}
     draft.data = {"source": sample.data.source} | draft.data | kept
@@ -78,8 +81,16 @@ def new_for_task(
 
     about = Path(source).name or source
     rows = _IMAGES_TRIED if task == "vision" else _ROWS_TRIED
-    roomy = _loaded(draft.source(about, _MOST_PROMPT_TOKENS), rows)
-    text = draft.source(about, _room_for_prompts(roomy, task))
+    chat = chat_format_or_guess(_loaded(draft.source(about), rows))[0]
+    settings.show_labels(draft, chat, has_system="system" in kept)
+    recipe = _loaded(draft.source(about), rows)
+    if task == "vision":  # images are slow to read, and their paths start at the source
+        count = None
+    else:
+        spread, count = sample.spread
+        recipe = recipe.replace({"data.source": spread, "data.config": None, "data.split": None, "data.limit": None})
+    draft.grpo = settings.fitted(draft, recipe, chat, count) | draft.grpo
+    text = draft.source(about)
     result = check(_loaded(text, rows), model=False)
     if result.errors:
         errors = "\n".join(map(str, result.errors))
@@ -110,13 +121,3 @@ def _loaded(text: str, rows: int) -> Recipe:
     with tempfile.TemporaryDirectory() as folder:
         recipe = run_file(write_recipe(Path(folder, "draft.py"), text), Path("recipes").absolute())
     return recipe.replace({"data.limit": min(recipe.data.limit or rows, rows)})
-
-
-def _room_for_prompts(recipe: Recipe, task: str) -> int:
-    """Half as much again as all but the longest in a hundred take, since one long prompt should not set the memory."""
-    lengths = sorted(row["tokens"] for row in preview(recipe, rows=None).rows)
-    usual = lengths[len(lengths) * 99 // 100]
-    if not chat_format_or_guess(recipe)[0].backend:  # an estimate, which is low for digits and leaves images out
-        usual += usual // 2 + (_IMAGE_TOKENS if task == "vision" else 0)
-    least = 1024 if task == "tools" else 512  # so that another model's chat template fits too
-    return min(max(256 * math.ceil(1.5 * usual / 256), least), _MOST_PROMPT_TOKENS)

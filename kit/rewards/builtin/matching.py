@@ -1,4 +1,4 @@
-"""Rewards for short answers that are not maths: one of some choices, or a few words."""
+"""Rewards for short answers that are not maths: one of some choices, a label, or a few words."""
 
 import contextlib
 import itertools
@@ -31,6 +31,7 @@ _HEDGE = re.compile(
     r"|\b(?i:it is|it's|be|actually|rather),? [A-Z](?:[.!,]|$)"
 )
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_WRAPPING = " \n\"'`*“”‘’«»"
 _EDGES = " .,;:!?\"'`*_“”‘’«»。()"
 
 
@@ -76,6 +77,30 @@ def exact_match() -> Reward:
         return str(_listed(row.get("answer"))[0])
 
     return Reward("exact_match", each_row(score), gold="text", is_task=True, good_reply=good_reply)
+
+
+def label() -> Reward:
+    """1 when the reply, or its answer block, is the gold label and nothing else, but for case and word separators."""
+
+    def score(text: str, row: Mapping[str, Any]) -> Score:
+        golds = {label_key(gold) for gold in _listed(row.get("answer")) if gold is not None} - {""}
+        if not golds:
+            return None
+        whole = without_thinking(text)
+        return float(label_key(whole) in golds or set(map(label_key, stated_answers(text) or [whole])) <= golds)
+
+    def good_reply(row: Mapping[str, Any]) -> str:
+        return str(_listed(row.get("answer"))[0])
+
+    return Reward("label", each_row(score), gold="text", is_task=True, good_reply=good_reply)
+
+
+def label_key(value: Any) -> str:
+    """What a label's spellings share: `Card arrival.` is `card_arrival`, and `1.0` is `1`. Every word counts."""
+    text = unicodedata.normalize("NFKC", str(value)).casefold().strip()
+    text = text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".。") or text
+    text = re.sub(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])", " ", text)
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def _answers_in(text: str) -> list[str]:

@@ -106,6 +106,16 @@ def test_exact_match(reply, gold, expected):
 
 
 @pytest.mark.parametrize(("reply", "gold", "expected"), [
+    ("**Card arrival**.", "card_arrival", 1), ("card arrival estimate", "card_arrival", 0), ("true", True, 1),
+    ("card_arrival", "card arrival estimate", 0), ("yes and no", "yes", 0), ("yes", "yes and no", 0), ("1", 1.0, 1),
+    ("A, B", "B", 0), ("Answer: yes\nno", "yes", 0), ("<answer>a</answer><answer>b</answer>", "a", 0), ("1", -1, 0),
+    ("<think>no</think>late, paid", "late, paid", 1), ("A", "A-", 0), ("", "?", 0), ("0", 0, 1), ("x", None, None),
+])  # fmt: skip
+def test_label(reply, gold, expected):
+    assert score(rewards.label(), reply, answer=gold) == expected
+
+
+@pytest.mark.parametrize(("reply", "gold", "expected"), [
     ('{"name": "book", "parameters": {"seats": 2}}', json.dumps([CALL]), 1),
     (f"[TOOL_CALLS]{json.dumps([CALL])}", [{"function": CALL | {"arguments": '{"seats": 2, "row": null}'}}], 1),
     ([{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}], CALL, 1),
@@ -137,6 +147,7 @@ TASKS = [
     (rewards.json_schema({"type": "object", "required": ["name"]}), {}, json.dumps(PERSON)),
     (rewards.choice(), {"answer": 1, "choices": FRUIT}, "<answer>B</answer>"),
     (rewards.exact_match(), {"answer": "Rome"}, "<answer>Rome</answer>"),
+    (rewards.label(), {"answer": "spam"}, "<answer>spam</answer>"),
     (rewards.tool_call(), {"answer": [CALL]}, f"<tool_call>{json.dumps(CALL)}</tool_call>"),
     (rewards.countdown(), {"nums": [2, 3], "target": 6}, "<answer>2 * 3</answer>"),
 ]

@@ -1,4 +1,4 @@
-"""`kit new --task`: a recipe for a file, in the shapes that public datasets have."""
+"""`kit new --data`: a recipe for a file, in the shapes that public datasets have."""
 
 import csv
 import json
@@ -79,7 +79,7 @@ def new(cli):
     """The rows that the written recipe trains on. Every one is kept, and its own gold earns full marks."""
 
     def write(task, file, *options, count=12):
-        result = cli("new", "mine", "--task", task, "--data", file, *options)
+        result = cli("new", "mine", *(["--task", task] if task else []), "--data", file, *options)
         assert result.code == 0, result.err
         assert "never sees" not in result.out and "cannot use" not in result.out
         recipe = kit.load_recipe("mine")
@@ -207,7 +207,7 @@ IN_A_TABLE = [("mbpp", "rows.csv"), ("mmlu", "rows.xlsx"), ("records", "rows.csv
 @pytest.mark.parametrize(("shape", "name"), [*((shape, "rows.jsonl") for shape in SHAPES), *IN_A_TABLE])
 def test_a_public_shape(new, shape, name):
     task, row, shown, gold = SHAPES[shape]
-    first = new(task, saved(list(map(row, N)), name))
+    first = new(task if shape in ("gsm8k", "a passage", "sums") else None, saved(list(map(row, N)), name))
     assert shown in first["shown"] and first.get("answer") in (gold, json.dumps(gold))
 
 
@@ -229,7 +229,7 @@ def test_spider(new, file, options):
 def test_a_folder_for_each_label(new):
     for n in N:
         picture(f"pets/{'cat' if n < 8 else 'dog'}/{n}.png", n)
-    first = new("vision", "pets")
+    first = new(None, "pets")
     assert "one of: cat, dog." in first["shown"] and first["answer"] == "cat"
 
 
@@ -238,7 +238,7 @@ def test_a_folder_for_each_label(new):
     (lambda n: {"label": "cat" if n < 8 else "dog"}, "one of: cat, dog.", "cat"),
 ])  # fmt: skip
 def test_a_table_of_pictures(new, row, shown, gold):
-    first = new("vision", saved([{"file_name": picture(f"all/{n}.png", n)} | row(n) for n in N], "metadata.csv"))
+    first = new(None, saved([{"file_name": picture(f"all/{n}.png", n)} | row(n) for n in N], "metadata.csv"))
     assert shown in first["shown"] and first["answer"] == gold and first["prompt"][-1]["images"]
 
 
@@ -282,7 +282,7 @@ def test_long_prompts_get_room(new):
     ("gsm8k", "--task vision", "No column holds images"),
     ("gsm8k", "--task cod", "Did you mean 'code'"),
     ("gsm8k", "--task maths --from demo", "no --from"),
-    ("gsm8k", "", "give --task"),
+    ("records", "--reasoning", "--reasoning is for"),
     ("gsm8k", "--task maths --database a.db", "goes with --task sql"),
     ("gsm8k", "--task maths --set grpo.steps=1", "Edit grpo.steps in the recipe"),
     ("gsm8k", "--task maths --set data.prompt=nope", "question, answer"),
@@ -300,3 +300,90 @@ def test_golds_that_python_printed_are_named_as_the_cause(cli):
     file = saved([{"text": f"{n} owls", "seen": str({"bird": "owl", "n": n})} for n in N], "rows.csv")
     result = cli("new", "birds", "--task", "json", "--data", file, "--set", "data.answer=seen")
     assert result.code == 2 and "double quotes" in result.err and not list(Path().glob("recipes/*"))
+
+
+def written():
+    return kit.load_recipe("mine")
+
+
+def tickets(labels, each=4, names=("body", "queue")):
+    """Sorted by label."""
+    return [dict(zip(names, (f"Ticket {n} of kind {i} is here.", label), strict=True))
+            for i, label in enumerate(labels) for n in range(each)]  # fmt: skip
+
+
+PAIRS = {
+    "labels first": (lambda n: {"queue": "ab"[n % 2] * 3, "body": f"Mail {n}"}, "Mail 2", "aaa", "label"),
+    "one known name": (lambda n: {"text": f"Mail {n}", "kind": f"Person {n}"}, "Mail 2", "Person 2", "exact_match"),
+    "row numbers": (lambda n: {"id": n, "a": n * 1000, "q": f"{n}*1000"}, "2*1000", "2000", "correctness"),
+    "long working": (lambda n: {"w": f"{'SECRET ' * 30}\n#### {n}000", "p": ask(n)}, ask(2), "2000", "correctness"),
+    "facts": (lambda n: {"out": f"Town{n}", "in": f"Name the capital of land {n}."}, "land 2", "Town2", "exact_match"),
+    "copied numbers": (lambda n: {"mail": f"Order {n}0 is late.", "no": f"{n}0"}, "Order 20", "20", "exact_match"),
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_two_columns_need_no_names_order_or_task(new, pair):
+    row, shown, gold, reward = PAIRS[pair]
+    first, recipe = new(None, saved(list(map(row, N)), "rows.csv")), written()
+    assert shown in first["shown"] and first["answer"] == gold and recipe.rewards.functions[-1].__name__ == reward
+    assert bool(recipe.rewards.layout) == (recipe.grpo.max_new_tokens >= 512) == (reward == "correctness")
+    assert (recipe.warm_start, recipe.grpo.learning_rate) == ("auto", "auto")
+
+
+@pytest.mark.parametrize(("rows", "message"), [
+    ([{"en": f"The {n} owls", "fr": f"Les {n} hiboux"} for n in N], "--set data.answer=COLUMN"),
+    ([{"text": "ab"[n % 2], "mail": f"Please send me {n} lamps."} for n in N], "Either of 'text' and 'mail'"),
+    ([{"q": f"What is {n} mod 3?", "a": n % 3} for n in N], "--task maths for sums"),
+    ([{"text": f"Mail {n}", "label": ["x", f"y{n}"]} for n in N], "--task json for the first"),
+    (tickets(["Spam", "spam", "ham"]), "'Spam' and 'spam' differ only in case"),
+    (tickets(["spam", "ham"], names=("Win a free lamp", "spam")), "not a header"),
+])  # fmt: skip
+def test_two_readings_are_refused_with_what_settles_them(cli, rows, message):
+    result = cli("new", "--data", saved(rows))
+    assert result.code == 2 and message in result.err and not Path("recipes").exists()
+
+
+@pytest.mark.parametrize(("labels", "system"), [
+    (["card_arrival", "card arrival estimate"], "one of: card arrival estimate, card_arrival."),
+    (["late, paid", "late"], "one of:\nlate\nlate, paid"),
+    ([True, False], "one of: False, True."),
+    ([0, 1, 2], "one of: 0, 1, 2."),
+    (["A", "B"], "one of: A, B."),
+    ([f"kind_{n}" for n in range(77)], "Reply with the label alone."),
+    ([f"{'a long name ' * 20}{n}" for n in range(9)], "Reply with the label alone."),
+])  # fmt: skip
+def test_labels_are_listed_before_the_row_or_else_taught(new, labels, system):
+    rows = tickets(labels, names=("body", "class"))
+    first, recipe = new(None, saved(rows), count=len(rows)), written()
+    assert first["prompt"][0]["content"].endswith(system) and first["prompt"][1]["content"] == rows[0]["body"]
+    assert recipe.warm_start == "auto" and not recipe.rewards.layout
+
+
+def test_labels_and_lengths_come_from_the_whole_of_a_sorted_file(cli):
+    rows = tickets(["early"], 2100) + [{"body": f"{'word ' * 200}{n}", "queue": "late " * 40} for n in range(100)]
+    assert cli("new", "mine", "--data", saved([*rows, {"body": "word " * 3000, "queue": "early"}])).code == 0
+    recipe = written()
+    chat = chat_format_or_guess(recipe)[0]
+    assert Prompts(recipe, chat).dropped == {"prompt too long": 1} and "early, late late" in recipe.data.system
+    assert chat.count(["late " * 40])[0] < recipe.grpo.max_new_tokens < 256
+
+
+def test_short_replies_get_few_tokens_and_many_prompts(new):
+    new(None, saved(tickets(["spam", "ham"], 100)), count=200)
+    assert (written().grpo.max_new_tokens, written().grpo.prompts_per_step) == (8, 16)
+
+
+@pytest.mark.parametrize(("extra", "options", "reasons"), [
+    ({}, [], False), ({}, ["--reasoning"], True), ({"solution": "SECRET working."}, [], True),
+])  # fmt: skip
+def test_labels_get_reasoning_only_when_it_is_asked_for_or_shown(new, extra, options, reasons):
+    rows = [row | extra for row in tickets(["spam", "ham"], 6, ("text", "answer"))]
+    shown = new(None, saved(rows), *options)["shown"]
+    assert "one of: ham, spam." in shown and ("<reasoning>" in shown) == bool(written().rewards.layout) == reasons
+
+
+@pytest.mark.parametrize(("shape", "reasons"), [("race", False), ("mmlu", True)])
+def test_choices_get_reasoning_where_they_are_sums(new, shape, reasons):
+    new(None, saved(list(map(SHAPES[shape][1], N))))
+    assert bool(written().rewards.layout) == reasons

@@ -1,0 +1,80 @@
+"""Task detection: which kind of task a source's rows show."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from kit.data.mapping.columns import Columns
+from kit.data.mapping.tool_schemas import tools_column
+from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin import suites
+from kit.rewards.builtin.structured import loaded
+from kit.scaffold.answer_tasks import are_spans, has_no_table, is_an_image, shows_an_image
+from kit.scaffold.json_tasks import is_a_record
+from kit.scaffold.program_tasks import has_asserts, is_a_query
+from kit.scaffold.source_head import SourceHead, is_a_number, is_worked, most
+
+_LABEL_NAME = re.compile(r"label|class|categor|intent|rating|stars|sentiment|topic", re.IGNORECASE)
+_FEW_NUMBERS = 10
+_MATHS_GOLD = re.compile(r"\\[a-z]{2}|[\d)a-z] ?[\^=] ?[-\d{(a-z]")
+
+
+def task_of(sample: SourceHead) -> str:
+    """The task, where the rows leave no doubt of it."""
+    if sample.database or sample.tests:
+        return "sql" if sample.database else "code"
+    if has_no_table(Path(sample.data.source)) or sample.data.image:
+        return "vision"
+    if sample.data.image is None and (sample.holding(is_an_image) or sample.holding(shows_an_image)):
+        return "vision"
+    if tools_column(sample.rows):
+        return "tools"
+    gold = sample.data.answer and sample.gold()
+    if not gold and _has_tests(sample):
+        return "code"
+    if any(gold in (None, name) for name in sample.holding(is_a_query)):
+        return "sql"
+    if not sample.gold() and sample.holding(_has_fields):
+        return "json"
+    return _of_golds(sample, sample.prompt_and_gold("the answers"))
+
+
+def _has_tests(sample: SourceHead) -> bool:
+    listed = [name for name in suites.COLUMNS if most(sample.cells(name), is_a_record)]
+    in_pairs = all(most(sample.cells(name), is_a_record) for name in ("inputs", "outputs"))
+    return bool(listed or in_pairs or sample.holding(has_asserts))
+
+
+def _of_golds(sample: SourceHead, columns: Columns) -> str:
+    golds, reader = sample.golds(columns), sample.reader(columns)
+    if reader.reading:
+        return "choice"
+    if most(golds, _has_fields):
+        return "json"
+    if most(golds, is_a_record) and not (most(golds, _is_a_list) and "answer" in str(columns.answer).lower()):
+        problem = "Each gold is a list: of all that a reply must give, or of answers that are each right."
+        raise sample.refusal(problem, "--task json for the first, or --task choice for the second")
+    if not most(golds, lambda gold: is_a_number(gold) or _MATHS_GOLD.search(final_gold(gold) or "")):
+        return "choice"
+    if most(golds, is_worked) or sample.named("solution") not in (None, *columns):
+        return "maths"
+    labels = sample.labels(columns.answer)
+    are_sums = most([question.text for _, question in reader.questions()], re.compile(r"\d|\$.+\$").search)
+    if not are_sums or (labels and _LABEL_NAME.search(str(columns.answer))):
+        return "choice"
+    if 0 < len(labels) <= _FEW_NUMBERS:
+        problem = f"The golds are {len(labels)} numbers, which could be the results of sums or stand for labels."
+        raise sample.refusal(problem, "--task maths for sums, or --task choice for labels")
+    return "choice" if are_spans(sample, columns) else "maths"
+
+
+def _is_a_list(value: Any) -> bool:
+    """A real list, and not the text of one, which the rewards for short answers would not take apart."""
+    return isinstance(value, list)
+
+
+def _has_fields(value: Any) -> bool:
+    """Whether a cell is a JSON object, or a list of them."""
+    record = loaded(value)
+    first = record[0] if isinstance(record, list) and record else record
+    return isinstance(first, dict) and is_a_record(value)
