@@ -47,7 +47,7 @@ def families() -> str:
         cells = []
         for gpu in ("t4", "4090"):
             choices = (
-                choose_backend(kit.Model("a/b-bnb-4bit"), shape, GPUS[gpu]),
+                choose_backend(kit.Model("a/b-bnb-4bit", bits=4), shape, GPUS[gpu]),
                 choose_backend(kit.Model("a/b", bits=16), shape, GPUS[gpu]),
             )
             in_4, in_16 = (names[choice.backend.sampler_name] for choice in choices)

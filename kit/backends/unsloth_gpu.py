@@ -62,7 +62,7 @@ class UnslothGpu(Backend):
 
     def repository(self, model: Model) -> str:
         """Unsloth's mirror may have a corrected template, and needs no token where the original is gated."""
-        return model.name if model.revision else unsloth_tables.mirror(model.name, model.bits)
+        return model.name if model.revision else unsloth_tables.mirror(model.name, model.settled_bits)
 
     def environment(self) -> dict[str, str]:
         return {"UNSLOTH_DISABLE_CPU_FALLBACK": "1"}

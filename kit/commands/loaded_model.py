@@ -14,6 +14,7 @@ from kit.rewards.scoring import Scorer
 from kit.rollouts import rollout_for
 from kit.rollouts.collector import Collector
 from kit.runs.folder import RunFolder
+from kit.runs.snapshot import with_recorded_bits
 
 if TYPE_CHECKING:
     from kit.backends.policy import Policy, Weights
@@ -42,6 +43,7 @@ def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> Loaded
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
+    recipe = with_recorded_bits(recipe, info.recipe.model)
     if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
     plan = make_plan(recipe, gpu)

@@ -42,4 +42,4 @@ def plan(
         prompts = Prompts(recipe, chat_format_or_guess(recipe)[0])
         recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     planned = make_plan(recipe, wanted or gpu_for(recipe), gpus)
-    return replace(planned, measured=plan_measure.measure(recipe, wanted)) if measure else planned
+    return replace(planned, measured=plan_measure.measure(planned.recipe, wanted)) if measure else planned

@@ -58,7 +58,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
             recipe = recipe.replace({"model.sampler": "auto"})
         require_small_on_a_cpu(recipe)
     plan = make_plan(recipe, gpu)
-    budget, grpo = plan.budget, recipe.grpo
+    recipe, budget, grpo = plan.recipe, plan.budget, recipe.grpo
     limit = min(budget.capacity, wanted.memory_gib * GIB) if wanted else budget.capacity
     if plan.shape.counts is None:
         raise UsageError(f"{recipe.model.name} cannot be measured: {plan.shape.why_rough}.")
@@ -99,7 +99,9 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
 def _stand_in(plan: Plan, scratch: Path) -> Path:
     """A folder that loads as the recipe's model does."""
     model, shape = plan.recipe.model, plan.shape
-    source = source_of(model.name, model.bits, on_gpu=bool(plan.backend.gpu and model.lora), revision=model.revision)
+    source = source_of(
+        model.name, model.settled_bits, on_gpu=bool(plan.backend.gpu and model.lora), revision=model.revision
+    )
     if shape.is_prequantised and not shape.is_stored_in_4_bits:
         raise UsageError(
             f"{source.name} is stored as {source.config['quantization_config'].get('quant_method')}, which --measure "

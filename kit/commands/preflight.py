@@ -120,7 +120,8 @@ def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
     """For looking at data and rewards, which is worth doing even when the model cannot be reached."""
     model, problems = recipe.model, []
     # Unsloth's mirror needs no token where the original is gated.
-    for repository in dict.fromkeys([model.name, mirror(model.name, model.bits) if model.lora else model.name]):
+    mirrored = mirror(model.name, 4 if model.bits == 4 else 16) if model.lora else model.name
+    for repository in dict.fromkeys([model.name, mirrored]):
         try:
             return chat_format(recipe, repository), []
         except BadTemplate:

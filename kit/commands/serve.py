@@ -73,7 +73,7 @@ def command_for(recipe: Recipe, host: str | None = None, extra: Sequence[str] = 
     _require_runnable(plan, gpu)
     arguments = [
         "serve",
-        located(plan.backend.repository(recipe.model)),
+        located(plan.backend.repository(plan.recipe.model)),
         *_model_options(plan, gpu),
         *extra,
         f"--host={host}",

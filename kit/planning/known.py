@@ -63,6 +63,8 @@ CONFIGS = {
 }  # fmt: skip
 # Unsloth's copy of Phi-4, which a GPU loads, has Llama's separate projections in place of the fused ones.
 CONFIGS["unsloth/phi-4"] = CONFIGS["microsoft/phi-4"] | {"model_type": "llama"}
+PUBLISHED_QUANTISED = {"openai/gpt-oss-20b"}
+"""Their configs here describe the unquantised model."""
 
 
 def count() -> dict[str, descriptions.Description]:

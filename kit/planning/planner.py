@@ -1,6 +1,7 @@
 """`kit plan`: whether a recipe fits a device, and the smallest changes that would make it."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +15,7 @@ from kit.planning.changes import smallest_changes
 from kit.planning.choice import choose_backend
 from kit.planning.duration import Fill, hours, hours_in_words, steps_in_its_hours
 from kit.planning.measurement import Measurement
-from kit.planning.shapes import known_shape, shape_of
+from kit.planning.shapes import is_named_as_quantised, known_shape, shape_of
 from kit.planning.speeds import Timing, speed_of
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
@@ -26,6 +27,8 @@ from kit.support.gpu import GPU, find_gpu
 T = TypeVar("T")
 _MOST_CPU_WEIGHTS = 10**9
 _JUDGE_RUNTIME = 0.9 * GIB
+_ENOUGH_SEQUENCES = 64  # at once; with more, room is worth less than 16 bits' speed
+_MOST_SERVED_IN_16_BITS = 8 * GIB  # which leaves room to sample even on a T4
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Plan(Shown):
     why_not_vllm: str | None = None
     """On a GPU, why `model.sampler="auto"` goes without vLLM."""
     measured: Measurement | None = None
+    why_these_bits: str | None = None
+    """Why `model.bits="auto"` came out as it did."""
 
     @property
     def verdict(self) -> str:
@@ -138,6 +143,7 @@ class Plan(Shown):
             "parameters": self.shape.weights,
             "vision_parameters": self.shape.vision_weights,
             "lora_coverage": None if coverage is None else round(coverage, 4),
+            "bits": self.recipe.model.bits,
             "sampler": self.sampler,
             "why_not_vllm": self.why_not_vllm,
             "gpus": self.backend.world_size,
@@ -234,6 +240,8 @@ class Plan(Shown):
             self._about_the_model(),
             Table(["", "GiB", ""], [(name, f"{size / GIB:6.2f}", note) for name, size, note in rows]),
         ]
+        if self.why_these_bits:
+            blocks.append(f"Settled: model.bits={model.bits}, since {self.why_these_bits}.")
         if self.shape.why_rough:
             blocks.append(Note(rough(self.shape.why_rough), "yellow"))
         if self.why_not_vllm:
@@ -280,12 +288,45 @@ def gpu_for(recipe: Recipe) -> GPU | None:
 def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
     """Plan the memory of each of `gpus` processes; by default, as many as the launcher started."""
     model = recipe.model
+    if model.bits == "auto":
+        return _with_settled_bits(recipe, gpu, gpus)
     shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
     backend, why_not_vllm = choose_backend(model, shape, gpu)
     backend = replace(backend, world_size=gpus or world_size())
     judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
     budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
     return Plan(recipe, shape, budget, backend, why_not_vllm)
+
+
+def _with_settled_bits(recipe: Recipe, gpu: GPU | None, gpus: int | None) -> Plan:
+    """The plan for `model.bits="auto"`. Its recipe has a number."""
+
+    def in_bits(bits: int, why: str) -> Plan:
+        return replace(make_plan(recipe.replace({"model.bits": bits}), gpu, gpus), why_these_bits=why)
+
+    model = recipe.model
+    if model.lora is None:
+        return in_bits(16, "every weight is trained")
+    if is_named_as_quantised(model.name) or (wide := in_bits(16, "they fit with room to sample")).shape.is_prequantised:
+        return in_bits(4, "the repository is quantised")
+    if model.has_server:  # `kit serve` must come to the same number, and may run on another GPU
+        has_room = weight_bytes(wide.shape, 16) <= _MOST_SERVED_IN_16_BITS
+    else:
+        groups = min(math.ceil(recipe.grpo.prompts_per_step / wide.backend.world_size), _groups_at_once(recipe))
+        has_room = wide.budget.verdict == "fits" and wide.budget.kv_tokens >= groups * wide.budget.group_tokens
+    if has_room:
+        return wide
+    try:
+        narrow = in_bits(4, "16 would leave too little room" + " on a small server" * model.has_server)
+    except UsageError:
+        return replace(wide, why_these_bits="this model and sampler cannot run in 4")
+    if narrow.sampler != wide.sampler and wide.budget.verdict == "fits":
+        return replace(wide, why_these_bits="they fit, and 4 would go without vLLM")
+    return narrow
+
+
+def _groups_at_once(recipe: Recipe) -> int:
+    return max(_ENOUGH_SEQUENCES // recipe.grpo.group_size, 1)
 
 
 def plan_to_run(recipe: Recipe) -> Plan:
@@ -312,7 +353,7 @@ def require_small_on_a_cpu(recipe: Recipe) -> None:
 def _shape_of(model: Model, *, on_gpu: bool) -> Shape:
     return shape_of(
         model.name,
-        model.bits,
+        model.settled_bits,
         on_gpu=on_gpu,
         revision=model.revision,
         targets=model.lora.targets if model.lora else None,
@@ -324,7 +365,7 @@ def _weights_of(recipe: Recipe) -> float:
     """The model's parameter count; 0 where it could only be guessed."""
     name = recipe.model.name
     try:
-        shape = known_shape(name) or _shape_of(recipe.model, on_gpu=False)
+        shape = known_shape(name) or _shape_of(recipe.model.replace(bits=16), on_gpu=False)
     except KitError:  # the run would stop anyway, and its size is then the more useful thing to say
         if size := re.search(r"(?i)[-_](\d+(?:\.\d+)?)b(?:[-_]|$)", name):
             return float(size[1]) * 1e9

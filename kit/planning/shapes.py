@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kit.backends.backend import located
@@ -74,6 +75,12 @@ def shape_of(
 
 def known_shape(name: str) -> Shape | None:
     return KNOWN.get(_known_as(name) or "")
+
+
+def is_named_as_quantised(name: str) -> bool:
+    """For repositories whose shape in 16 bits is that of their unquantised original, and so does not tell."""
+    is_a_copy = "bnb-4bit" in name.lower() and not Path(name).exists()
+    return is_a_copy or _known_as(name) in known.PUBLISHED_QUANTISED
 
 
 def positions_of(name: str, revision: str | None) -> int | None:

@@ -34,8 +34,9 @@ class Model(Part):
 
     name: Location
     """A hub id or a folder."""
-    bits: Literal[4, 16] = 4
-    """4 quantises the frozen weights. 16 does not; a CPU then holds them in float32."""
+    bits: Literal[4, 16, "auto"] = "auto"
+    """4 quantises the frozen weights. 16 does not; a CPU then holds them in float32. "auto" takes 16 where they fit
+    with room to sample, and otherwise 4."""
     lora: Lora | None = Lora()
     """None trains every weight."""
     adapter: Location | None = None
@@ -67,6 +68,12 @@ class Model(Part):
     @property
     def has_server(self) -> bool:
         return self.sampler not in _SAMPLERS
+
+    @property
+    def settled_bits(self) -> int:
+        """For code that runs after the plan, which settles "auto"."""
+        assert self.bits != "auto"
+        return self.bits
 
     @field_validator("sampler", mode="before")
     @classmethod

@@ -29,7 +29,8 @@ class LoraRecord(_Record):
 
 class ModelRecord(_Record):
     name: str
-    bits: int
+    bits: int | Literal["auto"]
+    """A number in run.json."""
     lora: LoraRecord | None
     revision: str | None
     trust_remote_code: bool

@@ -14,7 +14,7 @@ from kit.rendering.jinja import template_text
 from kit.rewards.base import Reward
 from kit.rewards.calling import compares, parts_of
 from kit.rewards.definition import Reach, definition_of
-from kit.runs.records import RecipeRecord, flatten
+from kit.runs.records import ModelRecord, RecipeRecord, flatten
 from kit.support.strict_json import to_json
 from kit.support.text import redact, shorten
 
@@ -44,6 +44,12 @@ def snapshot(recipe: Recipe, earlier: RecipeRecord | None = None) -> RecipeRecor
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
     code = earlier.model_dump(include=_CODE, exclude_unset=True) if earlier else _code(recipe)
     return RecipeRecord.model_validate(json.loads(to_json(record | code)))
+
+
+def with_recorded_bits(recipe: Recipe, recorded: ModelRecord | None) -> Recipe:
+    """An adapter fits the weights that it was trained on, so "auto" means the run's bits, on whatever device."""
+    is_open = recipe.model.bits == "auto" and recipe.model.lora
+    return recipe.replace({"model.bits": recorded.bits}) if recorded and is_open else recipe
 
 
 def _code(recipe: Recipe) -> dict[str, Any]:

@@ -34,6 +34,11 @@ class Setting:
     def label(self) -> str:
         return label_of(self.values) or "the recipe"
 
+    def changed(self, changes: dict[str, Any]) -> "Setting":
+        """The same setting, with these changes in every trial."""
+        trials = (Trial(trial.name, trial.changes | changes, trial.recipe.replace(changes)) for trial in self.trials)
+        return Setting(self.values, tuple(trials))
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -1,5 +1,6 @@
 """What is settled before a sweep trains: which settings can run, and that their trials will compare."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,30 @@ class Checked:
     headline: str
     has_gpu: bool
     prepared: Prepared
+
+
+def with_common_bits(settings: Sequence[Setting], sweep: SweepFolder) -> list[Setting]:
+    """Settle `model.bits="auto"` once for each model, or its trials would differ in more than what is tried.
+
+    It is what the trials that have begun recorded; with none, the fewest that any setting's plan takes.
+    """
+
+    def kind_of(setting: Setting) -> tuple[str, bool] | None:
+        model = setting.trials[0].recipe.model
+        return (model.name, bool(model.lora)) if model.bits == "auto" else None
+
+    def bits_of(alike: Sequence[Setting]) -> int | str:
+        if begun := [info for each in alike for trial in each.trials if (info := sweep.trial(trial.name).begun())]:
+            return begun[0].recipe.model.bits
+        planned = []
+        for each in alike:
+            with contextlib.suppress(KitError):  # `check_settings` tells it
+                planned.append(plan_to_run(each.trials[0].recipe).recipe.model.settled_bits)
+        return min(planned, default="auto")
+
+    kinds = list(map(kind_of, settings))
+    bits = {kind: bits_of([each for each in settings if kind_of(each) == kind]) for kind in set(kinds) if kind}
+    return [each.changed({"model.bits": bits[k]}) if k else each for each, k in zip(settings, kinds, strict=True)]
 
 
 def check_settings(settings: Sequence[Setting], sweep: SweepFolder) -> tuple[dict[int, Checked], dict[int, KitError]]:

@@ -11,7 +11,9 @@ import kit
 from kit.evaluation.halves import prompts_of
 from kit.evaluation.ranking import Scores
 from kit.evaluation.selection import Halves, clear_losers
+from kit.planning import planner
 from kit.runs import files
+from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
 from kit.sweeps import launcher, trial_worker
 from kit.sweeps.grid import parse_tries, settings_of
@@ -253,3 +255,14 @@ def test_every_gpu_works_and_none_has_two_trials(recipe, monkeypatch):
     monkeypatch.setattr(launcher._Process, "run", run)
     (setting,) = settings_of(recipe, {}, 6, {})
     assert launcher.Launcher(None, launcher.SweepFolder("s"), slots, False, print).run(setting.trials) == {}
+
+
+def test_trials_share_one_number_of_bits_and_later_ones_keep_it(recipe, monkeypatch):
+    def settled(recipe, gpu, gpus):
+        return planner.make_plan(recipe.replace({"model.bits": 4 if recipe.model.lora.rank > 8 else 16}), gpu, gpus)
+
+    monkeypatch.setattr(planner, "_with_settled_bits", settled)
+    auto = recipe.replace({"model.bits": "auto", "grpo.steps": 1})
+    for ranks in ([4, 16], [2, 4]):
+        runs = kit.sweep(auto, {"model.lora.rank": ranks}, "s").runs
+        assert [RunFolder(run.path).info().recipe.model.bits for run in runs] == [4, 4]

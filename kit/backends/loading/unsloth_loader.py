@@ -43,7 +43,7 @@ def load(
         model_name=located(model.name),
         max_seq_length=grpo.context,
         dtype=getattr(torch, setup.precision),
-        load_in_4bit=model.bits == 4,
+        load_in_4bit=model.settled_bits == 4,
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
         use_gradient_checkpointing=checkpointing,

@@ -46,14 +46,14 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     capacity = backend.gpu.memory_gib * GIB
     free = max(capacity - _CUDA_CONTEXT - judges, 1)
     trained = shape.adapter_weights(model.lora.rank, model.lora.targets)
-    weights, optimiser = weight_bytes(shape, model.bits), _optimiser_bytes(trained, backend.optimizer(grpo))
+    weights, optimiser = weight_bytes(shape, model.settled_bits), _optimiser_bytes(trained, backend.optimizer(grpo))
     between_steps = 4 * trained + optimiser
     slots = 2 * shape.full_adapter_weights(max(8, 2 ** math.ceil(math.log2(model.lora.rank))))
     graphs = max(_CUDA_GRAPHS, 172 * 4 * shape.hidden * shape.layers)
     profiling = vllm_limits.profiling_bytes(grpo, shape)
 
     # Unsloth cuts the context by its own, rougher sum, so whichever of the two is larger binds.
-    by_unsloth = weight_bytes(shape, model.bits, quantised=_UNSLOTH_4BIT_BYTES) * 1.002
+    by_unsloth = weight_bytes(shape, model.settled_bits, quantised=_UNSLOTH_4BIT_BYTES) * 1.002
     before_cache = max(weights + profiling, by_unsloth) + slots + graphs
     group_tokens = grpo.max_prompt_tokens + grpo.group_size * grpo.max_new_tokens
     per_token = shape.cache.of_sequence(grpo.context) / grpo.context
@@ -126,7 +126,7 @@ def _generating(
     assert backend.gpu and model.lora
     capacity = backend.gpu.memory_gib * GIB
     trained = shape.adapter_weights(model.lora.rank, model.lora.targets)
-    weights = weight_bytes(shape, model.bits) - (2 * shape.offloadable_weights if offload else 0)
+    weights = weight_bytes(shape, model.settled_bits) - (2 * shape.offloadable_weights if offload else 0)
     optimiser = _optimiser_bytes(trained, backend.optimizer(grpo))
     other = _CUDA_CONTEXT + _CUDA_GRAPHS + judges
     resident = weights + 4 * trained + optimiser + other + 2 * shape.largest_matrix
@@ -160,7 +160,7 @@ def _generating(
 def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_batch: int, judges: float) -> Budget:
     gpu = backend.gpu
     trained = shape.adapter_weights(model.lora.rank, model.lora.targets) if model.lora else shape.weights
-    weights = weight_bytes(shape, model.bits, on_gpu=gpu is not None, unquantised=4)
+    weights = weight_bytes(shape, model.settled_bits, on_gpu=gpu is not None, unquantised=4)
     # Full tuning shards the optimiser's state by whole tensors, so some rank holds at least the largest.
     shard = max(math.ceil(trained / backend.world_size), shape.vocabulary * shape.hidden, shape.largest_matrix)
     optimiser = _optimiser_bytes(trained if model.lora else shard, backend.optimizer(grpo))

@@ -118,7 +118,7 @@ def _about_the_base(recipe: Recipe, theirs: ModelRecord, name: str) -> list[str]
             f"{name} was trained on another revision of {theirs.name}. To start from it, add: "
             f"--set model.revision={theirs.revision}"
         )
-    if model.bits != theirs.bits:
+    if model.bits not in ("auto", theirs.bits):
         notes.append(f"{name} was trained in {theirs.bits} bits, so in {model.bits} it may answer otherwise.")
     return notes
 

@@ -22,7 +22,7 @@ from kit.rendering.tool_format import ToolFormat
 from kit.runs import files, images, outputs
 from kit.runs.folder import RunFolder
 from kit.runs.records import FORMAT_VERSION, DeviceRecord, RecipeRecord, RunRecord
-from kit.runs.snapshot import snapshot
+from kit.runs.snapshot import snapshot, with_recorded_bits
 from kit.support.errors import KitError, UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
@@ -73,6 +73,7 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     if resumed and resumed.predates_auto:
         fitted = fitted.replace(_rates_kept(fitted, resumed.recipe))
     unsettled = snapshot(fitted)  # before any of the user's code is called
+    fitted = with_recorded_bits(fitted, resumed.recipe.model if resumed else parent.model if parent else None)
     prepared = prepare(plan_to_run(fitted), resumed, parent.trained if parent else None)
     recorded = snapshot(prepared.recipe, unsettled)
     recorded = recorded.replace(grpo=recorded.grpo.replace(epochs=fitted.grpo.epochs))  # they are steps by now

@@ -12,7 +12,7 @@ from kit.support.gpu import GPUS
 
 def choose(gpu, model_type, name="some/model", experts=1, **settings):
     shape = replace(known_shape("Qwen/Qwen2.5-0.5B-Instruct"), model_types=(model_type,), experts=experts)
-    return choose_backend(kit.Model(name, **settings), shape, GPUS[gpu])
+    return choose_backend(kit.Model(name, **{"bits": 4} | settings), shape, GPUS[gpu])
 
 
 @pytest.mark.parametrize(("model_type", "settings", "reason"), [
