@@ -110,7 +110,7 @@ class Conversation:
         return names
 
     def _row(self, prompt: str | Mapping[str, Any]) -> Row:
-        """Text is read as JSON only where more than a prompt is needed, since a prompt may itself be JSON."""
+        """Make a prompt's row. Text is read as JSON only where more is needed, since a prompt may itself be JSON."""
         row = dict(prompt) if isinstance(prompt, Mapping) else {PROMPT: prompt}
         has_environment = self._recipe.environment is not None
         needs_more = (

@@ -148,7 +148,7 @@ def export(
 
 
 def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
-    """Text of the kind that training changed."""
+    """Probe tokens: text of the kind that training changed."""
     first: dict[str, Any] = next(
         files.read_lines(run.rollouts_file), {"prompt": [{"role": "user", "content": "Hello."}], "text": "Hello."}
     )
@@ -167,7 +167,7 @@ def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str,
 
 
 def _copy_adapter(weights: Path, out: Path, revision: str | None, is_multimodal: bool) -> None:
-    """PEFT loads the revision of the base that the adapter names, and otherwise the newest."""
+    """Copy an adapter, naming its base's revision: PEFT would otherwise load the newest."""
     shutil.copyfile(weights / "adapter_model.safetensors", out / "adapter_model.safetensors")
     config = files.read_json(weights / "adapter_config.json")
     if is_multimodal:  # or AutoPeftModel would load the language model alone, whose layers have other names
@@ -204,7 +204,7 @@ def _llama_cpp_tools(given: str | Path | None, quantization: str, may_install: b
 
 
 def _upload(folder: Path | None, repository: str, public: bool) -> None:
-    """With no folder, only make sure of the repository."""
+    """Upload a folder to the hub. With no folder, only make sure of the repository."""
     from huggingface_hub import HfApi
 
     api = HfApi()

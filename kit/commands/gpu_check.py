@@ -37,7 +37,7 @@ _TRIAL_SECONDS = 3600
 
 
 def gpu_check(model: str | None = None) -> Doctor:
-    """On a small model that it builds, unless one is named."""
+    """Try each way of training, on a small model that is built here unless one is named."""
     items = list(doctor(imports=False).items)
     if not Doctor(items).is_healthy:
         return Doctor([*items, Item("GPU check", "error", "did not run, because of the errors above")])

@@ -68,7 +68,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _entry(run: RunFolder) -> Record:
-    """As much as can be read. Nothing in the folder is executed."""
+    """A run's entry in the list, with as much as can be read. Nothing in the folder is executed."""
     entry: Record = dict.fromkeys(_KEYS) | {"run": str(run.path), "status": "damaged"}
     try:
         updated = max(file.stat().st_mtime for file in (run.info_file, run.metrics_file) if file.exists())

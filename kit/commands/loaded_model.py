@@ -35,7 +35,7 @@ class LoadedModel:
 
 
 def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> LoadedModel:
-    """With `like`, a folder of weights that will be loaded, the model trains the layers that those did."""
+    """Load the plan's model. With `like`, a folder of weights to be loaded, it trains the layers that those did."""
     policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo, plan.budget.setup, chat, like)
     return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
 

@@ -1,4 +1,4 @@
-"""All that can be known about a recipe before its weights are loaded."""
+"""Preflight: all that can be known about a recipe before its weights are loaded."""
 
 import functools
 import hashlib
@@ -45,12 +45,12 @@ class Prepared:
 
     @property
     def recipe(self) -> Recipe:
-        """As it will train. Nothing changes it from here on."""
+        """The recipe as it will train. Nothing changes it from here on."""
         return self.plan.recipe
 
     @property
     def fingerprint(self) -> str:
-        """Of the prompts and the warm start's examples."""
+        """The fingerprint of the prompts and the warm start's examples."""
         fingerprints = [prompts.fingerprint for prompts in (self.prompts, self.examples) if prompts]
         return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
 
@@ -89,7 +89,7 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
 
 
 def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:
-    """How `Prompts` sees the task that a row opens on."""
+    """The function by which `Prompts` sees the task that a row opens on."""
     return None if recipe.environment is None else functools.partial(MultiTurn(recipe, chat).at_start, look=_reset_of)
 
 
@@ -117,7 +117,7 @@ def chat_format(recipe: Recipe, repository: str) -> ChatFormat:
 
 
 def chat_format_or_guess(recipe: Recipe) -> tuple[ChatFormat, list[str]]:
-    """For looking at data and rewards, which is worth doing even when the model cannot be reached."""
+    """The model's chat format, or a stand-in: data and rewards are worth a look even when it cannot be reached."""
     model, problems = recipe.model, []
     # Unsloth's mirror needs no token where the original is gated.
     mirrored = mirror(model.name, 4 if model.bits == 4 else 16) if model.lora else model.name

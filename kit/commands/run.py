@@ -19,13 +19,13 @@ class Run(Shown):
     """A run folder. `kit.train` returns one, and `Run(path)` opens one."""
 
     def __init__(self, path: str | Path, recipe: Recipe | None = None) -> None:
-        """`recipe` supplies rewards that exist only in this process, as a notebook's do."""
+        """Open a run folder. `recipe` supplies rewards that exist only in this process, as a notebook's do."""
         self.path = Path(path).expanduser()
         self.recipe = recipe
 
     @property
     def status(self) -> str:
-        """running, finished, stopped, failed or crashed."""
+        """The run's status: running, finished, stopped, failed or crashed."""
         return RunFolder.open(self.path).status()
 
     @property

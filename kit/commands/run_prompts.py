@@ -11,7 +11,7 @@ from kit.support.errors import UsageError
 
 
 def recorded_signatures(run: RunFolder, last_step: int | None = None) -> Iterator[PromptSignature]:
-    """From what the folder holds. Nothing is executed, and no source is read."""
+    """The signatures of a run's seen prompts, from its folder. Nothing is executed, and no source is read."""
     yield from inherited_signatures(run)
     prompt_format = _prompt_format(run)
     for line in files.read_lines(run.rollouts_file):

@@ -84,7 +84,7 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
 
 
 def _as_turn(text: str, row: Row, chat: ChatFormat) -> Message:
-    """With its calls, which may be in the model's own format."""
+    """A completion as a message with its tool calls, which may be in the model's own format."""
     turn: Message = {"role": "assistant", "content": text}
     if chat.backend and not chat.is_encoder_decoder and (tools := schemas_in(cell(row, tools_column([row])))):
         tool_format = ToolFormat(chat)
@@ -94,7 +94,7 @@ def _as_turn(text: str, row: Row, chat: ChatFormat) -> Message:
 
 
 def _token_ids(row: Row, encoded: list[int]) -> list[int]:
-    """A rollout keeps its text and its length, which counts the end of turn and which length rewards need."""
+    """Token ids of a rollout's recorded length, which counts the end of turn and which length rewards need."""
     length = row.pop(_LENGTH, len(encoded))
     return row.pop("completion_ids", None) or (encoded + [0] * length)[:length]
 
@@ -126,7 +126,7 @@ def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[t
 
 
 def _pop_completion(row: Row) -> tuple[str, Messages | None]:
-    """Its text, which is the model's last turn; and its turns, if it is a chat."""
+    """Take out a row's completion: its text, which is the model's last turn; and its turns, if it is a chat."""
     present = list(row)
     wanted = next((name for name in _TEXT_COLUMNS if name in map(str.lower, present)), _TEXT_COLUMNS[0])
     text = row.pop(named(wanted, present, "kit score"))

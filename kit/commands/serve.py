@@ -63,7 +63,7 @@ def serve(recipe: Recipe, host: str | None, extra: Sequence[str]) -> NoReturn:
 
 
 def command_for(recipe: Recipe, host: str | None = None, extra: Sequence[str] = ()) -> Command:
-    """`extra` are more of vLLM's own arguments, which win over the recipe's."""
+    """The `vllm serve` command for a recipe. `extra` are more of vLLM's arguments, which win over the recipe's."""
     host, port = _address(recipe, host)
     _refuse_unsafe(extra)
     gpu = find_gpu()

@@ -11,7 +11,7 @@ BySeed = Sequence[Sequence[float]]
 
 
 def span_of(scores: Sequence[float]) -> float:
-    """How far such a score can move: over all that was seen, and over 0 to 1 if it lies there."""
+    """The range of a score: over all that was seen, and over 0 to 1 if it lies there."""
     low, high = min(scores), max(scores)
     return 1.0 if low >= 0 and high <= 1 else max(high, 0) - min(low, 0)
 

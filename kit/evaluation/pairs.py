@@ -19,7 +19,7 @@ _Rows = list[list[_Bounds] | None]
 
 
 class Paired(NamedTuple):
-    """By stage, the least and the most that each prompt's score can have been. They are equal where it is known."""
+    """Paired scores by stage: the least and the most that each prompt's can have been, equal where it is known."""
 
     low: dict[str, list[float]]
     high: dict[str, list[float]]
@@ -37,7 +37,7 @@ class Paired(NamedTuple):
 
 
 def headline_of(reply: Reply) -> str:
-    """With no metric. Total reward can rise while the answers get worse, so a task with answers is judged by them."""
+    """The default headline score. A task with answers is judged by them, since total reward can rise as they worsen."""
     return "strict_accuracy" if "strict_accuracy" in reply else "reward"
 
 
@@ -72,7 +72,7 @@ def picking_score(before: Sequence[Reply], now: Sequence[Reply], metric: str | N
 
 
 def _range_of(scores: Sequence[float]) -> _Bounds:
-    """No reward declares its range, so it is taken to be 0 to 1 and whatever lies beyond that on any reply."""
+    """A reward's range. None declares one, so it is 0 to 1 and whatever lies beyond that on any reply."""
     return min([0.0, *scores]), max([1.0, *scores])
 
 
@@ -103,7 +103,7 @@ def _reward(stages: Stages, name: str) -> _Rows:
 
 
 def _totals(stages: Stages, weights: Weights) -> _Rows:
-    """A stored total has 0 for a missing term. Only that term is unknown, and by its own range and weight."""
+    """Bounds on total rewards. A stored total has 0 for a missing term, which is bounded by its range and weight."""
     names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
     terms = {name: _reward(stages, name) for name in names if PART not in name}
     rows: _Rows = []
@@ -127,7 +127,7 @@ def _broke(reply: Reply) -> bool:
 
 
 def _unscored(reply: Reply) -> bool:
-    """Whether a reward failed on it, and has no `on_failure` score."""
+    """Whether a reward failed on this reply, and has no `on_failure` score."""
     return any(reply["rewards"].get(name) is None for name in reply.get("failures", ()))
 
 

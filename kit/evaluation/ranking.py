@@ -33,7 +33,7 @@ class Scores(NamedTuple):
 
 
 def scores_of(run: RunFolder, metric: str | None, stage: str = "after") -> Scores | None:
-    """None if the run has not reached that stage, or too much of it went unscored."""
+    """A run's scores at a stage. None if it has not reached that stage, or too much of it went unscored."""
     before, after = run.replies("before"), run.replies(stage)
     prompts = prompts_of(before)
     if not after or prompts != prompts_of(after):
@@ -64,7 +64,7 @@ def are_alike(ours: Rewards, theirs: Rewards) -> bool:
 
 
 def is_relative(rewards: Rewards) -> bool:
-    """A judge that compares has scored each run against its own start."""
+    """Whether scores are relative: a judge that compares has scored each run against its own start."""
     return any(reward.compares for reward in rewards.values())
 
 

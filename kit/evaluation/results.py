@@ -28,7 +28,7 @@ _OTHER_PROMPTS = "For a fair figure, give `kit eval` other prompts with --data."
 def compare_replies(
     stages: Stages, metric: str | None = None, weights: Weights | None = None, picked_on: PickedOn = None
 ) -> dict[str, Any]:
-    """`stages` has "before" and "after", and perhaps "warm_start". `metric` names the reward behind the verdict.
+    """Compare the stages "before", "after" and perhaps "warm_start". `metric` names the reward behind the verdict.
 
     Picked weights are judged on the prompts that had no say in picking them, and get no verdict if there are none.
     """
@@ -129,7 +129,7 @@ def _whose_gain(change: Change, is_all_scored: bool) -> str:
 
 
 def _at_most(bound: float) -> str:
-    """Rounded up, so that it is still a bound."""
+    """Format an upper bound, rounded up so that it is still one."""
     return f"{math.ceil(abs(bound) * 10_000) / 10_000:.4f}"
 
 
@@ -192,7 +192,7 @@ class Result(Shown):
 
 
 class Evaluation(Result):
-    """Its record is as in eval.json."""
+    """A run's evaluation, with the record that eval.json holds."""
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()

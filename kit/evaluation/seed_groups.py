@@ -34,7 +34,7 @@ class _Group:
 
 
 def groups_of(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[Record]:
-    """As `kit compare --json` has them, from the best down. `recipes` are the runs', by dotted path."""
+    """Seed groups, from the best down, as in `kit compare --json`. `recipes` are the runs', by dotted path."""
     groups = _grouped(runs, recipes)
     for group in groups:
         _score(group)
@@ -83,7 +83,7 @@ def _standing(seeds: Sequence[Scores], prompts: Sequence[Prompt]) -> Record:
 
 
 def _grouped(runs: Sequence[RunFolder], recipes: Sequence[Record]) -> list[_Group]:
-    """A repeat of a seed is no new seed, and may hide a change that no record shows, so it starts a group."""
+    """Group runs by setting. A repeated seed may hide a change that no record shows, so it starts a new group."""
     groups: list[_Group] = []
     for run, recipe in {run.path.resolve(): (run, recipe) for run, recipe in zip(runs, recipes, strict=True)}.values():
         info, seed = run.info(), recipe["grpo.seed"]

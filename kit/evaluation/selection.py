@@ -1,4 +1,4 @@
-"""Picking among settings, on the picking half of the held-out prompts, which leaves the other to report on."""
+"""Selection among settings, on the picking half of the held-out prompts, which leaves the other to report on."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class Halves(NamedTuple):
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt]) -> "Halves":
-        """For a sweep or `eval.patience`, which need both."""
+        """Split prompts into halves, for a sweep or `eval.patience`, which need both."""
         halves = cls(sorted(filter(picks, prompts)), sorted(prompt for prompt in prompts if not picks(prompt)))
         if not all(halves):
             raise UsageError(
@@ -42,7 +42,7 @@ def ranked(settings: Mapping[int, Sequence[Scores]], prompts: Sequence[Prompt]) 
 
 
 def clear_losers(settings: Mapping[int, Sequence[Scores]], halves: Halves) -> list[int]:
-    """Those of the worse half whose interval lies below the leader, and whose every seed is behind its every seed."""
+    """The worse half's settings whose interval lies below the leader, and whose every seed is behind its every seed."""
     order = list(by_seed := ranked(settings, halves.picking))
     return [
         place

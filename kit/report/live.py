@@ -1,4 +1,4 @@
-"""What the user watches: a live panel in a terminal or a notebook, and plain lines anywhere else."""
+"""The live view of training: a panel in a terminal or a notebook, and plain lines anywhere else."""
 
 import sys
 import time
@@ -25,7 +25,7 @@ def in_notebook() -> bool:
 
 
 class View:
-    """Use as a context manager."""
+    """The live view, as a context manager."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -27,7 +27,7 @@ def model_card(
     results: dict[str, Any] | None,
     check: dict[str, Any] | None,
 ) -> str:
-    """`code` loads and prompts the export, unless that is a GGUF file."""
+    """The model card's text. `code` loads and prompts the export, unless that is a GGUF file."""
     recipe = info.recipe
     header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
     if format != "gguf":
@@ -85,7 +85,7 @@ def model_card(
 
 
 def _shareable(value: Any) -> Any:
-    """A card may be published, so it names local files without their folders, and URLs without their passwords."""
+    """A value fit for a published card: local files without their folders, and URLs without their passwords."""
     if isinstance(value, list):
         return [_shareable(inner) for inner in value]
     if not isinstance(value, str):

@@ -74,10 +74,10 @@ def _go(text: str) -> str:
 
 
 def _can_quote(text: str) -> bool:
-    """A Modelfile has no escapes."""
+    """Whether a Modelfile, which has no escapes, can quote this text."""
     return '"""' not in text and all(map(_is_kept, text))
 
 
 def _is_kept(character: str) -> bool:
-    """Ollama drops the others from a Modelfile, no-break spaces and joiners among them."""
+    """Whether Ollama keeps a character of a Modelfile. It drops no-break spaces and joiners, among others."""
     return character.isprintable() or character in "\n\t"

@@ -1,4 +1,4 @@
-"""What a run put around each prompt, read back from its folder, so that whoever uses the model can do the same."""
+"""A run's prompt format, read back from its folder, so that whoever uses the model can prompt it alike."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class PromptFormat:
 
     @property
     def inputs(self) -> list[str]:
-        """What a user's turn is made from."""
+        """The names of the inputs that a user's turn is made from."""
         return [*self.prompt_names[:1], *self.columns]
 
     def turn(self, row: Mapping[str, Any], may_be_empty: bool = False) -> str:

@@ -28,7 +28,7 @@ def snippet(
     quantise: bool,
     is_multimodal: bool = False,
 ) -> str:
-    """`generation` is the export's generation_config.json. With `quantise`, the base is loaded in 4 bits."""
+    """The card's code. `generation` is the export's generation_config.json; `quantise` loads the base in 4 bits."""
     parts = [
         _loading(info, format == "adapter", chat, quantise, is_multimodal),
         _prompting(info, chat, prompt_format),

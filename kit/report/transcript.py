@@ -18,7 +18,7 @@ class Line(NamedTuple):
 
 
 def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
-    """From a rollout or a held-out reply. There are none where its text says it all."""
+    """The transcript of a rollout or a held-out reply. It has no lines where the text says it all."""
     for turn in record.get("messages") or []:
         if turn["role"] == "tool":
             yield Line("tool", f"{turn.get('name', 'tool')} returned", turn["content"])

@@ -48,11 +48,11 @@ class Checkpoints:
         return None
 
     def best(self) -> int | None:
-        """By held-out score where there is one, else by the mean training reward since the one before."""
+        """The best checkpoint's step: by held-out score, else by the mean training reward since the one before."""
         return next(iter(self._ranked("held_out") or self._ranked("reward")), None)
 
     def best_whole(self) -> int | None:
-        """By held-out score alone."""
+        """The step of the best whole checkpoint, by held-out score alone."""
         return next(filter(self.is_whole, self._ranked("held_out")), None)
 
     def prune(self, keep: int) -> None:

@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves the old one or the new one."""
+"""Atomic writes: a kill at any moment leaves the old file or the new one."""
 
 import contextlib
 import errno
@@ -48,7 +48,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Whole lines only: a run that is going on, or was killed, may end in half of one."""
+    """Read a JSONL file's whole lines: a run that is going on, or was killed, may end in half of one."""
     if path.exists():
         with path.open("rb") as file:
             for line in file:

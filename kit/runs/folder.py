@@ -72,7 +72,7 @@ class RunFolder:
         raise UsageError(f"{self.info_file} is damaged ({problem}). Restore it from a copy.")
 
     def begun(self) -> RunRecord | None:
-        """Its record. None where any recipe may start afresh: there is no run, or it failed before its first step."""
+        """The run's record. None where any recipe may start afresh: there is no run, or it failed before step 1."""
         info = self.info() if self.info_file.exists() else None
         is_void = info and info.status == "failed" and not (self.metrics() or self.warm_start.exists())
         return None if is_void else info
@@ -84,7 +84,7 @@ class RunFolder:
         self.write(self.info().replace(**fields))
 
     def status(self) -> str:
-        """running, finished, stopped or failed; crashed when it says running and nothing holds its lock."""
+        """The status: running, finished, stopped or failed; crashed when it says running and nothing holds the lock."""
         status = self.info().status
         return "crashed" if status == "running" and not lock.is_locked(self.path) else status
 
@@ -136,7 +136,7 @@ class RunFolder:
         return _has_whole_weights(self.final_weights)
 
     def starting_weights(self) -> Path | None:
-        """The run's copy of those that it took from another run. None if it started from the base model."""
+        """The run's copy of the weights that it took from another run. None if it started from the base model."""
         if not (parent := self.info().parent):
             return None
         if not _has_whole_weights(self.parent_weights):
@@ -223,7 +223,7 @@ def _has_whole_weights(folder: Path) -> bool:
 
 
 def _is_whole(weights: Path) -> bool:
-    """Opening it checks that the file is as long as its header says."""
+    """Whether saved weights are whole. Opening the file checks that it is as long as its header says."""
     try:
         with safetensors.safe_open(weights, "numpy"):
             return True

@@ -18,7 +18,7 @@ def keep_whole(run: Path, rows: Iterable[Row]) -> None:
 
 
 def restore(run: Path, rows: Iterable[Row]) -> None:
-    """Into this machine's cache, where the model looks for them."""
+    """Copy the rows' images into this machine's cache, where the model looks for them."""
     for name in _names(rows):
         if not image_files.path_of(name).exists():
             if not (run / "images" / name).is_file():
@@ -36,7 +36,7 @@ def keep_thumbnails(run: Path, rows: Iterable[Row]) -> None:
 
 
 def thumbnails_of(run: Path, row: Row) -> list[str]:
-    """As data URLs."""
+    """The thumbnails of a row's images, as data URLs."""
     files = (_thumbnail(run, name) for name in images_in(row["prompt"]))
     return [
         f"data:image/jpeg;base64,{base64.b64encode(file.read_bytes()).decode()}" for file in files if file.is_file()

@@ -39,7 +39,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def _acquire(folder: Path, timeout: float, takeover: float) -> BaseFileLock:
-    """By flock, or where that is refused by a lease: a file that names its holder, who keeps touching it.
+    """Take the lock by flock, or where that is refused by a lease: a file that its holder keeps touching.
 
     `takeover` is how long to wait for an abandoned lease to run out.
     """

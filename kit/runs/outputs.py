@@ -55,7 +55,7 @@ def require_apart(run: Path, recipe: Recipe) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether it is a new or an empty folder, or holds only what a kill leaves before the first file is whole."""
+    """Whether a folder is new or empty, or holds only what a kill leaves before the first file is whole."""
     if not folder.is_dir():
         return not (folder.exists() or folder.is_symlink())
     first = ("run.json", "sweep.json", files.STAGED)

@@ -104,7 +104,7 @@ def comparable(value: Any) -> str:
 
 
 def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Of flattened recipes."""
+    """The dotted paths at which flattened recipes differ."""
     paths = {path: None for recipe in recipes for path in recipe if path != "file"}
     return [path for path in paths if len({comparable(recipe.get(path)) for recipe in recipes}) > 1]
 

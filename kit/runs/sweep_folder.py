@@ -18,7 +18,7 @@ class SweepFolder:
         self.info_file = self.path / "sweep.json"
 
     def info(self) -> Record:
-        """Empty before the sweep has begun."""
+        """The contents of sweep.json; empty before the sweep has begun."""
         if not self.info_file.exists():
             return {}
         info = files.read_json(self.info_file)
@@ -35,7 +35,7 @@ class SweepFolder:
         return RunFolder(self.path / name)
 
     def begun(self) -> list[str]:
-        """The names of all its runs, of whatever grid."""
+        """The names of all the sweep's runs, of whatever grid."""
         return sorted(file.parent.name for file in self.path.glob("*/run.json"))
 
     def refuse_overwriting(self) -> None:
@@ -48,7 +48,7 @@ class SweepFolder:
 
 
 def rung_stage(share: float) -> str:
-    """Under which name a trial keeps its held-out replies after this share of its steps."""
+    """The stage name under which a trial keeps its held-out replies after this share of its steps."""
     return f"at-{share:.0%}".removesuffix("%") + "-percent"
 
 

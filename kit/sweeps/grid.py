@@ -95,7 +95,7 @@ def _split(path: str, text: str) -> list[str]:
 
 
 def _first_value(path: str, text: str) -> tuple[str, str]:
-    """And the rest of the text, from its comma on."""
+    """Split off the first value to try; the rest of the text starts at its comma."""
     try:
         value, end = json.JSONDecoder().raw_decode(text)
         if (rest := text[end:].lstrip())[:1] in ("", ","):
@@ -146,7 +146,7 @@ def _value_at(recipe: Recipe, path: str) -> Any:
 
 
 def _plain(path: str, value: Any) -> Any:
-    """As JSON holds it, since it names a folder, and must be known again by a later process."""
+    """A tried value as JSON holds it, since it names a folder, and must be known again by a later process."""
     if isinstance(value, Part | Mapping):
         return {name: _plain(path, inner) for name, inner in dict(value).items()}
     if isinstance(value, list | tuple):

@@ -31,7 +31,7 @@ _SECONDS_TO_EXIT = 60
 
 
 def gpu_slots() -> list[Slot]:
-    """One for each visible GPU, on a machine that has some."""
+    """A slot for each visible GPU, on a machine that has some."""
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         names = (name.strip() for name in visible.split(","))
         valid = itertools.takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names)  # as CUDA
@@ -46,7 +46,7 @@ def gpu_slots() -> list[Slot]:
 
 
 class _Process:
-    """One trial's. `run` blocks its thread, and another may stop it."""
+    """One trial's process. `run` blocks its thread, and another may stop it."""
 
     def __init__(self, trial: Trial, folder: RunFolder, slot: Slot) -> None:
         self.trial, self.folder, self.slot = trial, folder, slot
@@ -75,7 +75,7 @@ class _Process:
             self.send(signal.SIGKILL)  # whatever it started and left behind
 
     def send(self, number: int) -> None:
-        """Each signal once. SIGTERM is for the trial alone, whose step may still need its children."""
+        """Send each signal once. SIGTERM is for the trial alone, whose step may still need its children."""
         with self._lock, contextlib.suppress(ProcessLookupError):
             if self._signal in (number, signal.SIGKILL):
                 return
@@ -135,7 +135,7 @@ class Launcher:
                 self._say(f"  {process.trial.name}: step {step}/{process.folder.info().recipe.grpo.steps or '?'}")
 
     def _pass_on_warnings(self, process: _Process) -> None:
-        """Each once, since most are the same in every trial."""
+        """Show each of the trials' warnings once, since most are the same in every trial."""
         for event in process.folder.events("warning"):
             if (topic := event.get("topic") or event["message"]) not in self._warned:
                 self._warned.add(topic)

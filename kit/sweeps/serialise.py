@@ -1,4 +1,4 @@
-"""A recipe on its way to another process."""
+"""Serialising a recipe for another process."""
 
 import io
 import linecache
@@ -18,7 +18,7 @@ from kit.support.listing import source_of
 
 
 class SentFile:
-    """The other process runs the file, as `kit train` would, so it may hold connections and the like."""
+    """A recipe sent as its file. The other process runs that, so it may hold connections and the like."""
 
     def __init__(self, file: Path) -> None:
         self._file, self._text = file, source_of(file)

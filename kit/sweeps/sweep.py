@@ -106,7 +106,7 @@ def _slots(settings: Sequence[Setting], checked: Mapping[int, Checked]) -> list[
 def _halve(
     launcher: Launcher, folder: SweepFolder, settings: Mapping[int, Setting], metric: str | None, halves: Halves
 ) -> dict[str, str]:
-    """Returns the errors by trial."""
+    """Successive halving: train to each rung, and stop the clear losers. Returns the errors by trial."""
     errors: dict[str, str] = {}
     while True:
         alive = dict(settings)
@@ -128,7 +128,7 @@ def _has_failed(setting: Setting, errors: Mapping[str, str]) -> bool:
 def _to_train(
     folder: SweepFolder, settings: Iterable[Setting], errors: Mapping[str, str], rung: float | None = None
 ) -> list[Trial]:
-    """Seed by seed, so that every setting has a result before any has two."""
+    """The trials to train, seed by seed, so that every setting has a result before any has two."""
     trials = []
     for of_one_seed in zip(*(setting.trials for setting in settings), strict=True):
         for trial in of_one_seed:
@@ -147,7 +147,7 @@ def _survivors(
     metric: str | None,
     halves: Halves,
 ) -> dict[int, Setting]:
-    """A setting with a trial that has no score at the rung, as when it was trained past it, is not judged there."""
+    """The settings that go on from a rung. One with a trial that has no score there, as when past it, is not judged."""
     judged = {}
     alive = {place: setting for place, setting in alive.items() if not _has_failed(setting, errors)}
     for place, setting in alive.items():
@@ -162,7 +162,7 @@ def _survivors(
 
 
 def _is_finished(run: RunFolder) -> bool:
-    """With all its results. Resuming makes any again that were lost."""
+    """Whether a run has finished, with all its results. Resuming makes any again that were lost."""
     if not (run.info_file.exists() and run.status() == "finished"):
         return False
     counts = {len(run.replies(stage)) for stage in ("before", "after")}

@@ -85,7 +85,7 @@ def conclude(
     halves: Halves,
     errors: Mapping[str, str],
 ) -> Sweep:
-    """`errors` are by trial."""
+    """Rank a sweep's settings, and make its result. `errors` are by trial."""
     measured = next(iter(checked.values()))
     scores: dict[str, Scores] = {}
     records: dict[str, Record] = {}
@@ -166,7 +166,7 @@ def conclude(
 
 
 def _judge_as_picked(run: RunFolder) -> None:
-    """The winner's own verdict, in its report and its model card, must not rest on the prompts that it won on."""
+    """Judge the winner again: its verdict, report and model card must not rest on the prompts that it won on."""
     with run.locked():
         run.update(won_sweep=True)
         record = run.evaluation() or {}

@@ -1,4 +1,4 @@
-"""What is settled before a sweep trains: which settings can run, and that their trials will compare."""
+"""A sweep's checks before it trains: which settings can run, and that their trials will compare."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ _NOT_OF_THE_DATA = (
 
 @dataclass(frozen=True)
 class Checked:
-    """What a setting's trials will be scored on."""
+    """The prompts and the measure that a setting's trials will be scored on."""
 
     prompts: list[Prompt]
     metric: str | None
@@ -130,7 +130,7 @@ def refuse_changes(sweep: SweepFolder, settings: Sequence[Setting], checked: dic
 
 
 def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
-    """More than a run refuses: a longer run has another schedule than one that was that long from its start."""
+    """The changes since a trial began. More steps count too: a longer run has another schedule from its start."""
     info, record = run.info(), snapshot(recipe)
     changes = setting_changes(info, record, checked.prepared.fingerprint)
     then, now = info.recipe.settings(), record.settings()

@@ -1,4 +1,4 @@
-"""What a trial's own process does."""
+"""The worker process of one trial."""
 
 import gc
 import math
@@ -25,7 +25,7 @@ _SECONDS_TO_LET_GO = 10  # the trial of a sweep that was just killed takes a mom
 
 
 def begin() -> int:
-    """Returns this process's id. The run's own lines are for nobody: the sweep reads its folder."""
+    """Start a trial's process, and return its id. Its output is discarded: the sweep reads the run's folder."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return os.getpid()
 
@@ -67,7 +67,7 @@ def _train_to(rung: float, recipe: Recipe, run: RunFolder, check: bool) -> bool:
 
 
 def _step_of(rung: float, run: RunFolder) -> int:
-    """From the record, since a recipe may count epochs."""
+    """A rung's step, from the run's record, since a recipe may count epochs."""
     return math.ceil(rung * (run.info().recipe.grpo.steps or 0))
 
 

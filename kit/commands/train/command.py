@@ -62,7 +62,7 @@ def train_from_command(
     checkpoint: int | str | None = None,
     started: float | None = None,
 ) -> Run:
-    """`command` is the command line so far, from which the one that resumes is made.
+    """Train a recipe. `command` is the command line so far, from which the one that resumes is made.
 
     `started` is when the command began, by `time.perf_counter`, if that was before this call.
     """
@@ -101,7 +101,7 @@ def _how_to_resume(run: RunFolder, command: Sequence[str]) -> str:
 
 
 def _program(processes: int) -> list[str]:
-    """How to call the kit from here: under make, it is not on the PATH."""
+    """The command that calls the kit from here: under make, it is not on the PATH."""
     if processes > 1:
         return ["accelerate", "launch", "--multi_gpu", "--num_processes", str(processes), "-m", "kit"]
     script = Path(sys.executable).with_name("kit")

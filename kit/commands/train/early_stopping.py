@@ -1,4 +1,4 @@
-"""`eval.patience`. All is worked out from metrics.jsonl and the checkpoints, so resuming needs no state of its own."""
+"""Early stopping, by `eval.patience`. It reads metrics.jsonl and the checkpoints, so resuming needs no other state."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from kit.runs.records import PickedRecord
 
 
 def held_out_scores(metrics: Sequence[Record]) -> list[float]:
-    """An evaluation that was skipped, or scored nothing, does not count."""
+    """The held-out scores so far. An evaluation that was skipped, or scored nothing, does not count."""
     return [line["held_out"] for line in metrics if line.get("held_out") is not None]
 
 

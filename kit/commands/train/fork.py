@@ -30,7 +30,7 @@ class Parent:
 
 
 def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | str | None) -> Parent | None:
-    """`own` is the run that is resumed, if there is one. It remembers its parent, which need not be given again."""
+    """Find the parent run. `own`, the run that is resumed, remembers its parent, which need not be given again."""
     if checkpoint is not None and given is None:
         raise UsageError("--checkpoint chooses among the weights of another run. Name that run with --from (parent=).")
     if own and given is not None and Path(given).expanduser().resolve() == own.path.resolve():
@@ -124,7 +124,7 @@ def _about_the_base(recipe: Recipe, theirs: ModelRecord, name: str) -> list[str]
 
 
 def _repository(name: str) -> str:
-    """Unsloth's copies of a model are that model."""
+    """A model's canonical name: Unsloth's copies of a model are that model."""
     return str(Path(name).resolve()) if Path(name).exists() else mirror(name, 16).lower()
 
 
@@ -148,7 +148,7 @@ def _shape(lora: Lora) -> str:
 
 
 def keep_copy(parent: Parent, run: RunFolder) -> None:
-    """The parent may be pruned, trained further or deleted."""
+    """Copy what is needed of the parent into the run: the parent may be pruned, trained further or deleted."""
     if not parent.weights_to_copy:
         return
     files.remove(run.replies_file("before"))

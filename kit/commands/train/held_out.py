@@ -20,7 +20,7 @@ from kit.support.errors import KitError
 
 
 class HeldOut:
-    """Each method scores the policy's present weights, and does nothing where no prompts are held out."""
+    """Held-out scoring of the policy's present weights. Each method does nothing where no prompts are held out."""
 
     def __init__(
         self, rows: list[Row], model: LoadedModel, run: RunFolder, view: View, recorder: Recorder, budget: TimeBudget
@@ -84,6 +84,6 @@ class HeldOut:
         files.write_lines(self._run.replies_file(stage), replies)
 
     def _side_by_side(self, stages: Stages, rows: list[Row]) -> Stages:
-        """On rank 0 alone, since a judge may cost money."""
+        """Score with the judges that compare, on rank 0 alone, since a judge may cost money."""
         judged = side_by_side(stages, self._recipe, rows) if self._ranks.rank == 0 else None
         return self._ranks.broadcast(judged) or stages

@@ -99,7 +99,7 @@ def _ends_alike(old: RunRecord, recipe: Recipe) -> bool:
 
 
 def _other_split(run: RunFolder, prepared: Prepared) -> list[str]:
-    """Of the same rows, others may be held out now, or kept from training for being too like those that are."""
+    """The differences in the split: of the same rows, others may now be held out, or be too like those that are."""
     then, now = run.info().data, prepared.prompts.record
     stored = [row.get("prompt") for row in files.read_lines(run.held_out_file)]
     is_whole = len(stored) == then.held_out  # if not, it is written again
@@ -170,7 +170,7 @@ def _drift(member: Member, recipe: Recipe, stored: Sequence[Stored], is_edited: 
 
 
 def _held_out(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
-    """All of them, which costs less than to sample them again."""
+    """The stored held-out replies: all of them, since to score them costs less than to sample them again."""
     rows = prepared.prompts.held_out
     for stage in STAGES:
         if rows and run.has_replies(stage, rows):
@@ -178,7 +178,7 @@ def _held_out(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
 
 
 def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
-    """Whole groups, from steps spread over the run. Those with the most distinct scores come first."""
+    """Stored rollouts: whole groups, from steps spread over the run, those with the most distinct scores first."""
     if any(json.loads(to_json(row)) != row for row in prepared.prompts.held_out or prepared.prompts.first(8)):
         return  # such columns as dates, tuples and images are not stored as the rewards saw them
     # The other steps' groups were scored earlier.
@@ -207,7 +207,7 @@ def _row_of(line: Record) -> Row:
 def _as_batch(
     replies: Sequence[Record], rows: Sequence[Row], groups: Sequence[int], prepared: Prepared, state: Record
 ) -> Iterator[Stored]:
-    """As the rewards were shown them, which leaves out the episodes whose environment failed."""
+    """Replies as the rewards were shown them, which leaves out the episodes whose environment failed."""
     if not (places := [i for i, reply in enumerate(replies) if reply.get("stop_reason") != "failed"]):
         return
     both = zip(rows, replies, strict=True)
