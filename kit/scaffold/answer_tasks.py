@@ -24,6 +24,7 @@ _MOST_REPEATED_SPANS = 30
 _WORKING = ("solution", "rationale", "reasoning", "explanation", "working")
 _IMAGE_NAME = re.compile(r"^data:image/|^/9j/|^iVBORw0KGgo|\.(?i:png|jpe?g|webp|gif|bmp|tiff?|avif)$")
 _WITH_FORMAT = "[*rewards.bundles.format(), (rewards.{}(), 2.0)]"
+_SAYS_NOTHING = re.compile(r"answer|label|gold|truth|target|^(?:class|out(?:put)?|response|completion|reference)$")
 _ANSWERS = {
     "choice": ("pick the right choice", "letter"),
     "label": ("give the right label", "label"),
@@ -97,12 +98,17 @@ def _answering(
     goal, noun = _ANSWERS[reward]
     if reasons or sample.reasoning:
         return Draft(f"reason, and {goal}", _WITH_FORMAT.format(reward), data, labels=list(labels), reasons=True)
+    name = str(data.get("answer") or "answer").lower().replace("_", " ")
+    if reward != "choice" and re.fullmatch(r"[a-z ]{3,30}", name) and not _SAYS_NOTHING.search(name):
+        noun = name  # in a table of countries and capitals, nothing else says what is asked
     system = f"Reply with the {noun} alone."
     return Draft(goal, f"[rewards.{reward}()]", data | {"system": system}, labels=list(labels))
 
 
 def _distinct(labels: list[str]) -> list[str]:
     """The labels, if the reward can tell them all apart."""
+    if len(labels) == 1:
+        raise UsageError(f"Every gold is {labels[0]!r}, so there is nothing to learn. Add rows with other labels.")
     spelt: dict[str, str] = {}
     for label in labels:
         if (first := spelt.setdefault(label_key(label), label)) != label:

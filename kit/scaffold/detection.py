@@ -12,10 +12,10 @@ from kit.rewards.builtin.structured import loaded
 from kit.scaffold.answer_tasks import are_spans, has_no_table, is_an_image, shows_an_image
 from kit.scaffold.json_tasks import is_a_record
 from kit.scaffold.program_tasks import has_asserts, is_a_query
-from kit.scaffold.source_head import SourceHead, is_a_number, is_worked, most
+from kit.scaffold.source_head import LABEL_NAME, SourceHead, is_a_number, is_worked, most
 
-_LABEL_NAME = re.compile(r"label|class|categor|intent|rating|stars|sentiment|topic", re.IGNORECASE)
 _FEW_NUMBERS = 10
+_QUANTITY = re.compile(r"\d|\$.+\$|\b(?:two|three|four|five|six|seven|eight|nine|ten|twice|half)\b", re.IGNORECASE)
 _MATHS_GOLD = re.compile(r"\\[a-z]{2}|[\d)a-z] ?[\^=] ?[-\d{(a-z]")
 
 
@@ -29,6 +29,8 @@ def task_of(sample: SourceHead) -> str:
         return "vision"
     if tools_column(sample.rows):
         return "tools"
+    if len(sample.columns) == 2 and any(LABEL_NAME.search(name) and sample.labels(name) for name in sample.columns):
+        return "choice"  # whatever it is that they label, code and queries too
     gold = sample.data.answer and sample.gold()
     if not gold and _has_tests(sample):
         return "code"
@@ -59,8 +61,8 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
     if most(golds, is_worked) or sample.named("solution") not in (None, *columns):
         return "maths"
     labels = sample.labels(columns.answer)
-    are_sums = most([question.text for _, question in reader.questions()], re.compile(r"\d|\$.+\$").search)
-    if not are_sums or (labels and _LABEL_NAME.search(str(columns.answer))):
+    are_sums = most([question.text for _, question in reader.questions()], _QUANTITY.search)
+    if not are_sums or (labels and LABEL_NAME.search(str(columns.answer))):
         return "choice"
     if 0 < len(labels) <= _FEW_NUMBERS:
         problem = f"The golds are {len(labels)} numbers, which could be the results of sums or stand for labels."

@@ -35,7 +35,7 @@ def show_labels(draft: Draft, chat: ChatFormat, has_system: bool) -> None:
         shown = literal(f"\nThe answer is one of:{listing}")
         draft.data["system"] = Code(f"rewards.Layout().system_prompt + {shown}")
     else:
-        draft.data["system"] = f"Reply with the label alone, one of:{listing}"
+        draft.data["system"] = f"{draft.data['system'].removesuffix('.')}, one of:{listing}"
     if not any(letter.isalpha() for label in labels for letter in label):
         draft.notes.append("The labels do not say what they stand for. Say it in data.system, to learn sooner.")
 

@@ -29,6 +29,7 @@ Test = Callable[[Any], object]
 _CONTEXT = ("context", "passage", "paragraph", "story", "article", "document", "premise", "table", "evidence")
 _ASKS = re.compile(r"(?<![a-z])(?:prompt|question|problem|instruction|description|request|task)", re.IGNORECASE)
 _ROW_NUMBERS = re.compile(r"|idx|index|unnamed: 0|(?:.*[ _])?(?:uu)?id", re.IGNORECASE)
+LABEL_NAME = re.compile(r"label|class|categor|intent|rating|stars|sentiment|topic", re.IGNORECASE)
 _CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the working
 
 
@@ -72,6 +73,11 @@ class SourceHead:
 
     def named(self, *names: str) -> str | None:
         return first_of(names, self.rows)
+
+    @property
+    def columns(self) -> list[str]:
+        """Without those that only number the rows."""
+        return [name for name in column_names(self.rows) if not _ROW_NUMBERS.fullmatch(name)]
 
     def cells(self, column: str | None) -> list[Any]:
         """Those that are filled."""
@@ -133,6 +139,10 @@ class SourceHead:
         prompt = self.prompt(gold, *beside)
         if not (prompt and gold) and (pair := self._pair(prompt, gold, test, beside)):
             return pair
+        if not (gold or test or self.data.answer is False or most(self.golds(Columns(prompt or "", None)), bool)):
+            named = [name for name in self.columns if LABEL_NAME.search(name) and self.labels(name)]
+            gold = named[0] if len(named) == 1 else None
+            prompt = self.prompt(gold, *beside)
         if not (prompt and (gold or most(self.golds(Columns(prompt, None)), test or bool))):
             missing = {"prompt": not prompt, "answer": not gold}
             options = " ".join(f"--set data.{name}=COLUMN" for name in missing if missing[name])
@@ -144,7 +154,7 @@ class SourceHead:
         self, prompt: str | None, gold: str | None, test: Test | None, beside: Sequence[str | None]
     ) -> Columns | None:
         """The roles of a source's only two columns, from their cells, where the names leave them open."""
-        names = [name for name in column_names(self.rows) if name not in beside and not _ROW_NUMBERS.fullmatch(name)]
+        names = [name for name in self.columns if name not in beside]
         if (
             len(names) != 2
             or not {prompt, gold} <= {*names, None}

@@ -48,7 +48,7 @@ def test_a_file_as_the_source_drops_the_hubs_config_and_splits():
     ("grpo.learning_rate=nan", "finite"),
     ("grpo.group_size=1", "greater than or equal to 2"),
     ("grpo.min_p=high", "should be a valid number"),
-    ("model.bits=8", "4 or 16"),
+    ("model.bits=8", "4, 16 or 'auto'"),
     ("grpo.num_generations=4", "set grpo.group_size"),
     ("grpo.warmup_ratio=0.1", "grpo.warmup_steps"),
     ("grpo.hub_token=abc", "HF_TOKEN"),

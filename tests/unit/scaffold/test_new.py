@@ -318,6 +318,15 @@ PAIRS = {
     "row numbers": (lambda n: {"id": n, "a": n * 1000, "q": f"{n}*1000"}, "2*1000", "2000", "correctness"),
     "long working": (lambda n: {"w": f"{'SECRET ' * 30}\n#### {n}000", "p": ask(n)}, ask(2), "2000", "correctness"),
     "facts": (lambda n: {"out": f"Town{n}", "in": f"Name the capital of land {n}."}, "land 2", "Town2", "exact_match"),
+    "capitals": (
+        lambda n: {"land": f"The land of {n} lakes", "Capital": f"T{n}"},
+        "capital alone",
+        "T2",
+        "exact_match",
+    ),
+    "sums in words": (lambda n: {"q": f"Twice {'one and ' * n}one?", "a": 2 * n + 2}, "Twice", "6", "correctness"),
+    "queries": (lambda n: {"query": query(n), "label": ["safe", "bad"][n % 2]}, query(2), "safe", "label"),
+    "a third": (lambda n: {"text": f"Mail {n}", "by": f"u{n}", "intent": "xy"[n % 2]}, "intent alone", "x", "label"),
     "copied numbers": (lambda n: {"mail": f"Order {n}0 is late.", "no": f"{n}0"}, "Order 20", "20", "exact_match"),
 }
 
@@ -337,6 +346,7 @@ def test_two_columns_need_no_names_order_or_task(new, pair):
     ([{"q": f"What is {n} mod 3?", "a": n % 3} for n in N], "--task maths for sums"),
     ([{"text": f"Mail {n}", "label": ["x", f"y{n}"]} for n in N], "--task json for the first"),
     (tickets(["Spam", "spam", "ham"]), "'Spam' and 'spam' differ only in case"),
+    (tickets(["spam"], 12), "Every gold is 'spam'"),
     (tickets(["spam", "ham"], names=("Win a free lamp", "spam")), "not a header"),
 ])  # fmt: skip
 def test_two_readings_are_refused_with_what_settles_them(cli, rows, message):
