@@ -1,7 +1,7 @@
 # Every file in recipes/ is a target: recipes/phi4_aha.py is `make phi4-aha`. ARGS goes to the command.
 PYTHON ?= python3
 BIN := .venv/bin
-TASKS := help install test test-quick test-slow test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families test-verdicts lint docs lock gpu-check bench bench-learning bench-selection bench-streaming bench-gsm8k
+TASKS := help install test test-quick test-slow test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families test-verdicts lint docs lock gpu-check bench bench-learning bench-selection bench-streaming bench-defaults bench-gsm8k
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := .venv/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help:
 	@echo "Train:   $(RECIPES)"
 	@echo "Check:   gpu-check test-quick test test-slow test-kills test-families test-verdicts lint"
-	@echo "Time:    bench bench-learning bench-selection bench-streaming bench-gsm8k"
+	@echo "Time:    bench bench-learning bench-selection bench-streaming bench-defaults bench-gsm8k"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -74,6 +74,9 @@ bench-selection: .venv/dev.ready
 
 bench-streaming: .venv/dev.ready
 	@$(BIN)/python -m benchmarks.streaming $(ARGS)
+
+bench-defaults: .venv/dev.ready
+	@$(BIN)/python -m benchmarks.defaults $(ARGS)
 
 bench-gsm8k: .venv/gpu.ready
 	@$(BIN)/python -m benchmarks.learning --recipe qwen-gsm8k-fast --target 0.77 --every 10 --seeds 1 $(ARGS)

@@ -26,7 +26,5 @@ recipe = Recipe(
         prompts_per_step=4,
         max_prompt_tokens=64,
         max_new_tokens=12,
-        learning_rate=3e-4,
-        warmup_steps=2,
     ),
 )

@@ -12,7 +12,7 @@ recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
     data=Data(SUMS, held_out=64),
     rewards=rewards.bundles.aha(),
-    warm_start=WarmStart(steps=12, batch_size=4, learning_rate=5e-4),
+    warm_start=WarmStart(steps=12, batch_size=4),
     grpo=GRPO(
         steps=36,
         group_size=6,
@@ -20,7 +20,6 @@ recipe = Recipe(
         max_prompt_tokens=128,
         max_new_tokens=80,
         beta=0.04,
-        learning_rate=2e-4,
     ),
     eval=Eval(temperature=1.0),  # greedy decoding would hide the slips that GRPO is there to remove
 )

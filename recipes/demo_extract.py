@@ -45,7 +45,5 @@ recipe = Recipe(
         prompts_per_step=4,
         max_prompt_tokens=128,
         max_new_tokens=32,
-        learning_rate=3e-4,
-        warmup_steps=2,
     ),
 )

@@ -46,7 +46,7 @@ recipe = Recipe(
     data=Data(products(1000), system="End with <answer>the number</answer>.", held_out=64),
     tools=[calculator],
     rewards=[rewards.correctness()],
-    warm_start=WarmStart(data=Data(SUMS), steps=16, batch_size=6, learning_rate=1e-3),
+    warm_start=WarmStart(data=Data(SUMS), steps=16, batch_size=6),
     grpo=GRPO(
         steps=12,
         group_size=8,
@@ -54,7 +54,5 @@ recipe = Recipe(
         max_prompt_tokens=224,
         max_new_tokens=100,
         max_turns=2,
-        learning_rate=2e-4,
-        warmup_steps=2,
     ),
 )

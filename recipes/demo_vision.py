@@ -35,7 +35,5 @@ recipe = Recipe(
         prompts_per_step=4,
         max_prompt_tokens=96,
         max_new_tokens=6,
-        learning_rate=3e-4,
-        warmup_steps=2,
     ),
 )

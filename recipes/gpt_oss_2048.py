@@ -84,7 +84,6 @@ recipe = Recipe(
         prompts_per_step=1,
         max_prompt_tokens=224,
         max_new_tokens=544,
-        learning_rate=5e-5,
         chat_template_kwargs={"reasoning_effort": "low"},
     ),
 )

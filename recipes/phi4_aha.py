@@ -19,7 +19,6 @@ recipe = Recipe(
         max_prompt_tokens=512,
         max_new_tokens=512,
         beta=0.04,
-        learning_rate=5e-6,
         optim="paged_adamw_8bit",
         seed=3407,
     ),

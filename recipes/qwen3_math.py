@@ -18,6 +18,5 @@ recipe = Recipe(
         max_prompt_tokens=512,
         max_new_tokens=1536,
         epsilon_high=0.28,
-        learning_rate=5e-6,
     ),
 )

@@ -14,7 +14,5 @@ recipe = Recipe(
         template="{prompt}\nIt must pass tests like this one:\n{test_list[0]}",  # which names the function
     ),
     rewards=[rewards.python_tests()],
-    grpo=GRPO(
-        steps=300, group_size=8, prompts_per_step=4, max_prompt_tokens=384, max_new_tokens=512, learning_rate=1e-5
-    ),
+    grpo=GRPO(steps=300, group_size=8, prompts_per_step=4, max_prompt_tokens=384, max_new_tokens=512),
 )

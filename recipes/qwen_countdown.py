@@ -33,7 +33,5 @@ recipe = Recipe(
         good_reply=lambda row: bundle.layout.reply("Try a few.\nThis one works.", row["equation"]),
     ),
     rewards=[*bundle, (rewards.countdown(), 3.0)],
-    grpo=GRPO(
-        steps=400, group_size=8, prompts_per_step=4, max_prompt_tokens=160, max_new_tokens=768, learning_rate=1e-5
-    ),
+    grpo=GRPO(steps=400, group_size=8, prompts_per_step=4, max_prompt_tokens=160, max_new_tokens=768),
 )

@@ -49,8 +49,6 @@ recipe = Recipe(
         good_reply=lambda row: f"```python\n{PLAIN}\n```",
     ),
     rewards=[product],
-    grpo=GRPO(
-        steps=200, group_size=8, prompts_per_step=2, max_prompt_tokens=192, max_new_tokens=512, learning_rate=2e-5
-    ),
+    grpo=GRPO(steps=200, group_size=8, prompts_per_step=2, max_prompt_tokens=192, max_new_tokens=512),
     eval=Eval(metric="product/speed"),
 )

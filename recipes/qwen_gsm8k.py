@@ -18,7 +18,6 @@ recipe = Recipe(
         max_prompt_tokens=256,
         max_new_tokens=786,
         beta=0.01,
-        learning_rate=5e-6,
         lr_scheduler_type="cosine",
         adam_beta2=0.99,
         weight_decay=0.1,

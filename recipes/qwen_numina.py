@@ -14,7 +14,6 @@ recipe = Recipe(
         max_prompt_tokens=1024,
         max_new_tokens=1024,
         temperature=0.9,
-        learning_rate=1e-5,
         warmup_steps=0.05,
         save_every=100,
         keep_checkpoints=2,

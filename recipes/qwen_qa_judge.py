@@ -17,6 +17,5 @@ recipe = Recipe(
         max_prompt_tokens=128,
         max_new_tokens=192,
         beta=0.04,
-        learning_rate=1e-5,
     ),
 )

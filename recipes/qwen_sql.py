@@ -53,7 +53,5 @@ recipe = Recipe(
     model=Model("Qwen/Qwen2.5-Coder-1.5B-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
     data=Data(questions(), system=f"Reply with one SQLite query in a ```sql block. The tables:\n{TABLES}"),
     rewards=[rewards.sql("database")],
-    grpo=GRPO(
-        steps=200, group_size=8, prompts_per_step=4, max_prompt_tokens=256, max_new_tokens=256, learning_rate=1e-5
-    ),
+    grpo=GRPO(steps=200, group_size=8, prompts_per_step=4, max_prompt_tokens=256, max_new_tokens=256),
 )

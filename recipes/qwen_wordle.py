@@ -68,7 +68,6 @@ recipe = Recipe(
         max_prompt_tokens=128,
         max_new_tokens=1024,
         max_turns=6,
-        learning_rate=1e-5,
         chat_template_kwargs={"enable_thinking": False},
     ),
     eval=Eval(metric="solved"),

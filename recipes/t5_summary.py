@@ -22,6 +22,5 @@ recipe = Recipe(
         num_iterations=2,
         epsilon=0.1,
         beta=0.04,
-        learning_rate=1e-4,
     ),
 )

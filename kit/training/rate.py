@@ -28,8 +28,8 @@ _DECAY = 0.8  # one step's KL varies tenfold
 _MOST_OVERSHOOT = 4  # times the target KL
 _MOST_RISE, _MOST_JUMP = 4, 3
 _MEASURED_SHARE = 0.25  # of the trained episodes
-_GRPO_KL = 0.04
-_SHORT_RUN = 40  # steps
+_REPLY_KL = 0.45  # for a whole reply
+_SHORT_REPLY, _SHORT_RUN = 4, 40  # tokens, and steps
 _SUPERVISED_RATE = 0.7  # 1.8e-3 for a width of 576 at alpha 16
 _LEAST_HIDDEN, _LEAST_ALPHA = 512, 8
 _FULL_AS_ALPHA = 320  # full tuning takes a tenth of the rate of LoRA at alpha 32
@@ -43,7 +43,7 @@ class Sensitivity:
     weight: float = 0.0
     highest: float = 0.0
     trial_kl: float = _TRIAL_KL
-    """What a trial aims at. It is higher where the forward pass is noisy."""
+    """The least that a trial aims at. It is higher where the forward pass is noisy."""
 
     def after(self, measured: float) -> "Sensitivity":
         if self.weight:  # one odd batch must not slow the rest of the run
@@ -65,10 +65,10 @@ class Steered(NamedTuple):
 def target_kl(length: float, steps: int) -> float:
     """The KL for each token that an update should make, for replies of this length in a run of so many steps.
 
-    A reply has one reward however long it is, so each of its tokens is told less. A longer run has time to average
-    more batches, and adds up more of their noise.
+    A reply has one reward however long it is, so its tokens share one target. A longer run adds up more batches'
+    noise, so its rate falls with the square root of its steps, as in SGD.
     """
-    return _GRPO_KL / math.sqrt(length * max(steps / _SHORT_RUN, 1))
+    return _REPLY_KL / max(length, _SHORT_REPLY) / max(steps / _SHORT_RUN, 1)
 
 
 def supervised_rate(lora: Lora | None, hidden: int) -> float:
@@ -104,7 +104,8 @@ def steer(
         learner.step(rate)
         return Steered(rate, None, sensitivity)
 
-    start, trial = learner.copy_weights(), _STILL if is_first else sensitivity.rate_for(sensitivity.trial_kl)
+    wanted = max(sensitivity.trial_kl, share * share * target)
+    start, trial = learner.copy_weights(), _STILL if is_first else sensitivity.rate_for(wanted)
     learner.step(trial)
 
     def resize(rate: float) -> None:
@@ -114,8 +115,8 @@ def steer(
 
     if is_first:  # so small a step shows only the forward pass's own noise
         sensitivity = Sensitivity(trial_kl=max(_TRIAL_KL, _OVER_NOISE * measure()))
+        wanted = max(wanted, sensitivity.trial_kl)
         resize(_FIRST_RATE)
-    wanted = sensitivity.trial_kl
     for _ in range(_MOST_TRIALS):
         kl = measure()
         if kl == 0:

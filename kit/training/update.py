@@ -92,7 +92,7 @@ class Updater:
         tokens, share = sum(episode.length for episode in contributing), share_of_peak(self._grpo, progress.step, steps)
         if self._grpo.learning_rate == "auto":
             measure = self._measure(contributing, losses) if gradient.norm else None
-            target = rate.target_kl(max(sum(episode.length for episode in batch) / len(batch), 1), steps)
+            target = rate.target_kl(sum(episode.length for episode in batch) / len(batch), steps)
             taken = rate.steer(self._learner, progress.sensitivity, share, target, measure)
         else:
             taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)
