@@ -19,6 +19,7 @@ _HEALTH = {
     "tool_calls": "tool calls per episode",
     "tool_errors": "tool errors per episode",
     "kl": "KL",
+    "learning_rate": "learning rate",
     "entropy": "entropy",
     "tokens_per_second": "sampled tokens per second",
     "seconds": "seconds per step",
