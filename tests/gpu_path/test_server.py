@@ -142,10 +142,10 @@ def test_it_samples_as_asked_from_the_weights_as_they_are(served, proxy, monkeyp
         assert sample(copies=1, tokens=1, temperature=0, repetition_penalty=0.01)[0].ids[0] in prompt
 
         # More strings than vLLM takes by default.
-        which, end = next((i, n) for n in (2, 1, 3) for i in range(3) if ids[i][n:] and ids[i][n - 1] < 99)
-        stopped = sample(
-            stop=(policy.chat.decode_continuation(ids[which][end - 1 : end]), *(f"never {i}" for i in range(5)))
-        )[which]
+        ids = [each.ids for each in sample(copies=12, tokens=3)]  # enough for one to go on after an ASCII character
+        which, end = next((i, n) for n in (2, 1) for i, row in enumerate(ids) if row[n:] and row[n - 1] < 99)
+        strings = (policy.chat.decode_continuation(ids[which][end - 1 : end]), *(f"never {i}" for i in range(5)))
+        stopped = sample(copies=12, tokens=3, stop=strings)[which]
         assert stopped.is_finished and stopped.ids == ids[which][:end]
         with monkeypatch.context() as patch:
             patch.setattr(type(policy), "banned_ids", greedy.ids[:1])
