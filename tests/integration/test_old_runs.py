@@ -94,6 +94,17 @@ recipe = kit.Recipe(model=kit.Model("m"), data=data, rewards=[len]).replace({"da
     assert (recipe.data.source, recipe.grpo.steps) == ([{"prompt": "q", "edition": 1}], 7)
 
 
+def test_a_run_that_began_at_the_old_default_rate_keeps_it(recipe, monkeypatch):
+    counting.install(monkeypatch)
+    kit.train(recipe.replace({"grpo.learning_rate": 5e-6, "grpo.lr_scheduler_type": "constant"}), "run", check=False)
+    longer = recipe.replace({"grpo.learning_rate": "auto", "grpo.lr_scheduler_type": "constant", "grpo.steps": 4})
+    with pytest.raises(kit.KitError, match="learning_rate: 5e-06 -> 'auto'"):
+        kit.train(longer, "run", check=False, resume=True)
+    rewrite(lambda info: info["data"].pop("same_game"))
+    last = kit.train(longer, "run", check=False, resume=True).metrics[-1]
+    assert (last["step"], last["learning_rate"], last["step_kl"]) == (4, 5e-6, None)
+
+
 def test_a_runs_own_recipe_file_resumes_it_though_another_with_an_edition_is_refused(model, monkeypatch, cli):
     counting.install(monkeypatch)
     kit.train(tiny.recipe_file(".", model), "run", check=False)

@@ -152,6 +152,6 @@ def test_the_passed_through_fields_are_trls_and_are_all_on_the_page():
 
 def test_the_defaults_that_differ():
     theirs = trl_defaults()
-    ours = config_arguments(kit.GRPO(), kit.plan("demo", gpu="t4").budget.setup, "out", on_gpu=True)
+    ours = dict(kit.GRPO()) | config_arguments(kit.GRPO(), kit.plan("demo", gpu="t4").budget.setup, "out", on_gpu=True)
     for (name,), (in_trl,), (in_the_kit,) in table("Defaults that differ"):
         assert (theirs[name], repr(ours[name])) == (in_trl, in_the_kit)
