@@ -106,8 +106,9 @@ class RecipeRecord(_Record):
         return {name: reward.weight for name, reward in self.rewards.items()}
 
     def settings(self) -> dict[str, Any]:
-        """Every setting by its dotted path."""
-        return dict(flatten(self.model_dump(exclude_unset=True, exclude={"rewards": {"__all__": {"compares"}}})))
+        """Every setting by its dotted path. The steps that `hours` came to are a result, and differ between seeds."""
+        settings = dict(flatten(self.model_dump(exclude_unset=True, exclude={"rewards": {"__all__": {"compares"}}})))
+        return settings | ({"grpo.steps": None} if self.grpo.hours else {})
 
 
 class ParentRecord(_Record):

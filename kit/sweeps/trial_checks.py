@@ -134,8 +134,7 @@ def _changes(run: RunFolder, recipe: Recipe, checked: Checked) -> list[str]:
     info, record = run.info(), snapshot(recipe)
     changes = setting_changes(info, record, checked.prepared.fingerprint)
     then, now = info.recipe.settings(), record.settings()
-    is_worked_out = record.grpo.epochs or record.grpo.hours or info.recipe.grpo.hours
-    for path in ("grpo.epochs" if is_worked_out else "grpo.steps", "grpo.hours", "eval.patience"):
+    for path in ("grpo.epochs" if record.grpo.epochs else "grpo.steps", "grpo.hours", "eval.patience"):
         if then[path] != now[path]:
             changes.append(f"{path}: {then[path]} -> {now[path]}")
     return changes or reward_changes(run, recipe, record, checked.prepared).changes

@@ -234,6 +234,17 @@ def test_the_live_view_the_list_and_the_report_tell_the_hours(train, capsys):
     assert f"{steps} steps in 0.99 of 1 hours" in run.report().read_text()
 
 
+def test_a_run_by_hours_is_evaluated_compared_and_forked_from_its_folder(world, model, tmp_path):
+    file = tiny.recipe_file(tmp_path, model)
+    run = kit.train(kit.load_recipe(file, {"grpo.hours": 0.5}), "run", check=False)
+    assert kit.evaluate("run").record["overall"] == run.evaluation.record["overall"]
+    kit.train(file, "fork", check=False, parent="run")
+    assert RunFolder("fork").info().parent.step == len(run.metrics)
+    world.update = 20
+    seed = kit.train(kit.load_recipe(file, {"grpo.hours": 0.5, "grpo.seed": 1}), "seed", check=False)
+    assert len(seed.metrics) > len(run.metrics) and len(kit.compare(run, seed).as_json()["groups"]) == 1
+
+
 def test_hours_take_the_place_of_steps_and_epochs(recipe):
     for other in ({"steps": 7}, {"epochs": 2}):
         with pytest.raises(UsageError, match="Set only one"):

@@ -15,6 +15,7 @@ def install(monkeypatch):
         return Sample(ids, [-1.0] * len(ids), True)
 
     monkeypatch.setattr(scripted.Learner, "step", step)
+    monkeypatch.setattr(scripted.Learner, "resize_step", lambda learner, start, factor: None)
     monkeypatch.setattr(scripted.Sampler, "sample", sample)
     return scripted.install(monkeypatch)
 
