@@ -23,7 +23,7 @@ from kit.support.errors import UsageError
 from kit.training.pace import Pace, least_seconds, steps_that_fit
 from kit.training.progress import Progress
 
-_REPORT_SECONDS = 3  # and for the process to exit
+_REPORT_SECONDS = 6  # with importing matplotlib, and the exit of a process that holds torch
 _WARM_STEPS_TIMED = 3
 
 
