@@ -7,16 +7,21 @@ from typing import Any
 
 from kit.checks.findings import PENALTIES, Check, Finding, Level, warning
 from kit.checks.watch import NO_CALLS_REMEDY
-from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of
-from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY, summarise
+from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of, varies
+from kit.evaluation.baseline import FEW
+from kit.evaluation.groups import TRUNCATED_REMEDY, summarise
+from kit.evaluation.remedies import remedy_for
+from kit.recipe import Recipe
+from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import PART
+from kit.rewards.marks import task_scores
 from kit.support.display import Table, number
 from kit.support.text import shorten
 
 _PER_EPISODE = ("turns", "tool_calls", "tool_errors")
 
 
-def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_start: bool) -> Check:
+def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], recipe: Recipe, chat: ChatFormat) -> Check:
     summary = summarise(groups)
     episodes = sorted(episodes_of(groups), key=lambda episode: episode.reward)
     findings = [kept for finding in earlier if (kept := _beside(finding, episodes))]
@@ -27,12 +32,7 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
         elif not share and not name.startswith(PENALTIES) and PART not in name:
             findings.append(warning("did not vary within any group, so it teaches nothing yet.", name))
     findings += _about_episodes(episodes, summary)
-    if summary["tied"] == 1:
-        message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
-        if has_warm_start:
-            findings.append(warning(f"{message} The warm start, which was not run, should change that."))
-        else:
-            findings.append(Finding("error", None, f"{message} {TIED_REMEDY}"))
+    findings += _little_to_learn(groups, recipe, chat)
     if summary["cut_off"] > 0.5:
         findings.append(warning(f"{summary['cut_off']:.0%} of samples were truncated. {TRUNCATED_REMEDY}"))
 
@@ -53,6 +53,18 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], has_warm_s
         blocks.append(f"In each episode, on average: {means}. How they ended: {endings}.")
     samples = {end: {"reward": episode.reward, "text": episode.text} for end, episode in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]
+
+
+def _little_to_learn(groups: Sequence[Group], recipe: Recipe, chat: ChatFormat) -> Iterator[Finding]:
+    varied = sum(map(varies, task_scores(groups, recipe)))
+    if all(group.is_tied for group in groups):
+        remedy = remedy_for(groups, recipe, chat)
+        message = f"No reward varied within any of {len(groups)} groups, so there is nothing to learn from."
+        yield Finding("warning" if remedy.is_in_hand else "error", None, f"{message} {remedy.text}")
+    elif varied < FEW * len(groups):
+        share = f"{len(groups) - varied} of {len(groups)} groups"
+        message = f"There is little to learn from: the score on the task ties in {share}."
+        yield warning(f"{message} {remedy_for(groups, recipe, chat).text}")
 
 
 def _about_episodes(episodes: Sequence[Episode], summary: dict[str, Any]) -> Iterator[Finding]:

@@ -6,11 +6,12 @@ The loss is not among them: advantages sum to zero, so it sits near 0 in a healt
 import re
 import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from kit.checks.findings import PENALTIES
-from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY
+from kit.evaluation.groups import TRUNCATED_REMEDY
+from kit.recipe.advice import lower_rate
 from kit.rewards.base import PART
 from kit.rewards.scoring import mean
 
@@ -22,9 +23,10 @@ Metrics = dict[str, Any]
 
 
 class Watch:
-    def __init__(self, metric: str | None = None) -> None:
-        """`metric` is the reward that matters. Without one, names such as "accuracy" are a guess at it."""
-        self._metric = metric
+    def __init__(self, metric: str | None = None, remedy: Callable[[], str] = str) -> None:
+        """`metric` is the reward that matters. Without one, names such as "accuracy" are a guess at it.
+        `remedy` says what to do about the recent groups' ties."""
+        self._metric, self._remedy = metric, remedy
         self._reported: set[str] = set()
         self._first: list[Metrics] = []
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
@@ -37,23 +39,24 @@ class Watch:
         if len(self._first) < WINDOW:
             self._first.append(metrics)
         new = {topic: text for topic, text in self._concerns() if topic not in self._reported}
+        for topic in new.keys() & {"tied", f"flat:{self._metric}"}:
+            new[topic] = f"{new[topic]} {self._remedy()}".rstrip()
         self._reported |= new.keys()
         return new
 
     def _concerns(self) -> Iterator[tuple[str, str]]:
         if len(self._recent) < WINDOW:
             return
-        latest = self._recent[-1]
+        latest, slow_down = self._recent[-1], lower_rate(self._now("learning_rate"))
         for name in latest["varied"]:
             if name not in self._has_varied and not name.startswith(PENALTIES) and PART not in name:
                 yield (
                     f"flat:{name}",
                     f"The reward {name} has not varied within any group in {latest['step']} steps, so it has "
-                    "taught nothing. `kit check` shows whether it can fire; if it can, add partial credit or a "
-                    "warm start.",
+                    "taught nothing. `kit check` shows whether it can fire.",
                 )
         if (tied := self._now("tied")) > 0.6:
-            yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing. {TIED_REMEDY}"
+            yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing."
         if (cut := self._now("cut_off")) > 0.5:
             yield "cut_off", f"{cut:.0%} of recent completions are truncated before they end. {TRUNCATED_REMEDY}"
         if "tool_calls" in latest and not self._now("tool_calls"):
@@ -68,7 +71,7 @@ class Watch:
                 "clipped",
                 f"{clipped:.1%} of recent tokens were clipped, and those can hold most of the gradient: the policy "
                 "moves far between sampling and training. grpo.loss_type=cispo keeps them; or lower "
-                "grpo.learning_rate, grpo.steps_per_sample or grpo.num_iterations.",
+                f"grpo.steps_per_sample or grpo.num_iterations; or {slow_down}.",
             )
         if (gap := self._now("sampler_gap")) > _LARGE_SAMPLER_GAP:
             yield (
@@ -80,13 +83,13 @@ class Watch:
         if (kl := self._now("kl")) > max(1.0, 5 * self._then("kl")):
             yield (
                 "kl",
-                f"KL has run up to {kl:.1f}: the model is drifting. Lower grpo.learning_rate, or raise grpo.beta.",
+                f"KL has run up to {kl:.1f}: the model is drifting. Raise grpo.beta, or {slow_down}.",
             )
         then, now = self._then("entropy"), self._now("entropy")
         if now > max(2 * then, then + 1):
             yield (
                 "entropy",
-                f"Entropy rose from {then:.2f} to {now:.2f}: replies are turning to noise. Lower grpo.learning_rate.",
+                f"Entropy rose from {then:.2f} to {now:.2f}: replies are turning to noise, so {slow_down}.",
             )
         elif now < min(then / 20, 0.02):
             yield (

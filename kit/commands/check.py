@@ -16,6 +16,7 @@ from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.recipe.locations import is_local
 from kit.rendering.chat_format import ChatFormat
+from kit.report.meter import metering
 from kit.support.arguments import refusing_bools
 from kit.support.errors import KitError, UsageError
 from kit.support.log import quietly
@@ -36,16 +37,20 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         prompts = Prompts(recipe, chat, reset=resetter(recipe, chat))
         return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
-    prepared = prepare(plan_to_run(recipe))
-    findings = prepared.findings()
-    with quietly(f"Loading {recipe.model.name}, and sampling {groups} groups..."):
-        start_judges(recipe)
-        loaded, grpo = load_model(prepared.plan, prepared.chat, prepared.adapter), recipe.grpo
-        if prepared.adapter:
-            loaded.policy.load(prepared.adapter)
-        rows = prepared.prompts.first(groups)
-        sampled = loaded.collector(recipe).collect(rows, grpo.group_size, SamplingParams.of(grpo), grpo.seed).groups
-    return with_samples(findings, sampled, has_warm_start=bool(recipe.warm_start))
+    with metering() as meter:
+        meter.phase("Reading the data, and trying the rewards")
+        prepared = prepare(plan_to_run(recipe))
+        recipe, findings, rows = prepared.recipe, prepared.findings(), prepared.prompts.first(groups)
+        with quietly():
+            meter.phase(f"Loading {recipe.model.name}")
+            start_judges(recipe)
+            loaded, grpo = load_model(prepared.plan, prepared.chat, prepared.adapter), recipe.grpo
+            if prepared.adapter:
+                loaded.policy.load(prepared.adapter)
+            meter.phase(f"Sampling {len(rows)} groups", len(rows) * grpo.group_size)
+            collector = meter.counting(loaded.collector(recipe))
+            sampled = collector.collect(rows, grpo.group_size, SamplingParams.of(grpo), grpo.seed).groups
+    return with_samples(findings, sampled, recipe, prepared.chat)
 
 
 def _about_examples(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> list[Finding]:

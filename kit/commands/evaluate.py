@@ -15,11 +15,12 @@ from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
 from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, picked_on
-from kit.evaluation.replies import reply_to, side_by_side
+from kit.evaluation.replies import reply_to, samples_for_each, side_by_side
 from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_run, evaluation_record
 from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
+from kit.report.meter import metering
 from kit.rewards.calling import require_columns
 from kit.runs import images
 from kit.runs.folder import RunFolder
@@ -106,16 +107,19 @@ def _evaluate_run(
     require_columns(settings, {name for row in rows for name in row})
     require_answers_for_pass_at(settings, rows)
 
-    with quietly(f"Loading {settings.model.name}, and answering {len(rows):,} prompts with each model..."):
+    later = {"warm_start": folder.warm_start / "weights", "after": weights}
+    later = {stage: place for stage, place in later.items() if place.exists()}
+    with metering() as meter, quietly():
+        meter.phase(f"Loading {settings.model.name}")
         start_judges(settings)
         model = load_base_of(folder, settings)
-        if start:
-            model.policy.load(start)
-        stages = {"before": reply_to(model.collector(settings), settings, rows)}
-        for stage, place in (("warm_start", folder.warm_start / "weights"), ("after", weights)):
-            if place.exists():
+        episodes = len(rows) * samples_for_each(settings) * (1 + len(later))
+        meter.phase(f"Answering {len(rows):,} prompts with each model", episodes)
+        stages = {}
+        for stage, place in {"before": start, **later}.items():
+            if place:
                 model.policy.load(place)
-                stages[stage] = reply_to(model.collector(settings), settings, rows)
+            stages[stage] = reply_to(meter.counting(model.collector(settings)), settings, rows)
         judged = side_by_side(stages, settings, rows)
     record = evaluation_record(judged, settings, None if has_other_prompts else picked)
     record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kit.core.episodes import Episode, Row
 from kit.data.conversations import REPLY, TURNS, as_conversations, before_the_first_reply, episode_of
-from kit.data.lessons import SOLUTION, Lesson, NoLesson, lesson_for, unstarted, without_markup
+from kit.data.lessons import SOLUTION, TRIED_ROWS, Lesson, NoLesson, lesson_for, unstarted, without_markup
 from kit.data.mapping.columns import cell, first_of, path_named
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.splits import Prompts
@@ -75,7 +75,7 @@ def worked_examples(recipe: Recipe, chat: ChatFormat, held_out: list[Row], tasks
         with contextlib.suppress(_NoWorking):
             return read(recipe, chat, data, avoid=avoid, finish=add_reply)
         head = data.replace(limit=min(data.limit or _ROWS_FOR_A_LESSON, _ROWS_FOR_A_LESSON))
-        lesson = lesson_for(recipe, chat, Prompts(recipe, chat, head))
+        lesson = lesson_for(recipe, chat, Prompts(recipe, chat, head).first(TRIED_ROWS))
         return read(recipe, chat, data, avoid=avoid, finish=functools.partial(add_gold, lesson))
     except NoLesson as error:
         raise UsageError(

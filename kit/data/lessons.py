@@ -11,7 +11,6 @@ from kit.core.episodes import ROUNDING, Episode, Group, Row
 from kit.data.conversations import REPLY
 from kit.data.mapping.columns import cell, first_of
 from kit.data.reply_forms import Writer, as_text, declared_good, form_of, gold_of, known_answer, wrong_answer
-from kit.data.splits import Prompts
 from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
 from kit.rendering.chat_format import ChatFormat
@@ -23,7 +22,7 @@ from kit.support.errors import UsageError
 from kit.support.text import quoted
 
 SOLUTION = "solution"
-_TRIED_ROWS = 8
+TRIED_ROWS = 8
 _ENOUGH = 0.75  # of them, whose replies must earn the reward
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
@@ -93,11 +92,11 @@ class Lesson:
         return Episode([]).with_model_turn(ids, [0.0] * len(ids), {"role": "assistant", "content": seen})
 
 
-def lesson_for(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> Lesson:
+def lesson_for(recipe: Recipe, chat: ChatFormat, rows: Sequence[Row]) -> Lesson:
     """The first of the worked solutions, `data.good_reply` and the golds that earns the reward, in its best form."""
     if recipe.is_multi_turn:
         raise NoLesson("an episode with tools or an environment has no one right reply to teach")
-    rows, problems = prompts.first(_TRIED_ROWS), []
+    problems = []
     for lessons in filter(None, _candidates(recipe, chat, rows)):
         first = lessons[0]
         if not (written := [row for row in rows if first.write(row)]):
@@ -113,13 +112,13 @@ def lesson_for(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> Lesson:
             shown = quoted(first.write(written[0]), 80)
             problems.append(f"the {first.source} do not earn the reward as replies, such as {shown}")
     if problems:
-        raise NoLesson(f"{', and '.join(problems)}; give a reply that does well in data.good_reply")
+        raise NoLesson(f"{', and '.join(problems)}; give a reply that does in data.good_reply")
     raise NoLesson("the rows have no golds or worked solutions, and there is no data.good_reply")
 
 
-def usual_marks(lesson: Lesson, prompts: Prompts) -> float:
+def usual_marks(lesson: Lesson, rows: Sequence[Row]) -> float:
     """The score that counts as the top: the least that the lesson's replies get."""
-    return min((marked.score for marked in lesson.earning(prompts.first(_TRIED_ROWS)) if marked), default=1.0)
+    return min((marked.score for marked in lesson.earning(rows) if marked), default=1.0)
 
 
 def without_markup(solution: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kit.core.episodes import ROUNDING, Group, varies
-from kit.evaluation.groups import TIED_REMEDY, TRUNCATED_REMEDY, summarise
+from kit.evaluation.groups import TRUNCATED_REMEDY, summarise
 from kit.evaluation.pairs import Paired, Reply, headline_of, pair_headline, pair_overall, pair_reward
 from kit.evaluation.results import MEASURES, NO_VERDICT, Result, label_of
 from kit.recipe import GRPO
@@ -17,7 +17,7 @@ from kit.support.display import Block, Note, Table, number
 Level = dict[str, Any]
 Scores = Sequence[float | None]
 CAN_LEARN, LITTLE, NOTHING, SOLVED = "can learn", "little to learn from", "nothing to learn from", "already solved"
-_FEW = 0.2  # of the groups
+FEW = 0.2  # of the groups
 _NEARLY_ALL = 0.9
 
 
@@ -135,13 +135,13 @@ def _pass_at(k: int, size: int, right: int) -> float:
 def _verdict(record: Mapping[str, Any]) -> str:
     groups, solved = record["groups"], record["solved"]
     varied = groups["varied"]
-    if varied["n"] < (1 - _FEW) * record["n"]:
+    if varied["n"] < (1 - FEW) * record["n"]:
         return NO_VERDICT
     if solved and solved["always"]["mean"] * solved["always"]["n"] >= _NEARLY_ALL * varied["n"] - ROUNDING:
         return SOLVED
     if not varied["mean"]:
         return NOTHING
-    return LITTLE if varied["mean"] < _FEW or groups["headline_varied"] == 0 else CAN_LEARN
+    return LITTLE if varied["mean"] < FEW or groups["headline_varied"] == 0 else CAN_LEARN
 
 
 class Baseline(Result):
@@ -201,15 +201,21 @@ class Baseline(Result):
             )
         if self.verdict == SOLVED:
             share = record["solved"]["always"]["mean"]
-            return f"every sample is right on {share:.0%} of the prompts. Use harder ones, or a smaller model."
+            return (
+                f"every sample is right on {share:.0%} of the prompts. Give harder ones in data.source, or use a "
+                "smaller model."
+            )
         if self.verdict == NOTHING:
-            return f"in each of {varied['n']:,} groups, every sample got the same reward. {TIED_REMEDY}"
+            return f"in each of {varied['n']:,} groups, every sample got the same reward. {record['remedy']}"
         signal = f"the rewards differ within {varied['mean']:.0%} of {varied['n']:,} groups"
         if self.verdict == CAN_LEARN:
             return f"{signal}, and GRPO learns from those."
         if record["groups"]["headline_varied"] == 0:
-            return f"{signal}, but {self._headline} does in none, so at first GRPO teaches only the other rewards."
-        return f"{signal}, and the others teach nothing. {TIED_REMEDY}"
+            return (
+                f"{signal}, but {self._headline} does in none, so at first GRPO teaches only the other rewards. "
+                f"{record['remedy']}"
+            )
+        return f"{signal}, and the others teach nothing. {record['remedy']}"
 
     def _meaning_of_solved(self) -> str:
         record = self.record

@@ -8,10 +8,6 @@ from kit.core.episodes import Group, episodes_of, varies
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.rewards.scoring import mean
 
-TIED_REMEDY = (
-    "If rewards are low, add partial credit (rewards.tag_count), an example or a warm start; if high, use "
-    "harder prompts. A larger grpo.group_size or grpo.temperature, or grpo.select, also helps."
-)
 TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
 
 

@@ -41,6 +41,11 @@ def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[
     return replies
 
 
+def samples_for_each(recipe: Recipe) -> int:
+    """How many episodes `reply_to` samples for a row."""
+    return 1 + (recipe.eval.pass_at or 0)
+
+
 def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
     """With the scores of judges that compare. To them, a prompt's replies from all the stages are a group."""
     comparing = [member for member in recipe.rewards if compares(member.function)]

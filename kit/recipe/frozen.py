@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
+from kit.recipe.bundle import Bundle
 from kit.support.arguments import plain, refuse_bool
 from kit.support.errors import UsageError, did_you_mean
 from kit.support.text import quoted
@@ -23,7 +24,7 @@ class Typed(str):
         try:
             value = _WORDS[self.lower()] if self.lower() in _WORDS else json.loads(self)
             TypeAdapter(annotation).validate_python(value)
-        except ValueError:
+        except (ValueError, PydanticSchemaGenerationError):  # no JSON value is a bundle
             return str(self)
         return value
 
@@ -81,12 +82,18 @@ class Part(BaseModel):
 
     def _new_part(self, name: str) -> "Part | None":
         fields = type(self).model_fields
+        kinds = {key: _part_in(field.annotation) for key, field in fields.items()}
         if name not in fields:
-            raise UsageError(f"{type(self).__name__} has no part {name!r}. {did_you_mean(name, fields)}")
-        for kind in get_args(fields[name].annotation):
-            if isinstance(kind, type) and issubclass(kind, Part):
-                return kind.model_construct()
-        return None
+            parts = [key for key, kind in kinds.items() if kind or isinstance(getattr(self, key, None), Bundle)]
+            hint = did_you_mean(name, parts) if parts else "Its fields take no dot after them."
+            raise UsageError(f"{type(self).__name__} has no part {name!r}. {hint}")
+        kind = kinds[name]
+        return kind.model_construct() if kind else None
+
+
+def _part_in(annotation: Any) -> type[Part] | None:
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Part)), None)
 
 
 def _explain(part: str, error: ValidationError) -> str:

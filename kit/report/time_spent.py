@@ -75,7 +75,9 @@ def _advice(lines: Sequence[Record], info: RunRecord, shares: dict[str, float]) 
     if shares["scoring"] > _MUCH:
         yield "The rewards take much of the time. One that waits on a server or a program can be an `async def`."
     if shares["updating"] > _MUCH and grpo.beta:
-        yield "With grpo.beta=0 there is no reference pass, and tied groups are not computed."
+        needing = [name for name in ("refresh_reference_every", "use_bias_correction_kl") if getattr(grpo, name, None)]
+        without = "".join(f", and without grpo.{name}," for name in needing)
+        yield f"With grpo.beta=0{without} there is no reference pass, and tied groups are not computed."
 
 
 def _tied_share(lines: Sequence[Record]) -> float:

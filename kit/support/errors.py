@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from kit.support.text import message_of, printable
 
@@ -35,6 +36,10 @@ class OutOfMemory(KitError):
 
 class NothingToLearn(KitError):
     """Every prompt ties."""
+
+    def __init__(self, message: str, groups: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.groups = groups
 
 
 class Interrupted(KitError):

@@ -13,7 +13,7 @@ from kit.rewards.scoring import mean
 from kit.runs.records import ProbeRecord
 
 FIRST_GROUPS, LATER_GROUPS = 16, 40
-_COLD, _WARM = 0.8, 0.1  # shares of the groups that tie at the bottom
+COLD, _WARM = 0.8, 0.1  # shares of the groups that tie at the bottom
 _FIRST_GAP, _GAP_GROWTH = 15, 5  # steps
 _PATIENCE = 3  # probes
 _MOST_MISSES = 1000  # rows in a row
@@ -22,20 +22,20 @@ _MOST_MISSES = 1000  # rows in a row
 def probe_of(groups: Sequence[Group], recipe: Recipe, top: float, step: int = 0) -> ProbeRecord:
     """Only the task's own score counts, so a format or length reward that varies hides nothing."""
     scores = task_scores(groups, recipe)
-    count = sum(_is_at_bottom(group, own, top) for group, own in zip(groups, scores, strict=True))
+    count = sum(is_at_bottom(group, own, top) for group, own in zip(groups, scores, strict=True))
     return ProbeRecord(
         step=step, groups=len(groups), at_bottom=count, score=mean(s or 0 for g in scores for s in g) or 0
     )
 
 
-def _is_at_bottom(group: Group, scores: Sequence[float | None], top: float) -> bool:
+def is_at_bottom(group: Group, scores: Sequence[float | None], top: float) -> bool:
     if given := [score for score in scores if score is not None]:
         return not varies(given) and given[0] < top - ROUNDING
     return any(episode.faults for episode in group.episodes)  # replies that broke the reward, and not its abstention
 
 
 def is_cold(probe: ProbeRecord) -> bool:
-    return probe.at_bottom >= _COLD * probe.groups
+    return probe.at_bottom >= COLD * probe.groups
 
 
 def is_probe_due(step: int) -> bool:

@@ -70,7 +70,7 @@ class Learnable:
             waiting = list(progress.selection.waiting)
             is_ready = len(waiting) >= count or ties >= self._most_ties or (is_exhausted and bool(waiting))
             if is_ready and not waiting:
-                raise NothingToLearn(self._why_nothing(discarded))
+                raise NothingToLearn(self._why_nothing(discarded), discarded)
             finishing = waiting[:count] if is_ready else []
             collected, progress = self._call(finishing, progress, call, may_repeat=is_exhausted and not waiting)
             stats, discarded = stats + collected.stats, [*discarded, *collected.discarded]
@@ -151,8 +151,7 @@ class Learnable:
         return (
             f"No prompt is left to learn from: the last {len(tied)} that were screened all tied, over "
             f"{self._grpo.screening} samples each, at a reward of "
-            f"{lowest if lowest == highest else f'{lowest} to {highest}'}. If the model solves them, use harder "
-            "prompts. If it never does, add partial credit or a warm start. If it seldom does, raise grpo.screen_size."
+            f"{lowest if lowest == highest else f'{lowest} to {highest}'}."
         )
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Gradient, Learner, Losses
 from kit.core.ranks import Ranks
+from kit.recipe.advice import lower_rate
 from kit.support.errors import KitError, OutOfMemory
 from kit.training import rate
 from kit.training.objective import Objective
@@ -49,7 +50,7 @@ class Updater:
     ) -> None:
         self.objective, self.micro_batch = objective, micro_batch
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
-        self._bad_steps = 0
+        self._bad_steps, self._last_rate, self._part = 0, 0.0, "warm_start" if is_supervised else "grpo"
 
     def begin(self, step: int) -> None:
         """Before anything is sampled for the step that follows `step` finished ones."""
@@ -97,6 +98,7 @@ class Updater:
         else:
             taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)
             self._learner.step(taken.learning_rate)
+        self._last_rate = taken.learning_rate or self._last_rate
         update = Update(
             loss=sum(part.loss for part in losses),
             clipped=sum(part.clipped for part in losses),
@@ -167,4 +169,5 @@ class Updater:
             self._bad_steps += 1
             self._warn("A gradient was not finite, so its step left the weights alone.")
         if self._bad_steps >= _MOST_BAD_STEPS:
-            raise KitError(f"The gradient was not finite {_MOST_BAD_STEPS} steps in a row. Lower grpo.learning_rate.")
+            advice = lower_rate(self._last_rate, self._part)
+            raise KitError(f"The gradient was not finite {_MOST_BAD_STEPS} steps in a row: {advice}.")

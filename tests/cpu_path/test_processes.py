@@ -82,6 +82,19 @@ def test_two_processes_stop_together_resume_and_give_one_processs_gradient(model
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
+def test_two_processes_agree_on_an_automatic_warm_start(model, tmp_path):
+    rows = [{"prompt": f"message {i}", "answer": "up"} for i in range(60)]
+    code = (
+        f"import kit\nrecipe = recipe.replace(data=kit.Data({rows}, held_out=4), rewards=[kit.rewards.exact_match()])"
+    )
+    changes = {"model.lora": None, "warm_start": "auto", "grpo.steps": 1, "grpo.prompts_per_step": 2}
+    launched = launch("torchrun", tiny.recipe_file(tmp_path, model, changes, code), "--out", "run", "--no-check")
+    assert launched.returncode == 0, launched.stderr[-3000:]
+    assert launched.stdout.count("few groups still tie at the bottom") == 1
+    assert kit.Run("run").evaluation.record["metrics"]["exact_match"]["warm_start"] == 1
+
+
 FULL = {"model.lora": None, "grpo.steps": 4, "grpo.learning_rate": 1e-3, "grpo.prompts_per_step": 2, "data.held_out": 0}
 # The same completions whichever rank samples them, so that one process and two can be compared.
 SCRIPTED = """

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kit
+from kit.commands.train.stop_signals import stopping_when
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from tests import scripted
@@ -78,6 +79,18 @@ def test_ctrl_c_saves_and_resuming_is_exact(recipe, changes, t5):
     trouble.clear()
     Path("run").rename("moved")
     assert_same(train(recipe, "moved", resume=True), unbroken)
+
+
+@pytest.mark.slow
+def test_an_automatic_warm_start_teaches_a_real_model_its_label_and_resumes_exactly(recipe, monkeypatch):
+    rows = [{"prompt": f"message {i}", "answer": "up"} for i in range(60)]
+    changes = {"data": kit.Data(rows, held_out=4), "rewards": [kit.rewards.exact_match()], "model.lora": None}
+    recipe = recipe.replace(changes | {"warm_start": "auto", "grpo.steps": 1, "grpo.learning_rate": 1e-5})
+    unbroken = train(recipe, "unbroken")
+    assert "few groups still tie" in RunFolder("unbroken").info().auto_warm_start.ending
+    with stopping_when(lambda: len(tiny.lines("run/warm_start", "examples")) == 15), pytest.raises(Interrupted):
+        train(recipe)
+    assert_same(train(recipe, resume=True), unbroken)
 
 
 def test_sigterm_prints_the_command_that_resumes(cli, model, tmp_path):

@@ -162,3 +162,17 @@ def test_a_generator_gives_grpo_the_rows_that_it_would_without_a_warm_start(labe
     assert runs[0].info().warm_start_steps == 15
     warmed, plain = ([line["prompt"] for line in tiny.lines(run.path, "rollouts")] for run in runs)
     assert warmed == plain
+
+
+def test_the_commands_take_it_as_a_setting(cli, model, pupil, tmp_path):
+    pupil(lambda steps: 1 if steps else 0)
+    code = f"recipe = recipe.replace(data=kit.Data({ROWS}, held_out=20), rewards=[kit.rewards.exact_match()])"
+    file = tiny.recipe_file(tmp_path, model, {"grpo.steps": 1, "grpo.max_new_tokens": 24}, f"import kit\n{code}")
+    for command, *more in (["data"], ["plan", "--gpu", "t4"], ["check", "--no-model"], ["train", "--out", "run"]):
+        assert cli(command, file, *more, "--set", "warm_start=auto").code == 0
+    assert "already complete" in cli("train", file, "--out", "run", "--resume", "--set", "warm_start=auto").out
+    assert "warm_start: 'auto' -> None" in cli("train", file, "--out", "run", "--resume").err
+    assert cli("train", file, "--out", "fixed", "--set", "warm_start=auto", "--set", "warm_start.steps=1").code == 0
+    assert RunFolder("fixed").info().warm_start_steps == 1
+    for arguments in (["eval", "run"], ["compare", "run", "fixed"], ["report", "run"], ["runs", "."]):
+        assert cli(*arguments).code == 0

@@ -32,7 +32,7 @@ class Pipeline:
     ) -> None:
         self._prepared, self._model, self._run, self._view = prepared, model, run, view
         self._recipe, self._policy, self._ranks = prepared.recipe, model.policy, model.policy.ranks
-        self._recorder = Recorder(run, self._recipe, view)
+        self._recorder = Recorder(run, self._recipe, prepared.chat, view)
         self._budget = TimeBudget(prepared, clock, self._ranks, self._recorder, view)
         self._runner = StageRunner(model, run, view, self._recorder, stopper, self._budget)
         self._held_out = HeldOut(prepared.prompts.held_out, model, run, view, self._recorder, self._budget)
@@ -87,10 +87,11 @@ class Pipeline:
                     recorder.log_grpo(step, metrics)
                     self._runner.end_step(stage, step, metrics)
         except NothingToLearn as error:
+            why = f"{error} {recorder.remedy(error.groups)}"
             if not recorder.step:
-                raise
+                raise NothingToLearn(why) from None
             planned = f"{'about ' * bool(grpo.hours)}{budget.steps:,}"
-            recorder.warn(f"Training ended at step {recorder.step:,} of {planned}. {error}")
+            recorder.warn(f"Training ended at step {recorder.step:,} of {planned}. {why}")
 
     def _keep_result(self) -> None:
         """Save the final weights. run.json is told first, so that it describes them whenever they exist."""

@@ -1,13 +1,17 @@
 """A training run's logs and warnings, on disk and on the screen."""
 
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from kit.checks.watch import Watch
 from kit.commands.train.early_stopping import held_out_scores
 from kit.commands.train.step_records import rollout_lines
-from kit.core.episodes import ENVIRONMENT
+from kit.core.episodes import ENVIRONMENT, Group
 from kit.data.conversations import REPLY, TURNS
+from kit.evaluation.remedies import remedy_for
 from kit.recipe import Recipe
+from kit.rendering.chat_format import ChatFormat
 from kit.report.live import View
 from kit.rewards.measure import watched_metric
 from kit.runs import files, images
@@ -15,15 +19,18 @@ from kit.runs.folder import Record, RunFolder
 from kit.support.text import redact
 from kit.training.loop import Step
 
+_GROUPS_FOR_A_REMEDY = 32
+
 
 class Recorder:
-    def __init__(self, run: RunFolder, recipe: Recipe, view: View) -> None:
-        self._run, self._view = run, view
+    def __init__(self, run: RunFolder, recipe: Recipe, chat: ChatFormat, view: View) -> None:
+        self._run, self._recipe, self._chat, self._view = run, recipe, chat, view
         self.step = 0
         """The GRPO step that events are logged under."""
         self.held_out_scores: list[float] = []
         self._warned: set[str] = set()
-        self._watch = Watch(watched_metric(recipe))
+        self._watch = Watch(watched_metric(recipe), lambda: self.remedy(self._groups))
+        self._groups: deque[Group] = deque(maxlen=_GROUPS_FOR_A_REMEDY)
 
     def begin(self, notes: list[str]) -> None:
         """Give the set-up's warnings. A resumed run repeats none that its log holds."""
@@ -47,6 +54,7 @@ class Recorder:
 
     def log_grpo(self, step: Step, metrics: Record) -> None:
         if step.is_first_use:
+            self._groups += step.groups
             images.keep_thumbnails(self._run.path, [group.row for group in step.groups])
             files.append_lines(self._run.rollouts_file, rollout_lines(step.progress.step, step.groups))
             for group in [*step.groups, *(step.collected.discarded if step.collected else [])]:
@@ -67,6 +75,10 @@ class Recorder:
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self.step, reward=name, reason=reason, prompt=prompt, text=text)
             self.warn(f"The reward {name} failed on a sample ({reason}). {see}", f"failed:{name}")
+
+    def remedy(self, groups: Sequence[Group]) -> str:
+        """What to do about these groups' ties. Steps that are read back after a resume have none."""
+        return remedy_for(list(groups), self._recipe, self._chat, is_training=True).text if groups else ""
 
     def warn(self, message: str, topic: str | None = None) -> None:
         """Once for each topic, or for each message that has none."""

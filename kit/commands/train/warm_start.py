@@ -10,7 +10,7 @@ from kit.commands.train.stage import Stage, StageRunner
 from kit.commands.train.step_records import update_metrics
 from kit.core.episodes import Row
 from kit.core.protocols import SamplingParams
-from kit.data.lessons import Lesson, NoLesson, lesson_for, usual_marks
+from kit.data.lessons import TRIED_ROWS, Lesson, NoLesson, lesson_for, usual_marks
 from kit.data.splits import Prompts
 from kit.recipe import GRPO, WarmStart
 from kit.recipe.fields import AUTO_WARM_START
@@ -64,13 +64,13 @@ class WarmStartStage:
                 pass
 
     def _teach_if_cold(self) -> None:
-        ranks, prompts = self._policy.ranks, self._prepared.prompts
+        ranks, rows = self._policy.ranks, self._prepared.prompts.first(TRIED_ROWS)
         self._auto = ranks.broadcast(self._run.info().auto_warm_start)
         if self._auto and not self._auto.is_needed:
             return
         try:
-            lesson = lesson_for(self._recipe, self._policy.chat, prompts)
-            top = ranks.broadcast(usual_marks(lesson, prompts))
+            lesson = lesson_for(self._recipe, self._policy.chat, rows)
+            top = ranks.broadcast(usual_marks(lesson, rows))
         except KitError as error:
             if self._auto:  # its steps are on record, and cannot be followed by others of another kind
                 raise UsageError(f"The warm start cannot go on: {error}") from error

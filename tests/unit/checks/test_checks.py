@@ -232,7 +232,7 @@ def test_with_the_model(recipe):
     assert check.sampled["best"]["reward"] > check.sampled["worst"]["reward"]
     assert any(f.reward == "aha" and "did not vary" in f.message for f in check.findings)
     (error,) = kit.check(recipe.replace(rewards=[rewards.correctness()])).errors
-    assert "nothing to learn from" in error.message and "warm start" in error.message
+    assert "nothing to learn from" in error.message and "grpo.max_new_tokens" in error.message
 
 
 @pytest.mark.parametrize(("change", "topics"), [
@@ -256,3 +256,10 @@ def test_the_watch_says_each_thing_once(change, topics):
         }
         said += watch(healthy | change(step))
     assert said == topics
+
+
+def test_the_watch_names_a_rate_from_the_runs_own():
+    watch, said = Watch(), {}
+    for step in range(1, 51):
+        said |= watch({"step": step, "entropy": step, "learning_rate": 6e-4, "rewards": {}, "varied": {}})
+    assert "grpo.learning_rate=2.0e-04" in said["entropy"]

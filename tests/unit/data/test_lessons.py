@@ -17,8 +17,8 @@ def replies(recipe, columns, reward, **data):
     changes = {"data": kit.Data(rows, held_out=0, answer="answer" in rows[0] and "answer", **data), "rewards": reward}
     recipe = recipe.replace(changes | {"grpo.max_new_tokens": 200, "grpo.max_prompt_tokens": 300})
     chat = chat_format(recipe, recipe.model.name)
-    prompts = Prompts(recipe, chat)
-    return [each and each.example[REPLY] for each in lesson_for(recipe, chat, prompts).earning(prompts.first(8))]
+    rows = Prompts(recipe, chat).first(8)
+    return [each and each.example[REPLY] for each in lesson_for(recipe, chat, rows).earning(rows)]
 
 
 def laid_out(working, answer):

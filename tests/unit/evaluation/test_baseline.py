@@ -70,7 +70,7 @@ def test_no_interval_passes_the_limit_on_tokens_or_turns(recipe, monkeypatch):
 
 @pytest.mark.parametrize(("rights", "rewards", "metric", "verdict", "never", "says"), [
     ([4] * 5, [RIGHT], None, "already solved", 0, "harder"),
-    ([0] * 5, [RIGHT], None, "nothing to learn from", 1, "partial credit"),
+    ([0] * 5, [RIGHT], None, "nothing to learn from", 1, 'warm_start="auto"'),
     ([1] + [0] * 7, [RIGHT], None, "little to learn from", 7 / 8, "12% of 8 groups"),
     ([0] * 5, [RIGHT, nearness], None, "little to learn from", 1, "strict accuracy does in none"),
     ([0] * 5, [nearness], "nearness", "can learn", 1, "when nearness is 1"),
