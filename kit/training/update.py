@@ -47,10 +47,12 @@ class Updater:
         objective: Objective,
         micro_batch: int,
         warn: Callable[[str], None],
+        part: str = "grpo",
     ) -> None:
+        """`part` is that of the recipe which holds this stage's learning rate."""
         self.objective, self.micro_batch = objective, micro_batch
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
-        self._bad_steps, self._last_rate = 0, 0.0
+        self._bad_steps, self._last_rate, self._part = 0, 0.0, part
 
     def begin(self, step: int) -> None:
         """Before anything is sampled for the step that follows `step` finished ones."""
@@ -169,5 +171,5 @@ class Updater:
             self._bad_steps += 1
             self._warn("A gradient was not finite, so its step left the weights alone.")
         if self._bad_steps >= _MOST_BAD_STEPS:
-            advice = lower_rate(self._last_rate)
+            advice = lower_rate(self._last_rate, self._part)
             raise KitError(f"The gradient was not finite {_MOST_BAD_STEPS} steps in a row: {advice}.")

@@ -13,6 +13,7 @@ from kit.commands.train import warm_start
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
+from kit.sweeps import launcher, trial_worker
 from tests import scripted
 from tests.support import tiny
 from tests.support.marks import slow_but
@@ -176,3 +177,31 @@ def test_the_commands_take_it_as_a_setting(cli, model, pupil, tmp_path):
     assert RunFolder("fixed").info().warm_start_steps == 1
     for arguments in (["eval", "run"], ["compare", "run", "fixed"], ["report", "run"], ["runs", "."]):
         assert cli(*arguments).code == 0
+
+
+def test_an_adapter_is_probed_as_it_is(labels, pupil):
+    pupil(lambda steps: 1 if steps else 0)
+    adapter = train(labels, "first").path / "adapter"
+    (adapter / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
+    (adapter / "adapter_model.safetensors").touch()
+    assert (
+        "No warm start is needed"
+        in train(labels.replace({"model.adapter": str(adapter)})).info().auto_warm_start.decision
+    )
+
+
+def test_a_sweep_tries_it_beside_none(labels, pupil, monkeypatch):
+    pupil(lambda steps: 1 if steps else 0)
+
+    def run(process, sent, changes, out, check, rung):
+        return trial_worker.run_trial(sent, changes, out, False, rung)
+
+    monkeypatch.setattr(launcher._Process, "run", run)
+    runs = kit.sweep(labels, {"warm_start": ["auto", None]}, "sweep").runs
+    assert sorted(RunFolder(run.path).info().warm_start_steps for run in runs) == [0, 15]
+
+
+def test_a_gradient_that_is_not_finite_names_the_warm_starts_own_rate(labels, pupil):
+    pupil(lambda steps: 0).overflows = range(2, 9)
+    with pytest.raises(kit.KitError, match=r"not finite.*set warm_start\.learning_rate=\d"):
+        train(labels)

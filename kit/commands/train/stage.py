@@ -62,7 +62,8 @@ class StageRunner:
                 micro_batch = grpo.micro_batch or min(micro_batch, shrunk_to)
                 self.view.say(f"Resuming from step {checkpoint}.")
             objective, is_supervised = Objective(grpo, [*recipe.rewards], recipe.advantage), folder != self.run.path
-            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn)
+            part = "warm_start" if is_supervised else "grpo"
+            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn, part)
             self.view.phase(title, grpo.steps)
             with self.stopper.between_steps(), saver.saving_on_error():
                 yield Stage(learner, updater, saver, start, is_supervised, grpo.steps)
