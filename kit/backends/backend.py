@@ -45,7 +45,7 @@ class Backend(ABC):
         return None
 
     def repository(self, model: Model) -> str:
-        """What it loads for the model's name."""
+        """The repository that this backend loads for the model's name."""
         return model.name
 
     def optimizer(self, grpo: GRPO) -> str:

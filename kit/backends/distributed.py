@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class TorchRanks(Ranks):
-    """With one process, each collective does nothing."""
+    """Ranks on torch.distributed. With one process, each collective does nothing."""
 
     def __init__(self, device: torch.device, rank: int, world_size: int) -> None:
         self.device, self.rank, self.world_size = device, rank, world_size

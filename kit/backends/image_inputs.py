@@ -26,7 +26,7 @@ class ImageInputs:
         return list(map(int, self._processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]))
 
     def of(self, files: Sequence[Files], ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the model takes beside these token ids, given each row's images."""
+        """The image inputs that the model takes beside these token ids, given each row's images."""
         if not any(files):
             return {}
         is_image = (ids == self._core.config.image_token_id).long()

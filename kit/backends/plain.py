@@ -17,7 +17,7 @@ _COMPLETION_TOKENS = 512  # attention over one prefix tree is quadratic, so larg
 
 
 class Transformers(Backend):
-    """What Unsloth's fast path cannot train: every weight, or an encoder-decoder model. On a GPU or a CPU."""
+    """The plain backend, on a GPU or a CPU, for full tuning and encoder-decoder models, which Unsloth lacks."""
 
     @property
     def precision(self) -> Precision:

@@ -60,7 +60,7 @@ class Policy:
 
     @property
     def banned_ids(self) -> list[int]:
-        """They stand for a picture's or a sound's parts. In a completion, the model would look for more of those."""
+        """The tokens that stand for an image's or a sound's parts. In a completion they would have none behind them."""
         config, names = core_of(self.model).config, ("image_token_id", "video_token_id", "audio_token_id")
         ids = [getattr(config, name, None) for name in names if self.chat.vision]
         return [i for i in ids if i is not None and i < config.get_text_config().vocab_size]

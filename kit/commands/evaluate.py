@@ -58,7 +58,7 @@ def evaluate(
 
 
 def _names_a_recipe(given: RunLike) -> bool:
-    """A run folder comes before a recipe of the same name."""
+    """Whether this names a recipe. A run folder comes before a recipe of the same name."""
     path = Path(given).expanduser()
     if isinstance(given, Run) or RunFolder(path).info_file.exists():
         return False
@@ -142,7 +142,7 @@ def _require_same_kind(folder: RunFolder, code: Recipe) -> None:
 
 
 def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
-    """From the run's copy of its file, or from the original where that is the same but for the blanked keys."""
+    """Load a run's recipe from its copy, or from the original where that is the same but for the blanked keys."""
     recorded, file = folder.info().recipe, folder.recipe_file.resolve()
     original = Path(recorded.file or file)
     if file.exists():

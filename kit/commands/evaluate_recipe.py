@@ -18,7 +18,7 @@ from kit.support.log import quietly
 
 
 def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
-    """The model that GRPO would start from, on the prompts that training would hold out; or on all the recipe's."""
+    """Score the model that GRPO would start from, on the prompts that would be held out, or on all the recipe's."""
     warnings = ["The warm start was not run, and may change all of this."] if recipe.fixed_warm_start else []
     if recipe.model.adapter:
         warnings.append(f"This is the model with its adapter, {recipe.model.adapter}.")

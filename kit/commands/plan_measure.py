@@ -48,7 +48,7 @@ _ADVANTAGE = 1e-3  # small, or float16's scaler would skip the first step and th
 
 
 def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
-    """`wanted` is the GPU that was planned for, if that is not this machine's."""
+    """Measure one worst-case step. `wanted` is the GPU that was planned for, if that is not this machine's."""
     gpu = gpu_for(recipe)
     if gpu and wanted:
         memory, capability = min(gpu.memory_gib, wanted.memory_gib), min(gpu.capability, wanted.capability)
@@ -138,7 +138,7 @@ def _write_weights(folder: Path, config: dict[str, Any], code: dict[str, Any] | 
 
 
 def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: int, limit: float) -> dict[str, Any]:
-    """In a worker, since neither the limit nor vLLM's memory can be given back. Returns a Measurement's fields."""
+    """Run a step, and return a Measurement's fields. In a worker: neither the limit nor vLLM's memory is given back."""
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, whose leak from a killed worker is warned of
     backend.start()
 
@@ -185,7 +185,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
 
 
 def _longest_groups(grpo: GRPO, chat: ChatFormat, count: int) -> list[Group]:
-    """Of ordinary tokens: a special one may stand for an image, or be the pad."""
+    """Groups of the longest lengths, of ordinary tokens: a special one may stand for an image, or be the pad."""
     assert chat.backend
     special = chat.backend.get_added_tokens_decoder()
     tokens = [token for token in range(chat.backend.get_vocab_size()) if token not in special]

@@ -104,7 +104,7 @@ class Episode:
         )
 
     def with_advantage(self, value: float) -> Self:
-        """With the same advantage for each of the model's tokens."""
+        """The episode with the same advantage for each of the model's tokens."""
         return replace(self, advantages=[value if is_own else 0.0 for is_own in self.loss_mask])
 
     def unscored(self) -> Self:

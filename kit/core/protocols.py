@@ -128,7 +128,7 @@ class Learner(Protocol):
         """Sorted so that neighbours make the cheapest micro-batches."""
 
     def log_probs(self, micro_batches: Sequence[Sequence[Episode]], of_reference: bool) -> list[list[float]]:
-        """Each episode's completion tokens, under the current policy or under the KL reference."""
+        """The log-probabilities of each episode's completion, under the current policy or the KL reference."""
 
     def refresh_reference(self) -> None:
         """Make the current policy the KL reference."""

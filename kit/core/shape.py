@@ -132,7 +132,7 @@ class Shape:
         return rank * self.counts.full_adapter_per_rank if self.counts else self.adapter_weights(rank)
 
     def quantised_weights(self, *, on_gpu: bool) -> float:
-        """In a 4-bit load."""
+        """The weights that a 4-bit load quantises."""
         if not self.counts:
             return self.linear_weights * (1 - self.kept_16_bit)
         return self.counts.quantised_layers * (1 - self.kept_16_bit) + (self.counts.quantised_experts if on_gpu else 0)
@@ -150,5 +150,5 @@ class Shape:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """In 16 bits, until a sliding window is full."""
+        """The KV cache's bytes for a token, in 16 bits, until a sliding window is full."""
         return self.cache.full + self.cache.sliding

@@ -1,4 +1,4 @@
-"""How a model does before training, and whether its samples give GRPO anything to work with."""
+"""The baseline: how a model does before training, and whether its samples give GRPO anything to work with."""
 
 import math
 import statistics
@@ -22,7 +22,7 @@ _NEARLY_ALL = 0.9
 
 
 def mean_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """95%. Wilson's for right-or-wrong scores, and otherwise Student's.
+    """A mean's 95% interval: Wilson's for right-or-wrong scores, and otherwise Student's.
 
     Scores that take few values may hide others, so they first get a made-up one at each end of their range.
     """
@@ -62,7 +62,7 @@ def headline_text(replies: Sequence[Reply], metric: str | None) -> str | None:
 def baseline_record(
     replies: Sequence[Reply], groups: Sequence[Group], marks: Sequence[Scores] | None, metric: str | None, grpo: GRPO
 ) -> dict[str, Any]:
-    """`groups` are sampled as in training. `marks` has each sample's accuracy or metric, if the task has one."""
+    """The baseline. `groups` are sampled as in training; `marks` has each sample's accuracy or metric, if any."""
     stage, first = {"now": replies}, replies[0]
     names = {name: None for reply in replies for name in reply["rewards"]} | dict.fromkeys(filter(None, [metric]))
     decisive = pair_headline(stage, metric)
@@ -90,7 +90,7 @@ def _level(paired: Paired) -> Level:
 
 
 def _about_groups(groups: Sequence[Group], marks: Sequence[Scores] | None) -> dict[str, Any]:
-    """A group in which fewer than two episodes were scored could not have varied, and is left out."""
+    """Statistics of the groups. One with fewer than two scored episodes could not have varied, and is left out."""
     scored = [group for group in groups if sum(_is_scored(each.scores) for each in group.episodes) > 1]
     summary = summarise(groups)
     failures = [f"{name}: {why}" for group in groups for each in group.episodes for name, why in each.failures.items()]
@@ -111,7 +111,7 @@ def _is_scored(scores: Mapping[str, float | None]) -> bool:
 
 
 def _about_solving(marks: Sequence[Scores] | None) -> dict[str, Any]:
-    """A sample is solved at a score of 1. A score that goes past 1 has no known top, and so solves nothing."""
+    """Solve rates. A sample is solved at a score of 1; a score that goes past 1 has no known top, so solves none."""
     graded = [scores for group in marks or () if len(scores := [s for s in group if s is not None]) > 1]
     if not graded or max(map(max, graded)) > 1 + ROUNDING:
         return {"solved": None, "pass_at_k": {}}
@@ -145,7 +145,7 @@ def _verdict(record: Mapping[str, Any]) -> str:
 
 
 class Baseline(Result):
-    """What `kit.evaluate` returns for a recipe."""
+    """An untrained model's scores, as `kit.evaluate` returns them for a recipe."""
 
     def _blocks(self) -> Sequence[Block]:
         first, *rest = self._sentences()

@@ -1,4 +1,4 @@
-"""What a set of sampled groups shows."""
+"""Statistics of sampled groups: mean rewards, and the shares that are tied or truncated."""
 
 from collections import Counter
 from collections.abc import Sequence

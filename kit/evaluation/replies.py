@@ -19,7 +19,7 @@ from kit.support.errors import UsageError, did_you_mean
 
 
 def reply_to(collector: Collector, recipe: Recipe, rows: Sequence[Row]) -> list[Reply]:
-    """The decoding and the seed are the same at every stage."""
+    """Sample and score replies to held-out rows. The sampling params and the seed are the same at every stage."""
     seed = collector.ranks.seed_for(recipe.grpo.seed, "evaluation")
     groups = collector.collect(rows, 1, SamplingParams.of(recipe.grpo, recipe.eval.temperature), seed).groups
     replies = [
@@ -47,7 +47,7 @@ def samples_for_each(recipe: Recipe) -> int:
 
 
 def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
-    """With the scores of judges that compare. To them, a prompt's replies from all the stages are a group."""
+    """Add the scores of judges that compare. To them, a prompt's replies from all the stages are a group."""
     comparing = [member for member in recipe.rewards if compares(member.function)]
     if not comparing:
         return stages
@@ -69,7 +69,7 @@ def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
 
 
 def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
-    """A part's name is known only once its reward has returned it."""
+    """Refuse a metric that names an unknown part. A part's name is known only once its reward has returned it."""
     if metric and PART in metric:
         name = metric.partition(PART)[0]
         known = {key for reply in replies for key in reply["rewards"] if key.partition(PART)[0] == name}
@@ -90,7 +90,7 @@ def _solved(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[Any]
 
 
 def _any_right(grades: Sequence[float | None]) -> float | None:
-    """None when a reply that could not be graded might have been the right one."""
+    """Whether any reply is right; None when one that could not be graded might have been."""
     if 1.0 in grades:
         return 1.0
     return None if None in grades else 0.0

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 class _Expired(BaseException):
-    """Not an Exception, so that a reward's own `except Exception` does not swallow it."""
+    """A timeout. Not an Exception, so that a reward's own `except Exception` does not swallow it."""
 
 
 @contextlib.contextmanager
@@ -130,7 +130,7 @@ def _tell(**event: object) -> None:
 
 
 def _leave_the_watchdog() -> None:
-    """In a forked child, whose crash is not the trainer's, and which must not hold the pipe open."""
+    """Detach a forked child, whose crash is not the trainer's, and which must not hold the pipe open."""
     global _watchdog
     if _watchdog:
         faulthandler.disable()

@@ -46,7 +46,7 @@ class Count:
 
 
 class Host:
-    """What the coroutines of one `run` share."""
+    """The state that the coroutines of one `run` share."""
 
     tasks: TaskGroup
 

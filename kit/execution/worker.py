@@ -75,7 +75,7 @@ class Worker:
                 raise
 
     def close(self, kill: bool = True) -> None:
-        """Without `kill`, this waits for the worker to exit, so that its libraries can flush and clean up."""
+        """End the worker. Without `kill`, wait for it to exit, so that its libraries can flush and clean up."""
         pool, self._pool = self._pool, None
         if pool:
             pool.shutdown(kill_workers=kill)

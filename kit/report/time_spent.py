@@ -21,7 +21,7 @@ class Summary:
 
 
 def summarise(metrics: Sequence[Record], info: RunRecord) -> Summary | None:
-    """Steps that an earlier release took have times, but no counts."""
+    """Summarise where a run's time went. Steps that an earlier release took have times, but no counts."""
     seconds = {name: _total(metrics, key) for name, key in _PHASES.items()}
     if not (whole := sum(seconds.values())):
         return None
@@ -35,7 +35,7 @@ def summarise(metrics: Sequence[Record], info: RunRecord) -> Summary | None:
 
 
 def caveat(infos: Sequence[RunRecord]) -> str | None:
-    """For the curves of these runs."""
+    """A caveat to show beside the curves of these runs."""
     settings = [info.recipe.grpo for info in infos]
     if not any(grpo.select == "learnable" or grpo.resample_tied for grpo in settings):
         return None

@@ -143,12 +143,12 @@ def sample_all(sampler: Sampler, prompts: Sequence[list[int]], params: SamplingP
 
 
 def episode_seed(seed: int, group: int, member: int) -> int:
-    """From a round's 32-bit seed, one of 63 bits. They rise in the episodes' order, with room to add the turn."""
+    """An episode's 63-bit seed, from its round's. Seeds rise in the episodes' order, with room to add the turn."""
     return (seed << 31) + (group << 17) + (member << 7)
 
 
 def _can_be_scored(episode: Episode) -> bool:
-    """Not if its environment broke, or is gone because an earlier round played it."""
+    """Whether rewards can see an episode: not if its environment broke, or closed with an earlier round."""
     return not episode.has_failed and not (episode.interaction and episode.instance is None)
 
 

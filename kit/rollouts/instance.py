@@ -44,7 +44,7 @@ class Instance:
 
     @property
     def is_done(self) -> bool:
-        """As it says by setting `self.done`."""
+        """Whether the environment has ended the episode, by setting `self.done`."""
         return getattr(self.environment, "done", None) is True
 
     def has(self, method: str) -> bool:

@@ -80,7 +80,7 @@ def migrated_evaluation(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def redaction_warning(info: RunRecord, rows: Any = None) -> str | None:
-    """For a run whose prompt format, or these `rows` of it, the first release blanked where it looked like a key."""
+    """A warning for a run whose prompt format, or these `rows`, the first release redacted as if they held a key."""
     if info.may_be_redacted:
         data, options = info.recipe.data, info.recipe.grpo.chat_template_kwargs
         shown = [info.chat_template, info.system_prompt, data.template, data.example, options, rows]
@@ -93,7 +93,7 @@ def redaction_warning(info: RunRecord, rows: Any = None) -> str | None:
 
 
 def _migrated_source(tree: ast.Module) -> ast.Module:
-    """With today's modules, and without `data.edition`."""
+    """Rewrite an old recipe's syntax tree with today's modules, and without `data.edition`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module:
             node.module = _MOVED_MODULES.get(node.module, node.module)
@@ -106,7 +106,7 @@ def _migrated_source(tree: ast.Module) -> ast.Module:
 
 
 def _fit_fields(record: dict[str, Any]) -> None:
-    """A field that was added since gets its default."""
+    """Give its default to each field that was added since the record was written."""
     for name, part in _PARTS.items():
         if isinstance(settings := record.get(name), dict):
             _fit_fields(settings)

@@ -55,7 +55,7 @@ def tools(sample: SourceHead) -> Draft:
 
 
 def _with_python(sample: SourceHead) -> Draft:
-    """For questions that bring no tools of their own."""
+    """A draft with the Python tool, for questions that bring no tools of their own."""
     columns = sample.prompt_and_gold("the answers")
     golds = sample.golds(columns)
     if most(golds, _are_calls) or not most(golds, final_gold):

@@ -117,7 +117,7 @@ def sql(sample: SourceHead) -> Draft:
 
 
 def _database(sample: SourceHead, schemas: list[str]) -> str:
-    """As `rewards.sql` takes it."""
+    """The database, as `rewards.sql` takes it."""
     given = sample.database
     if given is None:
         files = sample.holding(lambda value: isinstance(value, str) and value.endswith(_SQLITE_SUFFIXES))

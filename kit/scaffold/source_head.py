@@ -76,11 +76,11 @@ class SourceHead:
 
     @property
     def columns(self) -> list[str]:
-        """Without those that only number the rows."""
+        """The columns, without those that only number the rows."""
         return [name for name in column_names(self.rows) if not _ROW_NUMBERS.fullmatch(name)]
 
     def cells(self, column: str | None) -> list[Any]:
-        """Those that are filled."""
+        """A column's filled cells."""
         found = (cell(row, column) for row in self.rows)
         return [value for value in found if value is not None and not (isinstance(value, str) and not value.strip())]
 
@@ -193,7 +193,7 @@ class SourceHead:
         return Reader(recipe, self.data, columns, self.rows)
 
     def golds(self, columns: Columns) -> list[Any]:
-        """As rewards will get them."""
+        """The golds, as rewards will get them."""
         reader, golds = self.reader(columns), []
         for row, question in reader.questions():
             with contextlib.suppress(Dropped):
@@ -212,7 +212,7 @@ class SourceHead:
         return found
 
     def template(self, columns: Columns, before: Sequence[str], after: str = "") -> str | None:
-        """With these columns above the prompt, and this text below it."""
+        """A template with these columns above the prompt, and this text below it."""
         if not (before or after):
             return None
         extra = (

@@ -20,7 +20,7 @@ _MOST_MISSES = 1000  # rows in a row
 
 
 def probe_of(groups: Sequence[Group], recipe: Recipe, top: float, step: int = 0) -> ProbeRecord:
-    """Only the task's own score counts, so a format or length reward that varies hides nothing."""
+    """Count the groups at the bottom by the task's own score, which a format or length reward cannot hide."""
     scores = task_scores(groups, recipe)
     count = sum(is_at_bottom(group, own, top) for group, own in zip(groups, scores, strict=True))
     return ProbeRecord(

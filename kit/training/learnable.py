@@ -169,7 +169,7 @@ def _identity(row: Row) -> str:
 
 
 def _key(row: Row) -> str:
-    """Without the seed that an environment's row gets, which is new each time."""
+    """A row's digest, without the seed that an environment's row gets, which is new each time."""
     return _digest({name: value for name, value in row.items() if name != "seed"})
 
 

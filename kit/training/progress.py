@@ -29,7 +29,7 @@ class Rest(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """What `grpo.select="learnable"` knows."""
+    """The state of `grpo.select="learnable"`."""
 
     waiting: Sequence[Screened] = ()
     """Those whose rewards varied, newest first."""

@@ -35,7 +35,7 @@ class Saver:
         return self._ranks.broadcast(progress_file.read(folder) if self._ranks.rank == 0 else (Progress(), 0))
 
     def after(self, step: Step, metrics: dict[str, Any], must_save: bool) -> None:
-        """Called with each step once it is in the logs."""
+        """Save a checkpoint if one is due. Called with each step once it is in the logs."""
         self._unsaved = step
         if self._grpo.select == "uniform":  # chosen groups' rewards do not tell a better policy from a worse
             self._rewards.append(metrics.get("reward"))

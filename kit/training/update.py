@@ -55,7 +55,7 @@ class Updater:
         self._bad_steps, self._last_rate, self._part = 0, 0.0, part
 
     def begin(self, step: int) -> None:
-        """Before anything is sampled for the step that follows `step` finished ones."""
+        """Seed, and refresh the reference, before sampling for the step that follows `step` finished ones."""
         self._learner.set_seed(self._ranks.seed_for(self._grpo.seed, step))
         every = self._grpo.refresh_reference_every
         if every and step and step % every == 0:
@@ -139,7 +139,7 @@ class Updater:
         return known | self._log_probs(fresh, of_reference=False)
 
     def _log_probs(self, episodes: list[Episode], of_reference: bool) -> dict[int, list[float]]:
-        """By each episode's identity."""
+        """Log-probabilities, by each episode's identity."""
         rows = self._over_ranks(lambda micro_batches: self._learner.log_probs(micro_batches, of_reference), episodes)
         return {id(episode): row for episode, row in zip(episodes, rows, strict=True)}
 

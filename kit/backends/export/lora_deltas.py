@@ -41,7 +41,7 @@ class LoraDeltas:
         self.names = self._owners.keys()
 
     def of(self, name: str) -> torch.Tensor:
-        """Only one layer's are kept at a time."""
+        """A weight's LoRA delta. Only one layer's are kept at a time."""
         if name not in self._latest:
             self._latest = self._as_stored(self._owners[name], "cpu")
         return self._latest[name]

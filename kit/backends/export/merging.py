@@ -100,7 +100,7 @@ def _write(source: Path, updates: LoraDeltas, out: Path, dtype: torch.dtype, wit
 
 
 def _opened(folder: Path, trust: bool, text_only: bool) -> Any:
-    """With its weights mapped from the files as they are, but computing in float32, layer by layer."""
+    """Open a model with its weights mapped from the files as they are, but computing in float32, layer by layer."""
     if not any(folder.glob("model*.safetensors")):
         raise UsageError(f"{folder} has no safetensors weights. Load and save the model with transformers once.")
     kind = auto_class(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust), text_only)
@@ -124,7 +124,7 @@ def _opened(folder: Path, trust: bool, text_only: bool) -> Any:
 
 
 def _pieces(module: Any) -> Iterator[Any]:
-    """Each block whole, since a mixer may read its children's weights without calling them; and what is outside."""
+    """The modules to load in turn. A block is whole, since a mixer may read its children's weights directly."""
     for child in module.children():
         if isinstance(module, torch.nn.ModuleList) or list(child.parameters(recurse=False)):
             yield child
@@ -133,7 +133,7 @@ def _pieces(module: Any) -> Iterator[Any]:
 
 
 def _with_adapter(model: Any, folder: Path) -> Any:
-    """By PEFT, so that the check shares no arithmetic with the merge."""
+    """Attach an adapter with PEFT, so that the check shares no arithmetic with the merge."""
     adapted = peft.PeftModel.from_pretrained(model, folder)
     # PEFT rounds the adapter to the base's type as it creates the layers; this puts the exact values back.
     peft.set_peft_model_state_dict(adapted, load_file(folder / "adapter_model.safetensors"))

@@ -167,7 +167,7 @@ class TrainerLearner(ABC):
         self._trainer.finish()
 
     def _inputs(self, episodes: Sequence[Episode], pad: int, starts: Sequence[int]) -> Inputs:
-        """As `compute_loss` takes them. `starts` is the column at which it looks for each row's log-probabilities."""
+        """The inputs of `compute_loss`. `starts` is the column at which it looks for each row's log-probabilities."""
         device = self._device
         prompt_ids, prompt_mask = padded([e.prompt_ids for e in episodes], device, left=True, value=pad)
         completion_ids, completion_mask = padded([e.completion_ids for e in episodes], device, value=pad)

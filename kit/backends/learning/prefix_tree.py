@@ -110,7 +110,7 @@ class LogProbs:
 
     @torch.no_grad()
     def _tree_is_exact(self) -> bool:
-        """It is not for models that scale their logits, or that place tokens by anything but position ids."""
+        """Whether the prefix tree is exact. Scaled logits break it, and so do positions that are not position ids."""
         try:
             return torch.allclose(self._as_tree(_PROBE, 1, False), self._row_by_row(_PROBE, 1, False), atol=2e-4)
         except (RuntimeError, TypeError, ValueError, AttributeError):

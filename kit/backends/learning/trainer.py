@@ -58,11 +58,11 @@ class Trainer(trl.GRPOTrainer):
         self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
 
     def gather_optimizer(self) -> dict[str, Any] | None:
-        """Its whole state, on rank 0 at least. Every rank calls this."""
+        """The optimiser's whole state, on rank 0 at least. Every rank calls this."""
         return self.optimizer.gather() if self.is_sharded else self.optimizer.state_dict()
 
     def restore_optimizer(self, state: dict[str, Any] | None, ranks: Ranks) -> None:
-        """From rank 0's `state`. Every rank calls this."""
+        """Load the optimiser from rank 0's `state`. Every rank calls this."""
         if self.is_sharded:
             self.optimizer.scatter(state)
         else:
@@ -78,7 +78,7 @@ class Trainer(trl.GRPOTrainer):
             self.neftune_hook_handle.remove()
 
     def take_metrics(self) -> dict[str, float]:
-        """What the last call of the loss logged."""
+        """The metrics that the last call of the loss logged."""
         logged = {name: values[-1] for name, values in self._metrics["train"].items()}
         self._metrics["train"].clear()
         return logged

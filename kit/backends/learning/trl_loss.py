@@ -23,7 +23,7 @@ class TrlLearner(TrainerLearner):
         policy.model.train()
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """By their beginnings, which the tree then computes once."""
+        """Sort episodes by their beginnings, which the tree then computes once."""
         return sorted(episodes, key=lambda episode: (episode.images, episode.prompt_ids, episode.completion_ids))
 
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]:

@@ -60,7 +60,7 @@ class Layers:
         return sorted(leaves if selected == self.modules and not is_ambiguous else self.modules)
 
     def arguments(self, model: Any, on_unsloth_gpu: bool = False) -> dict[str, Any]:
-        """For `LoraConfig`, or for Unsloth's `get_peft_model`."""
+        """The adapter's arguments for `LoraConfig`, or for Unsloth's `get_peft_model`."""
         targets: list[str] | str = self.names(model)
         if on_unsloth_gpu and not set(targets) <= set(PROJECTIONS):
             # It filters a list by its own rule, but takes a pattern as it is.

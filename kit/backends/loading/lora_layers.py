@@ -53,7 +53,7 @@ def matrices(model: Any) -> list[str]:
 
 
 def adapted_layers(model: Any, targets: Sequence[str] | None) -> list[str]:
-    """Those of `matrices` that `model.lora.targets` names, or by default those that Unsloth would choose.
+    """The layers to adapt: those that `model.lora.targets` names, or by default those that Unsloth would choose.
 
     On a model shaped like Llama, these are the seven projections. A vision tower is never among them.
     """
@@ -66,7 +66,7 @@ def adapted_layers(model: Any, targets: Sequence[str] | None) -> list[str]:
 
 
 def bare_modules(model: Any) -> dict[str, Any]:
-    """By name, as they were before any adapter wrapped them."""
+    """The model's modules by name, as they were before any adapter wrapped them."""
     named = model.named_modules()
     return {name.replace(".base_layer", ""): module for name, module in named if ".lora_" not in name}
 
@@ -84,7 +84,7 @@ def _language_modules(model: Any) -> list[tuple[str, Any]]:
 
 
 def _is_stack(weight: Any) -> bool:
-    """In 4 bits a weight is one column of bytes, and Unsloth notes the shape that it had."""
+    """Whether a weight stacks experts. In 4 bits it is one column of bytes, and Unsloth notes its shape."""
     return len(getattr(weight, "_original_shape", weight.shape)) == 3
 
 
@@ -111,7 +111,7 @@ def _named(model: Any, names: list[str], targets: Sequence[str]) -> list[str]:
 
 
 def _is_called(name: str, target: str) -> bool:
-    """By the end of its name, as PEFT matches, or by a projection that it holds."""
+    """Whether a target matches a layer: by the end of its name, as PEFT matches, or by a projection that it holds."""
     if f".{name}".endswith(f".{target}"):
         return True
     return target in (_leaf(name), *_FUSED.get(_leaf(name), ()))

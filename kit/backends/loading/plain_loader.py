@@ -63,7 +63,7 @@ def _read(kind: Any, model: Model, **options: Any) -> Any:
 
 
 def _four_bits() -> Any:
-    """As Unsloth quantises."""
+    """The 4-bit config that Unsloth uses."""
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

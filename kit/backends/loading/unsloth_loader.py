@@ -73,7 +73,7 @@ def load(
 
 
 def _is_quantised(core: Any) -> bool:
-    """By bitsandbytes; or in a format of the repository's own, such as FP8, which Unsloth leaves as it is."""
+    """Whether a model is quantised: by bitsandbytes, or in its own format, such as FP8, which Unsloth keeps."""
     stored = core.config.to_dict().get("quantization_config") or {}
     has_own_format = stored.get("quant_method", "bitsandbytes") != "bitsandbytes"
     return has_own_format or any(type(layer).__name__ == "Linear4bit" for layer in core.modules())

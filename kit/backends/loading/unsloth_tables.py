@@ -8,7 +8,7 @@ from typing import Any
 
 
 def mirror(name: str, bits: int) -> str:
-    """What a GPU loads for `name`. With 16 bits, this is also a 4-bit repository's unquantised one."""
+    """The repository that a GPU loads for `name`. With 16 bits, a 4-bit repository's is its unquantised one."""
     if Path(name).exists():
         return name
     if bits == 16 or not name.lower().endswith("-bnb-4bit"):
@@ -33,7 +33,7 @@ def vision_in_vllm() -> set[str]:
 
 
 def needs_bfloat16(model_types: Iterable[str]) -> bool:
-    """Whether it knows the model to overflow in float16. Without vLLM, it then computes in float32."""
+    """Whether Unsloth knows the model to overflow in float16. Without vLLM, it then computes in float32."""
     joined = "".join(f"{name},{name.replace('_', '')}," for name in model_types)
     return any(entry in joined for entry in _tables()["needs_bfloat16"])
 

@@ -44,7 +44,7 @@ def make_room(cache: Any) -> None:
 
 @contextlib.contextmanager
 def grouped_attention(core: Any) -> Iterator[None]:
-    """With a padding mask, SDPA repeats the keys for each head that shares them."""
+    """Attend without copying keys. With a padding mask, SDPA repeats the keys for each head that shares them."""
     if core.config._attn_implementation != "sdpa" or core.config.is_encoder_decoder or not core.is_backend_compatible():
         yield
         return

@@ -127,5 +127,5 @@ def _awake(engine: Any) -> Iterator[None]:
 
 
 def _abort_requests(core: Any) -> None:
-    """Those that Ctrl-C or an error left behind. The next session would get their outputs."""
+    """Abort the requests that Ctrl-C or an error left behind. The next session would get their outputs."""
     core.abort_request(list(core.output_processor.request_states), internal=True)

@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 
 class OnlyGuardedRoutes:
-    """Without it, POST /adapters, /invocations and /scale_elastic_ep, among others, ask for no key."""
+    """Middleware that closes the routes that ask for no key, such as /adapters, /invocations and /scale_elastic_ep."""
 
     def __init__(self, app: Any) -> None:
         self._app = app

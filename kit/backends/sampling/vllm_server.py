@@ -33,7 +33,7 @@ class ServerSampler:
     iterations = None
 
     def __init__(self, policy: Policy, model: Model, precision: Precision) -> None:
-        """It raises unless the server proves to hold the policy's model, and to apply an adapter as it does."""
+        """Raise unless the server proves to hold the policy's model, and to apply an adapter as it does."""
         self._policy, self._client = policy, Client(model.sampler, model.sampler_timeout)
         self._folder = Path(model.sampler_folder or cache_folder() / "adapters").resolve()
         self._is_loaded, self._loads, self._loading = False, 0, asyncio.Lock()
@@ -157,7 +157,7 @@ class ServerSampler:
             )
 
     async def _likeliest(self, ask: Callable[[Json], Awaitable[Json]]) -> Likeliest:
-        """By the path that sampling takes. vLLM's `prompt_logprobs` is another, and can crash an engine with LoRA."""
+        """The likeliest tokens, by the path that sampling takes. `prompt_logprobs` can crash an engine with LoRA."""
         plain = {"logprobs": LIKELIEST, "return_tokens_as_token_ids": True, "logit_bias": None}
         bodies = [self._body(Request(prompt, SamplingParams(1), seed=0)) | plain for prompt in self._proof.prompts]
         choices = await gather(map(ask, bodies))

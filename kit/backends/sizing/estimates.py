@@ -212,13 +212,13 @@ def _unsloth_update(grpo: GRPO, shape: Shape, micro_batch: int) -> dict[str, Any
 
 
 def _usual_share(gpu: GPU) -> float:
-    """What Unsloth's standby picks for a GPU of this size; the plan goes higher only where it must."""
+    """The memory share that Unsloth's standby picks for this GPU; the plan goes higher only where it must."""
     shares = [(40, 0.87), (25, 0.85), (20, 0.78), (14, 0.76), (0, 0.72)]
     return next(share for gib, share in shares if gpu.memory_gib >= gib)
 
 
 def _layer_values(shape: Shape) -> int:
-    """What one layer keeps of each token for the backward pass."""
+    """The activations that one layer keeps of each token for the backward pass."""
     return 10 * shape.hidden + 4 * shape.active_mlp
 
 

@@ -22,7 +22,7 @@ class GpuLimit:
         self._taken = free - torch.cuda.mem_get_info()[0]
 
     def after_loading(self) -> None:
-        """It has held from the start."""
+        """A GPU's limit has held from the start."""
 
     def peak_gib(self, noted_gib: float) -> float:
         """`noted_gib` is what a PeakMeter saw."""
@@ -38,7 +38,7 @@ class CpuLimit:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def after_loading(self) -> None:
-        """Not before: libraries reserve far more than they use as they start, and the kernel counts that too."""
+        """Set the limit only now: libraries reserve far more than they use as they start, and that counts."""
         now = self._process.memory_info()
         if (peak := max(self._peak, now.rss)) >= self._limit:
             raise OutOfMemory(f"The libraries and the model alone take {peak / GIB:.1f} GiB.")

@@ -24,7 +24,7 @@ _VISION_WORDS = ("vision", "visual", "image", "projector", "connector")
 
 
 def describe(config: dict[str, Any], targets: Sequence[str] | None, code: dict[str, Any] | None) -> dict[str, Any]:
-    """As JSON. `code` says where the model's own code is, if it may be run. What is absent, `why_rough` explains."""
+    """A model's shape, as JSON. `code` locates its own code, if that may be run. `why_rough` explains any gap."""
     found: dict[str, Any] = {}
     try:
         model = build(config, code)
@@ -123,7 +123,7 @@ def _total(weights: Any) -> int:
 
 
 def _adapter_per_rank(weight: Any) -> int:
-    """Each expert of a stack gets a pair of its own."""
+    """A layer's LoRA weights for each rank. Each expert of a stack gets a pair of its own."""
     return weight.shape[:-2].numel() * sum(weight.shape[-2:])
 
 
@@ -145,7 +145,7 @@ class _NoValues(TorchDispatchMode):
 
 
 def _traced_cache(model: Any) -> Cache:
-    """What a forward pass leaves in the cache. No config key tells that for latent, shared or recurrent layers."""
+    """The KV cache that a forward pass leaves. No config key gives it for latent, shared or recurrent layers."""
     ids = torch.zeros((1, _TRACED_TOKENS), dtype=torch.long, device="meta")
     inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     torch.distributions.Distribution.set_default_validate_args(False)  # there are no values to validate

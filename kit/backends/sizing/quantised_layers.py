@@ -15,7 +15,7 @@ _STACKS = ("gate_up_proj", "down_proj")  # Unsloth quantises stacked experts onl
 
 
 def in_4_bits(model: Any, stored_as: dict[str, Any] | None) -> list[str]:
-    """As `get_parameter` takes them. `stored_as` is the repository's quantization_config."""
+    """The names of the weights held in 4 bits. `stored_as` is the repository's quantization_config."""
     skipped, names = _skipped(model, stored_as or {}), []
     for name, module in model.named_modules():
         if type(module) is torch.nn.Linear or isinstance(module, Conv1D):

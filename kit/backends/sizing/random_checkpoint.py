@@ -45,7 +45,7 @@ def write(folder: Path, config: dict[str, Any], code: dict[str, Any] | None) -> 
 
 
 def _split_experts(weights: Tensors) -> Tensors:
-    """As Unsloth's 4-bit gpt-oss stores them: a linear layer for each expert, and one for the router."""
+    """Split experts as Unsloth's 4-bit gpt-oss does: a linear layer for each expert, and one for the router."""
     split = {}
     for name, value in weights.items():
         if ".experts." not in name:

@@ -24,7 +24,7 @@ def unfit_adapter(lora: Lora, shape: Shape, in_4_bits: bool) -> str | None:
 
 
 def most_sequences(grpo: GRPO) -> int:
-    """What memory is set aside for, before the KV cache is known."""
+    """The sequences that memory is set aside for, before the KV cache is known."""
     steps = 1 if grpo.steps_per_sample == "auto" else grpo.steps_per_sample
     wanted = _in_a_call(grpo, steps)
     return _USUAL_SEQUENCES if wanted <= _USUAL_SEQUENCES else min(wanted + 1, _MOST_SEQUENCES)

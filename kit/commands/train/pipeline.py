@@ -103,7 +103,7 @@ class Pipeline:
         self._runner.save_weights(self._run.final_weights)
 
     def _has_stalled(self) -> bool:
-        """As rank 0 sees it, which alone knows the scores from before a resume."""
+        """Whether to stop early, as rank 0 sees it: that alone knows the scores from before a resume."""
         wait = self._recipe.eval.patience
         return bool(wait) and self._ranks.broadcast(early_stopping.has_stalled(self._recorder.held_out_scores, wait))
 

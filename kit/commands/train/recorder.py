@@ -81,7 +81,7 @@ class Recorder:
         return remedy_for(list(groups), self._recipe, self._chat, is_training=True).text if groups else ""
 
     def warn(self, message: str, topic: str | None = None) -> None:
-        """Once for each topic, or for each message that has none."""
+        """Warn once for each topic, or for each message that has none."""
         message = redact(message)
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)

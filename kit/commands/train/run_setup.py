@@ -43,7 +43,7 @@ class RunSetup:
 
 
 def find_folder(recipe: Recipe, out: str | Path | None, resume: bool) -> RunFolder:
-    """`out`; or else the recipe's latest run, to resume; or else a new folder."""
+    """The run folder: `out`; or else the recipe's latest run, to resume; or else a new folder."""
     if out or not resume:
         return RunFolder(out or files.dated(_RUNS, f"{recipe.name}-"))
     pattern = rf"{re.escape(recipe.name)}-\d{{8}}-\d{{6}}"
@@ -64,7 +64,7 @@ def require_writable(run: RunFolder, recipe: Recipe, resume: bool) -> None:
 
 
 def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> RunSetup:
-    """From the recipe that was asked for to the one that trains. Nothing changes it afterwards.
+    """Resolve the recipe that was asked for to the one that trains. Nothing changes it afterwards.
 
     What the recipe leaves open is settled between the two snapshots, and is thereby printed and recorded.
     """
@@ -93,7 +93,7 @@ def _rates_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
 
 
 def check(prepared: Prepared, model_free: bool) -> list[str]:
-    """What the user should hear before training. An error stops it here."""
+    """Run the checks before training, and return their warnings. An error stops the run here."""
     recipe, plan = prepared.recipe, prepared.plan
     if recipe.eval.patience and not prepared.prompts.held_out:
         raise UsageError("eval.patience watches the held-out prompts, and there are none. Set data.held_out.")
