@@ -232,7 +232,7 @@ def test_with_the_model(recipe):
     assert check.sampled["best"]["reward"] > check.sampled["worst"]["reward"]
     assert any(f.reward == "aha" and "did not vary" in f.message for f in check.findings)
     (error,) = kit.check(recipe.replace(rewards=[rewards.correctness()])).errors
-    assert "nothing to learn from" in error.message and "grpo.max_new_tokens" in error.message
+    assert "nothing to learn from" in error.message and 'warm_start="auto"' in error.message
 
 
 @pytest.mark.parametrize(("change", "topics"), [
