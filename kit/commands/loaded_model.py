@@ -31,7 +31,10 @@ class LoadedModel:
         return Collector(rollout_for(recipe, self.policy.chat), self.sampler, scorer, self.policy.ranks)
 
     def learner(self, grpo: GRPO, reference: "Weights", folder: Path) -> Learner:
-        return self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)
+        learner = self.plan.backend.learner(self.policy, grpo, self.plan.budget.setup, reference, folder)
+        if self.sampler.is_exact:  # its only gap is its batches' rounding, which tools' timing would put in the weights
+            learner.corrects_for_sampler = False
+        return learner
 
 
 def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> LoadedModel:

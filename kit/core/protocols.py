@@ -120,6 +120,8 @@ class Learner(Protocol):
     """None while the optimiser is changing the weights."""
     has_other_terms: bool
     """Whether the loss holds anything, such as KL or entropy, that does not vanish with the advantage."""
+    corrects_for_sampler: bool
+    """Whether the loss weighs each token by the learner's probability over the sampler's."""
 
     def set_seed(self, seed: int) -> None:
         """Seed every global generator."""

@@ -14,9 +14,46 @@ from anyio.from_thread import BlockingPortal
 from kit.execution.threads import in_background
 
 _PING_SECONDS = 0.2
+_LOOKS, _MOST_HELD_UP = 20, 5  # within a call's time limit
 _starting = threading.Lock()
 _portals: dict[str, BlockingPortal] = {}
+_loops: dict[BlockingPortal, asyncio.AbstractEventLoop] = {}
 os.register_at_fork(after_in_child=_portals.clear)
+
+
+class LoopBlocked(ConnectionError):
+    """A call ran out of time behind another's blocking code. Like an outage, that is no fault of its reply."""
+
+
+class Queued:
+    """A call on users' loop, and how often another task was seen holding that loop."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._held_up = 0
+
+    @property
+    def was_held_up(self) -> bool:
+        return self._held_up > _MOST_HELD_UP
+
+    def resolve(self, result: Any, timeout: float) -> Any:
+        """Await the result if it is awaitable."""
+        if not inspect.isawaitable(result):
+            return result
+
+        async def noted() -> Any:
+            self._task = asyncio.current_task()
+            return await result
+
+        self._loop = _loops[portal("users")]
+        return resolve(noted(), timeout)
+
+    async def watch(self, timeout: float) -> None:
+        while True:
+            await anyio.sleep(timeout / _LOOKS)
+            if self._loop and asyncio.current_task(self._loop) not in (None, self._task):
+                self._held_up += 1
 
 
 def portal(whose: Literal["kit", "users", "nested"]) -> BlockingPortal:
@@ -57,6 +94,7 @@ def abandon_if_blocked() -> None:
 
 async def _serve(started: Future[BlockingPortal]) -> None:
     async with BlockingPortal() as opened:
+        _loops[opened] = asyncio.get_running_loop()
         started.set_result(opened)
         await opened.sleep_until_stopped()
 

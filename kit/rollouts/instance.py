@@ -12,7 +12,7 @@ from typing import Any
 from kit.core.episodes import Row
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, factory_for
 from kit.execution.calls import Called, call_within
-from kit.execution.event_loop import resolve
+from kit.execution.event_loop import LoopBlocked, Queued, resolve
 from kit.execution.randomness import OwnRandomness
 from kit.execution.threads import Strand
 from kit.recipe import Recipe
@@ -22,6 +22,7 @@ from kit.rewards.calling import copied, place_of
 from kit.support.errors import ToolError, UsageError, one_line
 
 _NO_LIMIT = 86_400  # seconds
+_BLOCKED = "another async call blocked the event loop. Make a function that blocks a plain def, which gets a thread"
 _NEEDS_THE_MAIN_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
 
 
@@ -58,7 +59,7 @@ class Instance:
         def begin() -> Any:
             self.environment = factory()
             result = self.environment.reset(**_columns_for(self.environment.reset, self.row)) if reset else None
-            return _resolved(result, self._grpo.tool_timeout)
+            return resolve(result, self._grpo.tool_timeout) if inspect.isawaitable(result) else result
 
         seed = self.row.get("seed")
         randomness = OwnRandomness(seed % 2**32 if isinstance(seed, int) else sum(map(ord, str(seed))))
@@ -95,23 +96,26 @@ class Instance:
     ) -> Called:
         seconds = _NO_LIMIT if hasattr(definition, "keeps_its_own_time") else self._grpo.tool_timeout
         place, on_main = place_of(name, definition)._replace(kind="tool"), self._grpo.tool_workers == 1
-        called = await call_within(
-            seconds,
-            lambda: _resolved(work(), seconds),
-            place,
-            on_main=on_main,
-            strand=strand,
-            is_exclusive=is_exclusive,
-        )
+        queued = Queued()
+        watching = asyncio.create_task(queued.watch(seconds))
+        try:
+            called = await call_within(
+                seconds,
+                lambda: queued.resolve(work(), seconds),
+                place,
+                on_main=on_main,
+                strand=strand,
+                is_exclusive=is_exclusive,
+            )
+        finally:
+            watching.cancel()
+        if called.has_hung and queued.was_held_up:
+            return Called(error=LoopBlocked(_BLOCKED))
         # TRL calls tools on the main thread, so those written for it may set alarms or share a connection.
         error = called.error
         if isinstance(error, ValueError | sqlite3.ProgrammingError) and _NEEDS_THE_MAIN_THREAD.match(str(error)):
             raise UsageError(f"{name} works only on the main thread ({one_line(error)}). Set grpo.tool_workers=1.")
         return Called(error=TimeoutError(f"no answer within {seconds:g} s")) if called.has_hung else called
-
-
-def _resolved(result: Any, seconds: float) -> Any:
-    return resolve(result, seconds) if inspect.isawaitable(result) else result
 
 
 def _columns_for(reset: Callable[..., Any], row: Row) -> Row:

@@ -13,6 +13,7 @@ from kit.core.episodes import Episode, Interaction, Message, Row, images_in
 from kit.core.protocols import Request, Sample, Sampler, SamplingParams
 from kit.data.mapping.prompts import observed
 from kit.execution.calls import Called
+from kit.execution.event_loop import LoopBlocked
 from kit.execution.scheduler import gather, run
 from kit.recipe import Recipe
 from kit.rendering.chat_format import ChatFormat
@@ -101,6 +102,8 @@ class MultiTurn:
             if self._is_last(episode) and not instance.kind:  # only what changes an environment can still matter
                 return episode.ended("max_turns")
             results = await gather(instance.call(**call["function"]) for call in calls)
+            if blocked := next((each.error for each in results if isinstance(each.error, LoopBlocked)), None):
+                return _broken(episode, "tool", blocked)
             replies = list(map(self._result, calls, results))
             errors = [reply["content"] for reply, result in zip(replies, results, strict=True) if result.error]
             return self._continued(episode.counting(errors=errors), replies)

@@ -230,3 +230,12 @@ def test_other_architectures(recipe, tmp_path, kind, changes):
         formulas.replay(*train(recipe, {"model.name": name, "grpo.num_iterations": 3, "grpo.learning_rate": 0.05}))[0]
         < 5 * CLOSE
     )
+
+
+def test_an_exact_samplers_rounding_reaches_no_weight(recipe, monkeypatch):
+    changes = scripted.IN_TWO_TURNS | {"grpo.steps": 1}
+    train(recipe, changes, "first")
+    scripted.differ_from_the_learner(InProcessSampler, monkeypatch)
+    monkeypatch.setattr(InProcessSampler, "is_exact", property(lambda _: True, lambda *_: None))
+    train(recipe, changes, "second")
+    assert tiny.weights("first") == tiny.weights("second")

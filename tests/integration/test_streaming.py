@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from kit.backends.sampling.batching import Pending, alike, waves
 from kit.core.protocols import Request, SamplingParams
 from kit.core.ranks import Ranks
 from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
 from kit.rewards.calling import require_columns
 from kit.rewards.scoring import Scorer
 from kit.rollouts import rollout_for
@@ -208,3 +210,31 @@ def test_a_wave_holds_whole_groups_with_one_set_of_params():
 
     batch = [pending(1, 0), pending(1, 1), pending(2, 2, tokens=4), pending(3, 3), pending(3, 4), pending(3, 5, 5, 0)]
     assert [[each.request.seed for each in wave] for wave in waves(alike(batch), 4)] == [[0, 1, 2], [3, 4], [5]]
+
+
+@pytest.mark.parametrize("kind", ["step", "tool"])
+def test_an_episode_that_waits_behind_anothers_blocking_call_is_left_out_and_not_blamed(collect, kind, monkeypatch):
+    calls, release = iter(range(100)), threading.Event()
+
+    async def wait() -> str:
+        """Waits."""
+        if next(calls) == 0:
+            release.wait(PATIENCE)
+        return "done"
+
+    class Game:
+        async def step(self, reply):
+            await wait()
+
+    fields = {"environment": Game}
+    if kind == "tool":
+        turn = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "wait", "arguments": {}}}]}
+        monkeypatch.setattr(ToolFormat, "read", lambda *_: SimpleNamespace(message=turn, problem=None))
+        fields = {"tools": [wait]}
+    try:
+        changes = {"grpo.tool_timeout": 0.5, "grpo.max_turns": 2}
+        (group,) = collect(1, 4, changes=changes, rewards=[nothing], **fields).groups
+    finally:
+        release.set()
+    left_out = [episode for episode in group.episodes if episode.is_void]
+    assert len(left_out) == 3 and all("blocked the event loop" in str(each.failures) for each in left_out)

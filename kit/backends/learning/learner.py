@@ -47,7 +47,7 @@ class TrainerLearner(ABC):
         self._needs_entropy = bool(args.entropy_coef) or args.top_entropy_quantile < 1
         self.steps_taken: int | None = 0
         self.has_other_terms = bool(grpo.beta or self._needs_entropy or args.router_aux_loss_coef)
-        self._corrects = grpo.passed_through.get("vllm_importance_sampling_correction", True)
+        self.corrects_for_sampler: bool = grpo.passed_through.get("vllm_importance_sampling_correction", True)
         # The libraries' own correction needs one more forward pass, and stops Unsloth from sharing a group's prompt.
         self._trainer.vllm_importance_sampling_correction = False
         self._is_gspo = args.importance_sampling_level == "sequence" and args.loss_type != "cispo"
@@ -212,7 +212,7 @@ class TrainerLearner(ABC):
         was_sampled = sampled.any(1, keepdim=True)  # a warm start's examples were not, and hold zeros
         gaps = torch.where(own & was_sampled, old - sampled, 0.0)
         weights = torch.ones_like(old)
-        if self._corrects:
+        if self.corrects_for_sampler:
             level, action = args.vllm_importance_sampling_mode.split("_")
             ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
             bounded = ratios.clamp(
