@@ -14,7 +14,7 @@ from benchmarks import default_tasks
 SECOND_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIXED_RATES = {
     "demo": [1e-4, 3e-4, 1e-3],
-    "essays": [3e-4, 1e-3, 3e-3],
+    "essays": [1e-3, 3e-3, 1e-2],
     "banking77": [3e-5, 1e-4, 3e-4],
     # The method was settled without the rest.
     "demo-extract": [1e-4, 3e-4, 1e-3],

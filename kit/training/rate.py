@@ -28,8 +28,8 @@ _DECAY = 0.8  # one step's KL varies tenfold
 _MOST_OVERSHOOT = 4  # times the target KL
 _MOST_RISE, _MOST_JUMP = 4, 3
 _MEASURED_SHARE = 0.25  # of the trained episodes
-_REPLY_KL = 0.45  # for a whole reply
-_SHORT_REPLY, _SHORT_RUN = 4, 40  # tokens, and steps
+_RUN_KL, _LENGTH_POWER, _MOST_KL = 11, 2 / 3, 0.12  # fitted to `make bench-defaults`
+_SHORT_RUN = 16  # steps
 _SUPERVISED_RATE = 0.7  # 1.8e-3 for a width of 576 at alpha 16
 _LEAST_HIDDEN, _LEAST_ALPHA = 512, 8
 _FULL_AS_ALPHA = 320  # full tuning takes a tenth of the rate of LoRA at alpha 32
@@ -65,10 +65,10 @@ class Steered(NamedTuple):
 def target_kl(length: float, steps: int) -> float:
     """The KL for each token that an update should make, for replies of this length in a run of so many steps.
 
-    A reply has one reward however long it is, so its tokens share one target. A longer run adds up more batches'
-    noise, so its rate falls with the square root of its steps, as in SGD.
+    A reply has one reward however long it is, so each token of a long one is told less. A longer run adds up more
+    batches' noise, so its rate falls with the square root of its steps, as in SGD.
     """
-    return _REPLY_KL / max(length, _SHORT_REPLY) / max(steps / _SHORT_RUN, 1)
+    return min(_RUN_KL / max(steps, _SHORT_RUN) / max(length, 1) ** _LENGTH_POWER, _MOST_KL)
 
 
 def supervised_rate(lora: Lora | None, hidden: int) -> float:
