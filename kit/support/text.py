@@ -54,8 +54,16 @@ def message_of(error: BaseException) -> str:
         quoted = [(name, value) for name, value in held if type(value) is str and value.strip()[-8:] in text]
         secret_values.update(value.split()[-1] for name, value in quoted if is_key(name, value, by_shape=False))
         owners = {id(each): each for _, value in held for each in (value, type(value))}.values()
-        scopes = [o if type(o) is dict else vars(o) for o in owners if type(o) is dict or type(o).__dictoffset__]
+        scopes = [o if type(o) is dict else _fields_of(o) for o in owners]
     return redact(text)
+
+
+def _fields_of(owner: object) -> Any:
+    """An object's attributes, without running any code of its class."""
+    try:
+        return object.__getattribute__(owner, "__dict__") if type(owner) is not type else vars(owner)
+    except AttributeError:
+        return {}
 
 
 def redact(text: str) -> str:

@@ -80,6 +80,18 @@ def supervised_rate(lora: Lora | None, hidden: int) -> float:
     return float(f"{rate / (max(lora.alpha or lora.rank, _LEAST_ALPHA) if lora else _FULL_AS_ALPHA):.2g}")
 
 
+def ceiling_for(lora: Lora | None, hidden: int, is_trained: bool) -> float:
+    """A short run's highest rate, from the weights' size: where outputs saturate, ruining them makes little KL.
+
+    It is lower where the weights are already trained, and so have something to lose.
+    """
+    return supervised_rate(lora, hidden) * (1 if is_trained else 2)
+
+
+def highest_rate(ceiling: float, steps: int) -> float:
+    return ceiling / math.sqrt(max(steps / _SHORT_RUN, 1))
+
+
 def measured_part(trained: Sequence[Episode]) -> list[Episode]:
     """The episodes to measure a step on: some of those that have an advantage, spread over the batch."""
     moved = [episode for episode in trained if any(episode.advantages)]
@@ -95,12 +107,17 @@ def kl_between(episodes: Sequence[Episode], before: Sequence[list[float]], after
 
 
 def steer(
-    learner: Learner, sensitivity: Sensitivity, share: float, target: float, measure: Callable[[], float] | None
+    learner: Learner,
+    sensitivity: Sensitivity,
+    share: float,
+    target: float,
+    measure: Callable[[], float] | None,
+    highest: float = math.inf,
 ) -> Steered:
     """Step the optimiser at `share` of the rate that makes the target KL. Without `measure`, at the rate so far."""
     is_first = not sensitivity.weight
     if not (measure and share):
-        rate = 0.0 if is_first else share * sensitivity.rate_for(target)
+        rate = 0.0 if is_first else share * min(sensitivity.rate_for(target), highest)
         learner.step(rate)
         return Steered(rate, None, sensitivity)
 
@@ -124,7 +141,7 @@ def steer(
         if kl <= _TRUSTED * wanted and (kl >= wanted / 2 or not is_first):
             measured = math.sqrt(kl) / trial
             sensitivity = sensitivity.after(measured)
-            resize(share * min(sensitivity.rate_for(target), math.sqrt(_MOST_OVERSHOOT * target) / measured))
+            resize(share * min(sensitivity.rate_for(target), math.sqrt(_MOST_OVERSHOOT * target) / measured, highest))
             return Steered(trial, (trial * measured) ** 2, sensitivity)
         resize(trial * (min(math.sqrt(wanted / kl), 30) if math.isfinite(kl) else 0.01))
     resize(0.0)  # no size of this step could be measured, so it is undone

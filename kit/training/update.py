@@ -48,8 +48,10 @@ class Updater:
         micro_batch: int,
         warn: Callable[[str], None],
         part: str = "grpo",
+        ceiling: float = math.inf,
     ) -> None:
-        """`part` is that of the recipe which holds this stage's learning rate."""
+        """`part` is that of the recipe which holds this stage's learning rate. `ceiling` bounds "auto"."""
+        self._ceiling = math.inf if "sgd" in str(objective.grpo.optim) else ceiling  # SGD's rate is no step's size
         self.objective, self.micro_batch = objective, micro_batch
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps, self._last_rate, self._part = 0, 0.0, part
@@ -96,7 +98,8 @@ class Updater:
         if self._grpo.learning_rate == "auto":
             measure = self._measure(contributing, losses) if gradient.norm else None
             target = rate.target_kl(sum(episode.length for episode in batch) / len(batch), steps)
-            taken = rate.steer(self._learner, progress.sensitivity, share, target, measure)
+            highest = rate.highest_rate(self._ceiling, steps)
+            taken = rate.steer(self._learner, progress.sensitivity, share, target, measure, highest)
         else:
             taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)
             self._learner.step(taken.learning_rate)

@@ -59,7 +59,7 @@ def train(model, monkeypatch):
 
 
 def test_a_default_and_the_same_value_after_an_override_are_one_setting(train, model):
-    as_written = climbing.recipe(model).replace(grpo=kit.GRPO(steps=2, max_new_tokens=100))
+    as_written = climbing.recipe(model).replace(grpo=kit.GRPO(steps=2, max_new_tokens=100, learning_rate=1))
     kit.train(as_written, "a", check=False)
     kit.train(as_written.replace({"grpo.seed": 1}), "b", check=False)
     compared = kit.compare("a", "b")

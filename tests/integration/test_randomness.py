@@ -69,8 +69,8 @@ def test_a_run_resumes_exactly_past_the_rows_that_were_read_ahead(recipe, monkey
 
     unbroken, step = train("unbroken"), scripted.Learner.step
 
-    def stopping(learner):
-        step(learner)
+    def stopping(learner, rate):
+        step(learner, rate)
         drawn()
         if len(script.backwards) == 12 + 9:
             signal.raise_signal(signal.SIGINT)

@@ -20,6 +20,7 @@ from kit.runs.folder import Record, RunFolder
 from kit.training.loop import Step
 from kit.training.objective import Objective
 from kit.training.progress import Progress
+from kit.training.rate import ceiling_for
 from kit.training.saving import Saver
 from kit.training.update import Updater
 
@@ -63,7 +64,9 @@ class StageRunner:
                 self.view.say(f"Resuming from step {checkpoint}.")
             objective, is_supervised = Objective(grpo, [*recipe.rewards], recipe.advantage), folder != self.run.path
             part = "warm_start" if is_supervised else "grpo"
-            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn, part)
+            is_trained = reference is not self.model.policy.initial
+            ceiling = ceiling_for(recipe.model.lora, self.model.plan.shape.hidden, is_trained)
+            updater = Updater(learner, ranks, objective, micro_batch, self.recorder.warn, part, ceiling)
             self.view.phase(title, grpo.steps)
             with self.stopper.between_steps(), saver.saving_on_error():
                 yield Stage(learner, updater, saver, start, is_supervised, grpo.steps)

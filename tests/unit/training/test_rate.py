@@ -38,8 +38,8 @@ class Line:
         self.measures += 1
         return min(self.moved, self.most) + self.noise
 
-    def steer(self, share=1.0, is_measured=True):
-        taken = rate.steer(self, self.sensitivity, share, TARGET, self.measure if is_measured else None)
+    def steer(self, share=1.0, is_measured=True, highest=math.inf):
+        taken = rate.steer(self, self.sensitivity, share, TARGET, self.measure if is_measured else None, highest)
         self.sensitivity = taken.sensitivity
         assert self.weight - self.began == pytest.approx(taken.learning_rate)
         return taken
@@ -95,6 +95,11 @@ def test_a_policy_that_has_settled_is_not_forced_to_move():
     assert max(line.steer().learning_rate for _ in range(100)) == pytest.approx(4 * first)
 
 
+def test_a_policy_whose_outputs_saturate_gets_no_rate_that_would_ruin_its_weights():
+    line, highest = Line(0.1), rate.highest_rate(1e-3, 64)
+    assert [line.steer(0.5, measured, highest).learning_rate for measured in (True, False)] == [5e-4, 5e-4]
+
+
 def test_with_nothing_to_measure_the_rate_stays_and_none_is_guessed():
     line = Line(300)
     assert line.steer(is_measured=False)[:2] == (0, None)
@@ -120,4 +125,4 @@ def test_the_kl_is_over_the_models_own_tokens():
     (Lora(rank=1), 576, 3.6e-3), (Lora(rank=16), 5120, 6.1e-4), (None, 1536, 5.6e-5),
 ])  # fmt: skip
 def test_the_warm_starts_rate_falls_with_alpha_and_width(lora, hidden, expected):
-    assert rate.supervised_rate(lora, hidden) == expected
+    assert rate.supervised_rate(lora, hidden) == rate.ceiling_for(lora, hidden, is_trained=True) == expected
