@@ -33,6 +33,15 @@ _HEDGE = re.compile(
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 _WRAPPING = " \n\"'`*“”‘’«»"
 _EDGES = " .,;:!?\"'`*_“”‘’«»。()"
+_LINK = r"(?:and|or|of|in|on|at|to|for|by|with|from|as|is)"
+# An article opens a phrase. Elsewhere "a" is a name or a letter, as in "vitamin A deficiency" and "a b c".
+_ARTICLE = re.compile(
+    rf"(^\W{{0,4}}|\b{_LINK} |, )(?:the|an|a(?= \W{{0,3}}(?:\w[.'&-]?\w|\d%))) "
+    rf"(?=[\"'“‘«*$£€(]{{0,3}}\w)(?!{_LINK}(?: |$))"
+)
+# A formula, an address or code, in which every sign counts.
+_NOTATION = re.compile(r"[=<>@^\\|+/\[\]{}]|[\w)](?:\*| \* )[\w(]|[\w)] ?- ?\(|\) ?- ?\w|\b[a-z]-[a-z]\b|\d!")
+_INITIALS = re.compile(r"(?<![\w.])(?:[^\W\d]{1,2}\.)+[^\W\d](?!\.?\w)")
 
 
 def choice() -> Reward:
@@ -113,14 +122,18 @@ def _answers_in(text: str) -> list[str]:
 
 
 def _normalised(text: str) -> str:
-    """Normalise a short answer. Signs that can change the meaning stay, as in -5, 3.5 and C++."""
+    """Normalise a short answer. Signs that can change the meaning stay, as in -5, 3.5, C++ and x != 3."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("–", "-")
-    text = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])|[,;:](?=\s)", " ", text)
-    text = re.sub(r"(?<=[^\W\d])['.]|(?<=\d),(?=\d{3}\b)", "", text)
-    words = [word if re.match(r"\.\d", word) else word.strip(_EDGES) for word in text.split()]
-    words = [word for word in words if word] or text.split()
-    # A last "a" is a name's, as in vitamin A.
-    text = " ".join([*(word for word in words[:-1] if word not in ("a", "an", "the")), *words[-1:]])
+    text = _ARTICLE.sub(r"\1", " ".join(text.split()))
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
+    if _NOTATION.search(text):
+        text = text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".。")
+    else:
+        text = _INITIALS.sub(lambda initials: initials[0].replace(".", ""), text)
+        text = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])|[,;:](?=\s)", " ", text)
+        text = re.sub(r"(?<=[^\W\d])(?:'|\.(?![^\W\d]))", "", text)
+        words = [word.rstrip(_EDGES) if re.match(r"[.!]\w", word) else word.strip(_EDGES) for word in text.split()]
+        text = " ".join(filter(None, words)) or text
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 

@@ -100,6 +100,14 @@ def test_choice(reply, gold, expected):
     ("24-10", "24–10", 1), ("J. K. Rowling", "J.K. Rowling", 1), ("Spiderman", "Spider-Man", 1), ("1 2", "12", 0),
     ("5", "-5", 0), ("35", "3.5", 0), ("C", "C++", 0), ("vitamin", "vitamin A", 0), ("", "A", 0),
     ("Rome or Oslo", "Rome", 0), ("<answer>Rome</answer><answer>Oslo</answer>", "Rome", 0), ("x", [], None),
+    ("the Eiffel tower.", "Eiffel Tower", 1), ("cat and a dog", "A cat and the dog", 1), ("PhD", "Ph.D.", 1),
+    ("U.S. state", "a US state", 1), ("St Louis", "St. Louis", 1), ("**Paris!**", "Paris", 1), ("Who", "The Who", 1),
+    ("b a c d e", "a b c d e", 0), ("b c d e", "a b c d e", 0), ("A, B, C.", "a b c", 1), ("bb, cc", "a, bb, cc", 0),
+    ("vitamin deficiency", "vitamin A deficiency", 0), ("cat the sat", "the cat sat", 0), ("or b", "a or b", 0),
+    ("x = 3", "x != 3", 0), ("`x!=3`.", "x != 3", 1), ("x = 3", "x := 3", 0), ("a + b * c", "(a + b) * c", 0),
+    ("xy", "x * y", 0), ("xy", "x-y", 0), ("+ b", "a + b", 0), ("5", "5!", 0), ("done", "!done", 0),
+    ("ab@ccom", "a.b@c.com", 0), ("ab@c.com", "a.b@c.com", 0), ("A.b@c.com.", "a.b@c.com", 1), ("NET", ".NET", 0),
+    ("examplecom", "example.com", 0), ("501", "00501", 0), ("3.1", "3.10", 0), ("2/22", "1/11", 0), (".5.", ".5", 1),
 ])  # fmt: skip
 def test_exact_match(reply, gold, expected):
     assert score(rewards.exact_match(), reply, answer=gold) == expected
