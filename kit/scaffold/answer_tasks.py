@@ -15,13 +15,13 @@ from kit.recipe.locations import DATA_SUFFIXES, suffix_of
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin.matching import label_key
 from kit.scaffold.draft import Code, Draft
-from kit.scaffold.source_head import SourceHead, is_a_number, is_short, is_worked, most
+from kit.scaffold.gold_forms import formed_gold, refuse_decimal_commas
+from kit.scaffold.source_head import WORKING, SourceHead, is_a_number, is_short, is_worked, most
 from kit.support.errors import UsageError
 
 IMAGE_SIDE = 640
 _VISION_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 _MOST_REPEATED_SPANS = 30
-_WORKING = ("solution", "rationale", "reasoning", "explanation", "working")
 _IMAGE_NAME = re.compile(r"^data:image/|^/9j/|^iVBORw0KGgo|\.(?i:png|jpe?g|webp|gif|bmp|tiff?|avif)$")
 _WITH_FORMAT = "[*rewards.bundles.format(), (rewards.{}(), 2.0)]"
 _SAYS_NOTHING = re.compile(r"answer|label|gold|truth|target|^(?:class|out(?:put)?|response|completion|reference)$")
@@ -43,7 +43,7 @@ def maths(sample: SourceHead) -> Draft:
     if not most(golds, final_gold):
         problem = "The golds have no final answer: one is short, boxed, or ends in a #### line."
         raise sample.refusal(problem, "--set data.answer=COLUMN, or another --task")
-    draft = Draft("work through problems and mark its answer", _for_numbers(golds), columns._asdict(), reasons=True)
+    draft = _for_numbers(sample, columns, columns._asdict())
     if not sample.reader(columns).reading and not most(golds, _has_a_digit):
         draft.notes.append("Few golds hold a number. For answers in words, --task choice fits better.")
     return _with_context(draft, sample, columns)
@@ -55,22 +55,34 @@ def choice(sample: SourceHead) -> Draft:
 
 
 def vision(sample: SourceHead) -> Draft:
+    sample.has_images = True
     draft = _of_folders(sample) or _of_rows(sample)
     draft.model, draft.goal = _VISION_MODEL, "answer questions about pictures"
     draft.data["max_image_side"] = IMAGE_SIDE
     return draft
 
 
-def _for_numbers(golds: list[Any]) -> str:
-    """The usual bundle also rewards a whole number, which must not pull against a right answer."""
-    finals = filter(None, map(final_gold, golds))
-    are_whole = all(re.fullmatch(r"-?[\d,]+", final) for final in finals)
-    return "rewards.bundles.correctness()" if are_whole else _WITH_FORMAT.format("correctness")
+def as_text(sample: SourceHead, columns: Columns) -> list[str]:
+    """A note, where numbers must be compared as text and not by value."""
+    refuse_decimal_commas(sample, columns)
+    gold = formed_gold(sample, columns)
+    note = f"Golds such as {gold!r} must be matched as written. If any equal value is right, use rewards.correctness()."
+    return [note] if gold else []
+
+
+def _for_numbers(sample: SourceHead, columns: Columns, data: dict[str, Any]) -> Draft:
+    if notes := as_text(sample, columns):
+        rewards = _WITH_FORMAT.format("exact_match")
+    elif all(re.fullmatch(r"-?[\d,]+", final) for final in filter(None, map(final_gold, sample.golds(columns)))):
+        rewards = "rewards.bundles.correctness()"  # it also rewards a whole number, which no right answer may lose by
+    else:
+        rewards = _WITH_FORMAT.format("correctness")
+    return Draft("work through problems and mark its answer", rewards, data, notes=notes, reasons=True)
 
 
 def _in_words(sample: SourceHead, columns: Columns) -> Draft:
     golds, reader, data = sample.golds(columns), sample.reader(columns), columns._asdict()
-    has_working = most(golds, is_worked) or sample.named(*_WORKING) not in (None, *columns)
+    has_working = most(golds, is_worked) or sample.named(*WORKING) not in (None, *columns)
     asked = [question.text for _, question in reader.questions()]
     are_lettered = most(golds, lambda gold: re.fullmatch(r"\(?[A-J]\)?", final_gold(gold) or ""))
     if reader.reading or (are_lettered and most(asked, lambda text: re.search(r"\bA\W.*\bB\W", text, re.DOTALL))):
@@ -185,7 +197,7 @@ def _of_rows(sample: SourceHead) -> Draft:
     columns = sample.prompt_and_gold("the answers", None, image)
     golds = sample.golds(columns)
     if not sample.reader(columns).reading and most(golds, is_a_number):
-        draft = Draft("", _for_numbers(golds), columns._asdict(), reasons=True)
+        draft = _for_numbers(sample, columns, columns._asdict())
     else:
         draft = _in_words(sample, columns)
     draft.data["image"] = image
@@ -193,6 +205,7 @@ def _of_rows(sample: SourceHead) -> Draft:
 
 
 def _without_questions(sample: SourceHead, gold: str, image: str | None) -> Draft:
+    sample.refuse_other_golds(Columns("", gold), image)
     golds = sample.cells(gold)
     labels = [] if most(golds, is_a_number) else _distinct(sample.labels(gold))
     if sample.data.template:
@@ -205,7 +218,7 @@ def _without_questions(sample: SourceHead, gold: str, image: str | None) -> Draf
     sample.data = sample.data.replace(template=None)
     data = {"map": Code('lambda row: row | {"prompt": QUESTION}'), "prompt": "prompt", "answer": gold, "image": image}
     if most(golds, is_a_number):
-        draft = Draft("", _for_numbers(golds), data, reasons=True)
+        draft = _for_numbers(sample, Columns("", gold), data)
     else:
         draft = _answering(sample, "label" if labels else "exact_match", data, labels)
     draft.definitions.append(f"QUESTION = {literal(question)}")

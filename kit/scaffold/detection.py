@@ -10,6 +10,7 @@ from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin import suites
 from kit.rewards.builtin.structured import loaded
 from kit.scaffold.answer_tasks import are_spans, has_no_table, is_an_image, shows_an_image
+from kit.scaffold.gold_forms import refuse_decimal_commas, refuse_joined_labels, refuse_likely_versions
 from kit.scaffold.json_tasks import is_a_record
 from kit.scaffold.program_tasks import has_asserts, is_a_query
 from kit.scaffold.source_head import LABEL_NAME, SourceHead, is_a_number, is_worked, most
@@ -30,6 +31,7 @@ def task_of(sample: SourceHead) -> str:
     if tools_column(sample.rows):
         return "tools"
     if len(sample.columns) == 2 and any(LABEL_NAME.search(name) and sample.labels(name) for name in sample.columns):
+        _refuse_misread(sample, sample.prompt_and_gold("the answers"))
         return "choice"  # whatever it is that they label, code and queries too
     gold = sample.data.answer and sample.gold()
     if not gold and _has_tests(sample):
@@ -56,7 +58,8 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
     if most(golds, is_a_record) and not (most(golds, _is_a_list) and "answer" in str(columns.answer).lower()):
         problem = "Each gold is a list: of all that a reply must give, or of answers that are each right."
         raise sample.refusal(problem, "--task json for the first, or --task choice for the second")
-    if not most(golds, lambda gold: is_a_number(gold) or _MATHS_GOLD.search(final_gold(gold) or "")):
+    _refuse_misread(sample, columns)
+    if not most(golds, _is_maths):
         return "choice"
     if most(golds, is_worked) or sample.named("solution") not in (None, *columns):
         return "maths"
@@ -67,7 +70,20 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
     if 0 < len(labels) <= _FEW_NUMBERS:
         problem = f"The golds are {len(labels)} numbers, which could be the results of sums or stand for labels."
         raise sample.refusal(problem, "--task maths for sums, or --task choice for labels")
-    return "choice" if are_spans(sample, columns) else "maths"
+    if are_spans(sample, columns):
+        return "choice"
+    refuse_likely_versions(sample, columns)
+    return "maths"
+
+
+def _refuse_misread(sample: SourceHead, columns: Columns) -> None:
+    refuse_decimal_commas(sample, columns)
+    if not most(sample.golds(columns), _is_maths):
+        refuse_joined_labels(sample, columns)
+
+
+def _is_maths(gold: Any) -> bool:
+    return is_a_number(gold) or bool(_MATHS_GOLD.search(final_gold(gold) or ""))
 
 
 def _is_a_list(value: Any) -> bool:

@@ -8,6 +8,7 @@ from kit.data.mapping.tool_schemas import tools_column
 from kit.recipe.loading import literal
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin.structured import gold_calls, loaded
+from kit.scaffold.answer_tasks import as_text
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead, most
 from kit.support.errors import UsageError
@@ -63,7 +64,9 @@ def _with_python(sample: SourceHead) -> Draft:
         raise sample.refusal(problem, "a column called tools to the file")
     system = "Use the python tool to work it out. End with <answer>your answer</answer>."
     data = columns._asdict() | {"system": system, "template": sample.template(columns, sample.context(columns))}
-    draft = Draft("work out answers with Python", "[rewards.correctness()]", data, tools="[tools.python()]")
+    notes = as_text(sample, columns)
+    rewards = "[rewards.exact_match()]" if notes else "[rewards.correctness()]"
+    draft = Draft("work out answers with Python", rewards, data, tools="[tools.python()]", notes=notes)
     draft.grpo, draft.reasons, draft.least_new_tokens = {"max_turns": 4}, True, 1024
     draft.warm_start = False  # the golds would teach it to answer without the tool
     draft.notes.append("The file describes no tools, so the model gets Python. Add your own functions to tools=[...].")

@@ -12,12 +12,22 @@ from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.mapping import prompt_template
-from kit.data.mapping.columns import Columns, cell, column_names, expected_names, find_columns, first_of, path_named
+from kit.data.mapping.columns import (
+    Columns,
+    cell,
+    column_names,
+    expected_names,
+    find_columns,
+    first_of,
+    overlap,
+    path_named,
+)
 from kit.data.mapping.questions import Reader
 from kit.data.readers import sources
 from kit.recipe import Data, Model, Recipe
 from kit.rewards import exact_match
 from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin.structured import loaded
 from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
 
@@ -31,6 +41,11 @@ _ASKS = re.compile(r"(?<![a-z])(?:prompt|question|problem|instruction|descriptio
 _ROW_NUMBERS = re.compile(r"|idx|index|unnamed: 0|(?:.*[ _])?(?:uu)?id", re.IGNORECASE)
 LABEL_NAME = re.compile(r"label|class|categor|intent|rating|stars|sentiment|topic", re.IGNORECASE)
 _CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the working
+WORKING = ("solution", "rationale", "reasoning", "explanation", "working")
+GOLD_NAME = re.compile(r"answer|solution|truth|gold|label|correct|^cop$", re.IGNORECASE)
+# Names that a gold may have, and so may a part of the question or a note on it.
+_LOOSE_GOLD_NAME = re.compile(r"targets?|reference|highlights|summary|output|response|completion|score", re.IGNORECASE)
+_NEVER_GOLD = re.compile(r"split|subset|source|dataset|input|system.*", re.IGNORECASE)
 
 
 @dataclass
@@ -41,6 +56,7 @@ class SourceHead:
     tests: str | None = None
     reasoning: bool = False
     """Whether the user asked for it."""
+    has_images: bool = False
     _labels: dict[str, list[str]] = field(default_factory=dict)
 
     def read(self) -> Iterator[Row]:
@@ -64,6 +80,11 @@ class SourceHead:
             elif (place := draws.randrange(count)) < _SPREAD:
                 kept[place] = row
         return kept, count
+
+    @property
+    def varied(self) -> list[Row]:
+        """The spread, or the first rows where pictures make it slow to read."""
+        return self.rows if self.has_images else self.spread[0]
 
     def labels(self, column: str | None) -> list[str]:
         """A column's values in the whole source, if they repeat so much that a new row would hardly bring another."""
@@ -148,7 +169,40 @@ class SourceHead:
             options = " ".join(f"--set data.{name}=COLUMN" for name in missing if missing[name])
             problem = "The prompt's column cannot be told." if gold else f"No column clearly holds {what}."
             raise self.refusal(problem, f"{options}. If the file lacks that column, or a header, give it one.")
+        if gold and not test:
+            self.refuse_other_golds(Columns(prompt, gold), *beside)
         return Columns(prompt, gold)
+
+    def refuse_other_golds(self, columns: Columns, *beside: str | None) -> None:
+        """Refuse a gold that was guessed from its name, where another column fits as well."""
+        if self.data.answer or not (gold := columns.answer):
+            return
+        reader = self.reader(columns)
+        shown = [columns.prompt, *beside, *reader.choice_columns, *prompt_template.paths(self.data.template or "")]
+        is_plain = not (reader.reading or most(self.cells(gold), lambda value: is_worked(value) or _is_json(value)))
+
+        def could_be_gold(name: str) -> bool:
+            if name.lower() == "label":
+                return not reader.reading
+            if GOLD_NAME.search(gold) or not is_plain or name.lower() in _CONTEXT or _NEVER_GOLD.fullmatch(name):
+                return False
+            if _LOOSE_GOLD_NAME.fullmatch(name) and not LABEL_NAME.search(gold):
+                return True
+            is_named = GOLD_NAME.search(name) or LABEL_NAME.search(name)
+            return most(self.cells(name), is_short) and bool(is_named or len(self.labels(name)) > 1)
+
+        for name in self.columns:
+            is_spare = self.cells(name) and not any(overlap(name, used) for used in [gold, *shown] if used)
+            if is_spare and could_be_gold(name) and not self.respells(name, gold):
+                raise self.refusal(f"Either of {gold!r} and {name!r} could be the gold.", "--set data.answer=COLUMN")
+
+    def respells(self, column: str, gold: str | None) -> bool:
+        """Whether a column is the gold again: a copy of it, or its labels' names or numbers."""
+        pairs = {(str(cell(row, column)), final_gold(cell(row, gold)) or str(cell(row, gold))) for row in self.varied}
+        ours, theirs = (set(each) for each in zip(*pairs, strict=True))
+        is_paired = 1 < len(ours) == len(theirs) == len(pairs) <= len(self.varied) / 3
+        are_numbered = all(map(is_a_number, ours)) != all(map(is_a_number, theirs))
+        return all(a == b for a, b in pairs) or (is_paired and are_numbered)
 
     def _pair(
         self, prompt: str | None, gold: str | None, test: Test | None, beside: Sequence[str | None]
@@ -188,9 +242,9 @@ class SourceHead:
         ours, theirs = (sum(len(str(cell(row, name))) for row in self.rows) for name in (gold, prompt))
         return 2 * ours <= theirs and most(self.cells(gold), is_short)
 
-    def reader(self, columns: Columns) -> Reader:
+    def reader(self, columns: Columns, rows: Sequence[Row] = ()) -> Reader:
         recipe = Recipe(model=Model("none"), data=self.data, rewards=[exact_match()])
-        return Reader(recipe, self.data, columns, self.rows)
+        return Reader(recipe, self.data, columns, rows or self.rows)
 
     def golds(self, columns: Columns) -> list[Any]:
         """The golds, as rewards will get them."""
@@ -255,6 +309,10 @@ def _closed_set(values: Iterable[Any]) -> list[str]:
             counts[text] += 1
     seen_once = sum(count == 1 for count in counts.values())
     return sorted(counts) if counts.total() >= max(3 * len(counts), 10 * seen_once) else []
+
+
+def _is_json(value: Any) -> bool:
+    return isinstance(loaded(value), dict | list)
 
 
 def _is_a_chat(value: Any) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 from kit.commands.check import check
 from kit.commands.preflight import chat_format_or_guess
+from kit.data.mapping.columns import Columns
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import free_path, run_file, write_recipe
 from kit.scaffold import answer_tasks, json_tasks, program_tasks, settings
+from kit.scaffold.clashes import refuse_hidden_column
 from kit.scaffold.detection import task_of
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead
@@ -74,6 +76,8 @@ def new_for_task(
     draft = TASKS[task](sample)
     if reasoning and not draft.reasons:
         raise UsageError(f"--reasoning is for choices, labels and short answers, and the task is {task}. Leave it out.")
+    if (task in ("maths", "choice", "json") or draft.tools) and not sample.data.template:
+        refuse_hidden_column(sample, Columns(draft.data["prompt"], draft.data["answer"]), draft.data.get("template"))
     given = {field: value for field, value in sample.data if value != Data.model_fields[field].default}
     kept = {field: value for field, value in given.items() if field not in ("source", *_COLUMN_FIELDS)}
     draft.data = {"source": sample.data.source} | draft.data | kept

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 import sqlite3
 from pathlib import Path
 
@@ -397,3 +399,103 @@ def test_labels_get_reasoning_only_when_it_is_asked_for_or_shown(new, extra, opt
 def test_choices_get_reasoning_where_they_are_sums(new, shape, reasons):
     new(None, saved(list(map(SHAPES[shape][1], N))))
     assert bool(written().rewards.layout) == reasons
+
+
+CELLS = {
+    "text": lambda n: f"Please look at mail {n} for me.",
+    "short": lambda n: f"Mail {n}",
+    "code": lambda n: f"TCK-{n}",
+    "two": lambda n: ["bug", "wish"][n % 2],
+    "bit": lambda n: n % 2,
+    "three": lambda n: ["low", "mid", "high"][n % 3],
+    "stars": lambda n: n % 3 + 1,
+    "worked": lambda n: f"SECRET \\boxed{{{n}000}}",
+}
+
+
+def table(header):
+    """A file whose columns are given as name:kind."""
+    columns = [each.split(":") for each in header.split(",")]
+    return saved([{name: CELLS[kind](n) for name, kind in columns} for n in N], "rows.csv")
+
+
+@pytest.mark.parametrize(("header", "gold"), [
+    ("text:text,label:two,reference:code", "label"), ("summary:short,text:text,label:two", "label"),
+    ("text:text,target:three,label:two", "label"), ("text:text,target:three,stance:two", "stance"),
+    ("Issue key:code,Summary:short,Description:text,Priority:three", "Priority"),
+    ("Id:code,Score:stars,Summary:short,Text:text", "Score"), ("question:text,answer:short,label:two", "label"),
+    ("text:text,category:two,priority:three", "priority"),
+])  # fmt: skip
+def test_a_second_column_that_could_be_the_gold_is_asked_about(cli, new, header, gold):
+    result = cli("new", "--data", table(header))
+    assert result.code == 2 and f"{gold!r} could be the gold" in result.err and "--set data.answer=" in result.err
+    new("choice", "rows.csv", "--set", f"data.answer={gold}")
+    assert written().data.answer == gold
+
+
+@pytest.mark.parametrize(("header", "gold"), [
+    ("text:text,label:bit,label_text:two", "label"), ("text:text,subject:three,label:two", "label"),
+    ("question:text,answer:short,category:three", "answer"), ("query:text,response:worked,type:three", "response"),
+    ("input:text,target:two,split:three", "target"),
+])  # fmt: skip
+def test_notes_beside_a_clear_gold_raise_no_doubt(new, header, gold):
+    new(None, table(header))
+    assert written().data.answer == gold
+
+
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_column_that_tells_one_prompts_golds_apart_is_asked_about(cli, is_shown):
+    aspects = list(enumerate(["food", "price"]))
+    rows = [{"text": f"Meal {n}.", "aspect": a, "label": ["neg", "pos"][(n + i) % 2]} for i, a in aspects for n in N]
+    refused = cli("new", "mine", "--data", saved(rows))
+    assert refused.code == 2 and "'aspect' tells them apart" in refused.err
+    option = re.findall(r"--set '[^']+'", refused.err)[not is_shown]
+    assert cli("new", "mine", "--data", "rows.jsonl", *shlex.split(option)).code == 0
+    row, _ = next(iter(Prompts(written(), chat_format_or_guess(written())[0]).in_source_order()))
+    assert row["prompt"][-1]["content"] == "Meal 2." + " (aspect: food)" * is_shown
+
+
+def test_a_labels_own_name_is_not_offered_for_the_prompt(cli):
+    rows = [{"text": f"Meal {n}.", "label": i, "mood": ["neg", "pos"][i]} for n in N for i in (0, 1)]
+    assert "tells them apart" not in cli("new", "--data", saved(rows)).err
+
+
+def sums(question, gold):
+    return saved([{"question": question(n), "answer": gold(n)} for n in N], "rows.csv")
+
+
+@pytest.mark.parametrize(("task", "question", "gold", "reply", "score"), [
+    (None, lambda n: f"The ZIP code of office {n}?", lambda n: f"{n * 4000 + 1:05}", "8001", 0),
+    ("tools", lambda n: f"Write {n} in 8 bits.", lambda n: f"{n:08b}", "10", 0),
+    (None, lambda n: f"Which version fixed bug {n}?", lambda n: f"3.{n + 8}", "3.1", 0),
+    ("maths", lambda n: f"Reduce 2/{2 * n}.", lambda n: f"1/{n}", "2/4", 0),
+    (None, lambda n: f"Write {n}/100 as a decimal.", lambda n: f"{n / 100}", "2/100", 0),
+    (None, lambda n: f"What is 1 over {n}?", lambda n: f"1/{n}", "0.5", 1),
+    (None, lambda n: f"What do {n} cost at $1.25?", lambda n: f"{n * 1.25:.2f}", "2.5", 1),
+    (None, lambda n: f"Find $x$ if $x = {n} + 20$.", lambda n: f"{n + 20:03}", "22", 1),
+    (None, ask, lambda n: f"{n},000", "2000", 1),
+])  # fmt: skip
+def test_an_equal_value_is_wrong_only_where_the_form_is_the_answer(new, task, question, gold, reply, score):
+    first = new(task, sums(question, gold))
+    replies = [f"<answer>{each}</answer>" for each in (reply, gold(2))]
+    assert written().rewards.functions[-1].score(Batch.of([first, first], replies)) == [score, 1]
+
+
+@pytest.mark.parametrize(("options", "gold", "message"), [
+    ([], lambda n: f"{n},25", "as in 2.25"), (["--task", "maths"], lambda n: f"1.00{n % 10},5 €", "as in 1002.5 €"),
+    ([], lambda n: f"3.{n}", "--task choice for names"),
+    ([], lambda n: ["fraud, card", "fraud", "card"][n % 3], '["fraud", "card"]'),
+])  # fmt: skip
+def test_golds_that_would_be_misread_are_refused_unless_taken_as_text(cli, new, options, gold, message):
+    result = cli("new", "--data", sums(ask, gold), *options)
+    assert result.code == 2 and message in result.err and not Path("recipes").exists()
+    assert new("choice", "rows.csv")["answer"] == gold(2)
+
+
+def test_a_comma_in_a_name_makes_no_list(new):
+    new(None, sums(ask, lambda n: f"Town {n % 4}, {['Peru', 'Chad'][n % 2]}"))
+
+
+def test_two_columns_of_texts_and_joined_labels_are_refused(cli):
+    result = cli("new", "--data", saved(tickets(["fraud;card", "fraud", "card"], names=("text", "labels"))))
+    assert result.code == 2 and "--task json for the first" in result.err
