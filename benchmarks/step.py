@@ -59,6 +59,7 @@ def recipe_for(job: dict[str, Any]) -> Recipe:
             max_prompt_tokens=256,
             max_new_tokens=NEW_TOKENS,
             beta=0.04 if job["run"] == "beta 0.04" else 0.0,
+            learning_rate=5e-6,  # fixed, as the plain script's is
             micro_batch=GROUP,
             steps_per_sample=1,
             seed=job["pair"],

@@ -96,7 +96,7 @@ def test_a_policy_that_has_settled_is_not_forced_to_move():
 
 
 def test_a_policy_whose_outputs_saturate_gets_no_rate_that_would_ruin_its_weights():
-    line, highest = Line(0.1), rate.highest_rate(1e-3, 64)
+    line, highest = Line(0.1), rate.highest_rate(2e-3, 64)
     assert [line.steer(0.5, measured, highest).learning_rate for measured in (True, False)] == [5e-4, 5e-4]
 
 
