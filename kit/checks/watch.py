@@ -3,9 +3,10 @@
 The loss is not among them: advantages sum to zero, so it sits near 0 in a healthy run.
 """
 
+import math
 import re
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,34 @@ from kit.rewards.scoring import mean
 
 WINDOW = 10  # steps
 _LARGE_SAMPLER_GAP = 0.1  # nats a token: a probability that is typically 10% off
+_COLLAPSE_ERRORS = 5  # standard errors; so many, since the best of many windows was also a lucky one
 NO_CALLS_REMEDY = "Tell it to in data.system, or show it how with a warm start on conversations that hold calls."
 
 Metrics = dict[str, Any]
+
+
+class _Course:
+    """A reward's mean over its latest window and over its best."""
+
+    def __init__(self) -> None:
+        self.now, self.best = 0.0, -math.inf
+        self._recent: deque[float] = deque(maxlen=WINDOW)
+        self._jumps: deque[float] = deque(maxlen=5 * WINDOW)  # squared; one window is too few to tell the noise
+        self._noise = 0.0  # the highest yet, since a quiet stretch is luck too
+
+    def add(self, value: float) -> None:
+        if self._recent:
+            self._jumps.append((value - self._recent[-1]) ** 2)
+        self._recent.append(value)
+        if len(self._recent) == WINDOW:
+            self.now = statistics.fmean(self._recent)
+            self.best = max(self.best, self.now)
+            self._noise = max(self._noise, math.sqrt(statistics.fmean(self._jumps) / WINDOW))
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether half of the best is gone, and noise cannot explain that."""
+        return self.best - self.now > max(abs(self.best) / 2, _COLLAPSE_ERRORS * self._noise, 0.05)
 
 
 class Watch:
@@ -31,6 +57,7 @@ class Watch:
         self._first: list[Metrics] = []
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._has_varied: set[str] = set()
+        self._courses: defaultdict[str | None, _Course] = defaultdict(_Course)  # None stands for the total
 
     def __call__(self, metrics: Metrics) -> dict[str, str]:
         """The warnings that this step brings, by topic. Each topic comes up once."""
@@ -38,6 +65,9 @@ class Watch:
         self._has_varied |= {name for name, share in metrics["varied"].items() if share}
         if len(self._first) < WINDOW:
             self._first.append(metrics)
+        for name, value in [(None, metrics.get("reward")), *metrics["rewards"].items()]:
+            if value is not None:
+                self._courses[name].add(value)
         new = {topic: text for topic, text in self._concerns() if topic not in self._reported}
         for topic in new.keys() & {"tied", f"flat:{self._metric}"}:
             new[topic] = f"{new[topic]} {self._remedy()}".rstrip()
@@ -107,6 +137,15 @@ class Watch:
                 f"{rising[0]} is rising while {falling[0]} falls: the model is trading one for the other. "
                 f"Lower the weight of {rising[0]}, or make it depend on {falling[0]} with rewards.gate.",
             )
+        for watched in [None] if rising else [None, *measures]:  # a measure that is traded away has another remedy
+            if (course := self._courses[watched]).has_collapsed:
+                yield (
+                    "collapse",
+                    f"The {f'reward {watched}' if watched else 'training reward'} has collapsed, from "
+                    f"{course.best:.2f} over its best {WINDOW} steps to {course.now:.2f} now: the updates are undoing "
+                    f"what the model could do. Train again, and {slow_down}.",
+                )
+                break
 
     def _now(self, key: str) -> float:
         return mean(metrics.get(key) for metrics in self._recent) or 0.0

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 import re
 from types import SimpleNamespace
 
@@ -245,6 +246,12 @@ def test_with_the_model(recipe):
     (lambda step: {"entropy": 1 + step / 10}, ["entropy"]),
     (lambda step: {"entropy": 0.7**step}, ["entropy"]),
     (lambda step: {"rewards": {"strict_format": step / 50, "correctness": 0.6 - step / 100}}, ["hacking"]),
+    (lambda step: {"reward": 0.3 * (step < 12) + step % 2 / 10}, ["collapse"]),
+    (lambda step: {"reward": 0.9 * (15 < step < 30)}, ["collapse"]),
+    (lambda step: {"reward": -1 - 2 * (step > 20)}, ["collapse"]),
+    (lambda step: {"reward": 3 + (step < 20), "rewards": {"correctness": float(step < 20)}}, ["collapse"]),
+    (lambda step: {"reward": 0.9 - 0.2 * (step > 20)}, []),
+    (lambda step: {"reward": float(step % (2 if step < 20 else 7) == 0)}, []),
 ])  # fmt: skip
 def test_the_watch_says_each_thing_once(change, topics):
     watch, said = Watch(), []
@@ -258,8 +265,17 @@ def test_the_watch_says_each_thing_once(change, topics):
     assert said == topics
 
 
+def test_the_watch_takes_no_run_of_bad_luck_for_a_collapse():
+    watch, draw = Watch(), random.Random(0).random
+    for step in range(1, 1001):
+        reward = sum(draw() < 0.3 for _ in range(4)) / 4
+        assert not watch({"step": step, "reward": reward, "rewards": {}, "varied": {}})
+
+
 def test_the_watch_names_a_rate_from_the_runs_own():
     watch, said = Watch(), {}
     for step in range(1, 51):
-        said |= watch({"step": step, "entropy": step, "learning_rate": 6e-4, "rewards": {}, "varied": {}})
+        failing = {"entropy": step, "reward": 0.8 * (step < 20)}
+        said |= watch({"step": step, "learning_rate": 6e-4, "rewards": {}, "varied": {}} | failing)
+    assert "collapsed, from 0.80" in said["collapse"] and "grpo.learning_rate=2.0e-04" in said["collapse"]
     assert "grpo.learning_rate=2.0e-04" in said["entropy"]
