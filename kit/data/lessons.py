@@ -1,10 +1,11 @@
 """Lessons: a row's worked solution or gold, written as a reply that the recipe's rewards give full marks."""
 
 import functools
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kit.core.episodes import ROUNDING, Episode, Group, Row
@@ -24,11 +25,16 @@ from kit.support.text import quoted
 SOLUTION = "solution"
 TRIED_ROWS = 8
 _ENOUGH = 0.75  # of them, whose replies must earn the reward
+_HEADROOM = 1.5  # for the rows that were not tried
 _GSM8K_MARKUP = re.compile(r"<<[^<>\n]{0,100}>>|\n####[^\n]*\Z")
 
 
 class NoLesson(UsageError):
     """The rows have nothing that a warm start could teach. Its message is a clause that says why."""
+
+
+class NoRoom(NoLesson):
+    """The rows have replies that earn the reward, and grpo.max_new_tokens is too low for them."""
 
 
 class Marked(NamedTuple):
@@ -48,6 +54,7 @@ class Lesson:
     """What it teaches, in words."""
     write: Callable[[Row], str | None]
     write_wrong: Callable[[Row], str | None] = lambda row: ""
+    must_fit: bool = True
 
     def example(self, row: Row) -> Row | None:
         """The row with its reply. None where it has none that fits grpo.max_new_tokens."""
@@ -55,7 +62,7 @@ class Lesson:
             reply = self.write(row)
         except UsageError:  # data.good_reply fails on it
             return None
-        fits = reply and self.chat.count([reply])[0] < self.recipe.grpo.max_new_tokens
+        fits = reply and (not self.must_fit or self.chat.count([reply])[0] < self.recipe.grpo.max_new_tokens)
         return unstarted(row) | {REPLY: reply} if fits else None
 
     def earning(self, rows: Sequence[Row]) -> list[Marked | None]:
@@ -96,23 +103,29 @@ def lesson_for(recipe: Recipe, chat: ChatFormat, rows: Sequence[Row]) -> Lesson:
     """The first of the worked solutions, `data.good_reply` and the golds that earns the reward, in its best form."""
     if recipe.is_multi_turn:
         raise NoLesson("an episode with tools or an environment has no one right reply to teach")
-    problems = []
+    unearned, too_long = [], ""
     for lessons in filter(None, _candidates(recipe, chat, rows)):
         first = lessons[0]
         if not (written := [row for row in rows if first.write(row)]):
             continue
         if not _without_judges(recipe):
             raise NoLesson(f"only a judge could tell whether the {first.source} earn the reward")
-        best = max(((_worth(lesson, written), lesson) for lesson in lessons), key=lambda pair: pair[0])
-        if best[0][0] >= _ENOUGH:
-            return best[1]
-        if sum(bool(first.example(row)) for row in written) < _ENOUGH * len(written):
-            problems.append(f"the {first.source} are longer than grpo.max_new_tokens")
+        if best := _best_of(lessons, written):
+            return best
+        if best := _best_of([replace(each, must_fit=False) for each in lessons if _overruns(each, written)], written):
+            longest = _longest(best, written)
+            too_long = (
+                f"the {first.source} take up to {longest:,} tokens as replies, and with a token to end on that is "
+                f"longer than grpo.max_new_tokens, {recipe.grpo.max_new_tokens:,}; "
+                f"set grpo.max_new_tokens={16 * math.ceil(_HEADROOM * longest / 16)}"
+            )
         else:
             shown = quoted(first.write(written[0]), 80)
-            problems.append(f"the {first.source} do not earn the reward as replies, such as {shown}")
-    if problems:
-        raise NoLesson(f"{', and '.join(problems)}; give a reply that does in data.good_reply")
+            unearned.append(f"the {first.source} do not earn the reward as replies, such as {shown}")
+    if too_long:
+        raise NoRoom(too_long)
+    if unearned:
+        raise NoLesson(f"{', and '.join(unearned)}; give a reply that does in data.good_reply")
     raise NoLesson("the rows have no golds or worked solutions, and there is no data.good_reply")
 
 
@@ -129,6 +142,20 @@ def unstarted(row: Row) -> Row:
     """A row without a reply that its prompt begins: a worked reply is whole, and follows no other's start."""
     is_started = row["prompt"][-1]["role"] == "assistant"
     return row | {"prompt": row["prompt"][:-1]} if is_started else row
+
+
+def _best_of(lessons: Sequence[Lesson], rows: Sequence[Row]) -> Lesson | None:
+    """The lesson that earns the most, if enough of its replies earn the reward."""
+    worths = [_worth(lesson, rows) for lesson in lessons]
+    return lessons[worths.index(max(worths))] if worths and max(worths)[0] >= _ENOUGH else None
+
+
+def _longest(lesson: Lesson, rows: Sequence[Row]) -> int:
+    return max(lesson.chat.count([lesson.write(row) or "" for row in rows]))
+
+
+def _overruns(lesson: Lesson, rows: Sequence[Row]) -> bool:
+    return _longest(lesson, rows) >= lesson.recipe.grpo.max_new_tokens
 
 
 def _worth(lesson: Lesson, rows: Sequence[Row]) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """What a warm start teaches, for each kind of gold."""
 
 import json
+import re
 
 import pytest
 
@@ -12,10 +13,10 @@ from kit.data.lessons import NoLesson, lesson_for
 from kit.data.splits import Prompts
 
 
-def replies(recipe, columns, reward, **data):
+def replies(recipe, columns, reward, limit=200, **data):
     rows = [{"prompt": f"Question {i}"} | (columns(i) if callable(columns) else columns) for i in range(8)]
     changes = {"data": kit.Data(rows, held_out=0, answer="answer" in rows[0] and "answer", **data), "rewards": reward}
-    recipe = recipe.replace(changes | {"grpo.max_new_tokens": 200, "grpo.max_prompt_tokens": 300})
+    recipe = recipe.replace(changes | {"grpo.max_new_tokens": limit, "grpo.max_prompt_tokens": 300})
     chat = chat_format(recipe, recipe.model.name)
     rows = Prompts(recipe, chat).first(8)
     return [each and each.example[REPLY] for each in lesson_for(recipe, chat, rows).earning(rows)]
@@ -57,3 +58,18 @@ def test_a_row_whose_reply_does_not_earn_the_reward_is_not_taught(recipe):
 def test_credit_that_a_wrong_answer_gets_too_is_not_the_reward(recipe):
     with pytest.raises(NoLesson, match=r"the golds do not earn the reward.*'up'.*data\.good_reply"):
         replies(recipe, {"answer": "up"}, lambda completion, answer: 0.1 * bool(completion) + (completion == "UP"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "reward", "data"),
+    [
+        (lambda i: {"answer": "up" * (9 + i)}, rewards.exact_match(), {}),
+        ({"answer": 12}, rewards.correctness(), {}),
+        ({"answer": 12}, rewards.bundles.correctness(), {}),
+        ({"best": "UP" * 20}, lambda completion: completion.isupper(), {"good_reply": "best"}),
+    ],
+)
+def test_replies_that_do_not_fit_name_a_limit_that_holds_them(recipe, columns, reward, data):
+    with pytest.raises(NoLesson, match=r"set grpo\.max_new_tokens=\d+$") as raised:
+        replies(recipe, columns, reward, limit=3, **data)
+    assert all(replies(recipe, columns, reward, limit=int(re.findall(r"\d+", str(raised.value))[-1]), **data))
