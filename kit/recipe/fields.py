@@ -80,7 +80,7 @@ class Recipe(Part):
     """The evaluation settings."""
     warm_start: WarmStart | Literal["auto"] | None = None
     """A supervised stage before GRPO. "auto" teaches the rows' worked solutions or golds where the model's samples
-    nearly all tie at the bottom, until few do."""
+    hardly vary and often tie at the bottom, until few do."""
     file: Path | None = None
     """The file that the recipe was loaded from. `load_recipe` sets it."""
 

@@ -142,6 +142,8 @@ class ProbeRecord(_Record):
     at_bottom: int
     """How many of them tied below full marks."""
     score: float
+    varied: int | None = None
+    """In how many the score on the task varied."""
 
 
 class AutoWarmStartRecord(_Record):

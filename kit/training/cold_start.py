@@ -13,7 +13,8 @@ from kit.rewards.scoring import mean
 from kit.runs.records import ProbeRecord
 
 FIRST_GROUPS, LATER_GROUPS = 16, 40
-COLD, _WARM = 0.8, 0.1  # shares of the groups that tie at the bottom
+COLD, _REAL_SHARE, _WARM = 0.8, 0.2, 0.1  # shares of the groups that tie at the bottom
+_HARDLY_ANY = 1 / 8  # of the groups, that vary
 _FIRST_GAP, _GAP_GROWTH = 15, 5  # steps
 _PATIENCE = 3  # probes
 _MOST_MISSES = 1000  # rows in a row
@@ -23,9 +24,8 @@ def probe_of(groups: Sequence[Group], recipe: Recipe, top: float, step: int = 0)
     """Count the groups at the bottom by the task's own score, which a format or length reward cannot hide."""
     scores = task_scores(groups, recipe)
     count = sum(is_at_bottom(group, own, top) for group, own in zip(groups, scores, strict=True))
-    return ProbeRecord(
-        step=step, groups=len(groups), at_bottom=count, score=mean(s or 0 for g in scores for s in g) or 0
-    )
+    score = mean(s or 0 for g in scores for s in g) or 0
+    return ProbeRecord(step=step, groups=len(groups), at_bottom=count, score=score, varied=sum(map(varies, scores)))
 
 
 def is_at_bottom(group: Group, scores: Sequence[float | None], top: float) -> bool:
@@ -35,7 +35,9 @@ def is_at_bottom(group: Group, scores: Sequence[float | None], top: float) -> bo
 
 
 def is_cold(probe: ProbeRecord) -> bool:
-    return probe.at_bottom >= COLD * probe.groups
+    """Whether the model nearly always fails, or is sure of itself and often wrong, as with one label for all."""
+    is_sure = probe.varied is not None and probe.varied <= _HARDLY_ANY * probe.groups
+    return probe.at_bottom >= COLD * probe.groups or (is_sure and probe.at_bottom > _REAL_SHARE * probe.groups)
 
 
 def is_probe_due(step: int) -> bool:
@@ -45,13 +47,19 @@ def is_probe_due(step: int) -> bool:
 
 
 def why_enough(probes: Sequence[ProbeRecord]) -> str | None:
-    """Why teaching should end after these probes. A flat stretch while the start is still cold is no plateau."""
+    """Why teaching should end after these probes. A flat stretch before it takes hold is no plateau."""
     if probes and probes[-1].at_bottom <= _WARM * probes[-1].groups:
         return "few groups still tie at the bottom"
     earlier, latest = probes[:-_PATIENCE], probes[-_PATIENCE:]
-    if not all(map(is_cold, earlier)) and max(p.score for p in latest) <= max(p.score for p in earlier):
+    taught = [probe.score for probe in earlier if _has_taken_hold(probes[0], probe)]
+    if taught and max(probe.score for probe in latest) <= max(taught):
         return f"{_PATIENCE} probes in a row did not improve"
     return None
+
+
+def _has_taken_hold(first: ProbeRecord, probe: ProbeRecord) -> bool:
+    """A model that has learnt all it can may be sure and often wrong again, but less often than at first."""
+    return not is_cold(probe) or first.at_bottom / first.groups - probe.at_bottom / probe.groups > _REAL_SHARE
 
 
 def training_rows(prompts: Prompts, start: int = 0) -> Iterator[Row]:

@@ -14,6 +14,8 @@ ROWS = [{"prompt": f"message {i}", "answer": "yes"} for i in range(12)]
 GOLDLESS = {"data.answer": False, "rewards": [lambda completion: 0]}
 WRONG, SAME, RIGHT = (lambda i, member: "no" + "o" * member), (lambda i, member: "no"), (lambda i, member: "yes")
 ENDLESS, MIXED = (lambda i, member: f"{member} no" * 9), (lambda i, member: "yes" if i % 2 else f"no {member}")
+MAJORITY = lambda i, member: "yes" if i % 2 else "no"  # noqa: E731
+UNTEACHABLE = GOLDLESS | {"rewards": [lambda completion: float(completion == "yes")]}
 
 
 @pytest.fixture
@@ -36,8 +38,13 @@ def replying(recipe, monkeypatch):
     (RIGHT, {"warm_start": "auto"}, ["data.source"]),
     (ENDLESS, GOLDLESS, ["grpo.max_new_tokens"]),
     (SAME, GOLDLESS | {"grpo.temperature": 0.3, "grpo.top_k": 1}, ["grpo.temperature=1", "grpo.top_k=0"]),
-    (MIXED, {"grpo.resample_tied": 1}, ['grpo.select="learnable"', "grpo.resample_tied=0"]),
-    (MIXED, {"grpo.select": "learnable"}, ["grpo.screen_size=4"]),
+    (MIXED, UNTEACHABLE | {"grpo.resample_tied": 1}, ['grpo.select="learnable"', "grpo.resample_tied=0"]),
+    (MIXED, UNTEACHABLE | {"grpo.select": "learnable"}, ["grpo.screen_size=4"]),
+    (MAJORITY, {}, ['warm_start="auto"']),
+    (MAJORITY, {"warm_start": "auto"}, []),
+    (MAJORITY, {"grpo.temperature": 0.3}, ['warm_start="auto"', "grpo.temperature=1"]),
+    (SAME, {"data.source": [row | {"answer": "y" * 20} for row in ROWS]},
+     ["grpo.max_new_tokens", "grpo.max_new_tokens=32"]),
 ])  # fmt: skip
 def test_the_check_names_the_fields_to_set_and_the_recipe_takes_them(replying, reply, changes, named):
     recipe = replying(reply, changes)
