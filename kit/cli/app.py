@@ -35,7 +35,7 @@ GpuName = Annotated[
     str | None, Option(help="t4, l4, 3090, 4090, 5090, a100-40, a100-80 or h100.", autocompletion=completion.gpus)
 ]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
-Checkpoint = Annotated[str | None, Option(help="A step, best or last, in place of the final weights.")]
+Checkpoint = Annotated[str | None, Option(help="A step, best, last or warm_start, in place of the final weights.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own code, as its training did.")]
 
 

@@ -19,7 +19,7 @@ def train(
     no_check: Annotated[bool, Option("--no-check", help="Skip the model-free checks.")] = False,
     settings: Settings = None,
     parent: Annotated[Path | None, Option("--from", metavar="RUN", help="Start from this run's weights.")] = None,
-    checkpoint: Annotated[str | None, Option(help="With --from: a step, best or last.")] = None,
+    checkpoint: Annotated[str | None, Option(help="With --from: a step, best, last or warm_start.")] = None,
 ) -> None:
     """Train a recipe."""
     started = time.perf_counter()  # grpo.hours counts the imports too

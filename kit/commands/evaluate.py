@@ -16,7 +16,7 @@ from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
 from kit.evaluation.halves import PickedOn, picked_on
 from kit.evaluation.replies import reply_to, samples_for_each, side_by_side
-from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_run, evaluation_record
+from kit.evaluation.results import NO_VERDICT, Evaluation, about_the_rate, about_the_run, evaluation_record
 from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
@@ -45,7 +45,7 @@ def evaluate(
     its name or its file, score the untrained model, and say whether GRPO has anything to work with.
 
     `data` is any source of other prompts; those that trained or picked the weights are left out. `checkpoint` is a
-    step, "best" or "last". `recipe` gives other rewards; without it, the run's copy of its recipe file is
+    step, "best", "last" or "warm_start". `recipe` gives other rewards; without it, the run's copy of its recipe file is
     executed for them. `changes` sets fields by dotted path, such as `{"eval.pass_at": 8}`.
     """
     changes = dict(changes or {})
@@ -107,7 +107,7 @@ def _evaluate_run(
     require_columns(settings, {name for row in rows for name in row})
     require_answers_for_pass_at(settings, rows)
 
-    later = {"warm_start": folder.warm_start / "weights", "after": weights}
+    later = {"warm_start": folder.warm_start_weights, "after": weights}
     later = {stage: place for stage, place in later.items() if place.exists()}
     with metering() as meter, quietly():
         meter.phase(f"Loading {settings.model.name}")
@@ -122,9 +122,10 @@ def _evaluate_run(
             stages[stage] = reply_to(meter.counting(model.collector(settings)), settings, rows)
         judged = side_by_side(stages, settings, rows)
     record = evaluation_record(judged, settings, None if has_other_prompts else picked)
-    record |= {"weights": weights.name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
+    name = folder.warm_start.name if weights == folder.warm_start_weights else weights.name
+    record |= {"weights": name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(info.picked) and folder.step_of(weights) == folder.step_of(folder.final_weights)
-    record |= about_the_run(info, is_picked and not has_other_prompts)
+    record |= about_the_run(info, is_picked and not has_other_prompts) | about_the_rate(folder)
     if has_other_prompts and (gaps := run_prompts.gaps(folder)):
         warnings += gaps
         if record["verdict"] == "better":  # which it would be on prompts that it has learnt by heart

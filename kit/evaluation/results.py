@@ -12,8 +12,10 @@ from kit.evaluation.halves import PickedOn, half_of
 from kit.evaluation.intervals import paired_interval, span_of
 from kit.evaluation.pairs import Paired, Stages, Weights, headline_of, pair_headline, pair_overall, pair_reward
 from kit.recipe import Recipe
+from kit.recipe.advice import lower_rate
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import mean
+from kit.runs.folder import RunFolder
 from kit.runs.records import RunRecord
 from kit.support.display import Block, Note, Shown, Table, number
 
@@ -162,6 +164,13 @@ def about_the_run(info: RunRecord, is_result: bool = True) -> dict[str, Any]:
     return record
 
 
+def about_the_rate(run: RunFolder) -> dict[str, Any]:
+    """GRPO's mean rate after a warm start, from which to name a lower one if GRPO undid it."""
+    if not run.warm_start_weights.exists():
+        return {}
+    return {"mean_learning_rate": mean(line.get("learning_rate") or None for line in run.metrics())}
+
+
 def _about_picking(picked: Mapping[str, Any]) -> list[str]:
     sentences = []
     if picked["stalled"] and picked["last_step"] < picked["steps"]:
@@ -196,6 +205,7 @@ class Evaluation(Result):
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
+        sentences += self._about_a_loss_to_grpo()
         if self.record.get("same_game"):
             sentences.append(
                 "This verdict is on new plays of the same game, and not on new tasks: held-out episodes may open "
@@ -225,12 +235,33 @@ class Evaluation(Result):
             "Fix that, and run `kit eval`. A run's events.jsonl has each failure.",
         ]
 
+    @property
+    def _decisive(self) -> tuple[str, Change]:
+        """The name of the score that the verdict rests on, and its change."""
+        if metric := self.record.get("metric"):
+            return metric, self.record["metrics"][metric]
+        return self._label(self.record["headline"]), self.record["overall"][self.record["headline"]]
+
+    def _about_a_loss_to_grpo(self) -> list[str]:
+        """A verdict compares the two ends, so any verdict can hide a fall from the warm start."""
+        name, change = self._decisive
+        if "stages" not in change or (grpo := change["stages"]["grpo"])["gain"] is None or grpo["gain_high"] >= 0:
+            return []
+        slow_down = lower_rate(self.record.get("mean_learning_rate"), known_as="this run's mean rate")
+        return [
+            f"GRPO made the model worse: {name} fell from {number(change['warm_start'])} after the warm start to "
+            f"{number(change['after'])}, and GRPO's own gain is {gain_text(grpo)}.",
+            "The warm start's weights are the better ones: to use them, add `--checkpoint warm_start` to `kit export`, "
+            "`kit chat` or `kit eval`.",
+            f"To train again at a lower rate, {slow_down}.",
+        ]
+
     def _findings(self) -> list[str]:
         overall, headline = self.record["overall"], self.record["headline"]
         metric, is_better = self.record.get("metric"), self.verdict == "better"
-        change = self.record["metrics"][metric] if metric else overall[headline]
+        name, change = self._decisive
         sentences = [
-            f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {metric or self._label(headline)} went "
+            f"{self.verdict.capitalize()}: on {change['n']} held-out prompts, {name} went "
             f"from {number(change['before'])} to {number(change['after'])}, a gain of {gain_text(change)}"
             f"{_whose_gain(change, not self.record.get('left_out')) if is_better else ''}."
         ]

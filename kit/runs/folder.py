@@ -34,6 +34,7 @@ class RunFolder:
         self.report_file = self.path / "report.html"
         self.log_file = self.path / "train.log"
         self.warm_start = self.path / "warm_start"
+        self.warm_start_weights = self.warm_start / "weights"
         self.examples_file = self.warm_start / "examples.jsonl"
         self.parent_weights = self.path / "parent" / "weights"
         self.parent_prompts_file = self.path / "parent" / "trained_on.jsonl"
@@ -153,7 +154,7 @@ class RunFolder:
         return rows
 
     def weights(self, checkpoint: int | str | None = None) -> Path:
-        """The final weights, or those of a step, of "best" or of "last"."""
+        """The final weights, or those of a step, of "best", of "last" or of "warm_start"."""
         steps = self.checkpoints.steps()
         if checkpoint is None:
             if self.has_final_weights:
@@ -161,6 +162,10 @@ class RunFolder:
             advice = "Add --checkpoint last, or finish it with --resume." if steps else "Train it first."
             raise UsageError(f"{self.path} has no final weights, or they are damaged. {advice}")
         name = Path(str(checkpoint)).name.removeprefix("step-")
+        if name == self.warm_start.name:
+            if not _has_whole_weights(self.warm_start_weights):
+                raise UsageError(f"{self.path} has no weights from a warm start, or they are damaged. Choose another.")
+            return self.warm_start_weights
         step = {"best": self.checkpoints.best(), "last": max(steps, default=None)}.get(name)
         step = int(name) if name.isdecimal() else step
         if name == "best" and steps and step is None:
@@ -177,6 +182,8 @@ class RunFolder:
 
     def step_of(self, weights: Path) -> int:
         """How many steps trained the final weights, or a checkpoint's."""
+        if weights == self.warm_start_weights:
+            return 0
         if weights != self.final_weights:
             return int(weights.name.removeprefix("step-"))
         info = self.info()
@@ -189,7 +196,7 @@ class RunFolder:
         for checkpoints in (self.checkpoints, Checkpoints(self.warm_start / "checkpoints")):
             if (step := checkpoints.latest()) is not None:
                 return checkpoints.path(step)
-        return next((folder for folder in (self.warm_start / "weights", self.parent_weights) if folder.exists()), None)
+        return next((folder for folder in (self.warm_start_weights, self.parent_weights) if folder.exists()), None)
 
     def is_empty(self) -> bool:
         """Whether a new run may begin here. A path among another run's files is refused."""

@@ -83,6 +83,25 @@ def test_a_cold_start_is_taught_until_few_groups_tie_and_the_verdict_names_the_s
     assert auto.ending in run.report_file.read_text()
 
 
+def test_when_grpo_undoes_the_warm_start_its_weights_can_be_used_as_the_verdict_says(labels, pupil, capsys):
+    pupil(lambda steps: 1 if steps == 15 else 0)
+    run = train(labels)
+    for text in (" ".join(capsys.readouterr().out.split()), run.report_file.read_text()):
+        assert "GRPO made the model worse" in text and "--checkpoint warm_start" in text and "mean rate" in text
+    kept = kit.evaluate(run.path, checkpoint="warm_start", recipe=labels)
+    assert kept.verdict == "better" and "GRPO made" not in str(kept)
+    info = train(labels, "again", parent=run.path, checkpoint="warm_start").info()
+    assert info.parent.step == 0 and not info.auto_warm_start.is_needed
+    with pytest.raises(kit.KitError, match="no weights from a warm start"):
+        RunFolder("again").weights("warm_start")
+
+
+def test_a_model_that_is_sure_and_often_wrong_is_taught(labels, pupil):
+    pupil(lambda steps: 1 if steps else 0.4, right=lambda member: True)
+    auto = train(labels).info().auto_warm_start
+    assert auto.probes[0].at_bottom < 13 and "and 0 vary" in auto.decision and auto.steps == 15
+
+
 @pytest.mark.parametrize("right", [lambda member: member == 0, lambda member: True], ids=["varied", "at the top"])
 def test_a_model_that_earns_the_reward_trains_as_with_no_warm_start(labels, pupil, right):
     script = pupil(lambda steps: 1, right)

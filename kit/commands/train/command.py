@@ -47,7 +47,7 @@ def train(
 
     `resume` goes on from the folder's last whole checkpoint, and starts afresh if there is no run there yet.
     `check=False` skips the model-free checks.
-    `parent` is a run to start from: its final weights, or its `checkpoint`, which is a step, "best" or "last".
+    `parent` is a run to start from: its final weights, or its `checkpoint`, a step, "best", "last" or "warm_start".
     """
     return train_from_command(recipe, out, resume, check, (), parent, checkpoint)
 

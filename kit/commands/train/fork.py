@@ -43,7 +43,7 @@ def find_parent(own: RunFolder | None, given: RunLike | None, checkpoint: int | 
     if not record:
         return None
     if not (own.parent_weights.exists() or own.metrics() or own.warm_start.exists()):  # killed while it copied them
-        parent = _opened(RunFolder.open(record.run), None if record.checkpoint is None else record.step)
+        parent = _opened(RunFolder.open(record.run), record.checkpoint and (record.step or record.checkpoint))
         return replace(parent, record=parent.record.replace(checkpoint=record.checkpoint, was_picked=record.was_picked))
     own.starting_weights()
     return Parent(record, SeenPrompts(run_prompts.inherited_signatures(own)), own.info().recipe.model)

@@ -10,7 +10,7 @@ from kit.evaluation.baseline import headline_text
 from kit.evaluation.halves import PICKING_SIZE, half_of, picked_on
 from kit.evaluation.pairs import Reply, Stages, picking_score
 from kit.evaluation.replies import reply_to, side_by_side
-from kit.evaluation.results import about_the_run, evaluation_record
+from kit.evaluation.results import about_the_rate, about_the_run, evaluation_record
 from kit.report.live import View
 from kit.rewards.measure import metric_of
 from kit.rewards.scoring import mean
@@ -72,7 +72,7 @@ class HeldOut:
         for stage, replies in stages.items():
             files.write_lines(self._run.replies_file(stage), replies)
         record = evaluation_record(stages, self._recipe, picked_on(self._run))
-        files.write_json(self._run.eval_file, record | about_the_run(self._run.info()))
+        files.write_json(self._run.eval_file, record | about_the_run(self._run.info()) | about_the_rate(self._run))
 
     def _answer(self, stage: str) -> None:
         self._view.phase(f"Scoring {len(self._rows)} held-out prompts ({stage.replace('_', ' ')})")

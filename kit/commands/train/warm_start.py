@@ -36,7 +36,7 @@ class WarmStartStage:
 
     def run(self) -> str | None:
         """Leave the policy at the weights that GRPO starts from. Returns words for them, or None if nothing changed."""
-        weights, adapter, examples = self._run.warm_start / "weights", self._prepared.adapter, self._prepared.examples
+        weights, adapter, examples = self._run.warm_start_weights, self._prepared.adapter, self._prepared.examples
         if self._policy.ranks.broadcast(weights.exists()):
             self._policy.load(weights)
             self._auto = self._policy.ranks.broadcast(self._run.info().auto_warm_start)
@@ -82,7 +82,7 @@ class WarmStartStage:
             is_cold, decision = cold_start.is_cold(probe), f"No warm start is needed: only {_in_words(probe)}."
             if is_cold:
                 decision = (
-                    f"Warm start: {_in_words(probe)}. Teaching the {lesson.source} until few do, for at most "
+                    f"Warm start: {_in_words(probe)}. Teaching the {lesson.source} until few tie there, for at most "
                     f"{AUTO_WARM_START.steps} steps."
                 )
             self._decide(is_needed=is_cold, decision=decision, probes=[probe])
@@ -153,4 +153,7 @@ class WarmStartStage:
 
 
 def _in_words(probe: ProbeRecord) -> str:
-    return f"{probe.at_bottom} of {probe.groups} sampled groups tie at the bottom (mean score {probe.score:.2f})"
+    return (
+        f"{probe.at_bottom} of {probe.groups} sampled groups tie at the bottom, and {probe.varied} "
+        f"{'varies' if probe.varied == 1 else 'vary'} (mean score {probe.score:.2f})"
+    )

@@ -153,6 +153,24 @@ def test_the_verdict_says_when_the_warm_start_made_the_gain(warm, says_so):
     assert ("the warm start made that gain" in Evaluation(record)._sentences()[0]) == says_so
 
 
+@pytest.mark.parametrize(("rights", "picked_on", "verdict", "says_so"), [
+    ((0, 30, 0), None, "too few prompts to tell", True),
+    ((0, 30, 15), None, "better", True),
+    ((15, 30, 0), None, "worse", True),
+    ((0, 30, 0), "all", "no verdict", True),
+    ((0, 30, 29), None, "better", False),
+])  # fmt: skip
+def test_any_verdict_says_when_grpo_undid_the_warm_start(rights, picked_on, verdict, says_so):
+    stages = dict(zip(["before", "warm_start", "after"], rights, strict=True))
+    stages = {stage: replies([1] * right + [0] * (30 - right)) for stage, right in stages.items()}
+    stages = {stage: [reply | {"prompt": [i]} for i, reply in enumerate(each)] for stage, each in stages.items()}
+    record = compare_replies(stages, picked_on=picked_on) | {"mean_learning_rate": 6e-4}
+    text = " ".join(Evaluation(record)._sentences())
+    assert record["verdict"] == verdict
+    for words in ("GRPO made the model worse", "--checkpoint warm_start", "grpo.learning_rate=2.0e-04"):
+        assert (words in text) == says_so
+
+
 @pytest.mark.parametrize("says_so", [True, False])
 def test_the_verdict_says_when_it_is_on_new_plays_of_the_same_game(says_so):
     record = compare_replies({"before": replies([0] * 30), "after": replies([1] * 30)})
