@@ -18,8 +18,8 @@ from kit.core.episodes import Episode
 from kit.core.protocols import Learner
 from kit.recipe import Lora
 
-_STILL = 1e-7  # a rate that moves no model measurably
-_FIRST_RATE = 3e-5  # only where the first trial starts from
+_FIRST_RATE = 1e-2  # far too high: a step can be shrunk, but a tiny one is lost in the weights' rounding
+_STILL = 64
 _TRIAL_KL = 0.01  # for each token
 _OVER_NOISE = 10
 _TRUSTED = 16  # a trial that is this many times off its KL is resized and measured again
@@ -122,7 +122,7 @@ def steer(
         return Steered(rate, None, sensitivity)
 
     wanted = max(sensitivity.trial_kl, share * share * target)
-    start, trial = learner.copy_weights(), _STILL if is_first else sensitivity.rate_for(wanted)
+    start, trial = learner.copy_weights(), _FIRST_RATE if is_first else sensitivity.rate_for(wanted)
     learner.step(trial)
 
     def resize(rate: float) -> None:
@@ -130,19 +130,25 @@ def steer(
         learner.resize_step(start, rate / trial)
         trial = rate
 
-    if is_first:  # so small a step shows only the forward pass's own noise
+    def fitted_kl() -> float:
+        """Resize the trial until its KL can be trusted. 0 if no size of it can be measured."""
+        for _ in range(_MOST_TRIALS):
+            kl = measure()
+            if kl == 0 or (kl <= _TRUSTED * wanted and (kl >= wanted / 2 or not is_first)):
+                return kl
+            resize(trial * (min(math.sqrt(wanted / kl), 30) if math.isfinite(kl) else 0.01))
+        return 0.0
+
+    if (kl := fitted_kl()) and is_first:
+        resize(trial / _STILL)  # so small a step shows only the forward pass's own noise
         sensitivity = Sensitivity(trial_kl=max(_TRIAL_KL, _OVER_NOISE * measure()))
+        resize(trial * _STILL)
         wanted = max(wanted, sensitivity.trial_kl)
-        resize(_FIRST_RATE)
-    for _ in range(_MOST_TRIALS):
-        kl = measure()
-        if kl == 0:
-            break
-        if kl <= _TRUSTED * wanted and (kl >= wanted / 2 or not is_first):
-            measured = math.sqrt(kl) / trial
-            sensitivity = sensitivity.after(measured)
-            resize(share * min(sensitivity.rate_for(target), math.sqrt(_MOST_OVERSHOOT * target) / measured, highest))
-            return Steered(trial, (trial * measured) ** 2, sensitivity)
-        resize(trial * (min(math.sqrt(wanted / kl), 30) if math.isfinite(kl) else 0.01))
-    resize(0.0)  # no size of this step could be measured, so it is undone
-    return Steered(0.0, 0.0, sensitivity)
+        kl = kl if kl >= wanted / 2 else fitted_kl()
+    if not kl:
+        resize(0.0)
+        return Steered(0.0, 0.0, sensitivity)
+    measured = math.sqrt(kl) / trial
+    sensitivity = sensitivity.after(measured)
+    resize(share * min(sensitivity.rate_for(target), math.sqrt(_MOST_OVERSHOOT * target) / measured, highest))
+    return Steered(trial, (trial * measured) ** 2, sensitivity)

@@ -145,7 +145,7 @@ def test_changes_are_listed_and_refused_but_more_steps_go_on(recipe):
     changed = recipe.replace(
         {"grpo.beta": 0.5, "grpo.steps": 5, "data.source": tiny.ROWS[1:], "rewards": [(troubled, 2)]}
     )
-    with pytest.raises(kit.KitError, match=r"(?s)grpo.beta: 0.0 -> 0.5.*troubled.weight.*grpo.steps: 7 -> 5.*the data"):
+    with pytest.raises(kit.KitError, match=r"(?s)grpo.beta: 0.0 -> 0.5.*troubled.weight.*the data.*grpo.steps: 7 -> 5"):
         train(changed, resume=True)
     train(recipe, resume=True)
     assert tiny.weights("run") == before

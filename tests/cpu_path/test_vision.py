@@ -61,7 +61,7 @@ def test_a_run_resumes_moves_and_is_evaluated_chatted_with_and_exported(cli, mon
     recipe = recipe_of("qwen3_vl").replace(changes)
     unbroken, step = kit.train(recipe, "unbroken", check=False), TrainerLearner.step
     with monkeypatch.context() as patched, pytest.raises(Interrupted):
-        patched.setattr(TrainerLearner, "step", lambda learner: step(learner) or signal.raise_signal(signal.SIGINT))
+        patched.setattr(TrainerLearner, "step", lambda *args: step(*args) or signal.raise_signal(signal.SIGINT))
         kit.train(recipe, "run", check=False)
     assert tiny.weights(kit.train(recipe, "run", check=False, resume=True)) == tiny.weights(unbroken)
 

@@ -7,6 +7,7 @@ import pytest
 
 import kit
 from kit.runs.folder import RunFolder
+from kit.training.rate import target_kl
 from tests import formulas, scripted
 from tests.support import tiny
 from tests.support.marks import slow, slow_but
@@ -40,7 +41,8 @@ def test_with_kl_on_each_sampler_in_4_and_16_bits(sampling, replay, close, gpu, 
 def test_a_steered_step_is_the_formulas_at_the_rate_that_it_records(recipe, replay, close, bits):
     changes = {"model.sampler": "transformers", "model.bits": bits, "grpo.learning_rate": "auto"}
     run, recipe = train(recipe, changes)
-    assert replay(run, recipe)[0] < 2 * close and all(line["step_kl"] > 1e-3 for line in run.metrics)
+    assert replay(run, recipe)[0] < 2 * close and all(line["step_kl"] > 0 for line in run.metrics)
+    assert run.metrics[0]["step_kl"] == pytest.approx(target_kl(run.metrics[0]["length"], 2))
 
 
 @t4

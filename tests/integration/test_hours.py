@@ -94,7 +94,7 @@ def generated():
     {"eval.every": 5, "eval.patience": 99},
     {"data.held_out": 0},
     {"data.source": generated},
-], ids=str)  # fmt: skip
+])  # fmt: skip
 def test_the_command_ends_on_time_with_its_schedule_run_down(train, world, changes):
     run = train(1, changes)
     assert world.now == pytest.approx(HOUR, rel=0.03)
