@@ -21,7 +21,7 @@ from kit.sweeps.serialise import SentFile, SentObject
 from tests.support import climbing, tiny
 
 SCRIPT = """
-import os, time, pytest, kit
+import glob, os, time, pytest, kit
 from tests.support import climbing
 
 def scripted():
@@ -30,7 +30,8 @@ def scripted():
 class Height:
     def __call__(self, completion_ids, trainer_state, **_):
         WHEREVER_IT_GOES
-        if trainer_state.global_step == 2 and os.path.exists("hold"):
+        is_training = any(len(open(log).readlines()) == 2 for log in glob.glob("s/*/metrics.jsonl"))  # not rescoring
+        if trainer_state.global_step == 2 and is_training and os.path.exists("hold"):
             open("held", "w").write(str(os.getpid()))
             while os.path.exists("hold"):
                 time.sleep(0.05)
