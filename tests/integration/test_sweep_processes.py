@@ -100,7 +100,7 @@ def test_kills_and_ctrl_c_lose_nothing_and_leave_no_process(model, monkeypatch):
 
 def test_a_recipe_that_was_sent_is_recorded_as_it_is_here(model, monkeypatch):
     """Or a trial could not be resumed from the notebook, nor a change to a cell be seen."""
-    monkeypatch.delattr(sys.modules["__main__"], "__file__")  # as in a notebook
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)  # as in a notebook
     cell = "def from_a_cell(completion, bonus=2):\n    return bonus\n"
     linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(keepends=True), "<cell 1>")
     exec(compile(cell, "<cell 1>", "exec"), names := {"__name__": "__main__"})
