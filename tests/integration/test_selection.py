@@ -149,7 +149,9 @@ def test_more_steps_go_on_as_one_longer_run_would(train):
 
 @pytest.mark.parametrize("rows", [ROWS[1:2], *slow([row for row in ROWS if row["kind"] != "varies"])])
 def test_data_on_which_everything_ties_ends_with_a_message(train, script, rows):
-    with pytest.raises(kit.KitError, match=r"No prompt is left to learn from.*all tied.*(harder prompts|screen_size=16)"):
+    with pytest.raises(
+        kit.KitError, match=r"No prompt is left to learn from.*all tied.*(harder prompts|screen_size=16)"
+    ):
         train(LEARNABLE, rows=rows)
     assert len(script.requests) < 15
 
