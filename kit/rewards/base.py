@@ -121,6 +121,8 @@ class Reward:
     is_task: bool = False  # it scores the task itself and not the form, from 0 to 1, so it can give the verdict
     needs_an_example: bool = False  # no gold or layout says what a good reply is
     good_reply: Callable[[Mapping[str, Any]], str | None] | None = None  # a row's full-marks answer, if it knows one
+    # Answers that look the part and do nothing, such as `return 0`, written as `good_reply` writes its own.
+    idle_replies: Callable[[Mapping[str, Any]], Sequence[str]] = lambda row: ()
     # What `rewards.reward` declares of a user's function.
     on_failure: float | None = None
     timeout: float | None = None
