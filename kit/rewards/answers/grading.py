@@ -1,33 +1,21 @@
-"""Finding the answer in a reply, and grading it against the gold."""
+"""Grading a reply's final answer against the gold."""
 
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from kit.rendering.tags import blocks, boxed, without_thinking
+from kit.rendering.tags import blocks, boxed
 from kit.rewards.answers.comparing import LONGEST_ANSWER, Algebra, compare, gold_quantity, has_parts
+from kit.rewards.answers.extraction import final_answer, hash_lines, is_number
 from kit.rewards.answers.notation import words_of
 from kit.rewards.answers.quantities import last_number
 from kit.rewards.answers.symbolic_worker import settle
 from kit.rewards.base import Failure, Score
 
 _MOST_RESTATEMENTS = 4
-_BLANK = re.compile(
-    r"(?:[\s.…?_~{}]|\\[,;:! _]|\\(?:[hv]?phantom|hspace) ?\{[^{}]*\}|\\(?:q?quad|[lc]?dots|square|text))*"
-)
 
 _Reading = list[bool | Algebra]  # one way for a reply to be right: all of these must hold
-
-
-def stated_answers(text: str, bare: bool = False) -> list[str]:
-    """The distinct answers that a reply commits to: its answer blocks, else its boxes, else its #### lines."""
-    text = without_thinking(text)
-    stated = _filled([block.content for block in blocks(text, "answer")])
-    stated = [inner for content in stated for inner in _marked(content) or [content]] or _marked(text)
-    if not stated and bare and _stands_alone(text):
-        stated = [text]
-    return list(dict.fromkeys(answer.strip() for answer in stated))
 
 
 def final_gold(gold: Any) -> str | None:
@@ -58,7 +46,7 @@ def _final(gold: Any) -> str | None:
     if gold is None or isinstance(gold, list | tuple | dict):
         return None
     text = str(gold).strip()
-    marked = [block.content for block in blocks(text, "answer")] or _hash_lines(text) or boxed(text)
+    marked = [block.content for block in blocks(text, "answer")] or hash_lines(text) or boxed(text)
     if marked:
         text = (boxed(marked[-1]) or marked)[-1].strip()
     elif "\n" in text and len(words_of(text)) > 8:  # working that never marks its result
@@ -69,11 +57,14 @@ def _final(gold: Any) -> str | None:
 def _readings(text: str, golds: list[str], bare: bool, lenient: bool) -> list[_Reading]:
     if not golds:
         return []
+    final = final_answer(text)
     if lenient:
-        last = last_number(without_thinking(text))
+        last = last_number(final.visible)
         if any(number.value == last for gold in golds if (number := gold_quantity(gold))):
             return [[True]]
-    answers = stated_answers(text, bare or lenient)
+    answers = final.marked
+    if not answers and (bare or lenient) and _stands_alone(final.visible):
+        answers = [final.visible.strip()]
     readings: list[_Reading] = []
     for gold in golds:
         if 0 < len(answers) <= _MOST_RESTATEMENTS:  # every one must be right, so hedging earns nothing
@@ -98,30 +89,7 @@ def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> 
     return 0.0
 
 
-def _filled(answers: list[str]) -> list[str]:
-    """The answers, without the blanks that a question or a template shows, such as `\\boxed{\\phantom{2}}`."""
-    return [answer for answer in answers if len(answer) > LONGEST_ANSWER or not _BLANK.fullmatch(answer)]
-
-
-def _marked(text: str) -> list[str]:
-    return _filled(boxed(text)) or _hash_lines(text)
-
-
-def _hash_lines(text: str) -> list[str]:
-    """The answers that follow #### on a line. A Markdown heading is not one, unless it ends the text."""
-    lines = [part.partition("\n") for part in text.rstrip().split("####")[1:]]
-    return [
-        line
-        for i, (line, line_end, _) in enumerate(lines, 1)
-        if line.strip() and ((i == len(lines) and not line_end) or _is_number(line))
-    ]
-
-
-def _is_number(text: str) -> bool:
-    return len(text) < 40 and bool(re.fullmatch(r"[\s$*+-]*[\d.,/]*\d[\s%*.]*", text))
-
-
 def _stands_alone(text: str) -> bool:
     """Whether a whole reply is a number and nothing else, or a few words."""
     text = text.strip()
-    return _is_number(text) or (len(text) <= 100 and not re.search(r"[\d\n]", text))
+    return is_number(text) or (len(text) <= 100 and not re.search(r"[\d\n]", text))

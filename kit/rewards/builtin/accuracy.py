@@ -3,7 +3,8 @@
 import math
 
 from kit.rewards.answers.comparing import stated_quantity
-from kit.rewards.answers.grading import grade, stated_answers
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.answers.grading import grade
 from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
@@ -30,7 +31,7 @@ def integer() -> Reward:
     """1 when the reply commits to one whole number."""
 
     def score(text: str) -> bool:
-        answers = stated_answers(text)
+        answers = final_answer(text).marked
         number = stated_quantity(answers[0]) if len(answers) == 1 else None
         return number is not None and number.value.denominator == 1 and not (number.unit or number.in_sentence)
 

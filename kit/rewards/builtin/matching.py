@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kit.rendering.tags import without_thinking
-from kit.rewards.answers.grading import stated_answers
+from kit.rewards.answers.extraction import final_answer
 from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.support.text import shorten
 
@@ -60,7 +60,7 @@ def choice() -> Reward:
             return Failure(f"the gold, {shorten(repr(row['answer']), 60)}, is none of the row's choices{hint}")
         picks = [_picked(answer, choices) for answer in _answers_in(text)]
         # Words such as "to find the answer:" come before the answer, and pick nothing.
-        picked = set(picks if stated_answers(text) else itertools.dropwhile(lambda pick: pick is None, picks))
+        picked = set(picks if final_answer(text).marked else itertools.dropwhile(lambda pick: pick is None, picks))
         return float(len(picked) == 1 and picked <= set(right))
 
     def good_reply(row: Mapping[str, Any]) -> str:
@@ -96,7 +96,7 @@ def label() -> Reward:
         if not golds:
             return None
         whole = without_thinking(text)
-        return float(label_key(whole) in golds or set(map(label_key, stated_answers(text) or [whole])) <= golds)
+        return float(label_key(whole) in golds or set(map(label_key, final_answer(text).marked or [whole])) <= golds)
 
     def good_reply(row: Mapping[str, Any]) -> str:
         return str(_listed(row.get("answer"))[0])
@@ -115,7 +115,7 @@ def label_key(value: Any) -> str:
 def _answers_in(text: str) -> list[str]:
     """A reply's answers: those that it marks, else those that it announces, else all that it says."""
     visible = without_thinking(text)
-    answers = stated_answers(text) or _ANNOUNCED.findall(visible) or [visible]
+    answers = final_answer(text).marked or _ANNOUNCED.findall(visible) or [visible]
     if len(answers) > 10 or max(map(len, answers)) > _LONGEST:
         return []
     return [_MARKUP.sub(r"\1", answer).strip() for answer in answers]

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from kit.rendering.tags import without_thinking
-from kit.rewards.answers.grading import stated_answers
+from kit.rewards.answers.extraction import final_answer
 from kit.rewards.base import Reward, Score, each_row
 from kit.support.errors import UsageError
 
@@ -26,7 +25,7 @@ def countdown() -> Reward:
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
         numbers, target = _puzzle(row)
-        answers = stated_answers(text) or [without_thinking(text)]
+        answers = final_answer(text).answers
         return float(len(answers) <= 4 and all(_solves(answer, numbers, target) for answer in answers))
 
     return Reward("countdown", each_row(score), is_task=True, needs_an_example=True)

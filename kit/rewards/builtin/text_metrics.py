@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from kit.rendering.tags import blocks, without_thinking
+from kit.rewards.answers.extraction import final_answer
 from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
@@ -77,8 +77,8 @@ def _against_gold(score: Callable[[list[str], list[str]], float]) -> Callable[[B
         references = [
             tokens for each in golds if each is not None and each == each and (tokens := tokens_of(str(each)))
         ]
-        visible = without_thinking(text)
-        reply = tokens_of(" ".join(block.content for block in blocks(visible, "answer")) or visible)
+        final = final_answer(text)
+        reply = tokens_of(" ".join(final.blocks) or final.visible)
         return max((score(reply, reference) for reference in references), default=None)
 
     return lambda batch: [one(text, gold) for text, gold in zip(batch.texts, batch.golds, strict=True)]
