@@ -4,8 +4,8 @@ import contextlib
 import json
 import os
 import select
+import tempfile
 import time
-from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from kit.sandbox.server import Server
@@ -19,11 +19,9 @@ class OverLimit(Exception):
 
 
 class Process(contextlib.ExitStack):
-    """A sandboxed process. Its streams are files in memory, so the file size limit caps output, and nothing blocks."""
+    """A sandboxed process. Its streams are files, so the file size limit caps output, and nothing blocks."""
 
-    def __init__(
-        self, server: Server, order: dict[str, Any], request: dict[str, Any], stdin: str = "", more: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, server: Server, order: dict[str, Any], request: dict[str, Any], stdin: str = "") -> None:
         super().__init__()
         self._server, self._most_bytes = server, order["output"]
         self._pending, self._received = bytearray(), 0
@@ -33,7 +31,7 @@ class Process(contextlib.ExitStack):
         self._reports, theirs = os.pipe()
         self.callback(os.close, self._reports)
         try:
-            server.start(order, [*(stream.fileno() for stream in streams), theirs, *more])
+            server.start(order, [*(stream.fileno() for stream in streams), theirs])
         finally:
             os.close(theirs)
 
@@ -79,7 +77,11 @@ class Process(contextlib.ExitStack):
         self._next_look = time.monotonic() + _LOOK_SECONDS
 
     def _file(self, text: str) -> BinaryIO:
-        file = self.enter_context(os.fdopen(os.memfd_create("sandbox"), "r+b"))
+        file = self.enter_context(_nameless_file())
         file.write(text.encode(errors="replace"))
         file.seek(0)
         return file
+
+
+def _nameless_file() -> BinaryIO:
+    return os.fdopen(os.memfd_create("sandbox"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()

@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
+import secrets
 import signal
-import socket
 import time
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from kit.sandbox.inside import values
 from kit.sandbox.process import OverLimit, Process
 from kit.sandbox.server import ISOLATIONS, Server, borrowed
+from kit.sandbox.suite import compiled
 from kit.support.arguments import refuse_bool
 from kit.support.errors import UsageError
 
@@ -51,8 +52,8 @@ class Sandbox:
     """For each output stream, for a result, and for the scratch folder."""
     packages: Sequence[str] = ()
     """Installed packages that the code may import, beside the standard library."""
-    isolation: Literal["auto", "landlock", "bubblewrap", "none"] = "auto"
-    """"none" keeps the limits, and lets the code do all that you can."""
+    isolation: Literal["auto", "landlock", "bubblewrap", "seccomp", "none"] = "auto"
+    """"seccomp" leaves your files open to the code. "none" keeps the limits, and lets it do all that you can."""
 
     def __post_init__(self) -> None:
         packages = (self.packages,) if isinstance(self.packages, str) else tuple(self.packages)
@@ -61,8 +62,10 @@ class Sandbox:
             refuse_bool(f"Sandbox's {name}", value := getattr(self, name))
             if not isinstance(value, int | float) or not 0 < value <= most:
                 raise UsageError(f"Sandbox's {name} is a number over 0 and up to {most:,}; got {value!r}.")
-        if self.isolation not in ("auto", *ISOLATIONS, "none"):
-            raise UsageError(f"Sandbox's isolation is auto, landlock, bubblewrap or none; got {self.isolation!r}.")
+        if self.isolation not in ("auto", *ISOLATIONS, "seccomp", "none"):
+            raise UsageError(
+                f"Sandbox's isolation is auto, landlock, bubblewrap, seccomp or none: not {self.isolation!r}."
+            )
 
     def run(self, code: str, stdin: str = "") -> Outcome:
         """Run code as a script."""
@@ -79,33 +82,33 @@ class Sandbox:
     def test(
         self, code: str, tests: Sequence[str], *, setup: str = "", given: str = "", targets: Sequence[str] = ()
     ) -> list[bool]:
-        """Whether each test, such as an `assert`, runs without raising. They run in a process of their own.
+        """Whether each test passes: an `assert`, a script, or test code for unittest or pytest.
 
-        `setup` runs there first. `given` is the problem's own code, whose functions the tests take from it and not
-        from `code`, apart from those named in `targets`.
+        `given` is the problem's own code, which runs before `code`, and `setup` is the tests'. `targets` are what
+        `code` must define; a `check` function that nothing calls is called with the first.
         """
-        request = {"tests": list(tests), "setup": setup, "given": given, "targets": list(targets)}
+        try:
+            suite = compiled(tuple(tests), setup, given, tuple(targets))
+        except (SyntaxError, ValueError, RecursionError) as error:
+            raise UsageError(f"Sandbox.test: the tests are not valid Python ({error}).") from None
+        sandbox = replace(self, packages=[*self.packages, "pytest"]) if "pytest" in suite.imports else self
         passed: list[bool] = []
         hangs = 0
         while len(passed) < len(tests) and hangs < HANGS_IN_A_ROW:
-            results, has_hung = self._test_until_trouble(code, request | {"first": len(passed)})
+            results, has_hung = sandbox._test_until_trouble(suite.request | {"code": code}, len(passed))
             passed += results
             hangs = (hangs if len(results) == 1 else 0) + 1 if has_hung else 0
         return (passed + [False] * len(tests))[: len(tests)]
 
-    def _test_until_trouble(self, code: str, request: dict[str, Any]) -> tuple[list[bool], bool]:
+    def _test_until_trouble(self, request: dict[str, Any], first: int) -> tuple[list[bool], bool]:
         """The results, which end in a failure where the code crashed or passed a limit; and whether it hung."""
         results: list[bool] = []
-        left, has_hung = len(request["tests"]) - request["first"], False
-        with self._server() as server, contextlib.ExitStack() as opened:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                order = self._order("solution", left)
-                opened.enter_context(Process(server, order, {"code": code}, more=[theirs.fileno()]))
-                tester = opened.enter_context(Process(server, order | {"job": "tests"}, request, more=[ours.fileno()]))
+        request |= {"tests": request["tests"][first:], "token": secrets.token_hex(16)}
+        left, has_hung = len(request["tests"]), False
+        with self._server() as server, Process(server, self._order("tests", left), request) as process:
             try:
-                while len(results) < left and (report := tester.next_report(time.monotonic() + self.timeout)):
-                    results += [report["passed"]] if "passed" in report else [False] * left  # it does not load
+                while len(results) < left and (report := process.next_report(time.monotonic() + self.timeout)):
+                    results += [report["token"] == request["token"]] if "token" in report else [False] * left  # no load
             except OverLimit as limit:
                 has_hung = limit.args == ("timeout",)
             server.end()
@@ -121,7 +124,7 @@ class Sandbox:
                     reports |= report
             except OverLimit as over:
                 limit = over.args[0]
-            ((exit_status, seconds),) = server.end()
+            exit_status, seconds = server.end()
             stdout, stderr = process.output()
         outcome = functools.partial(Outcome, stdout=stdout, stderr=stderr, cpu_seconds=seconds)
         if exit_status == -signal.SIGXFSZ:

@@ -45,10 +45,12 @@ class Server:
 
         python = os.path.realpath(sys.executable)
         start = f"import sys; sys.path[0] = {str(_HERE)!r}; from inside.serve import main; main()"
-        command = [python, "-S", "-s", "-X", "utf8", "-c", start]
+        settings = {"isolation": isolation, "readable": readable, "imports": packages}
+        settings |= {"site": str(site), "scratch": str(self._scratch)}
+        command = [python, "-S", "-s", "-X", "utf8", "-c", start, json.dumps(settings)]
         if isolation == "bubblewrap":
             command = [*_bubblewrap([*readable, python, str(_HERE / "inside")], self._scratch), *command]
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket, theirs = socket.socketpair()
         with theirs, log.open("w") as errors:
             self._process = subprocess.Popen(
                 command,
@@ -61,9 +63,8 @@ class Server:
             )
         self.close = weakref.finalize(self, _close, os.getpid(), self._socket, self._process, folder)
         self._socket.settimeout(_START_SECONDS)
-        settings = {"isolation": isolation, "readable": readable, "imports": packages}
         try:
-            self._exchange(settings | {"site": str(site), "scratch": str(self._scratch)})
+            self._answer()
         except KitError:
             text = log.read_text(errors="replace").strip().rpartition("\n")[2]
             self.close()
@@ -73,12 +74,13 @@ class Server:
         """Fork a process, whose descriptors 0, 1, 2 and so on are these."""
         socket.send_fds(self._socket, [json.dumps(order).encode()], descriptors)
 
-    def end(self) -> list[tuple[int, float]]:
-        """Kill what still runs, and empty the scratch folder. Returns each process's exit status and CPU seconds."""
-        statuses = self._exchange({})
+    def end(self) -> tuple[int, float]:
+        """Kill what still runs, and empty the scratch folder. Returns the process's exit status and CPU seconds."""
+        self._answer()  # to `start`
+        status, seconds = self._answer(b".")
         if any(self._scratch.iterdir()):  # shutil.rmtree recurses, so deep enough folders would defeat it
             subprocess.run(["find", self._scratch, "-mindepth", "1", "-delete"], check=True)
-        return statuses
+        return status, seconds
 
     def threads(self) -> int:
         count = 0
@@ -100,9 +102,10 @@ class Server:
                 return True
         return size > limit
 
-    def _exchange(self, message: dict[str, Any]) -> list[tuple[int, float]]:
+    def _answer(self, message: bytes = b"") -> Any:
         try:
-            self._socket.send(json.dumps(message).encode())
+            if message:
+                self._socket.send(message)
             return json.loads(self._socket.recv(4096))
         except (OSError, ValueError):
             raise KitError("The sandbox's server stopped answering. Is the machine out of memory?") from None
@@ -125,16 +128,27 @@ def borrowed(isolation: str, packages: tuple[str, ...]) -> Iterator[Server]:
 
 
 def chosen(isolation: str) -> str:
-    if isolation == "none":
+    if isolation == "none" and os.name == "posix":
         return isolation
     tried = ISOLATIONS if isolation == "auto" else (isolation,)
     if found := next((each for each in tried if why_not(each) is None), None):
         return found
     reasons = "; ".join(f"{each}: {why_not(each)}" for each in tried)
-    raise UsageError(
-        f"The sandbox cannot isolate code on this machine ({reasons}). Install bubblewrap, or use a kernel with "
-        'Landlock. On a machine that holds nothing of value, give the reward sandbox=Sandbox(isolation="none").'
-    )
+    raise UsageError(f"The sandbox cannot isolate code on this machine ({reasons}). {_advice()}")
+
+
+def _advice() -> str:
+    """What would work here. The weaker settings are tried before they are named, and never chosen unasked."""
+    if os.name != "posix":
+        return "Use WSL 2, or another Linux machine."
+    if found := next((each for each in ISOLATIONS if why_not(each) is None), None):
+        return f'Give Sandbox isolation="{found}", which works here.'
+    better = "Use a Linux machine with Landlock (5.13 or later; in a container, the host's kernel counts)."
+    if sys.platform == "linux" and not shutil.which("bwrap"):
+        better += " Outside a container, installing bubblewrap will do too."
+    weaker, risk = ("none", "do all that you can") if why_not("seccomp") else ("seccomp", "read and change your files")
+    setting = f'give the reward sandbox=Sandbox(isolation="{weaker}")'
+    return f"{better} Or, where nothing of value is kept or mounted, {setting}: the code can then {risk}."
 
 
 @functools.cache
@@ -169,7 +183,8 @@ def _environment(scratch: Path) -> dict[str, str]:
 
 def _close(owner: int, connection: socket.socket, process: "subprocess.Popen[bytes]", folder: Path) -> None:
     if os.getpid() == owner:
-        connection.shutdown(socket.SHUT_RDWR)  # the server then kills its children, and ends
+        with contextlib.suppress(OSError):  # macOS raises if the server has ended
+            connection.shutdown(socket.SHUT_RDWR)  # the server then kills its children, and ends
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
         process.kill()

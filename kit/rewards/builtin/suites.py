@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kit.sandbox.suite import any_digits
 from kit.support.errors import UsageError
 
 Case = str | tuple[str, str]
@@ -13,14 +14,22 @@ Case = str | tuple[str, str]
 
 COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
-_UNITTEST = """import unittest
-assert unittest.TestLoader().loadTestsFromTestCase({}).run(unittest.TestResult()).wasSuccessful()"""
+TOLERANCE = 1e-6  # for floats, absolute or relative, as contest judges have it
 # The expected result was stored as JSON, which has no tuples; and APPS wraps some results in a list.
-_BY_NAME = """import json
-found = json.loads(json.dumps({function}(*{arguments!r})))
-assert found in {results!r} or [found] in {results!r}"""
+_BY_NAME = """import json, math
+def _agree(a, b):
+    if type(a) is type(b) is list:
+        return len(a) == len(b) and all(map(_agree, a, b))
+    if type(a) is type(b) is dict:
+        return a.keys() == b.keys() and all(_agree(a[key], b[key]) for key in b)
+    if type(b) is float and type(a) in (int, float):
+        return math.isclose(a, b, rel_tol={tolerance}, abs_tol={tolerance})
+    return a == b
+_found, _expected = json.loads(json.dumps({function}(*{arguments}))), json.loads({result!r})
+assert _agree(_found, _expected) or _agree([_found], _expected)"""
 
 
+@any_digits()
 def cases_of(row: Mapping[str, Any], column: str | None) -> list[Case]:
     present = [name for name in ([column] if column else COLUMNS) if name in row]
     if not present and (column or not ({"inputs", "outputs"} <= row.keys() or {"input", "output"} <= row.keys())):
@@ -42,39 +51,6 @@ def setup_of(row: Mapping[str, Any]) -> str:
     return "\n".join(_as_text(row[name]) for name in _SETUP_COLUMNS if row.get(name))
 
 
-def runnable(case: str, entry_point: str | None) -> str | None:
-    """A test, with calls to the `check`, `test_...` functions and unittest classes that it only defines, since it
-    would otherwise pass any solution. None if it does not parse, or checks nothing."""
-    tree = parsed(case)
-    if tree is None:
-        return None
-    if len(tree.body) == 1 and isinstance(only := tree.body[0], ast.Expr) and isinstance(only.value, ast.Compare):
-        return f"assert {ast.unparse(only)}"
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-    rest = [node for node in tree.body if node not in functions and not isinstance(node, ast.ClassDef)]
-    executed = [node for statement in rest for node in ast.walk(statement)]
-    used = {node.id for node in executed if isinstance(node, ast.Name)}
-    calls = [
-        f"{node.name}()" if isinstance(node, ast.FunctionDef) else f"import asyncio; asyncio.run({node.name}())"
-        for node in functions
-        if node.name.startswith("test") and node.name not in used
-    ]
-    if entry_point and "check" in {node.name for node in functions} - used:
-        calls.append(f"check({entry_point})")
-    suites = [node for node in tree.body if isinstance(node, ast.ClassDef) and "TestCase" in ast.unparse(node)]
-    calls += [_UNITTEST.format(suite.name) for suite in suites]
-    is_run = calls or any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in executed)
-    can_fail = any(word in case for word in ("assert", "raise", "fail", "exit"))
-    return "\n".join([case, *calls]) if is_run and can_fail else None
-
-
-def imports_of(source: str) -> set[str]:
-    nodes = list(ast.walk(parsed(source) or ast.Pass()))
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-    return {module.partition(".")[0] for module in modules}
-
-
 def parsed(source: str) -> ast.Module | None:
     """Parse the data's code; None if it is invalid. A reply's is never parsed in this process."""
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
@@ -84,7 +60,7 @@ def parsed(source: str) -> ast.Module | None:
 
 def _read(cell: Any) -> Sequence[Case]:
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):  # a list in a CSV cell
-        cell = _literal(cell)
+        cell = literal(cell)
     if not cell:
         return []
     if isinstance(cell, str):
@@ -104,8 +80,8 @@ def _read(cell: Any) -> Sequence[Case]:
 
 def _by_name(function: str, arguments: Any, result: Any) -> str:
     if isinstance(arguments, str):  # LiveCodeBench writes each as a line of JSON
-        arguments, result = list(map(_literal, arguments.strip().splitlines())), _literal(result)
-    return _BY_NAME.format(function=function, arguments=arguments, results=[result])
+        arguments, result = list(map(literal, arguments.strip().splitlines())), literal(result)
+    return _BY_NAME.format(function=function, arguments=repr(arguments), result=json.dumps(result), tolerance=TOLERANCE)
 
 
 def _statements(source: str) -> list[str]:
@@ -116,9 +92,9 @@ def _statements(source: str) -> list[str]:
     return [source]
 
 
-def _literal(text: Any) -> Any:
+def literal(text: Any) -> Any:
     for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(SyntaxError, TypeError, ValueError):
+        with contextlib.suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
             return read(text)
     return text
 

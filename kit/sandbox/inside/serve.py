@@ -21,20 +21,21 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
-from . import jobs, landlock, seccomp
+from . import jobs, landlock, seccomp, testing
 
 # What models' code imports most. A fork then has them at once.
 _USUAL = "bisect collections copy dataclasses functools heapq itertools math operator re statistics string typing"
-_REQUEST, _REPORT = 3, 4
+_JOBS = {"run": jobs.run, "call": jobs.call, "tests": testing.tests}
 _MOST_DESCRIPTORS = 64
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
     host = socket.socket(fileno=0)
-    settings = json.loads(host.recv(1 << 20))
+    settings = json.loads(sys.argv[1])
     sys.path[0] = settings["site"]
     sys.argv[:] = ["code.py"]
+    sys.set_int_max_str_digits(0)
     site.setquit()  # `exit()`, which -S leaves out
     for name in [*_USUAL.split(), *settings["imports"]]:
         importlib.import_module(name)
@@ -42,28 +43,32 @@ def main() -> None:
     if is_confined:
         seccomp.give_up_privileges()
         seccomp.free_calls()
+        if not os.fork():  # a kernel that refuses the filter must do so now, and not fail every job
+            seccomp.restrict()
+            os._exit(0)
+        if os.wait()[1]:
+            sys.exit("the kernel refuses a seccomp filter")
     if settings["isolation"] == "landlock":
         landlock.restrict(settings["readable"], settings["scratch"])
     os.umask(0o077)
     gc.freeze()
     host.send(b"[]")
 
-    children: list[int] = []
-    while True:
+    parent = os.getpid()
+    while True:  # each message is answered before the next is sent, so none run together
         message, descriptors, _, _ = socket.recv_fds(host, 4096, 8)
-        if descriptors:
-            parent = os.getpid()
-            children.append(os.fork())
-            if not children[-1]:
-                _be_the_child(json.loads(message), descriptors, parent, is_confined)
-            for descriptor in descriptors:
-                os.close(descriptor)
-            continue
-        statuses = [_end(child) for child in children]
         if not message:  # the host is gone
             return
-        children = []
-        host.send(json.dumps(statuses).encode())
+        if not (child := os.fork()):
+            _be_the_child(json.loads(message), descriptors, parent, is_confined)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        try:
+            host.send(b"[]")
+            host.recv(1)
+        finally:
+            ending = _end(child)
+        host.send(json.dumps(ending).encode())
 
 
 def _end(child: int) -> tuple[int, float]:
@@ -79,7 +84,8 @@ def _be_the_child(order: dict[str, Any], descriptors: list[int], parent: int, is
     status = 1
     try:
         os.setsid()
-        seccomp.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if sys.platform == "linux":
+            seccomp.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         if os.getppid() == parent:
             _renumber(descriptors)
             _limit(order)
@@ -109,7 +115,8 @@ def _limit(order: dict[str, Any]) -> None:
     }
     for kind, limit in limits.items():
         hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+        if kind != resource.RLIMIT_AS or sys.platform == "linux":  # macOS refuses it
+            resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     random.seed(0)  # the same code then earns the same score
     if "numpy.random" in sys.modules:
@@ -117,16 +124,16 @@ def _limit(order: dict[str, Any]) -> None:
 
 
 def _work(job: str) -> int:
-    with os.fdopen(_REQUEST, "rb") as file:
+    with os.fdopen(jobs.REQUEST, "rb") as file:
         request = json.load(file)
-    reports = os.fdopen(_REPORT, "w", buffering=1, closefd=False)
+    reports = os.fdopen(jobs.REPORT, "w", buffering=1, closefd=False)
 
     def report(content: Any) -> None:
         reports.write(json.dumps(content) + "\n")
 
     status = 0
     try:
-        getattr(jobs, job)(request, report)
+        _JOBS[job](request, report)
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except BaseException as error:

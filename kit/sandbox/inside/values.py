@@ -24,12 +24,8 @@ _ATOMS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def not_plain(value: Any) -> Any:
-    raise TypeError(f"a {type(value).__name__} is not plain data, so it cannot enter or leave the sandbox")
-
-
-def encode(value: Any, other: Callable[[Any], Any] = not_plain) -> Any:
-    """Encode a value as JSON; `other` encodes what is not plain. A plain type's subclass becomes that type."""
+def encode(value: Any) -> Any:
+    """Encode a value as JSON. A plain type's subclass becomes that type."""
     if value is None or isinstance(value, bool | float | str) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     for name, (kind, write, _) in _ATOMS.items():
@@ -37,29 +33,27 @@ def encode(value: Any, other: Callable[[Any], Any] = not_plain) -> Any:
             return [name, write(value)]
     for name, kind in _SEQUENCES.items():
         if isinstance(value, kind):
-            return [name, [encode(item, other) for item in value]]
+            return [name, [encode(item) for item in value]]
     for name, kind in _MAPPINGS.items():
         if isinstance(value, kind):
-            return [name, [[encode(key, other), encode(item, other)] for key, item in value.items()]]
+            return [name, [[encode(key), encode(item)] for key, item in value.items()]]
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic | numpy.ndarray):
-        plain = encode(value.tolist(), other)
+        plain = encode(value.tolist())
         return ["array", plain] if isinstance(value, numpy.ndarray) else plain
-    return ["other", other(value)]
+    raise TypeError(f"a {type(value).__name__} is not plain data, so it cannot enter or leave the sandbox")
 
 
-def decode(data: Any, other: Callable[[Any], Any] = not_plain) -> Any:
+def decode(data: Any) -> Any:
     if not isinstance(data, list):
         return data
     name, content = data
     if name in _ATOMS:
         return _ATOMS[name][2](content)
     if name in _SEQUENCES:
-        return _SEQUENCES[name](decode(item, other) for item in content)
+        return _SEQUENCES[name](decode(item) for item in content)
     if name in _MAPPINGS:
-        return _MAPPINGS[name]({decode(key, other): decode(item, other) for key, item in content})
-    if name == "array":
-        import numpy
+        return _MAPPINGS[name]({decode(key): decode(item) for key, item in content})
+    import numpy
 
-        return numpy.array(decode(content, other))
-    return other(content)
+    return numpy.array(decode(content))

@@ -1,0 +1,176 @@
+"""Test code, read and compiled for the sandbox. A reply's code is never parsed in this process."""
+
+import ast
+import builtins
+import contextlib
+import functools
+import marshal
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from kit.sandbox.inside.guards import GIVEN, OWN, TESTS, VET
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_COMPARES = re.compile("assert|equal|close|same", re.IGNORECASE)
+_CAN_FAIL = re.compile("assert|raise|fail|exit")
+_PYTEST_HOOK = re.compile("(setup|teardown)_(function|module)")
+_BUILT_IN = {name for name in vars(builtins) if name[0] != "_"} - {"super"}  # the compiler must see `super`
+_digits = threading.RLock()
+
+
+class Suite(NamedTuple):
+    request: dict[str, Any]
+    """What `inside.testing` is sent."""
+    wanted: list[str]
+    """The names that the tests take from the reply."""
+    imports: set[str]
+    fault: str | None
+    """Why a wrong reply would pass, if it would."""
+
+
+@contextlib.contextmanager
+def any_digits() -> Iterator[None]:
+    """Lift Python's limit on an integer's digits while the data's tests are read."""
+    with _digits:
+        limit = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(0)
+        try:
+            yield
+        finally:
+            sys.set_int_max_str_digits(limit)
+
+
+@functools.lru_cache(maxsize=64)  # a group's replies share their tests
+@any_digits()
+def compiled(tests: tuple[str, ...], setup: str, given: str, targets: tuple[str, ...]) -> Suite:
+    """Compile a row's tests. Raises SyntaxError if they are not Python."""
+    preamble, first, *trees = map(ast.parse, [given, setup, *tests])
+    plans = [_plan(tree, source, targets) for tree, source in zip(trees, tests, strict=True)]
+    nodes = [node for tree in [first, *trees] for node in ast.walk(tree)]
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    bound |= {
+        node.name for node in nodes if isinstance(node, _Function | ast.ClassDef | ast.ExceptHandler) and node.name
+    }
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    named = {re.split(r"\W", target)[0] for target in targets}
+    free = read - bound - named - {"super", "__name__", "__file__"}
+    dotted = [node for node in nodes if isinstance(node, ast.Attribute)]
+    uses = {(node.value.id, node.attr) for node in dotted if isinstance(node.value, ast.Name)}
+    modules = {name for name, _ in uses} & free & {*sys.stdlib_module_names, "pytest"}
+    helpers = {node.name for node in preamble.body if isinstance(node, _Function)} - named
+    own = free & (_BUILT_IN | helpers) | modules
+    wanted, imports = free - own | named, _imports(nodes) | modules
+    if not wanted and "solution" not in imports:  # with nothing else to test, the function is named like `sum`
+        wanted, own = own - modules, modules
+    if "pytest" in imports or any(plan["pytest"] for plan in plans):
+        imports.add("pytest")
+        plans = [plan | {"pytest": bool(plan["collected"])} for plan in plans]
+    patched = {node.attr for node in dotted if not isinstance(node.ctx, ast.Load)}
+    request = {
+        "given": _marshalled(preamble, GIVEN, set()),
+        "setup": _marshalled(first, TESTS, own),
+        "tests": [plan | {"code": _marshalled(tree, TESTS, own)} for plan, tree in zip(plans, trees, strict=True)],
+        "wanted": sorted(wanted),
+        "own": sorted(own | helpers - wanted),
+        "modules": {name: [attribute for owner, attribute in uses if owner == name] for name in modules},
+        "imports": sorted(imports - {"solution"}),
+        "used": sorted((read | {node.attr for node in dotted}) - patched),
+    }
+    fault = next((plan["fault"] for plan in plans if plan["fault"]), None)
+    return Suite(request, sorted(wanted), imports | _imports(list(ast.walk(preamble))), fault)
+
+
+def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, Any]:
+    """How one piece of test code is run. A lone comparison becomes an assert, and `check` gets its call."""
+    match tree.body:
+        case [ast.Expr(ast.Compare() as comparison)]:
+            tree.body, source = [ast.Assert(comparison)], "assert"
+    defined = {node.name: node for node in tree.body if isinstance(node, _Function | ast.ClassDef)}
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if defined else set()
+    if targets and "check" in defined.keys() - used:
+        call = f"check({targets[0]})"
+        is_async = isinstance(defined["check"], ast.AsyncFunctionDef)
+        tree.body += ast.parse(f"import asyncio; asyncio.run({call})" if is_async else call).body
+        used.add("check")
+    statements = [each for node in tree.body for each in (node.body if _is_main_guard(node) else [node])]
+    called = {
+        ast.unparse(s.value.func) for s in statements if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)
+    }
+    collected, needs_pytest, idle = [], False, []
+    for name, node in defined.items():
+        if isinstance(node, ast.ClassDef):
+            methods = [each.name for each in node.body if isinstance(each, _Function)]
+            is_plain = any("TestCase" in (base := ast.unparse(each)) or base in collected for each in node.bases)
+            is_test = is_plain or (name.startswith("Test") and "__init__" not in methods)
+            is_test &= name in used or bool(node.bases) or "def test" in ast.unparse(node)
+        else:
+            is_plain = not (node.args.args or node.decorator_list)
+            is_test = name.startswith("test") and name not in called and (is_plain or name not in used)
+        if is_test or _PYTEST_HOOK.match(name):
+            collected.append(name)
+            needs_pytest |= not (is_plain and is_test)
+        elif name not in used and re.search(r"\bassert|\.raises", text := ast.unparse(node)) and "fixture" not in text:
+            idle.append(name)
+    fault = None
+    if idle:
+        fault = f"nothing runs the tests in `{idle[0]}`. Call it, name it test_..., or give `check` an entry_point"
+    elif not _CAN_FAIL.search(source) or not (collected or len(tree.body) > len(defined)):
+        fault = "a test in this row checks nothing"
+    return {"collected": collected, "pytest": needs_pytest, "fault": fault}
+
+
+def _is_main_guard(node: Any) -> Any:
+    return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+
+
+def _imports(nodes: list[ast.AST]) -> set[str]:
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    return {module.partition(".")[0] for module in modules}
+
+
+def _marshalled(tree: ast.Module, file: str, own: set[str]) -> str:
+    return marshal.dumps(compile(ast.fix_missing_locations(_Guarded(own).visit(tree)), file, "exec", optimize=0)).hex()
+
+
+class _Guarded(ast.NodeTransformer):
+    """Vets what is compared, and renames the tests' own names so that a reply cannot shadow them."""
+
+    def __init__(self, own: set[str]) -> None:
+        self._own = own
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Name(OWN + node.id, node.ctx) if node.id in self._own else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.ops[0], ast.Is | ast.IsNot):
+            node.left, *node.comparators = map(_vetted, [node.left, *node.comparators])
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Sub):  # as in abs(found - expected) < 1e-6
+            node.left, node.right = _vetted(node.left), _vetted(node.right)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node.func:
+            case ast.Attribute(ast.Name("unittest" | "pytest"), "main"):  # the sandbox runs those tests itself
+                return ast.Constant(0)
+        self.generic_visit(node)
+        if _COMPARES.search(getattr(node.func, "attr", getattr(node.func, "id", ""))):
+            node.args = list(map(_vetted, node.args))
+        return node
+
+
+def _vetted(node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant | ast.Starred) else ast.Call(ast.Name(VET, ast.Load()), [node], [])
