@@ -5,8 +5,9 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+from kit.rewards.answers.choices import leading_letter, picked
 from kit.rewards.answers.notation import as_latex, is_word, tidy, words_of, words_set_as_text
-from kit.rewards.answers.quantities import HEDGES, Quantity, currency_of, is_name, quantity
+from kit.rewards.answers.quantities import HEDGES, Quantity, currency_of, is_name, quantity, with_decimal_point
 from kit.rewards.answers.units import PERCENT, Unit, symbol_of, unit_of
 
 LONGEST_ANSWER = 500  # characters; anything longer is working, or a list of guesses
@@ -16,10 +17,6 @@ _NAMED = re.compile(r"(\\?[a-zA-Z]+(?:_\w|_\{\w+\})?) ?= ?(.*)")
 _FLOAT_DIGITS = re.compile(r"-?\d*\.\d{13,}(?:e-?\d+)?")
 
 _GOLD_CHOICE = re.compile(r"\(?([A-Z])\)?|\(([a-j])\)|\(?([A-J])\) (.+)")
-_CHOICE = re.compile(
-    r"(?i)(?:(?:the )?(?:correct )?(?:option|choice|letter)(?: is)?:? )?"
-    r"(?:[(\[] ?([a-z]) ?[)\]][.:]?(?: |$)|([a-z])(?:$|\)|[.:] | - | (?=\()| is correct$))(.*)"
-)
 
 # Ranges, scores, dates, times, routes, and numerals in other bases: digits and signs that are no arithmetic.
 _CODE = re.compile(r"\d+(?: ?- ?\d+)+|\d+(?:[/.]\d+){2,}|[A-Z](?: ?- ?[A-Z]){2,}|.*\d ?: ?\d.*|.*(?<![\w^{])\d+_.*")
@@ -81,30 +78,12 @@ def gold_quantity(gold: str) -> Quantity | None:
 
 def _same_choice(answer: str, letter: str, gold_text: str | None) -> bool | Algebra:
     text = _plain(answer)
-    choice = _CHOICE.fullmatch(text)
-    if not choice:
-        return compare(answer, gold_text) if gold_text else _as_words(text) == letter.lower()
-    if (choice[1] or choice[2]).upper() != letter.upper():
+    lettered = leading_letter(text)
+    if not lettered and gold_text:
+        return compare(answer, gold_text)
+    if picked(text, []) != {ord(letter.upper()) - ord("A")}:
         return False
-    if gold_text and choice[3].strip():
-        return compare(choice[3].strip(), gold_text)
-    return not _names_another_choice(choice[3], letter.upper())
-
-
-def _names_another_choice(text: str, letter: str) -> bool:
-    """Whether a text names another choice: `or C` and `C) Rome` do; `Vitamin C`, `5 A` and `A red one` do not."""
-    if re.match(r"(?i)[\s(]*(?:or|and|maybe|perhaps)\b|.*\bis (?:wrong|incorrect|not correct)", text):
-        return True
-    if re.fullmatch(r"(?i)\s*(?:both|neither) \(?[a-j]\)? (?:and|nor) \(?[a-j]\)?", text):
-        return False  # an option in its own right
-    for other in re.finditer(r"(?<![\w'-])(?:[A-J](?![\w'-])|(?<!\w\()[a-j](?=\)))", text):
-        before, after = text[: other.start()].split(), text[other.end() :]
-        previous = before[-1].lower() if before else ""
-        ends_a_name = previous.isalnum() and previous not in HEDGES | {"and", "option", "choice", "is", "also", "be"}
-        starts_a_phrase = other[0] in "AI" and re.match(r" (?!or\b|and\b|is\b)[a-z]", after)
-        if other[0].upper() != letter and (after[:1] in (")", ":", ".") or not (ends_a_name or starts_a_phrase)):
-            return True
-    return False
+    return compare(lettered[1], gold_text) if lettered and lettered[1] and gold_text else True
 
 
 def _same_number(answer: str, gold: str, expected: Quantity) -> bool | Algebra:
@@ -112,6 +91,8 @@ def _same_number(answer: str, gold: str, expected: Quantity) -> bool | Algebra:
     named = _NAMED.fullmatch(plain_gold)
     if named and "=" in plain_answer and plain_answer.partition("=")[0].split()[-1:] != [named[1]]:
         return _same_expression(answer, gold)  # y = 3 is not x = 3
+    if "," in answer:
+        answer = with_decimal_point(answer.replace("{,}", ","))
     if "." not in plain_gold:
         answer = _without_rounding(answer)
     if "/" in plain_gold or "\\frac" in plain_gold:
@@ -153,7 +134,7 @@ def _same_text(answer: str, gold: str) -> bool | Algebra:
         return _as_formula(plain_answer).casefold() == _as_formula(plain_gold).casefold()
     if numeral := re.fullmatch(r"(\d+)_\{?\d+\}?", plain_gold):
         return plain_answer == numeral[1]  # the base may be left out, as a unit may
-    if re.fullmatch("[a-j]", plain_gold) and _CHOICE.fullmatch(plain_answer):
+    if re.fullmatch("[a-j]", plain_gold) and leading_letter(plain_answer):
         return _same_choice(answer, plain_gold, None)
     # Letters alone are a product only when the answer writes them as one: `on` is not `no`.
     is_product = re.fullmatch("[a-zA-Z ]+", plain_gold) and not any(map(is_word, plain_gold.split()))

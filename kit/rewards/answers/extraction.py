@@ -16,8 +16,8 @@ _GUESS_BESIDE_BOX = re.compile(rf"\}}{_OR}{_GUESS}[$*.)?]{{0,4}}(?:\n|\Z)|(?<![^
 _ANNOUNCEMENT = re.compile(
     r"(?i)\b(?:answer|correct (?:option|choice))(?: is\b[*_]{0,2}:?|[*_]{0,2}:|\*{0,2}(?=\r?\n))(?:[*_]{1,2}(?=\s))?"
 )
-# With any lines after it that hold a lone letter, which go on listing guesses.
-_ANNOUNCED = re.compile(r"\s*([^\n]*(?:\n\W{0,3}[A-Z]\W{0,3}(?=\n|\Z)){0,3})")
+# With any lines after it that go on listing guesses.
+_ANNOUNCED = re.compile(r"\s*([^\n]*(?:\n\W{0,3}(?:(?:[A-Z][.)] |Or )[^\n]*|[A-Z]\W{0,3}(?=\n|\Z))){0,3})")
 _LEAD_IN = re.compile(r"(?i)(?:\b(?:so|thus|therefore|hence|the|my|final|correct|best)[ ,*]{1,3}){1,4}\Z")
 
 

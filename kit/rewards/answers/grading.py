@@ -8,10 +8,11 @@ from typing import Any
 from kit.rendering.tags import blocks, boxed
 from kit.rewards.answers.comparing import LONGEST_ANSWER, Algebra, compare, gold_quantity, has_parts
 from kit.rewards.answers.extraction import final_answer, hash_lines, is_number
+from kit.rewards.answers.forms import has_form
 from kit.rewards.answers.notation import words_of
 from kit.rewards.answers.quantities import last_number
 from kit.rewards.answers.symbolic_worker import settle
-from kit.rewards.base import Failure, Score
+from kit.rewards.base import Failure, Score, question_of
 
 _MOST_RESTATEMENTS = 4
 
@@ -26,9 +27,17 @@ def final_gold(gold: Any) -> str | None:
     return next(iter(_final_golds(gold)), None)
 
 
-def grade(texts: Sequence[str], golds: Sequence[Any], *, bare: bool = False, lenient: bool = False) -> list[Score]:
+def grade(
+    texts: Sequence[str],
+    golds: Sequence[Any],
+    prompts: Sequence[Any] = (),
+    *,
+    bare: bool = False,
+    lenient: bool = False,
+) -> list[Score]:
     """1 for each right reply and 0 for each wrong one; None where there is no gold. A list means any of its golds."""
-    replies = [_readings(text, _final_golds(gold), bare, lenient) for text, gold in zip(texts, golds, strict=True)]
+    rows = zip(texts, golds, prompts or [""] * len(texts), strict=True)
+    replies = [_readings(text, _final_golds(gold), prompt, bare, lenient) for text, gold, prompt in rows]
     questions = [each for readings in replies for reading in readings for each in reading if isinstance(each, Algebra)]
     settled = settle(questions)
     return [_score(readings, settled) for readings in replies]
@@ -54,7 +63,7 @@ def _final(gold: Any) -> str | None:
     return text if text and len(text) <= LONGEST_ANSWER else None
 
 
-def _readings(text: str, golds: list[str], bare: bool, lenient: bool) -> list[_Reading]:
+def _readings(text: str, golds: list[str], prompt: Any, bare: bool, lenient: bool) -> list[_Reading]:
     if not golds:
         return []
     final = final_answer(text)
@@ -68,12 +77,17 @@ def _readings(text: str, golds: list[str], bare: bool, lenient: bool) -> list[_R
     readings: list[_Reading] = []
     for gold in golds:
         if 0 < len(answers) <= _MOST_RESTATEMENTS:  # every one must be right, so hedging earns nothing
-            readings.append([compare(answer, gold) for answer in answers])
+            readings.append([_verdict(answer, gold, prompt) for answer in answers])
         if len(answers) > 1 and has_parts(gold):  # a box for each part
             readings.append([compare(", ".join(answers), gold)])
     if any(all(verdict is True for verdict in reading) for reading in readings):
         return [[True]]
     return [reading for reading in readings if False not in reading] or [[False]]
+
+
+def _verdict(answer: str, gold: str, prompt: Any) -> bool | Algebra:
+    verdict = compare(answer, gold)
+    return False if isinstance(verdict, Algebra) and not has_form(answer, gold, question_of(prompt)) else verdict
 
 
 def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> Score:

@@ -31,7 +31,7 @@ HEDGES = frozenset(
     over under above below unsure guess""".split()
 )
 _CHANGE_THE_VALUE = frozenset(
-    """half halves twice double triple quarter quarters third thirds tenths hundredths thousandths root sqrt
+    """half halves twice double triple quarter quarters third thirds root sqrt
     factorial power plus minus pi log ln sin cos tan zero two three four five six seven eight nine ten eleven
     twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty
     seventy eighty ninety π""".split()
@@ -40,6 +40,13 @@ _CHANGE_THE_VALUE = frozenset(
 _FOREIGN = re.compile(
     r"(?i)\b(?:[mb]il+[ij]?[oóa][nr]|milh[õã]|mil\b|mille\b|mila\b|tausend|тыс|милли[оа]|мл[нр]|trilli|quadrilli"
     r"|oder\b|ou\b|или\b)|[十百万萬亿億兆半或不]|以[上下]|千(?![克米瓦])|ألف|مليون|लाख|करोड़|हज़?ार"
+)
+_PARTS = re.compile(
+    r"(?i)\b(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w{3,5}teen|\w{3,5}tie|hundred|thousand|[mb]illion)th(?:s\b|$)"
+)
+# Not 1,200, nor 1, 2: only what no other convention can read.
+_DECIMAL_COMMA = re.compile(
+    r"(?<![\d.,])(?:(\d+),(?!\d{3}(?!\d))|(0|\d{4,}|[1-9]\d{0,2}(?:\.\d{3})+),)(\d+)(?![.,]?\d)"
 )
 _CURRENCIES = {"$": {"usd"}, "€": {"eur"}, "£": {"gbp", "lb"}, "¥": {"yen", "yuan"}, "₹": {"inr"}}
 
@@ -83,6 +90,8 @@ def quantity(text: str, currency: str = "") -> Quantity | None:
     if not _PROSE.fullmatch(before) or re.search(r"[a-zA-ZΑ-ω]$", before) or _FOREIGN.search(f"{before} {after}"):
         return None
     leading = words_of(before)
+    if _PARTS.search(after):  # 3 fifths
+        return None
     if {*leading, *words_of(after)} & (HEDGES | _CHANGE_THE_VALUE) or {"negative", "square", "cube"} & {*leading}:
         return None
     suffix = touching[0] if (touching := re.match("[a-zA-Z]+", after)) else ""
@@ -90,6 +99,11 @@ def quantity(text: str, currency: str = "") -> Quantity | None:
     if unit is None or (suffix and not unit.powers) or not _may_be_in(unit, currency):  # 2x, 2ab, $5 M
         return None
     return Quantity(value, unit, bool(leading), currency, suffix)
+
+
+def with_decimal_point(text: str) -> str:
+    """A text with `2,5` as `2.5` and `1.234,5` as `1234.5`."""
+    return _DECIMAL_COMMA.sub(lambda match: f"{(match[1] or match[2]).replace('.', '')}.{match[3]}", text)
 
 
 def is_name(text: str) -> bool:

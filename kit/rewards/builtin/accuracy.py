@@ -20,7 +20,7 @@ def correctness(*, bare: bool = False, lenient: bool = False) -> Reward:
     """
     return Reward(
         "correctness",
-        lambda batch: grade(batch.texts, batch.golds, bare=bare, lenient=lenient),
+        lambda batch: grade(batch.texts, batch.golds, batch.prompts, bare=bare, lenient=lenient),
         {"bare": bare, "lenient": lenient},
         gold="final",
         waits=True,
@@ -56,7 +56,7 @@ def cosine(
         return long + (short - long) * (1 + math.cos(math.pi * min(tokens / max_length, 1))) / 2
 
     def score(batch: Batch) -> list[Score]:
-        graded = zip(grade(batch.texts, batch.golds), batch.lengths, strict=True)
+        graded = zip(grade(batch.texts, batch.golds, batch.prompts), batch.lengths, strict=True)
         return [scale(right, tokens) if isinstance(right, float) else right for right, tokens in graded]
 
     options = {
