@@ -63,6 +63,23 @@ def test_a_call_is_shown_written_read_and_answered(tmp_path, name):
         assert whole.endswith(chat.decode_continuation(written[-1:]) + between)
 
 
+AS_WRITTEN = [
+    *(({"type": "string"}, text) for text in ("3.10", '{"a": 2}', "    return x\n", "\nnull", "true", '"a"', "")),
+    ({"type": "str, optional"}, "007"), ({"enum": ["1", "2"]}, "1"), ({"type": ["string", "number"]}, "3.10"),
+    ({"type": ["string", "number"]}, 3.1), ({"type": "string", "nullable": True}, None), ({"type": "bool"}, True),
+    ({"type": "List[int]"}, [1, 2]), ({"type": "dict"}, {"a": "3.10"}), ({"type": "integer"}, 2), ({}, "a b"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", slow_but(["qwen3_5_nothink", "glm4moe", "nemotron_3_nano"], "qwen3_5_nothink"))
+def test_an_xml_argument_arrives_as_written_in_its_schemas_type(tmp_path, name):
+    properties, arguments = ({f"a{i}": pair[side] for i, pair in enumerate(AS_WRITTEN)} for side in (0, 1))
+    tools, schemas = format_of(name, tmp_path), schemas_in([{"name": "note", "parameters": properties}])
+    calls = [{"type": "function", "function": {"name": "note", "arguments": arguments}}]
+    written = tools.write(CALLING | {"tool_calls": calls}, schemas)
+    assert tools.read(written, tools.chat.opening, schemas).message["tool_calls"] == calls
+
+
 @pytest.mark.parametrize("name", EACH)
 def test_a_games_turn_follows_as_the_template_would_put_it(tmp_path, name):
     tools = format_of(name, tmp_path)
