@@ -2,22 +2,22 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import sqlite3
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kit.rewards.answers.fences import fenced, final_part
-from kit.rewards.base import Failure, Reward, Score, each_row
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.answers.fences import fenced
+from kit.rewards.base import Batch, Failure, Reward, Score
+from kit.rewards.builtin.gold_result import GoldResult, stop_after
 from kit.rewards.builtin.made_up_rows import fill_empty_tables
 from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError, one_line
 
-MOST_ROWS = 1_000_000
 _SCHEMA_SECONDS = 60
 _LIMITS = {
     sqlite3.SQLITE_LIMIT_LENGTH: 1_000_000,
@@ -26,15 +26,17 @@ _LIMITS = {
     sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH: 1000,
 }
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
-_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\w+|[()]""", re.DOTALL)
 _STATEMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|--[^\n]*|[^;])++""")
 _MAKES_A_TABLE = re.compile(r"(?:--[^\n]*+\s*+|/\*.*?\*/\s*+)*+create\s+(?:\w+\s+)?(?:table|view)\b", re.I | re.S)
+_NO_ROWS = Failure("the database has no rows, so it cannot tell queries apart. Add INSERT statements, or fill=True")
+_NOTHING_FOUND = Failure("the gold query finds nothing in its database, as most wrong queries would")
+_IDLE = ("```sql\nSELECT 1 WHERE 0\n```", "```sql\nSELECT NULL\n```")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 @refusing_bools
 def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Reward:
-    """1 when the reply's query gives the same rows as the gold query, in the same order if the gold orders them.
+    """1 when the reply's query gives the same rows as the gold query, in its order as far as ORDER BY fixes one.
 
     `database` is a SQLite file, which may be spelt with columns, as in "dbs/{db_id}.sqlite"; or a column that holds
     a file's name or the statements that make the tables. `timeout` is in seconds, for each query.
@@ -45,27 +47,36 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
     if not 0 < timeout <= 3600:
         raise UsageError(f"sql's timeout is in seconds, over 0 and up to 3,600; got {timeout}.")
 
-    def score(text: str, row: Mapping[str, Any]) -> Score:
-        if not row.get("answer"):
-            return None
-        source = _source(name, is_column, row)
+    def score(batch: Batch) -> list[Score]:
+        tasks = [(row.get("answer"), row.get("answer") and _source(name, is_column, row)) for row in batch.rows]
+        groups = itertools.groupby(zip(tasks, batch.texts, strict=True), lambda pair: pair[0])
+        return [each for task, group in groups for each in score_group(*task, [text for _, text in group])]
+
+    def score_group(answer: Any, source: Any, texts: list[str]) -> Sequence[Score]:
+        if not answer:
+            return [None] * len(texts)
         if not source.strip():
-            return Failure("the row names no database")
-        gold = _query_in(str(row["answer"]))
+            return [Failure("the row names no database")] * len(texts)
+        query = _query_in(str(answer))
         try:
-            with contextlib.closing(_opened(source, timeout, gold if fill else None)) as connection:
-                if fill and _finds_nothing(connection, gold, timeout):
-                    return Failure("the gold query finds nothing among the made-up rows")
-                return _compared(connection, _query_in(text), gold, timeout)
+            with contextlib.closing(_opened(source, timeout, query if fill else None)) as connection:
+                gold = GoldResult(connection, query, timeout)
+                if _has_tables_but_no_rows(connection):
+                    return [_NO_ROWS] * len(texts)
+                if_same = _NOTHING_FOUND if gold.is_empty else 1.0
+                return [if_same if gold.is_given_by(_query_in(text)) else 0.0 for text in texts]
         except (sqlite3.Error, ValueError) as error:
-            return Failure(f"the gold query, or its database, does not work: {one_line(error)}")
+            return [Failure(f"the gold query, or its database, does not work: {one_line(error)}")] * len(texts)
 
     def good_reply(row: Mapping[str, Any]) -> str:
         return f"```sql\n{_query_in(str(row.get('answer')))}\n```"
 
     options = {"database": name if is_column else Path(name).name, "timeout": timeout}  # the file may move
     options |= {"fill": True} if fill else {}  # a run that began without the argument must still resume
-    return Reward("sql", each_row(score), options, gold="text", columns=columns, is_task=True, good_reply=good_reply)
+    return Reward(
+        "sql", score, options, gold="text", columns=columns, is_task=True,
+        good_reply=good_reply, idle_replies=lambda row: _IDLE,
+    )  # fmt: skip
 
 
 def sql_schema(database: str | Path, row: Mapping[str, Any] | None = None) -> str:
@@ -103,7 +114,7 @@ def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
 
 
 def _query_in(text: str) -> str:
-    visible = final_part(text)
+    visible = final_answer(text).part
     return (fenced(visible, ["sql", "sqlite"]) or [visible])[-1].strip()
 
 
@@ -111,7 +122,7 @@ def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3
     if _is_a_script(source):
         connection = sqlite3.connect(":memory:")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # so that the statements reach no file
-        _stop_after(connection, timeout)
+        stop_after(connection, timeout)
         connection.executescript(source)
         if fill_for:
             fill_empty_tables(connection, fill_for)
@@ -133,62 +144,7 @@ def _reading_only(action: int, table: str | None, *_: Any) -> int:
     return sqlite3.SQLITE_OK if action in _READING or is_setup else sqlite3.SQLITE_DENY
 
 
-def _compared(connection: sqlite3.Connection, query: str, gold: str, timeout: float) -> Score:
-    _stop_after(connection, timeout)
-    expected = connection.execute(gold)
-    wanted = list(_rounded(expected.fetchmany(MOST_ROWS + 1)))
-    if len(wanted) > MOST_ROWS:
-        return Failure(f"the gold query gives over {MOST_ROWS:,} rows")
-    if _has_tables_but_no_rows(connection):
-        return Failure("the database has no rows, so it cannot tell queries apart. Add INSERT statements, or fill=True")
-    _stop_after(connection, timeout)
-    try:
-        found = connection.execute(query)
-        if len(found.description or ()) != len(expected.description or ()):
-            return 0.0
-        return float(_are_same(_rounded(found), wanted, _orders(gold)))
-    except (sqlite3.Error, ValueError, MemoryError, OverflowError):
-        return 0.0
-
-
-def _finds_nothing(connection: sqlite3.Connection, query: str, timeout: float) -> bool:
-    """Whether a query finds no row, or a count of 0 and a sum of NULL: most wrong queries would find the same."""
-    _stop_after(connection, timeout)
-    rows = connection.execute(query).fetchmany(2)
-    return len(rows) < 2 and not any(cell for row in rows for cell in row)
-
-
-def _are_same(found: Iterator[tuple[Any, ...]], wanted: list[tuple[Any, ...]], in_order: bool) -> bool:
-    """Whether two results have the same rows. It stops at the first wrong one, so that a huge result is never held."""
-    left, count = Counter(wanted), 0
-    for count, row in enumerate(found, 1):
-        left[row] -= 1
-        if left[row] < 0 or (in_order and row != wanted[count - 1]):
-            return False
-    return count == len(wanted)
-
-
-def _rounded(rows: Any) -> Iterator[tuple[Any, ...]]:
-    """Rows with their floats rounded: sums of floats depend on the order of their terms."""
-    return (tuple(float(f"{cell:.12g}") if isinstance(cell, float) else cell for cell in row) for row in rows)
-
-
-def _orders(query: str) -> bool:
-    """Whether a query has an ORDER BY of its own, outside any subquery, window, string or comment."""
-    depth = 0
-    for token in _TOKEN.findall(query):
-        depth += (token == "(") - (token == ")")
-        if not depth and token.lower() == "order":
-            return True
-    return False
-
-
 def _has_tables_but_no_rows(connection: sqlite3.Connection) -> bool:
     tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
     names = [table.decode().replace('"', '""') for (table,) in tables]
     return bool(names) and not any(connection.execute(f'SELECT 1 FROM "{name}"').fetchone() for name in names)
-
-
-def _stop_after(connection: sqlite3.Connection, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    connection.set_progress_handler(lambda: time.monotonic() > deadline, 200)
