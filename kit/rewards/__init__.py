@@ -14,8 +14,9 @@ from kit.rewards.builtin.judging import judge, reward_model
 from kit.rewards.builtin.matching import choice, exact_match, label
 from kit.rewards.builtin.puzzles import countdown
 from kit.rewards.builtin.queries import sql, sql_schema
-from kit.rewards.builtin.structured import json_fields, json_schema, tool_call
+from kit.rewards.builtin.structured import json_fields, json_schema
 from kit.rewards.builtin.text_metrics import length_similarity, overlong, repetition, rouge
+from kit.rewards.builtin.tool_calls import tool_call
 from kit.rewards.declared import reward
 
 __all__ = [

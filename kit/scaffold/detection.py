@@ -11,7 +11,7 @@ from kit.rewards.builtin import suites
 from kit.rewards.builtin.structured import loaded
 from kit.scaffold.answer_tasks import are_spans, has_no_table, is_an_image, shows_an_image
 from kit.scaffold.gold_forms import refuse_decimal_commas, refuse_joined_labels, refuse_likely_versions
-from kit.scaffold.json_tasks import is_a_record
+from kit.scaffold.json_tasks import is_a_record, makes_a_call
 from kit.scaffold.program_tasks import has_asserts, is_a_query
 from kit.scaffold.source_head import LABEL_NAME, SourceHead, is_a_number, is_worked, most
 
@@ -53,6 +53,8 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
     golds, reader = sample.golds(columns), sample.reader(columns)
     if reader.reading:
         return "choice"
+    if any(re.search("<tool_call>|<functioncall>|arguments", str(gold)) and makes_a_call(gold) for gold in golds):
+        return "tools"
     if most(golds, _has_fields):
         return "json"
     if most(golds, is_a_record) and not (most(golds, _is_a_list) and "answer" in str(columns.answer).lower()):

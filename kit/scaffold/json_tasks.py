@@ -4,10 +4,12 @@ import json
 from typing import Any
 
 from kit.core.episodes import Row
+from kit.data.mapping.columns import Columns
 from kit.data.mapping.tool_schemas import tools_column
 from kit.recipe.loading import literal
 from kit.rewards.answers.grading import final_gold
-from kit.rewards.builtin.structured import gold_calls, loaded
+from kit.rewards.builtin.structured import loaded
+from kit.rewards.builtin.tool_calls import gold_calls
 from kit.scaffold.answer_tasks import as_text
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead, most
@@ -47,20 +49,33 @@ def records(sample: SourceHead) -> Draft:
 
 
 def tools(sample: SourceHead) -> Draft:
-    if not (column := tools_column(sample.rows)):
-        return _with_python(sample)
-    columns = sample.prompt_and_gold("the right calls", _are_calls, column)
+    column = tools_column(sample.rows)
+    # Where the golds are nested, or mostly words, their column is found by its name.
+    test = _are_calls if set(sample.holding(_are_calls if column else makes_a_call)) - {column} else None
+    columns = sample.prompt_and_gold("the right calls" if column else "the answers", test, column)
+    golds = sample.golds(columns)
+    if not (column or any(map(makes_a_call, golds))):
+        return _with_python(sample, columns)
+    if not any(map(_are_calls, golds)) or not most(golds, lambda gold: gold_calls(gold) is not None):
+        problem = 'The golds are not JSON calls, such as {"name": "tide", "arguments": {"day": 2}}.'
+        raise sample.refusal(problem, "--set data.answer=COLUMN, for a column that holds such calls")
+    if not (column or sample.data.system or sample.data.template or _prompts_name_the_tools(sample, columns, golds)):
+        problem = "The golds call tools that no prompt names, and no column holds their JSON schemas."
+        raise sample.refusal(problem, "a column called tools to the file, or --set data.system=TEXT that lists them")
     return Draft(
         "call the right tools", "[rewards.tool_call()]", columns._asdict(), reply=_indented, least_new_tokens=128
     )
 
 
-def _with_python(sample: SourceHead) -> Draft:
+def _prompts_name_the_tools(sample: SourceHead, columns: Columns, golds: list[Any]) -> bool:
+    shown = "\n".join(str(turn["content"]) for _, asked in sample.reader(columns).questions() for turn in asked.turns)
+    return most([call["name"] for gold in golds for call in gold_calls(gold) or []], shown.__contains__)
+
+
+def _with_python(sample: SourceHead, columns: Columns) -> Draft:
     """A draft with the Python tool, for questions that bring no tools of their own."""
-    columns = sample.prompt_and_gold("the answers")
-    golds = sample.golds(columns)
-    if most(golds, _are_calls) or not most(golds, final_gold):
-        problem = "No column holds the tools' JSON schemas, and the golds are no final answers."
+    if not most(sample.golds(columns), final_gold):
+        problem = "No column holds the tools' JSON schemas, and the golds are neither calls nor final answers."
         raise sample.refusal(problem, "a column called tools to the file")
     system = "Use the python tool to work it out. End with <answer>your answer</answer>."
     data = columns._asdict() | {"system": system, "template": sample.template(columns, sample.context(columns))}
@@ -103,5 +118,9 @@ def _is_a_schema(value: Any) -> bool:
 
 
 def _are_calls(value: Any) -> bool:
-    calls = gold_calls(value)
-    return calls is not None and None not in calls
+    return bool(gold_calls(value)) or loaded(value) == []
+
+
+def makes_a_call(value: Any) -> bool:
+    """Whether a cell holds a call with arguments: a name alone may be any record's."""
+    return any(call.get("arguments") or call.get("accepted") for call in gold_calls(value) or [])

@@ -1,37 +1,41 @@
-"""Rewards for JSON: its schema, its fields, and calls to tools."""
+"""Rewards for JSON: its schema and its fields."""
 
 import contextlib
+import functools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from kit.rendering.tags import blocks
-from kit.rewards.answers.fences import fenced, final_part
-from kit.rewards.base import Batch, Failure, Reward, Score, each_row
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.answers.fences import fenced
+from kit.rewards.base import Failure, Reward, Score, each_row
 from kit.support.errors import UsageError, one_line
 from kit.support.text import shorten
 
 LONGEST_JSON = 200_000  # characters
-_MOST_FALSE_STARTS = 200
-_START_OF_A_CALL = re.compile(r'<\|?tool_call|\[TOOL_CALLS\]|to=functions\.|"name"')
-_OPENING = re.compile(r"[{\[]")
+_MOST_VALUES = 1000  # whole or broken, in one text
+_DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN and Infinity, as JSON does
+_OUTER_BRACKET = re.compile(r"[{\[}]")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[{}\[\]]')
+_MEANT_AS_JSON = re.compile(r"""[\[{\s]++(?:["'“/]|\w[\w -]*+[:="])""")
 
 
 def json_schema(schema: Any) -> Reward:
     """1 when the reply's JSON is valid under `schema`: a JSON Schema, a pydantic class, or a column that holds one."""
-    if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+    model = schema if hasattr(schema, "model_json_schema") else None
+    schema = model.model_json_schema() if model else schema
     is_column = isinstance(schema, str) and not schema.lstrip().startswith("{")
-    shared = None if is_column else _validator(schema)
+    # A class judges its own formats: its datetime needs no time zone.
+    shared = None if is_column else _validator(schema, checks_formats=not model)
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
-        validator = shared or _validator(row[schema])
+        validator = shared or _column_validator(row[schema])
         wants_list = isinstance(validator.schema, Mapping) and validator.schema.get("type") == "array"
         found = _last_value(text, list if wants_list else dict)
         try:
-            return float(found is not None and validator.is_valid(found))
+            return float(found is not None and validator.is_valid(found) and (not model or _builds(model, found)))
         except (RecursionError, OverflowError):
             return 0.0
 
@@ -40,7 +44,7 @@ def json_schema(schema: Any) -> Reward:
 
 
 def json_fields() -> Reward:
-    """The share of the gold's fields that the reply's JSON has right. A nested object's fields count one by one."""
+    """The share of fields that are right, among the gold's and those that the reply invents. Null is no field."""
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
         gold = loaded(row.get("answer"))
@@ -51,47 +55,21 @@ def json_fields() -> Reward:
         found = _last_value(text, type(gold))
         if not isinstance(found, type(gold)):
             return 0.0
-        wanted, given = _fields(gold), _fields(found)
-        right = sum(path in given and _same(given[path], value) for path, value in wanted.items())
-        return right / (max(len(wanted), len(given)) if isinstance(gold, list) else len(wanted))
+        marks = _marks(found, gold) if isinstance(gold, dict) else _marks(dict(enumerate(found)), dict(enumerate(gold)))
+        return sum(marks) / len(marks) if marks else 1.0
 
     def good_reply(row: Mapping[str, Any]) -> str:
         return json.dumps(loaded(row.get("answer")), ensure_ascii=False, default=str)
 
-    return Reward("json_fields", each_row(score), gold="text", is_task=True, good_reply=good_reply)
+    def idle_replies(row: Mapping[str, Any]) -> list[str]:
+        return [json.dumps(empty) for empty in ({}, []) if not is_same(empty, loaded(row.get("answer")))]
+
+    return Reward(
+        "json_fields", each_row(score), gold="text", is_task=True, good_reply=good_reply, idle_replies=idle_replies
+    )
 
 
-def tool_call() -> Reward:
-    """The share of calls that match the gold's in name and arguments, in any order. A spare call counts against it."""
-
-    def score(batch: Batch) -> list[Score]:
-        return [one(batch.texts[i], batch.turns_of(i), row) for i, row in enumerate(batch.rows)]
-
-    def one(text: str, turns: Sequence[Mapping[str, Any]], row: Mapping[str, Any]) -> Score:
-        if row.get("answer") is None:
-            return None
-        wanted = gold_calls(row["answer"])
-        if wanted is None or None in wanted:
-            return Failure(f"the gold is not a list of names and arguments: {shorten(repr(row['answer']), 60)}")
-        visible = final_part(text)
-        # Calls that were read in the model's own format, which need not be JSON.
-        made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(visible)
-        if not wanted:  # neither silence nor half a call is an answer
-            return float(bool(visible.strip()) and not made and not _START_OF_A_CALL.search(visible))
-        unmatched = list(made)
-        for call in wanted:
-            if matches := [i for i, each in enumerate(unmatched) if _is_call(each, call)]:
-                del unmatched[matches[0]]
-        return (len(made) - len(unmatched)) / max(len(made), len(wanted))
-
-    def good_reply(row: Mapping[str, Any]) -> str:
-        calls = list(map(_example, gold_calls(row.get("answer")) or []))
-        return "\n".join(f"<tool_call>\n{json.dumps(call, default=str)}\n</tool_call>" for call in calls) or "No call."
-
-    return Reward("tool_call", score, gold="text", is_task=True, good_reply=good_reply)
-
-
-def _validator(schema: Any) -> Any:
+def _validator(schema: Any, checks_formats: bool = True) -> Any:
     import jsonschema
     import referencing
 
@@ -101,32 +79,74 @@ def _validator(schema: Any) -> Any:
         kind.check_schema(schema)
     except (ValueError, TypeError, jsonschema.SchemaError) as error:
         raise UsageError(f"json_schema's schema is not a valid JSON Schema ({one_line(error)}).") from None
-    return kind(schema, registry=referencing.Registry())  # which fetches no remote $ref
+    formats = jsonschema.FormatChecker(())
+    if checks_formats:
+        formats.checkers |= jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers  # older drafts lack "date"
+        formats.checks("email")(_is_an_email)
+    return kind(schema, registry=referencing.Registry(), format_checker=formats)  # which fetches no remote $ref
+
+
+_cached_validator = functools.lru_cache(256)(_validator)
+
+
+def _column_validator(cell: Any) -> Any:
+    return _cached_validator(cell if isinstance(cell, str) else json.dumps(_without_nulls(cell), default=str))
+
+
+def _is_an_email(value: Any) -> bool:
+    """jsonschema's own check asks only for an @."""
+    return not isinstance(value, str) or bool(re.fullmatch(r"[^@\s]+@[\w-]+(?:\.[\w-]+)*", value))
+
+
+def _builds(model: Any, value: Any) -> bool:
+    try:
+        model.model_validate_json(json.dumps(value))
+    except Exception:  # pydantic wraps only a validator's ValueError and AssertionError
+        return False
+    return True
 
 
 def _last_value(text: str, kind: type) -> Any:
     """The reply's last JSON value of this kind, or else of the other; one in a fence comes first."""
-    visible = final_part(text)
-    values = list(_values((fenced(visible, ["json"]) or [visible])[-1]))
+    visible = final_answer(text).part
+    values = values_in((fenced(visible, ["json"]) or [visible])[-1])
     return ([value for value in values if isinstance(value, kind)] or values or [None])[-1]
 
 
-def _values(text: str) -> Iterator[Any]:
-    """The outermost JSON objects and arrays in a text. What lies inside a broken one is not an answer."""
-    if len(text) > LONGEST_JSON:
-        return
-    decoder, position = json.JSONDecoder(parse_constant=int), 0  # int refuses NaN and Infinity, as JSON does
-    for _ in range(_MOST_FALSE_STARTS):
-        if not (opening := _OPENING.search(text, position)):
-            return
+def values_in(text: str) -> list[Any]:
+    """The outermost JSON objects and arrays in a text. What lies inside a broken one is not among them."""
+    values: list[Any] = []
+    position, ends = 0, None
+    for _ in range(_MOST_VALUES if len(text) <= LONGEST_JSON else 0):
+        if not (bracket := _OUTER_BRACKET.search(text, position)):
+            return values
+        start = bracket.start()
+        if bracket[0] == "}":  # all before it was part of an object that lost a brace
+            values, position = [], bracket.end()
+            continue
         try:
-            value, position = decoder.raw_decode(text, opening.start())
+            value, position = _DECODER.raw_decode(text, start)
+            values.append(value)
         except json.JSONDecodeError as error:
-            position = max(error.pos, opening.end())
+            ends = _bracket_ends(text, start) if ends is None else ends
+            unclosed_end = len(text) if _MEANT_AS_JSON.match(text, start) else bracket.end()
+            position = max(error.pos, ends.get(start, unclosed_end))
+            if text.endswith("\\boxed", 0, start):
+                values += values_in(text[bracket.end() : position - 1].replace("\\boxed", ""))
         except (ValueError, RecursionError):
-            return
-        else:
-            yield value
+            break
+    return []
+
+
+def _bracket_ends(text: str, position: int) -> dict[int, int]:
+    """Where each bracket that is closed ends, by where it starts."""
+    ends, opened = {}, []
+    for token in _STRING_OR_BRACKET.finditer(text, position):
+        if token[0] in "{[":
+            opened.append(token.start())
+        elif token[0] in "}]" and opened:
+            ends[opened.pop()] = token.end()
+    return ends
 
 
 def loaded(value: Any) -> Any:
@@ -136,98 +156,41 @@ def loaded(value: Any) -> Any:
     return value
 
 
-def _fields(value: Any) -> dict[tuple[Any, ...], Any]:
-    """A JSON value's fields, by path. A list is one field, unless it is the whole value."""
-    pending = [((i,), item) for i, item in enumerate(value)] if value and isinstance(value, list) else [((), value)]
-    fields = {}
-    while pending:
-        path, item = pending.pop()
-        if item and isinstance(item, dict):
-            pending += [((*path, key), inner) for key, inner in item.items()]
-        else:
-            fields[path] = item
-    return fields
+def _without_nulls(value: Any) -> Any:
+    """Drop null fields: Parquet gives each object every other row's keys, as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _same(given: Any, gold: Any) -> bool:
-    """JSON equality: 1 is 1.0, and neither is true or "1"."""
+def _marks(given: dict[Any, Any], gold: dict[Any, Any]) -> list[bool]:
+    """Whether each field that either object has is right. A nested object's count one by one, and a list is one."""
+    marks = []
+    for key in gold.keys() | given.keys():
+        found, wanted = given.get(key), gold.get(key)
+        if isinstance(wanted, dict) and isinstance(found, dict | None):
+            marks += _marks(found or {}, wanted)
+        elif isinstance(wanted, dict):
+            marks += _marks({}, wanted) or [False]
+        elif wanted is not None:
+            marks.append(is_same(found, wanted))
+        elif found is not None:
+            marks += [False] * (len(found) if found and isinstance(found, dict) else 1)
+    return marks
+
+
+def is_same(given: Any, gold: Any) -> bool:
+    """JSON equality: 1 is 1.0, and neither is true or "1". A missing key is null."""
+    if isinstance(gold, str):
+        return isinstance(given, str) and (given == gold or _plain(given) == _plain(gold))
     if isinstance(gold, dict):
-        return isinstance(given, dict) and given.keys() == gold.keys() and all(_same(given[k], gold[k]) for k in gold)
-    if isinstance(gold, list | tuple):
-        return isinstance(given, list) and len(given) == len(gold) and all(map(_same, given, gold))
-    if isinstance(gold, bool | int | float | None):
+        return isinstance(given, dict) and all(is_same(given.get(key), gold.get(key)) for key in gold | given)
+    if isinstance(gold, (list, tuple)):
+        return isinstance(given, list) and len(given) == len(gold) and all(map(is_same, given, gold))
+    if gold is None or isinstance(gold, (int, float)):
         return isinstance(given, bool) == isinstance(gold, bool) and bool(given == gold)
-    return isinstance(given, str) and _plain(given) == _plain(str(gold))
+    return is_same(given, str(gold))  # such as a date
 
 
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
-
-
-def gold_calls(gold: Any) -> list[Any] | None:
-    gold = loaded(gold)
-    if isinstance(gold, str):
-        return _calls_in(gold) or None
-    return [_call(each) or _open_call(each) for each in (gold if isinstance(gold, list | tuple) else [gold])]
-
-
-def _open_call(item: Any) -> dict[str, Any] | None:
-    """A gold call in BFCL's form: {name: {argument: [each value that is right]}}, where "" allows leaving it out."""
-    if not (isinstance(item, dict) and len(item) == 1):
-        return None
-    ((name, accepted),) = item.items()
-    return {"name": name, "accepted": accepted} if _lists_values(accepted) else None
-
-
-def _lists_values(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(each, list) and each for each in value.values())
-
-
-def _is_call(given: Any, gold: Any) -> bool:
-    if given is None or "accepted" not in gold:
-        return _same(given, gold)
-    return given["name"] == gold["name"] and _is_accepted(given["arguments"], gold["accepted"])
-
-
-def _is_accepted(given: Any, gold: Any) -> bool:
-    if isinstance(gold, list):
-        return isinstance(given, list) and len(given) == len(gold) and all(map(_is_accepted, given, gold))
-    if not _lists_values(gold):
-        return _same(given, gold)
-    if not isinstance(given, dict) or given.keys() - gold.keys():
-        return False
-    return all(any(_is_accepted(given.get(key, ""), value) for value in values) for key, values in gold.items())
-
-
-def _example(call: Any) -> Any:
-    return (
-        {"name": call["name"], "arguments": _first_accepted(call["accepted"])} if "accepted" in (call or ()) else call
-    )
-
-
-def _first_accepted(gold: Any) -> Any:
-    if isinstance(gold, list):
-        return list(map(_first_accepted, gold))
-    if not _lists_values(gold):
-        return gold
-    return {key: _first_accepted(values[0]) for key, values in gold.items() if "" not in values}
-
-
-def _calls_in(text: str) -> list[Any]:
-    """The tool calls in a text. A `<tool_call>` block that holds no call is a wrong one, and is None here."""
-    if contents := [block.content for block in blocks(text, "tool_call")]:
-        return [call for content in contents for call in _calls_in(content) or [None]]
-    items = (item for value in _values(text) for item in (value if isinstance(value, list) else [value]))
-    return list(filter(None, map(_call, items)))
-
-
-def _call(item: Any) -> dict[str, Any] | None:
-    """A tool call's name and arguments, from Hermes's, Llama's or OpenAI's form."""
-    if isinstance(item, dict) and isinstance(item.get("function"), dict):
-        item = item["function"]
-    if not isinstance(item, dict) or not isinstance(item.get("name"), str):
-        return None
-    arguments = loaded(item.get("arguments", item.get("parameters"))) or {}
-    if isinstance(arguments, dict):  # Parquet gives every call every other call's arguments, as null
-        arguments = {name: value for name, value in arguments.items() if value is not None}
-    return {"name": item["name"], "arguments": arguments}

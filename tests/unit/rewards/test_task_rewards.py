@@ -58,7 +58,10 @@ def test_sql_leaves_a_file_and_its_folder_alone_and_refuses_an_empty_database():
 
 @pytest.mark.parametrize(("reply", "expected"), [
     (f"See [1] and {{this}}: {json.dumps(PERSON)} [2]", 1),
-    (json.dumps(PERSON | {"home": {"city": "Bergen", "floor": 1.0}, "more": 1}), 1),
+    (json.dumps(PERSON | {"home": {"city": "Bergen", "floor": 1.0}, "more": None}), 1),
+    (json.dumps(PERSON | {"more": 1}), 0.8),
+    (f"\\boxed{{{json.dumps(PERSON)}}}", 1),
+    (f"On [0, 1) :-{{ it is\n{json.dumps(PERSON)}", 1),
     (json.dumps(PERSON | {"adult": 1}), 0.75),
     (json.dumps(PERSON | {"home": {"city": "Bergen", "floor": "1"}}), 0.75),
     (json.dumps(PERSON | {"home": "Bergen"}), 0.5),
@@ -133,7 +136,7 @@ def test_label(reply, gold, expected):
     ("None is needed.", "[]", 1),
     (json.dumps(CALL)[:-2], "[]", 0),
     ("", "[]", 0),
-    (json.dumps(CALL), "book two", None),
+    (json.dumps(CALL), "book(seats=2)", None),
 ])  # fmt: skip
 def test_tool_call(reply, gold, expected):
     assert score(rewards.tool_call(), reply, answer=gold) == expected

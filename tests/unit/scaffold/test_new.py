@@ -195,6 +195,12 @@ SHAPES = {
         "Day 2?",
         [call(2)],
     ),
+    "tools in the system prompt": (
+        "tools",
+        lambda n: {"system": "Call weather(day).", "question": f"Day {n}?", "answer": [call(n)] if n % 3 else "Where?"},
+        "Call weather(day).",
+        [call(2)],
+    ),
     "sums": ("tools", lambda n: {"question": ask(n), "answer": f"{n}000"}, "Use the python tool", "2000"),
     "bfcl": (
         "tools",
@@ -296,6 +302,15 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(cli, shape, options
     Path("empty.db").touch()
     result = cli("new", "--data", tiny.data_file(map(SHAPES[shape][1], N)), *options.split())
     assert result.code == 2 and message in result.err and not Path("recipes").exists()
+
+
+@pytest.mark.parametrize(("row", "message"), [
+    (lambda n: {"answer": [call(n)]}, "no prompt names"),
+    (lambda n: {"answer": f"weather(day={n})", "tools": [WEATHER]}, "not JSON calls"),
+])  # fmt: skip
+def test_calls_that_a_model_could_not_match_are_refused(cli, row, message):
+    result = cli("new", "--task", "tools", "--data", saved([{"question": f"Day {n}?"} | row(n) for n in N]))
+    assert result.code == 2 and message in result.err
 
 
 def test_golds_that_python_printed_are_named_as_the_cause(cli):

@@ -1,0 +1,168 @@
+"""A reward for calls to tools, which compares them with the gold's and runs none."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kit.rendering.tags import blocks, without_thinking
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.base import Batch, Failure, Reward, Score, content_of
+from kit.rewards.builtin.structured import is_same, loaded, values_in
+from kit.support.text import shorten
+
+Call = dict[str, Any]
+"""`name`, with `arguments`; or in a gold with `accepted`, which lists each argument's right values."""
+
+_LIST_OR_NULL = {list, type(None)}  # Parquet gives each call every other call's arguments, as null
+_NO_CALL = "No call."
+# A call in any notation, read or not: a tag, a JSON object with a call's keys, ReAct's, or Python and nothing else.
+_SIGN_OF_A_CALL = re.compile(
+    r"""<\|?(?:tool_?call|function|invoke)|\[TOOL_CALLS\]|to=functions\.|\nAction Input:"""
+    r"""|\{\s*+["'](?:name|tool|function|action|arg|param)"""
+    r"""|\A\s*+(?:```\w*+\s*+)?(?:\[[\w. -]++|[\w.]++)\(.*\)[\]`\s]*+\Z""",
+    re.DOTALL | re.IGNORECASE | re.ASCII,
+)
+_A_TOOLS_NAME = re.compile(r"[a-z]++(?:[_.A-Z][a-z\d]*+)++(?<!\.)")
+_GLAIVE_ARGUMENTS = re.compile(r"""(<functioncall>[^'<]*+)'(\{[^<]*?\})'(?=\s*\})""")
+
+
+def tool_call() -> Reward:
+    """The share of calls that match the gold's in name and arguments, in any order. A spare call counts against it."""
+
+    def score(batch: Batch) -> list[Score]:
+        return [_score(batch.texts[i], batch.turns_of(i), gold) for i, gold in enumerate(batch.golds)]
+
+    def good_reply(row: Mapping[str, Any]) -> str:
+        return _written(gold_calls(row.get("answer")) or [])
+
+    def idle_replies(row: Mapping[str, Any]) -> list[str]:
+        wanted = gold_calls(row.get("answer")) or []
+        bare = [{"name": call["name"], "arguments": {}} for call in wanted]
+        return [_written(calls) for calls in ([], bare) if _matched(calls, wanted) < len(wanted)]
+
+    return Reward("tool_call", score, gold="text", is_task=True, good_reply=good_reply, idle_replies=idle_replies)
+
+
+def _score(text: str, turns: Sequence[Mapping[str, Any]], gold: Any) -> Score:
+    if gold is None:
+        return None
+    if (wanted := gold_calls(gold)) is None:
+        return Failure(f"the gold is neither words nor JSON calls with a name and arguments: {shorten(repr(gold), 60)}")
+    answer = final_answer(text)
+    # Calls that were read in the model's own format, which need not be JSON.
+    made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(answer.part)
+    if not wanted:  # neither silence nor half a call is an answer
+        return float(bool(answer.part.strip()) and not made and not _SIGN_OF_A_CALL.search(answer.visible))
+    return _matched(made, wanted) / max(len(made), len(wanted))
+
+
+def _matched(made: Sequence[Call | None], wanted: Sequence[Call]) -> int:
+    """How many calls are right, when each is assigned a gold call of its own in the best way."""
+    fits = [[_is_call(call, gold) for gold in wanted] for call in made]
+    if max(map(sum, fits), default=0) < 2:  # nothing to choose, and scipy is slow to import
+        return sum(map(any, zip(*fits, strict=True)))
+    from scipy.optimize import linear_sum_assignment
+
+    return sum(fits[i][j] for i, j in zip(*linear_sum_assignment(fits, maximize=True), strict=True))
+
+
+def gold_calls(gold: Any) -> list[Call] | None:
+    """A gold's calls: none if it answers in words, and None if it cannot be read."""
+    gold = loaded(gold)
+    if isinstance(gold, dict) and (gold.get("role") == "assistant" or "tool_calls" in gold):
+        gold = loaded(gold.get("tool_calls")) or content_of(gold)
+    if isinstance(gold, str):
+        text = without_thinking(gold).strip()
+        if not _SIGN_OF_A_CALL.search(text):
+            return [] if text and not _A_TOOLS_NAME.fullmatch(text) else None
+        calls = _calls_in(text)
+        if not (calls and all(calls)):  # Hermes's golds are often Python's repr
+            printed = [block.content for block in blocks(text, "tool_call")] or [text]
+            calls = [call for each in printed for call in _listed(_literal(each))]
+    else:
+        calls = _listed(gold)
+    return [call for call in calls if call] if all(calls) else None
+
+
+def _listed(gold: Any) -> list[Call | None]:
+    items = map(loaded, gold if isinstance(gold, list | tuple) else [gold])
+    return [_call(item) or _open_call(item) for item in items]
+
+
+def _literal(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text.strip().removeprefix("\\n").removesuffix("\\n"))
+    return None
+
+
+def _open_call(item: Any) -> Call | None:
+    """A gold call in BFCL's form: {name: {argument: [each value that is right]}}, where "" allows leaving it out."""
+    names = [name for name in item if item[name] is not None] if isinstance(item, dict) else []
+    return {"name": names[0], "accepted": item[names[0]]} if len(names) == 1 and _lists_values(item[names[0]]) else None
+
+
+def _lists_values(value: Any) -> bool:
+    return isinstance(value, dict) and set(map(type, value.values())) <= _LIST_OR_NULL
+
+
+def _is_call(given: Call | None, gold: Call) -> bool:
+    if given is None or given["name"] != gold["name"]:
+        return False
+    if "accepted" in gold:
+        return _is_accepted(given["arguments"], gold["accepted"])
+    return is_same(given["arguments"], gold["arguments"])
+
+
+def _is_accepted(given: Any, gold: Any) -> bool:
+    if isinstance(gold, list):
+        return isinstance(given, list) and len(given) == len(gold) and all(map(_is_accepted, given, gold))
+    if not (isinstance(given, dict) and _lists_values(gold)):
+        return is_same(given, gold)
+    for key in gold | given:
+        value, values = given.get(key), gold.get(key) or []
+        if isinstance(value, str) and value in values:  # the usual case; for numbers, `in` would take true for 1
+            continue
+        if not (_is_optional(values) if value is None else any(_is_accepted(value, each) for each in values)):
+            return False
+    return True
+
+
+def _is_optional(values: list[Any] | None) -> bool:
+    return not values or "" in values or None in values
+
+
+def _first_accepted(gold: Any) -> Any:
+    if isinstance(gold, list):
+        return list(map(_first_accepted, gold))
+    if not _lists_values(gold):
+        return gold
+    return {key: _first_accepted(values[0]) for key, values in gold.items() if not _is_optional(values)}
+
+
+def _written(calls: Sequence[Call]) -> str:
+    shown = (
+        {"name": call["name"], "arguments": _first_accepted(call["accepted"])} if "accepted" in call else call
+        for call in calls
+    )
+    return "\n".join(f"<tool_call>\n{json.dumps(call, default=str)}\n</tool_call>" for call in shown) or _NO_CALL
+
+
+def _calls_in(text: str) -> list[Call | None]:
+    """The tool calls in a text. A `<tool_call>` block that holds no call is a wrong one, and is None here."""
+    if contents := [block.content for block in blocks(text, "tool_call")]:
+        return [call for content in contents for call in _calls_in(content) or [None]]
+    values = values_in(_GLAIVE_ARGUMENTS.sub(r"\1\2", text) if "<functioncall>" in text else text)
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return list(filter(None, map(_call, items)))
+
+
+def _call(item: Any) -> Call | None:
+    """A tool call's name and arguments, from Hermes's, Llama's or OpenAI's form."""
+    if isinstance(item, dict) and isinstance(item.get("function"), dict):
+        item = item["function"]
+    if not isinstance(item, dict) or not isinstance(item.get("name"), str):
+        return None
+    return {"name": item["name"], "arguments": loaded(item.get("arguments") or item.get("parameters")) or {}}
