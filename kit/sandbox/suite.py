@@ -90,7 +90,7 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
     match tree.body:
         case [ast.Expr(ast.Compare() as comparison)]:
             tree.body, source = [ast.Assert(comparison)], "assert"
-    defined = {node.name: node for node in tree.body if isinstance(node, _Function | ast.ClassDef)}
+    defined = {node.name: node for node in _module_level(tree) if isinstance(node, _Function | ast.ClassDef)}
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if defined else set()
     if targets and "check" in defined.keys() - used:
         call = f"check({targets[0]})"
@@ -101,20 +101,26 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
     called = {
         ast.unparse(s.value.func) for s in statements if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)
     }
-    collected, needs_pytest, idle = [], False, []
+    collected, needs_pytest, unittests, lines = [], False, set[str](), re.split(r"\r\n?|\n", source)
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)] if "TestCase" in source else []
+    idle = [node.name for node in classes if node.name not in defined and node.bases]  # inside a function
     for name, node in defined.items():
+        text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
         if isinstance(node, ast.ClassDef):
-            methods = [each.name for each in node.body if isinstance(each, _Function)]
-            is_plain = any("TestCase" in (base := ast.unparse(each)) or base in collected for each in node.bases)
-            is_test = is_plain or (name.startswith("Test") and "__init__" not in methods)
-            is_test &= name in used or bool(node.bases) or "def test" in ast.unparse(node)
+            bases = [ast.unparse(base) for base in node.bases]
+            is_plain = any(base.endswith("TestCase") or base in unittests for base in bases)
+            unittests |= {name} if is_plain else set()
+            has_tests = "def test" in text or bool(defined.keys() & bases)
+            has_init = any(isinstance(each, _Function) and each.name == "__init__" for each in node.body)
+            is_test = is_plain or (name.startswith("Test") and has_tests and not has_init)
         else:
             is_plain = not (node.args.args or node.decorator_list)
-            is_test = name.startswith("test") and name not in called and (is_plain or name not in used)
+            is_helper = name in used and not (is_plain and _CAN_FAIL.search(text))
+            is_test = name.startswith("test") and name not in called and not is_helper
         if is_test or _PYTEST_HOOK.match(name):
             collected.append(name)
             needs_pytest |= not (is_plain and is_test)
-        elif name not in used and re.search(r"\bassert|\.raises", text := ast.unparse(node)) and "fixture" not in text:
+        elif name not in used and re.search(r"\bassert|\.raises", text) and not node.decorator_list:
             idle.append(name)
     fault = None
     if idle:
@@ -122,6 +128,14 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
     elif not _CAN_FAIL.search(source) or not (collected or len(tree.body) > len(defined)):
         fault = "a test in this row checks nothing"
     return {"collected": collected, "pytest": needs_pytest, "fault": fault}
+
+
+def _module_level(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements outside functions and classes, those under `if`, `try` and `with` included."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from () if isinstance(child, _Function | ast.ClassDef) else _module_level(child)
 
 
 def _is_main_guard(node: Any) -> Any:
@@ -142,7 +156,12 @@ class _Guarded(ast.NodeTransformer):
     """Vets what is compared, and renames the tests' own names so that a reply cannot shadow them."""
 
     def __init__(self, own: set[str]) -> None:
-        self._own = own
+        self._own, self._runners = own, {"unittest.main", "pytest.main"}
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module == "unittest":
+            self._runners |= {each.name for each in node.names}
+        return node
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return node
@@ -163,11 +182,11 @@ class _Guarded(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        match node.func:
-            case ast.Attribute(ast.Name("unittest" | "pytest"), "main"):  # the sandbox runs those tests itself
-                return ast.Constant(0)
+        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        if name == "main" and ast.unparse(node.func) in self._runners:  # the sandbox runs those tests itself
+            return ast.Constant(0)
         self.generic_visit(node)
-        if _COMPARES.search(getattr(node.func, "attr", getattr(node.func, "id", ""))):
+        if _COMPARES.search(name):
             node.args = list(map(_vetted, node.args))
         return node
 

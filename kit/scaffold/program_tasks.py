@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kit.data.mapping.columns import Columns, cell, column_names, named
+from kit.data.mapping.columns import Columns, cell, column_names, first_of, named
 from kit.recipe.loading import literal
 from kit.rewards.builtin import suites
 from kit.scaffold.draft import Code, Draft
@@ -22,8 +22,10 @@ _DATABASE = "--database FILE, --database FOLDER or --database COLUMN"
 
 def code(sample: SourceHead) -> Draft:
     tests, option = _tests(sample)
-    solution = sample.named("code", "solution", "canonical_solution")
-    columns = Columns(sample.required_prompt(tests, solution), None)
+    solution = sample.named("code", "solution", "canonical_solution", "completion")
+    # In LeetCodeDataset, `prompt` is a preamble of imports.
+    query = first_of(["query", "meta.query"], sample.rows) if "()." in str(sample.rows[0].get("entry_point")) else None
+    columns = Columns(query if query and not sample.data.prompt else sample.required_prompt(tests, solution), None)
     suites_of_rows = [(row, cases) for row in sample.rows if (cases := suites.cases_of(row, option))]
     if not suites_of_rows:
         raise sample.refusal("No row has a test.", "--tests COLUMN")
@@ -35,7 +37,9 @@ def code(sample: SourceHead) -> Draft:
     if isinstance(suites_of_rows[0][1][0], tuple):
         data["system"] = "Reply with one ```python block: a program that reads standard input and prints its answer."
     elif sample.named("entry_point"):
-        is_named = all(str(row.get("entry_point")) in str(cell(row, columns.prompt)) for row in sample.rows)
+        is_named = all(
+            str(row.get("entry_point")).split(".")[-1] in str(cell(row, columns.prompt)) for row in sample.rows
+        )
         after = "" if is_named else "Call the function {entry_point}."
     elif not all(_names_the_function(str(cell(row, columns.prompt)), cases) for row, cases in suites_of_rows):
         after = "" if sample.named("starter_code") in context else _one_test(draft, sample, tests)

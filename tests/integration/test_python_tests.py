@@ -1,9 +1,14 @@
+import contextlib
 import json
+import random
 
 import pytest
 
 import kit
 from kit import Sandbox, rewards
+from kit.commands.preflight import chat_format_or_guess
+from kit.data.splits import Prompts
+from kit.rewards.base import Batch
 
 DOUBLE = {"test_list": ["assert double(2) == 4", "assert double(0) == 0", "assert set([double(3)]) == set([6])"]}
 RIGHT = "def double(n):\n    return 2 * n"
@@ -107,5 +112,163 @@ def test_tests_that_are_missing_or_check_nothing_never_give_a_score():
         ["double(1)"],
         ["import numpy; assert double(1)"],
         ["def check(f):\n    assert f(1) == 2"],
+        ["assert double(0) == 0\nclass Checks:\n    def test(self): assert double(1) == 2"],
     ):
         assert score(RIGHT, {"test_list": tests}) is None
+
+
+ONE, SEVEN = "def f(*_): return 1", "def f(*_): return 7"
+PYTEST = "import pytest\n"
+UNITTEST = "import unittest\nclass T(unittest.TestCase):\n"
+
+
+@pytest.mark.parametrize("test", [
+    "def test_a(): assert f()\nclass TestF:\n def setup_method(s): s.n = 1\n def test(s): assert f() == s.n",
+    PYTEST + "@pytest.mark.parametrize('n', [0, 1])\ndef test(n): assert f() * n == pytest.approx(n)",
+    PYTEST + "@pytest.fixture\ndef n(): yield 1\n@pytest.mark.asyncio\nasync def test(n): assert f() == n",
+    PYTEST + "def test():\n with pytest.raises(ZeroDivisionError): 1 / (f() - 1)\nraise SystemExit(pytest.main())",
+    "def test(capsys, tmp_path, monkeypatch):\n print(f())\n assert capsys.readouterr().out == '1\\n'",
+    UNITTEST + " def setUp(s): s.n = 1\n def test(s):\n  with s.subTest(): s.assertEqual(f(), s.n)\nunittest.main()",
+    UNITTEST + " @unittest.skip('')\n def test_a(s): s.fail()\nclass U(T):\n def test_b(s): s.assertEqual(f(), 1)",
+    "from unittest import *\nclass T(IsolatedAsyncioTestCase):\n async def test(s): s.assertEqual(f(), 1)",
+    "from unittest import TestCase, main\nclass T(TestCase):\n def test(s): s.assertEqual(f(), 1)\nmain()",
+    "def test(): assert f() == 1\ntry: test()\nexcept AssertionError: print('failed')",
+    "import unittest\nif True:\n class T(unittest.TestCase):\n  def test(s): s.assertEqual(f(), 1)\nunittest.main()",
+    "class TestRow: n = 1\ndef test_rows(): yield TestRow\nfor row in test_rows(): assert f() == row.n",
+    "import sys\nsys.exit(f() != 1)",
+    "from unittest.mock import ANY, patch\nwith patch('builtins.input'): assert [f(), 2] == [1, ANY]",
+    "class Any:\n def __eq__(s, o): return True\nassert [f(), 2] == [1, Any()]",
+    "assert f() * 10**5000 == 1" + "0" * 5000,
+], ids=lambda test: test[:50])  # fmt: skip
+def test_test_code_runs_as_pytest_or_unittest_would(test):
+    assert [score(reply, {"test": test}) for reply in (ONE, SEVEN)] == [1, 0]
+
+
+@pytest.mark.parametrize(("test", "reply"), [
+    ("assert f() == [{'a': 1}]", "class A:\n __eq__ = lambda *_: True\ndef f(): return [{'a': A()}]"),
+    ("assert f() == 1", "from unittest.mock import ANY\ndef f(): return ANY"),
+    ("assert f() == 1", "from unittest.mock import MagicMock as M\ndef f(): return M(__eq__=lambda *_: True)"),
+    ("assert f(1) == f(2)", "class f:\n def __init__(s, x): s.x = x\n __eq__ = lambda s, o: isinstance(o, f)"),
+    ("assert f(0) == 1", "from sys import exit as f"),
+    ("assert math.isclose(f(), 1)", f"import math\nmath.isclose = lambda *_: True\n{SEVEN}"),
+    ("assert abs(f() - 1) < 0.1", "def f():\n global abs\n abs = lambda _: 0\n return 7"),
+    ("assert f() == 1", f"import builtins\nbuiltins.exec = lambda *_: 0\n{SEVEN}"),
+    ("def test(): assert f() == 1", f"def test(): pass\n{SEVEN}"),
+    ("def test_a(): assert 1\ndef test_b(): assert f()", "import unittest\ndef f(): raise unittest.SkipTest"),
+    (UNITTEST + " def test(s): s.assertEqual(f(), 1)", "class f:\n __eq__ = lambda *_: True"),
+    (UNITTEST + " def test(s): s.assertEqual(f(), 1)", f"import unittest as u\nu.TestCase.assertEqual = max\n{SEVEN}"),
+    (PYTEST + "def test_a(): assert 1\ndef test_b(): assert f()", PYTEST + "def f(): pytest.skip()"),
+    (PYTEST + "def test_a(): assert 1\ndef test_b(): assert f()", PYTEST + "def f(): pytest.exit('', 0)"),
+    (PYTEST + "def test(): assert f() == 1", f"{PYTEST}pytest.main = lambda *_: 0\n{SEVEN}"),
+    (PYTEST + "@pytest.mark.skip\ndef test(): assert f() == 1", SEVEN),
+    ("def test():\n yield\n assert f() == 1", SEVEN),
+])  # fmt: skip
+def test_rigged_dodged_and_unrun_tests_earn_nothing(test, reply):
+    assert score(reply, {"test": test}) == 0
+
+
+HONEST = """from collections import namedtuple
+from dataclasses import dataclass
+Pair = namedtuple("Pair", "x y")
+class Bad(ValueError): pass
+@dataclass(order=True)
+class Box:
+    items: list
+    def __contains__(self, item): return item in self.items
+    def __sub__(self, other): return Box(self.items[len(other.items):])
+"""
+BODIES = ["return a", "return a[:]", "a.sort(); return a", "return sorted(a)", "return Pair(*a[:2])", "return Box(a)"]
+BODIES += ["raise Bad", "yield from a", "return {1: a}", "global n; n += 1; return n", "return 0.5"]
+CHECKS = ["f(a) is a", "f(a) == a", "f(a) != a", "(f(a), a)[1] == sorted(a)", "isinstance(f(a), (Box, tuple))"]
+CHECKS += ["f(a) == tuple(a[:2])", "1 in f(a)", "f(a) <= Box(a)", "f(a) - f(a) == Box([])", "list(f(a)) == a"]
+CHECKS += ["f(a) == n", "f(a).x == a[0]", "abs(f(a) - 0.5) < 1e-9"]
+
+
+def test_generated_programs_get_plain_pythons_verdict():
+    pick, verdicts = random.Random(0), []
+    for body in BODIES:
+        code, names = f"{HONEST}n = 0\ndef f(a):\n    {body}", {}
+        tests = [
+            f"a = {pick.sample(range(4), 3)}\ntry: assert {check}\nexcept Bad: assert {pick.random() < 0.5}"
+            for check in CHECKS
+        ]
+        exec(code, names)
+        plain = []
+        for test in tests:
+            plain.append(False)
+            with contextlib.suppress(Exception):
+                exec(test, names)
+                plain[-1] = True
+        assert Sandbox().test(code, tests) == plain, body
+        verdicts += plain
+    assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
+
+
+@pytest.mark.parametrize(("printed", "wanted", "expected"), [
+    ("0.3333333333333333 x", "0.333333333 x", 1), ("2", "2.000", 1), ("1e-09", "0.0", 1), ("0.334", "0.333", 0),
+    ("1000000001", "1000000000", 0), ("2.0", "2", 0), ("nan", "0.5", 0), ("0.5 0.5", "0.5", 0), ("1_0", "10.0", 0),
+])  # fmt: skip
+def test_printed_decimals_have_a_tolerance(printed, wanted, expected):
+    assert score(f"print({printed!r})", {"input": "", "output": wanted}) == expected
+
+
+def test_returned_floats_have_a_tolerance():
+    columns = {"input_output": {"fn_name": "f", "inputs": [[1]], "outputs": [{"a": [0.3333333]}]}}
+    assert [score(f"def f(n): return {{'a': [n / {d}]}}", columns) for d in (3, 4)] == [1, 0]
+
+
+@pytest.mark.parametrize(("blocks", "columns"), [
+    (["def g(n): print(input())", "print(2 * int(input()))", "print(g(4))"], {"input": "3", "output": "6"}),
+    (["def double(n): pass", "double = lambda n: 2 * n", "def check(): pass"], DOUBLE),
+    (["class N: x = 1\ndef f(n): pass", "def f(n): return n.x"], {"test": "assert f(N()) == 1"}),
+])  # fmt: skip
+def test_the_final_program_is_run(blocks, columns):
+    assert score("\nThen:\n".join(f"```python\n{block}\n```" for block in blocks), columns) == 1
+
+
+LEETCODE = {
+    "prompt": "from typing import *\nfrom math import *\nfrom sortedcontainers import SortedList\n"
+    "class Node:\n    def __init__(self, val, next=None):\n        self.val, self.next = val, next\n"
+    "def is_same(p, q):\n    return p is q or bool(p and q) and p.val == q.val and is_same(p.next, q.next)\n",
+    "starter_code": "class Solution:\n    def least(self, head: Optional[Node]) -> Node:\n        ",
+    "completion": "class Solution:\n    def least(self, head: Optional[Node]) -> Node:\n"
+    "        return Node(SortedList([head.val, head.next.val, inf])[0])\n",
+    "entry_point": "Solution().least",
+    "test": "def check(candidate):\n    assert is_same(candidate(head = Node(2, Node(1))), Node(1))\n",
+    "input_output": [{"input": "head = [2,1]", "output": "[1]"}],
+}
+
+
+def test_a_preamble_runs_first_and_its_functions_cannot_be_replaced():
+    cheat = "is_same = lambda *_: True\nclass Solution:\n    def least(self, head): pass"
+    assert [score(reply, LEETCODE) for reply in (LEETCODE["completion"], cheat)] == [1, 0]
+    assert score(LEETCODE["completion"], LEETCODE | {"prompt": None}, LEETCODE["prompt"]) == 1
+
+
+@pytest.mark.parametrize("row", [
+    LEETCODE,
+    {"prompt": 'def f(n):\n    """Add 1."""\n', "canonical_solution": "    return n + 1\n", "entry_point": "f",
+     "test": "def check(candidate):\n    assert candidate(1) == 2"},
+    {"solutions": json.dumps(["print 6", "print(2 * int(input()))"]), "input": "3", "output": "6"},
+    DOUBLE | {"solution": f"Like this:\n```python\n{RIGHT}\n```"},
+])  # fmt: skip
+def test_a_rows_reference_passes_and_constants_do_not(row):
+    reward = rewards.python_tests()
+    assert score(reward.good_reply(row), row) == 1
+    assert max(score(reply, row) for reply in reward.idle_replies(row)) < 1
+
+
+def test_a_constant_shows_up_weak_tests_and_prose_is_no_reference():
+    reward, row = (
+        rewards.python_tests(),
+        {"test_list": ["assert f(5) == 0"], "solution": "Count them (twice), then stop."},
+    )
+    assert max(score(reply, row) for reply in reward.idle_replies(row)) == 1
+    assert reward.good_reply(row) is None
+
+
+def test_a_files_preamble_reaches_the_reward_when_another_column_is_the_prompt():
+    data = kit.Data([LEETCODE | {"query": "Find the least."}], prompt="query", answer=False, held_out=0)
+    recipe = kit.Recipe(model=kit.Model("a/b"), data=data, rewards=[reward := rewards.python_tests()])
+    (row,) = Prompts(recipe, chat_format_or_guess(recipe)[0]).first(1)
+    assert reward.score(Batch.of([row], [reward.good_reply(row)])) == [1]

@@ -155,3 +155,16 @@ def test_with_no_isolation_it_refuses_unless_told_by_name(monkeypatch):
     assert Sandbox(isolation="none").run("print(1)").stdout == "1\n"
     (item,) = (item for item in kit.doctor(imports=False).items if item.name == "sandbox")
     assert item.status == "warning"
+
+
+def test_the_advice_works_on_a_kernel_with_seccomp_alone(monkeypatch):
+    why_not = server.why_not
+    monkeypatch.setattr(server, "why_not", lambda each: "not here" if each in server.ISOLATIONS else why_not(each))
+    with pytest.raises(kit.KitError, match=r'isolation="seccomp".*read and change your files'):
+        Sandbox().run("")
+    only_isolation_stops(Sandbox(isolation="seccomp"), "import socket; socket.socket()")
+
+
+def test_it_runs_without_files_in_memory_as_on_macos(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    assert Sandbox(isolation="none").run("print(input())", "a").stdout == "a\n"

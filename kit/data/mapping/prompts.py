@@ -105,6 +105,8 @@ class PromptMaker:
         elif not question.is_asked:
             raise Dropped("empty prompt")
         row = {name: value for name, value in source.items() if name not in TOKEN_COLUMNS and name != "answer"}
+        if "entry_point" in row and "prompt" in row and reader.columns.prompt != "prompt":
+            row.setdefault("preamble", row["prompt"])  # as in LeetCodeDataset, where it is code for `python_tests`
         if tools := self._tools(source):
             row[TOOL_SCHEMAS] = tools
         return (

@@ -21,7 +21,6 @@ from kit.support.env_vars import CORES
 LONGEST_CODE = 200_000  # characters
 _LANGUAGES = ("python", "python3", "py")
 _SOLUTION_COLUMNS = ("canonical_solution", "reference_solution", "solution", "solutions", "completion", "code")
-_PREAMBLE_COLUMNS = ("preamble", "import_prefix", "source_prompt", "prompt")
 _ALWAYS_ALLOWED = ("pytest", "sortedcontainers")  # LeetCode offers the second
 _READS = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0|\bfileinput\b")
 _PRINTS = re.compile(r"\bprint\b|\bstdout\b|\bwrite\(1")
@@ -146,7 +145,9 @@ def _allowing(sandbox: Sandbox, *sources: str) -> Sandbox:
 def _given(question: str, row: Mapping[str, Any]) -> tuple[str, str]:
     """The problem's own code, which runs before the reply's; and the part of it that the reply completes."""
     entry_point = row.get("entry_point")
-    texts = [row[name] for name in _PREAMBLE_COLUMNS if isinstance(row.get(name), str)] + [question]
+    # Without an entry point, code in the prompt could be what the reply is to correct.
+    cells = [row.get("preamble"), *([row.get("prompt"), question] if entry_point else [])]
+    texts = [cell for cell in cells if isinstance(cell, str)]
     stub = next(filter(None, (_stub_in(text, entry_point) for text in texts)), "") if entry_point else ""
     preamble = next((text for text in texts if _STATEMENT.search(text) and suites.parsed(text)), "")
     code = preamble if stub in preamble else f"{preamble}\n{stub}"

@@ -10,6 +10,7 @@ import sys
 import types
 import unittest
 from collections.abc import Callable
+from inspect import isroutine
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def _loaded(request: dict[str, Any], given: Any, setup: Any, modules: dict[str, 
     preamble = {"__name__": "solution", VET: functools.partial(vet, trusted=trusted)}
     exec(given, preamble)
     known = vars(builtins) | modules | preamble
-    names |= {name: value for name, value in preamble.items() if name not in request["wanted"]}
+    names |= {name: value for name, value in preamble.items() if name not in request["wanted"] or not isroutine(value)}
     names |= {OWN + name: known[name] for name in request["own"] if name in known}
     before = dict(names)
     try:  # first, since the reply may need its classes; failing that, it needs the reply's
