@@ -6,8 +6,8 @@ from kit.core.episodes import Row
 from kit.data.reply_forms import Form, wrong_answer
 from kit.recipe import Recipe
 from kit.recipe.bundle import RewardFunction
-from kit.rewards.base import Reward, question_of
-from kit.rewards.calling import built_ins, parts_of
+from kit.rewards.base import question_of
+from kit.rewards.calling import built_ins, is_built_in
 
 SHORT_WORKING = "First, note what is given.\nThen work towards what is asked."
 LONG_WORKING = (
@@ -62,6 +62,6 @@ def why_untried(recipe: Recipe, function: RewardFunction) -> str | None:
     """The reason why invented replies can say nothing about a reward, or None."""
     if any(reward.is_judge for reward in built_ins([function])):
         return "needs its model"
-    if recipe.is_multi_turn and not all(isinstance(part, Reward) for part in parts_of(function)):
+    if recipe.is_multi_turn and not is_built_in(function):
         return "needs real episodes"
     return None

@@ -13,7 +13,7 @@ from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import PART, Reward
-from kit.rewards.calling import built_ins, columns_needed, parts_of
+from kit.rewards.calling import built_ins, columns_needed, is_built_in, parts_of
 from kit.support.errors import did_you_mean
 
 ByRow = list[list[Tried]]
@@ -84,15 +84,15 @@ class RewardCheck:
         if rewarded := self._as_good(name):
             shown = "; ".join(f"{kind}, {quoted(probe.top(tried[0], name).text)}" for kind, tried in rewarded.items())
             message = f"scores junk as high as the ideal reply: {shown}."
-            yield Finding("warning", shown_as, message, by_design=_is_built_in(member))
+            yield Finding("warning", shown_as, message, by_design=is_built_in(member.function))
         if self._reads_the_answer(name):
             yield from self._length_bias(name)
-        if not (_is_built_in(member) or self._is_brief or self._is_declared) and self._is_numeric():
+        if not (is_built_in(member.function) or self._is_brief or self._is_declared) and self._is_numeric():
             yield from self._spellings(name)
 
     def _earns_nothing(self, member: Member, best: float) -> Iterator[Finding]:
         name, shown_as, example = member.name, self._names[member.name], quoted(self._ideal[0][0].text)
-        if not _is_built_in(member) and self._probe.best(self._each_row(self._on_one_line), name) > 0:
+        if not is_built_in(member.function) and self._probe.best(self._each_row(self._on_one_line), name) > 0:
             message = (
                 "rewards the ideal reply on one line, but not when it spans lines, as real replies do. "
                 "Its pattern does not cross line ends: add re.DOTALL."
@@ -131,7 +131,7 @@ class RewardCheck:
         """Whether the ideal reply is one that this reward must score well."""
         if self._is_declared:
             return True
-        if not _is_built_in(member) or (self._form.layout and not self._is_laid_out()):
+        if not is_built_in(member.function) or (self._form.layout and not self._is_laid_out()):
             return False
         return not any(part.needs_an_example for part in built_ins([member.function]))
 
@@ -152,7 +152,7 @@ class RewardCheck:
         return self._is_laid_out() and is_understood and (best > 0 or self._is_a_penalty(member))
 
     def _is_a_penalty(self, member: Member) -> bool:
-        if _is_built_in(member) and member.name.startswith(PENALTIES):
+        if is_built_in(member.function) and member.name.startswith(PENALTIES):
             return True
         worst = min(self._probe.best(tried, member.name) for tried in self._junk.values())
         return worst < self._probe.best(self._ideal, member.name) == 0
@@ -240,10 +240,6 @@ class RewardCheck:
 
     def _accepts_bare(self) -> bool:
         return any(r.options.get("bare") or r.options.get("lenient") for r in built_ins(self._bundle.functions))
-
-
-def _is_built_in(member: Member) -> bool:
-    return all(isinstance(part, Reward) for part in parts_of(member.function))
 
 
 def _may_read_columns(member: Member) -> bool:

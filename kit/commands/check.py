@@ -6,7 +6,7 @@ from kit.checks.findings import Check, Finding
 from kit.checks.model_free import model_free
 from kit.checks.sampled import with_samples
 from kit.commands.loaded_model import load_model
-from kit.commands.preflight import chat_format_or_guess, prepare, resetter, start_judges
+from kit.commands.preflight import chat_format_or_guess, prepare, proved_prompts, start_judges
 from kit.core.protocols import SamplingParams
 from kit.data.examples import notes_on, worked_examples
 from kit.data.splits import Prompts
@@ -34,7 +34,7 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
         with contextlib.suppress(KitError):  # the warning above has said why
             positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
-        prompts = Prompts(recipe, chat, reset=resetter(recipe, chat))
+        prompts = proved_prompts(recipe, chat)
         return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
     with metering() as meter:

@@ -25,6 +25,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
     changes: dict[str, Any] = {"warm_start": None}
     if has_other_prompts:
         changes |= {"data.held_out": 0, "data.held_out_split": None, "data.held_out_source": None}
+        changes |= {"data.prove": False}  # every row is scored, as for a run
     with metering() as meter:
         meter.phase("Reading the model's settings and the data")
         prepared = prepare(plan_to_run(recipe.replace(changes)))

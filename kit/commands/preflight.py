@@ -13,6 +13,7 @@ from kit.checks.findings import Finding
 from kit.checks.model_free import model_free
 from kit.core.episodes import Episode, Row
 from kit.data.examples import worked_examples
+from kit.data.proof import Proof, Prover, prove
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
 from kit.data.tasks import Reset, Resetter, state_of
@@ -70,8 +71,7 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     chat = replace(chat, now=resumed.template_time if resumed else datetime.now())
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
-    was_same_game = bool(resumed and resumed.data.same_game)
-    prompts = Prompts(recipe, chat, seen=trained, reset=resetter(recipe, chat), was_same_game=was_same_game)
+    prompts = proved_prompts(recipe, chat, resumed, trained)
     settled = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
@@ -86,6 +86,15 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
     return Prepared(replace(plan, recipe=settled), chat, prompts, examples, _starting_adapter(recipe.model))
+
+
+def proved_prompts(
+    recipe: Recipe, chat: ChatFormat, resumed: RunRecord | None = None, trained: SeenPrompts | None = None
+) -> Prompts:
+    """The recipe's rows, less those that fail the rewards' proof. A run that is `resumed` drops what it dropped."""
+    prover: Prover = (lambda *_: Proof(resumed.data.unproved)) if resumed else functools.partial(prove, recipe, chat)
+    was_same_game = bool(resumed and resumed.data.same_game)
+    return Prompts(recipe, chat, seen=trained, reset=resetter(recipe, chat), was_same_game=was_same_game, prove=prover)
 
 
 def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kit.commands.preflight import chat_format_or_guess, resetter
+from kit.commands.preflight import chat_format_or_guess, proved_prompts
 from kit.core.episodes import Row
 from kit.data.mapping.prompts import observed
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
-from kit.data.splits import Prompts
 from kit.recipe import Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat, Messages
@@ -31,6 +30,8 @@ class Preview(Shown):
     warnings: Sequence[str]
     counts: dict[str, int | None]
     tokens: dict[str, float]
+    tried: int
+    """The number of rows that the rewards were proved on."""
 
     def as_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -43,6 +44,7 @@ class Preview(Shown):
             blocks += [Note(heading + gold, "bold"), row["rendered"]]
         train = "generated as it goes" if self.counts["train"] is None else f"{self.counts['train']:,}"
         summary = [("to train on", train), ("held out", f"{self.counts['held_out']:,}")]
+        summary += [("tried on the reward", f"{self.tried:,}")] * bool(self.tried)
         summary += [(f"dropped: {reason}", f"{count:,}") for reason, count in self.dropped.items()]
         summary.append(("tokens: shortest, median, longest", ", ".join(f"{n:g}" for n in self.tokens.values())))
         return [*blocks, Table(["prompts", ""], summary), *(Note(f"Warning: {w}", "yellow") for w in self.warnings)]
@@ -53,7 +55,7 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     """The first prompts as the model will see them (None: all), their lengths, and what was dropped."""
     recipe = load_recipe(recipe)
     chat, warnings = chat_format_or_guess(recipe)
-    prompts = Prompts(recipe, chat, reset=resetter(recipe, chat))
+    prompts = proved_prompts(recipe, chat)
     shown, tool_format = [], ToolFormat(chat)
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
         asked = _as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)
@@ -68,9 +70,10 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     return Preview(
         shown,
         dict(+prompts.dropped),
-        [*warnings, *prompts.warnings],
+        [*warnings, *prompts.warnings, *filter(None, [prompts.proof.error])],
         {"train": prompts.training_size, "held_out": len(prompts.held_out)},
         {"shortest": min(lengths), "median": statistics.median(lengths), "longest": max(lengths)},
+        prompts.proof.tried,
     )
 
 

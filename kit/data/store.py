@@ -4,6 +4,7 @@ import array
 import pickle
 import tempfile
 import weakref
+from collections.abc import Iterable
 
 from kit.core.episodes import Row
 
@@ -11,14 +12,19 @@ from kit.core.episodes import Row
 class RowStore:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the store
-        self._offsets = array.array("q", [0])
+        self._offsets = array.array("q")
+        self._end = 0
         weakref.finalize(self, self._file.close)
 
     def append(self, row: Row) -> None:
-        if self._file.tell() != self._offsets[-1]:
-            self._file.seek(self._offsets[-1])
-        self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+        if self._file.tell() != self._end:
+            self._file.seek(self._end)
+        self._offsets.append(self._end)
+        self._end += self._file.write(pickle.dumps(row))
+
+    def keep_only(self, places: Iterable[int]) -> None:
+        self._offsets = array.array("q", (self._offsets[i] for i in places))
 
     def __getitem__(self, index: int) -> Row:
         self._file.seek(self._offsets[index])
-        return pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))
+        return pickle.load(self._file)

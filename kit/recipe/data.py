@@ -54,6 +54,8 @@ class Data(Part):
     """Have the model continue a prompt's final assistant turn. False: that turn is taken off."""
     good_reply: str | Callable[[dict[str, Any]], Any] | None = None
     """A column, or a function of a row, with a reply that deserves full marks. The check tries the rewards on it."""
+    prove: bool | Count = True
+    """Drop the rows on which the reward cannot tell the gold from wrong replies. A number: try that many rows."""
     image: str | Literal[False] | None = None
     """The column with a row's image or images. None: `image` or `images`, if the model can see. False: none."""
     max_image_side: Annotated[int, Field(ge=16, le=8192)] = 1024

@@ -127,6 +127,11 @@ def built_ins(functions: Iterable[RewardFunction]) -> list[Reward]:
     return [part for function in functions for part in parts_of(function) if isinstance(part, Reward)]
 
 
+def is_built_in(function: RewardFunction) -> bool:
+    """Whether a reward holds none of the user's code."""
+    return all(isinstance(part, Reward) for part in parts_of(function))
+
+
 def compares(function: RewardFunction) -> bool:
     """Whether it holds a judge that grades a group's replies against each other."""
     return any(reward.options.get("compare") for reward in built_ins([function]))

@@ -23,6 +23,7 @@ from kit.support.errors import KitError, one_line
 from kit.support.outage import is_outage
 from kit.support.text import redact
 
+HUNG = "no answer within"
 _FAILING_BATCHES = 3  # in a row, before the run stops
 _HANGS_IN_A_ROW = 3
 _MOST_WAITING_CALLS = 128  # each holds a thread
@@ -156,7 +157,7 @@ class Scorer:
 
     def _hung(self, member: Member) -> Failure:
         seconds = self._seconds(member)
-        return Failure(f"no answer within {seconds:g} s{' (grpo.reward_timeout)' if seconds == self._timeout else ''}")
+        return Failure(f"{HUNG} {seconds:g} s{' (grpo.reward_timeout)' if seconds == self._timeout else ''}")
 
 
 def _on_failure(function: RewardFunction) -> float | None:

@@ -162,6 +162,8 @@ class SplitRecord(_Record):
     """None for a generator."""
     held_out: int
     same_game: bool
+    unproved: dict[str, list[int]] = {}
+    """For each reason, the places of the rows that failed the reward's proof."""
 
 
 class DeviceRecord(_Record):

@@ -25,7 +25,7 @@ _MAY_CHANGE = {
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
-    "model.sampler_timeout", "model.sampler_folder", "grpo.hours",
+    "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove",
 }  # fmt: skip
 _FUNCTIONS = ("tools", "environment", "advantage")
 _CODE = {"rewards", "checksums", *_FUNCTIONS}

@@ -39,7 +39,7 @@ class Pipeline:
 
     def run(self, notes: list[str]) -> None:
         prepared, run, policy = self._prepared, self._run, self._policy
-        if len(set(self._ranks.all_gather(prepared.fingerprint))) > 1:
+        if len(set(self._ranks.all_gather(f"{prepared.fingerprint} {prepared.prompts.proof.dropped}"))) > 1:
             raise UsageError("The processes read different prompts. Give each the same data.")
         checkpoint = self._runner.latest_checkpoint(run.checkpoints)
         is_trained = self._ranks.broadcast(early_stopping.has_result(run, self._recipe))

@@ -141,7 +141,7 @@ def test_a_floor_for_the_form_is_no_evidence(findings, offset):
 def test_golds_that_count_from_1_are_an_error_where_nothing_shifts_them(findings):
     rows = [{"question": f"q{i}", "choices": list("xyz"), "answer": 1 + i % 3} for i in range(12)]
     found = findings([rewards.choice()], "", rows, **{"data.template": "{prompt} {choices}"})
-    assert any(each.startswith("error: choice cannot use") and "count from 1" in each for each in found)
+    assert any(each.startswith("error: choice fails its proof") and "count from 1" in each for each in found)
 
 
 def test_a_declared_good_reply_is_evidence(findings):
@@ -181,7 +181,7 @@ def test_real_samples_outrank_invented_ones(recipe, monkeypatch):
 def test_a_slow_reward_gets_progress_and_few_calls(findings, monkeypatch, capsys):
     calls = []
     monkeypatch.setattr("kit.checks.probe.time", SimpleNamespace(monotonic=lambda: len(calls)))  # a second each
-    findings([lambda completion, answer: calls.append(1) or inside(completion) == answer])
+    findings([lambda completion, answer: calls.append(1) or inside(completion) == answer], **{"data.prove": False})
     assert len(calls) < 25 and "replies scored" in capsys.readouterr().err
 
 
@@ -189,11 +189,6 @@ def test_a_prompt_that_never_shows_the_form_and_a_context_that_is_too_short(find
     assert "never shows <think>" in findings([rewards.strict_format(["think", "answer"])], "")[0]
     assert "never says" in findings([rewards.correctness()], "")[0]
     assert "context of 4096" in findings([rewards.correctness()], **{"grpo.max_new_tokens": 4000})[0]
-
-
-def test_golds_that_fail_their_own_checker(findings):
-    rows = [{"prompt": f"q{i}", "answer": "1" if i else "<answer>"} for i in range(4)]
-    assert "marks 1 of 4 golds wrong" in findings([rewards.correctness()], rows=rows)[0]
 
 
 def test_a_column_looked_up_in_kwargs_is_reported(findings):
