@@ -192,7 +192,9 @@ class _Trial:
         if self.subject.is_declared or not known:
             return
         form, best = form_of(self._recipe, rows), -float("inf")
-        writers = [*form.writers, *(_BARE if form.is_shown and self.subject.is_built_in else [])]
+        writers = form.writers
+        if self.subject.is_built_in:  # whether it suits the prompt's form is the check's business
+            writers = [*writers, *_BARE] if form.is_shown else _BARE
         self._write = writers[0]
         for write in writers if len(writers) > 1 else ():
             scored = self._scored([(row, [_written(write, answer)]) for row, answer in known])

@@ -13,7 +13,7 @@ from kit.data import proof
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import Reward, each_row
-from kit.runs.records import DataRecord
+from kit.runs.records import SplitRecord
 
 CHAT = ChatFormat.without_tokenizer(None, None)
 TABLE = "CREATE TABLE t AS " + " UNION ".join(f"SELECT {n} AS a" for n in range(20))
@@ -56,7 +56,7 @@ def accepting(extra):
 
 @pytest.mark.parametrize(("functions", "source", "reason"), [
     ([rewards.correctness()], rows(lambda i: "<answer>" if i < 2 else i), proof.GOLD_FAILS),
-    ([same], rows(lambda i: f"w{i}\u200b "[: 4 if i < 2 else 2 + (i > 9)]), proof.GOLD_FAILS),
+    ([same], rows(lambda i: i if i < 2 else str(i)), proof.GOLD_FAILS),
     ([rewards.sql("db")], rows(lambda i: f"SELECT {'ab'[i < 2]} FROM t WHERE a={i}", db=TABLE), proof.UNSCORED),
     ([contains()], accepting(lambda i: ["0"] * (i < 2)), proof.IDLE_PASSES),
     ([contains(), same], accepting(lambda i: [""] * (i < 2)), proof.IDLE_PASSES),
@@ -74,7 +74,7 @@ def test_a_row_that_fails_is_dropped_and_counted(make, functions, source, reason
     ([rewards.reward(forgetful), rewards.strict_format()], {"good_reply": "answer"}, "abstains on every wrong reply"),
     ([lambda completion, answer: completion.isdigit()], {"good_reply": "answer"}, "other rows' golds"),
     ([lambda completion, answer: completion in answer], {"good_reply": "answer"}, "does nothing.*the reply ''"),
-    ([rewards.python_tests()], {}, "20 of 20 rows: the reward cannot score it"),
+    ([rewards.json_fields()], {}, "20 of 20 rows: the reward cannot score it.*not a JSON object"),
 ])  # fmt: skip
 def test_where_many_fail_the_check_shows_one(make, functions, fields, words):
     recipe = make(functions, rows(str), **fields)
@@ -112,8 +112,8 @@ def test_held_out_rows_come_first_and_a_failure_widens_the_sample(make):
     source = rows(lambda i: f"w{i}", 300)
     held = {row["prompt"][-1]["content"] for row in Prompts(make([same], source, held_out=4), CHAT).held_out}
     assert proved_prompts(make([same], source, held_out=4), CHAT).proof.tried == 64
-    source = [row | {"answer": row["answer"] + " " * (row["prompt"] in held)} for row in source]
-    prompts = proved_prompts(make([same], source, held_out=4, map=lambda row: row), CHAT)
+    source = [row | {"answer": 1} if row["prompt"] in held else row for row in source]
+    prompts = proved_prompts(make([same], source, held_out=4), CHAT)
     assert prompts.proof.tried == 300 and +prompts.dropped == {proof.GOLD_FAILS: 4} and len(prompts.held_out) == 4
 
 
@@ -122,6 +122,6 @@ def test_a_resumed_run_drops_what_it_dropped_whatever_the_reward_says_now(make):
     begun, unproved = proved_prompts(recipe, CHAT), Prompts(recipe, CHAT)
     old = {name: value for name, value in unproved.record.items() if name != "unproved"}
     for record, expected, now in ((begun.record, begun, recipe.replace(rewards=[same])), (old, unproved, recipe)):
-        resumed = proved_prompts(now, CHAT, SimpleNamespace(data=DataRecord(**json.loads(json.dumps(record)))))
+        resumed = proved_prompts(now, CHAT, SimpleNamespace(data=SplitRecord(**json.loads(json.dumps(record)))))
         assert [*resumed.in_source_order()] == [*expected.in_source_order()]
         assert resumed.fingerprint == unproved.fingerprint
