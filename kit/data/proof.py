@@ -145,7 +145,7 @@ class _Trial:
         try:
             if places and not (self._done or self.problem):
                 self._begin(places[:_PILOT])
-            while self._done < len(places) and not self.problem and (not self._done or self._trusted()):
+            while self._done < len(places) and not self.problem and (not self._done or self._is_promising()):
                 self._judge(chunk := places[self._done : self._done + size])
                 self._done += len(chunk)
                 if time.monotonic() - self._reported_at > _QUIET_SECONDS:
@@ -154,6 +154,9 @@ class _Trial:
         except KitError as error:
             self.problem = f"{self.subject.name} was not proved on the rows: {error}"
         return {} if self.problem else self._trusted()
+
+    def _is_promising(self) -> bool:
+        return self.subject.is_built_in or None in self._verdicts.values() or bool(self._trusted())
 
     def _trusted(self) -> dict[int, Fault | None]:
         """The verdicts that count. A user's reward is doubted only on evidence that the reply is what it wants."""

@@ -9,8 +9,9 @@ from kit.data.reply_forms import declared_good, gold_of
 from kit.recipe import Bundle, Recipe
 from kit.recipe.bundle import Member
 from kit.rewards.answers.grading import final_gold
-from kit.rewards.base import PART, Reward
+from kit.rewards.base import PART, Reward, question_of
 from kit.rewards.builtin.accuracy import correctness
+from kit.rewards.builtin.code import code_in
 from kit.rewards.calling import built_ins, columns_needed, is_built_in
 from kit.support.errors import UsageError
 
@@ -83,6 +84,8 @@ def _built_in(reward: Reward, recipe: Recipe, rows: Sequence[Row], is_alone: boo
         answer = _final
     elif is_declared:
         answer = functools.partial(_declared, recipe)
+    elif not reward.gold:
+        answer = functools.partial(_unshown, answer)
     count = _RUN if reward.waits and not is_final else _QUERIED if any(map(reward.idle_replies, rows)) else _COMPARED
     (member,) = Bundle([reward])
     compares = not is_final  # two formulas would go to the algebra, which is slow and has its own tests
@@ -96,6 +99,12 @@ def _declared(recipe: Recipe, row: Row) -> str | None:
         return declared_good(recipe, row)
     except UsageError:  # the check reports it
         return None
+
+
+def _unshown(solution_of: Callable[[Row], str | None], row: Row) -> str | None:
+    """A row's reference solution. Code that the prompt shows is there to be mended or finished, and is not one."""
+    solution = solution_of(row)
+    return None if solution and code_in(solution).strip() in question_of(row["prompt"]) else solution
 
 
 def _gold(row: Row) -> str | None:

@@ -125,3 +125,11 @@ def test_a_resumed_run_drops_what_it_dropped_whatever_the_reward_says_now(make):
         resumed = proved_prompts(now, CHAT, SimpleNamespace(data=SplitRecord(**json.loads(json.dumps(record)))))
         assert [*resumed.in_source_order()] == [*expected.in_source_order()]
         assert resumed.fingerprint == unproved.fingerprint
+
+
+def test_code_is_proved_by_its_reference_solution_and_not_by_code_to_mend(make):
+    right, wrong = "def f():\n    return 7", "def f():\n    return 8"
+    cases = [(right, "== 7", ""), (wrong, "== 7", wrong), (wrong, "== 7", ""), (right, "!= 8", "")]
+    source = [{"prompt": f"q{i} {p}", "code": c, "test_list": [f"assert f() {t}"]} for i, (c, t, p) in enumerate(cases)]
+    found = proved_prompts(make([rewards.python_tests()], source), CHAT).proof
+    assert found.dropped == {proof.GOLD_FAILS: [2], proof.IDLE_PASSES: [3]} and "1 of 4 rows" in found.error
