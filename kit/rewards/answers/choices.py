@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kit.rewards.answers.phrases import same_phrase, without_markup
 
-_LETTERS = 10  # A to J, where the choices are not known
+_LETTERS = 10  # where the choices are not known, they go on this far past the one that is picked
 _IS_RIGHT = r"(?:is|seems|looks) (?:also |the |my )?(?:correct|right|best|answer|possible)"
 _LEADING_LETTER = re.compile(
     r"(?i:(?:the )?(?:(?:correct|best) )?(?:option|choice|letter)(?: is)?:? )?"
@@ -91,7 +91,7 @@ def _offers_another(rest: str, letter: int, choices: Sequence[str]) -> bool:
     if any(clause.strip(" .").lower() in others for clause in _CLAUSE_END.split(rest)):
         return True
     for mention in _MENTION.finditer(rest):
-        named = [i for i in map(_index, re.findall(r"\b\w\b", mention[2])) if i < (len(choices) or _LETTERS)]
+        named = [i for i in map(_index, re.findall(r"\b\w\b", mention[2])) if i < (len(choices) or letter + _LETTERS)]
         if not set(named) - {letter}:
             continue
         after = rest[mention.end() :]

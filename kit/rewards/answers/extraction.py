@@ -14,10 +14,12 @@ _OR = r"[\s$*,.(]{1,6}(?i:(?:or|maybe|perhaps|possibly)[\s$*,]{1,4}){1,2}"
 _GUESS = r"(-?\d{1,20}|[A-Z]\w{0,30}|yes|no|true|false)"
 _GUESS_BESIDE_BOX = re.compile(rf"\}}{_OR}{_GUESS}[$*.)?]{{0,4}}(?:\n|\Z)|(?<![^\s$]){_GUESS}[$,]? or \$?\\boxed")
 _ANNOUNCEMENT = re.compile(
-    r"(?i)\b(?:answer|correct (?:option|choice))(?: is\b[*_]{0,2}:?|[*_]{0,2}:|\*{0,2}(?=\r?\n))(?:[*_]{1,2}(?=\s))?"
+    r"(?i)(?=[ac])\b(?:answer|correct (?:option|choice))"
+    r"(?: is\b[*_]{0,2}:?|[*_]{0,2}:|\*{0,2}(?=\r?\n))(?:[*_]{1,2}(?=\s))?"
 )
 # With any lines after it that go on listing guesses.
 _ANNOUNCED = re.compile(r"\s*([^\n]*(?:\n\W{0,3}(?:(?:[A-Z][.)] |Or )[^\n]*|[A-Z]\W{0,3}(?=\n|\Z))){0,3})")
+_NEXT_QUESTION = re.compile(r"\n(?:Q|Question):")
 _LEAD_IN = re.compile(r"(?i)(?:\b(?:so|thus|therefore|hence|the|my|final|correct|best)[ ,*]{1,3}){1,4}\Z")
 
 
@@ -81,7 +83,11 @@ def _boxed_or_hashed(text: str) -> list[str]:
 
 
 def _announced(text: str) -> list[str]:
-    lines = [match[1] for rest in _ANNOUNCEMENT.split(text)[1:] if (match := _ANNOUNCED.match(rest))]
+    lines = []
+    for rest in _ANNOUNCEMENT.split(text)[1:]:
+        lines += [match[1]] if (match := _ANNOUNCED.match(rest)) else []
+        if _NEXT_QUESTION.search(rest):  # a base model goes on to ask itself another
+            break
     lines[:-1] = [line[:-60] + _LEAD_IN.sub("", line[-60:]) for line in lines[:-1]]  # the next one's "So the"
     return [line for line in lines if line.strip(" *")]
 

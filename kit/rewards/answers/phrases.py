@@ -20,8 +20,16 @@ _INITIALS = re.compile(r"(?<![\w.])(?:[^\W\d]{1,2}\.)+[^\W\d](?!\.?\w)")
 
 def same_phrase(answer: str, gold: str) -> bool:
     """Whether an answer is the gold, but for case, spacing, and the articles and punctuation of prose."""
+    if len(answer) > 3 * len(gold) + 40 or _last_word(gold) not in letters_of(answer):  # most answers, and quickly
+        return False
     expected, style = _read_gold(gold)
     return _key(answer, *style) == expected
+
+
+@functools.lru_cache(maxsize=256)
+def letters_of(text: str) -> str:
+    """A text's letters and digits alone, in lower case."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def without_markup(text: str) -> str:
@@ -36,8 +44,7 @@ def without_markup(text: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _read_gold(gold: str) -> tuple[str, tuple[bool, bool]]:
     """A gold's key, and what counts in it: every sign, and an A that may be a name, as in `A minor`."""
-    is_lettered = re.fullmatch(r"\s*\([A-Za-z]\)\s*", gold)  # "(A)" is the choice A
-    style = bool(_NOTATION.search(_folded(gold))) and not is_lettered, bool(re.search(r"\bA \S+(?: \S+)?$", gold))
+    style = bool(_NOTATION.search(_folded(gold))), bool(re.search(r"\bA \S+(?: \S+)?$", gold))
     return _key(gold, *style), style
 
 
@@ -55,6 +62,11 @@ def _key(text: str, keeps_signs: bool, keeps_a: bool) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
+def _last_word(text: str) -> str:
+    last = unicodedata.normalize("NFKC", text[-12:]).casefold().rstrip(_EDGES).rpartition(" ")[2]
+    return last if last.isalnum() and len(last) < 11 else ""
+
+
 def _folded(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold().translate(str.maketrans("’–−", "'--"))
+    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("–", "-").replace("−", "-")
     return without_markup(" ".join(text.split()))

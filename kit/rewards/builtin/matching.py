@@ -10,7 +10,7 @@ from typing import Any
 
 from kit.rewards.answers.choices import by_text, leading_letter, picked
 from kit.rewards.answers.extraction import FinalAnswer, final_answer
-from kit.rewards.answers.phrases import WRAPPING, same_phrase, without_markup
+from kit.rewards.answers.phrases import WRAPPING, letters_of, same_phrase, without_markup
 from kit.rewards.answers.quantities import with_decimal_point
 from kit.rewards.base import Batch, Failure, Reward, Score, each_row, question_of
 from kit.support.text import shorten
@@ -58,19 +58,21 @@ def exact_match(*, strict: bool | None = None) -> Reward:
     def one(text: str, gold: Any, prompt: Any) -> Score:
         if not (golds := _gold_texts(gold)):
             return None
-        is_strict = _is_respelling(question_of(prompt), golds) if strict is None else strict
 
         def is_right(answer: str) -> bool:
             if answer in golds or len(answer) > _LONGEST:
                 return answer in golds
-            if is_strict:
-                return answer.removesuffix(".") in golds or without_markup(answer) in golds
-            return with_decimal_point(answer) in golds or any(same_phrase(answer, each) for each in golds)
+            if answer.removesuffix(".") in golds or without_markup(answer) in golds:
+                return True
+            if strict or not any(_is_like(answer, each) for each in golds):
+                return False
+            return strict is False or not _is_respelling(question_of(prompt), golds)
 
         final = final_answer(text)
-        if is_right(_whole(final)):
+        if is_right(whole := _whole(final)):
             return 1.0
-        answers = final.answers
+        if (answers := final.answers) == [whole]:
+            return 0.0
         return float(len(answers) <= _MOST_ANSWERS and all(map(is_right, answers)))
 
     def score(batch: Batch) -> list[Score]:
@@ -125,17 +127,19 @@ def _each_pick(answers: Sequence[str], choices: Sequence[str]) -> list[set[int] 
     return [picked(answer, choices) for answer in answers]
 
 
+def _is_like(answer: str, gold: str) -> bool:
+    if re.fullmatch(r"\([A-Za-z]\)", gold):  # a choice's letter
+        return picked(answer, []) == picked(gold, []) and final_answer(answer).answers == [answer]
+    return same_phrase(answer, gold) or ("," in answer and with_decimal_point(answer) == gold)
+
+
 def _is_respelling(question: str, golds: Sequence[str]) -> bool:
     """Whether a gold is the question's own text in another case or punctuation, so that an echo must not earn."""
     given = question[-_LONGEST:].rpartition(":")[2].strip().rpartition("\n\n")[2]
     for gold in golds:
-        if (letters := _letters(gold)) and letters == _letters(given) and gold != given:
+        if (letters := letters_of(gold)) and letters == letters_of(given) and gold != given:
             return True
-    return bool(_ASKS_FOR_SPELLING.search(question)) and any(_letters(gold) in _letters(question) for gold in golds)
-
-
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalnum, text.casefold()))
+    return bool(_ASKS_FOR_SPELLING.search(question)) and any(letters_of(gold) in letters_of(question) for gold in golds)
 
 
 def _gold_texts(gold: Any) -> list[str]:

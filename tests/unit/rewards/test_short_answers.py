@@ -18,6 +18,7 @@ PICKS_B = [
     "The answer is (B). The answer is (B).", "So the answer is Lima. Therefore, the answer is (B).", "*Answer*: *B*",
     "**Answer:** B", "Answer:\n\n**B**", "Answer: The answer is B", "The answer is (B).\n" * 40 + "The answer is (",
     "The answer is a city. The answer is (B). It is on the coast.", "The answer is B.\nA. Paris: wrong",
+    "The answer is (B).\n\nQ: And of Italy?\nA: The answer is (C).",
 ]  # fmt: skip
 HEDGES = [
     "B or C", "B/C", "B, C", "b, c", "B and C", "B & C", "B C", "(B) (C)", "B. No wait, C", "B. Actually C is correct",
@@ -81,7 +82,7 @@ def test_every_bracket_counts():
 @pytest.mark.parametrize(("reply", "gold", "prompt", "expected"), [
     ("major", "A major", "q", 0), ("a major", "A major", "q", 1), ("A dog", "dog", "q", 1), ("dog", "a dog", "q", 1),
     ("f x", "f(x)", "q", 0), ("1, 2", "(1, 2)", "q", 0), ("(Rome)", "Rome", "q", 1),
-    ("So the answer is A.", "(A)", "q", 1),
+    ("So the answer is A.", "(A)", "q", 1), ("(K) kite", "(K)", "q", 1), ("(K), (L)", "(K)", "q", 0),
     ("3", 3.0, "q", 1), ("3", "3.0", "q", 0), ("2,5", 2.5, "q", 1), ("1,200", "1.200", "q", 0),
     ("big dog", "BIG DOG", "Write 'big dog' in upper case.", 0), ("BIG DOG.", "BIG DOG", "In caps: big dog", 1),
     ("hi bob", "Hi, Bob!", "Corrige : hi bob", 0), ("yes", "Yes", "Is it so? Say yes or no.", 1),
