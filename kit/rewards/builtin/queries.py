@@ -50,7 +50,8 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
     def score(batch: Batch) -> list[Score]:
         tasks = [(row.get("answer"), row.get("answer") and _source(name, is_column, row)) for row in batch.rows]
         groups = itertools.groupby(zip(tasks, batch.texts, strict=True), lambda pair: pair[0])
-        return [each for task, group in groups for each in score_group(*task, [text for _, text in group])]
+        scored = (score_group(answer, source, [text for _, text in group]) for (answer, source), group in groups)
+        return list(itertools.chain.from_iterable(scored))
 
     def score_group(answer: Any, source: Any, texts: list[str]) -> Sequence[Score]:
         if not answer:

@@ -55,14 +55,14 @@ def json_fields() -> Reward:
         found = _last_value(text, type(gold))
         if not isinstance(found, type(gold)):
             return 0.0
-        marks = _marks(found, gold) if isinstance(gold, dict) else _marks(dict(enumerate(found)), dict(enumerate(gold)))
+        marks = _marks(*(each if isinstance(each, dict) else dict(enumerate(each)) for each in (found, gold)))
         return sum(marks) / len(marks) if marks else 1.0
 
     def good_reply(row: Mapping[str, Any]) -> str:
         return json.dumps(loaded(row.get("answer")), ensure_ascii=False, default=str)
 
     def idle_replies(row: Mapping[str, Any]) -> list[str]:
-        return [json.dumps(empty) for empty in ({}, []) if not is_same(empty, loaded(row.get("answer")))]
+        return [empty for empty in ("{}", "[]") if not is_same(json.loads(empty), loaded(row.get("answer")))]
 
     return Reward(
         "json_fields", each_row(score), gold="text", is_task=True, good_reply=good_reply, idle_replies=idle_replies
