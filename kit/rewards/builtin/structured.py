@@ -90,7 +90,7 @@ _cached_validator = functools.lru_cache(256)(_validator)
 
 
 def _column_validator(cell: Any) -> Any:
-    return _cached_validator(cell if isinstance(cell, str) else json.dumps(_without_nulls(cell), default=str))
+    return _cached_validator(cell if isinstance(cell, str) else json.dumps(without_nulls(cell), default=str))
 
 
 def _is_an_email(value: Any) -> bool:
@@ -156,11 +156,11 @@ def loaded(value: Any) -> Any:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Drop null fields: Parquet gives each object every other row's keys, as null."""
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _marks(given: dict[Any, Any], gold: dict[Any, Any]) -> list[bool]:

@@ -36,7 +36,9 @@ def tool_call() -> Reward:
         return [_score(batch.texts[i], batch.turns_of(i), gold) for i, gold in enumerate(batch.golds)]
 
     def good_reply(row: Mapping[str, Any]) -> str:
-        return _written(gold_calls(row.get("answer")) or [])
+        calls, gold = gold_calls(row.get("answer")), _unwrapped(row.get("answer"))
+        # A warm start may teach this reply, so a gold's own words are kept.
+        return without_thinking(gold).strip() if calls == [] and isinstance(gold, str) else _written(calls or [])
 
     def idle_replies(row: Mapping[str, Any]) -> list[str]:
         wanted = gold_calls(row.get("answer")) or []
@@ -71,9 +73,7 @@ def _matched(made: Sequence[Call | None], wanted: Sequence[Call]) -> int:
 
 def gold_calls(gold: Any) -> list[Call] | None:
     """A gold's calls: none if it answers in words, and None if it cannot be read."""
-    gold = loaded(gold)
-    if isinstance(gold, dict) and (gold.get("role") == "assistant" or "tool_calls" in gold):
-        gold = loaded(gold.get("tool_calls")) or content_of(gold)
+    gold = _unwrapped(gold)
     if isinstance(gold, str):
         text = without_thinking(gold).strip()
         if not _SIGN_OF_A_CALL.search(text):
@@ -85,6 +85,14 @@ def gold_calls(gold: Any) -> list[Call] | None:
     else:
         calls = _listed(gold)
     return [call for call in calls if call] if all(calls) else None
+
+
+def _unwrapped(gold: Any) -> Any:
+    """A gold, or the calls or words in it if it is an assistant's message."""
+    gold = loaded(gold)
+    if isinstance(gold, dict) and (gold.get("role") == "assistant" or "tool_calls" in gold):
+        return loaded(gold.get("tool_calls")) or content_of(gold)
+    return gold
 
 
 def _listed(gold: Any) -> list[Call | None]:

@@ -95,6 +95,10 @@ def test_each_shape_of_a_gold_call(gold, calls):
     assert [score(reward, reply, **row) for reply in replies] == ([1, 0, 0, 1, 0, 0] if calls else [0, 1, 0, 1])
 
 
+def test_a_good_reply_keeps_a_golds_words():
+    assert rewards.tool_call().good_reply({"answer": "<think>No tool fits.</think>Which day?"}) == "Which day?"
+
+
 @pytest.mark.parametrize("gold", ["", "book_seats", "[Book Seats(n=2)]", TAGGED[:-14], "<function=book>", 2])
 def test_a_gold_that_cannot_be_read_is_not_taken_for_words(gold):
     assert score(rewards.tool_call(), "Which one?", answer=gold) is None
