@@ -42,7 +42,9 @@ def picked(answer: str, choices: Sequence[str]) -> set[int] | None:
     letter, rest = leading_letter(plain) or (None, "")
     if letter is not None and not rest:
         spelt = _spelt_as(answer, choices)
-        return {letter} | spelt if letter < len(choices) or not choices else spelt or by_text(answer, choices)
+        if choices and letter >= len(choices):
+            return by_text(answer, choices)
+        return spelt if spelt and plain.islower() else {letter} | spelt
     if texts := by_text(answer, choices):  # before the letter, for "E. coli"
         return texts
     if letter is None:

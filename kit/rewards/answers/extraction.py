@@ -10,9 +10,10 @@ _BLANK = re.compile(
     r"(?:[\s.…?_~{}]|\\[,;:! _]|\\(?:[hv]?phantom|hspace) ?\{[^{}]*\}|\\(?:q?quad|[lc]?dots|square|text))*"
 )
 _OR = r"[\s$*,.(]{1,6}(?i:(?:or|maybe|perhaps|possibly)[\s$*,]{1,4}){1,2}"
-# A guess beside a box. `\boxed{\frac13} or 0.33` and `\boxed{120} or 2 hours` only say it again.
-_GUESS = r"(-?\d{1,20}|[A-Z]\w{0,30}|yes|no|true|false)"
-_GUESS_BESIDE_BOX = re.compile(rf"\}}{_OR}{_GUESS}[$*.)?]{{0,4}}(?:\n|\Z)|(?<![^\s$]){_GUESS}[$,]? or \$?\\boxed")
+_BESIDE_BOX = rf"\}}{_OR}(GUESS)[$*.)?]{{0,4}}(?:\n|\Z)|(?<![^\s$])(GUESS)[$,]? or \$?\\boxed|\b(not) \$?\\boxed"
+_GUESS_IN_BLOCK = re.compile(_BESIDE_BOX.replace("GUESS", r"[\w-][\w .,/%-]{0,30}?"))
+# In prose, `\boxed{\frac13} or 0.33` and `\boxed{120} or 2 hours` only say it again.
+_GUESS_IN_PROSE = re.compile(_BESIDE_BOX.replace("GUESS", r"-?\d{1,20}|[A-Z]\w{0,30}|yes|no|true|false"))
 _ANNOUNCEMENT = re.compile(
     r"(?i)(?=[ac])\b(?:answer|correct (?:option|choice))"
     r"(?: is\b[*_]{0,2}:?|[*_]{0,2}:|\*{0,2}(?=\r?\n))(?:[*_]{1,2}(?=\s))?"
@@ -40,8 +41,8 @@ class FinalAnswer:
     @property
     def marked(self) -> list[str]:
         """The distinct answers in its answer blocks, else in its boxes, else on its #### lines."""
-        inside = [answer for block in _filled(self.blocks) for answer in _boxed_or_hashed(block) or [block]]
-        return _distinct(inside or _boxed_or_hashed(self.visible))
+        inside = [answer for block in _filled(self.blocks) for answer in _marked(block, _GUESS_IN_BLOCK) or [block]]
+        return _distinct(inside or _marked(self.visible, _GUESS_IN_PROSE))
 
     @property
     def announced(self) -> list[str]:
@@ -75,11 +76,12 @@ def is_number(text: str) -> bool:
     return len(text) < 40 and bool(re.fullmatch(r"[\s$*+-]*[\d.,/]*\d[\s%*.]*", text))
 
 
-def _boxed_or_hashed(text: str) -> list[str]:
+def _marked(text: str, guess: re.Pattern[str]) -> list[str]:
+    """The boxes and any guess beside the last, else the #### lines."""
     if not (boxes := _filled(boxed(text))):
         return hash_lines(text)
     around = text[max(text.rfind("\\boxed") - 50, 0) :][:1000].rstrip()
-    return boxes + [after or before for after, before in _GUESS_BESIDE_BOX.findall(around)]
+    return boxes + ["".join(groups) for groups in guess.findall(around)]
 
 
 def _announced(text: str) -> list[str]:

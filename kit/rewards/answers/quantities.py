@@ -31,7 +31,7 @@ HEDGES = frozenset(
     over under above below unsure guess""".split()
 )
 _CHANGE_THE_VALUE = frozenset(
-    """half halves twice double triple quarter quarters third thirds root sqrt
+    """half halves twice double triple quarter quarters third thirds tens root sqrt
     factorial power plus minus pi log ln sin cos tan zero two three four five six seven eight nine ten eleven
     twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty
     seventy eighty ninety π""".split()

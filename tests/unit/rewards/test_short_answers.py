@@ -43,6 +43,7 @@ def score(reward, reply, prompt="q", **columns):
 @pytest.mark.parametrize(("reply", "part", "answers"), [
     ("<think>\\boxed{1}</think><answer> {\"a\": 1}\n</answer>", ' {"a": 1}\n', ['{"a": 1}']),
     ("<answer>\\boxed{18} or 17</answer>", "\\boxed{18} or 17", ["18", "17"]),
+    ("<answer>\\boxed{1.5} or 2.5 m</answer>", "\\boxed{1.5} or 2.5 m", ["1.5", "2.5 m"]),
     ("17 or $\\boxed{18}$", "17 or $\\boxed{18}$", ["18", "17"]),
     ("\\boxed{120}, or 2 hours", "\\boxed{120}, or 2 hours", ["120"]),
     ("Answer: 4. So the answer is 5", "Answer: 4. So the answer is 5", ["4.", "5"]),
@@ -63,7 +64,7 @@ def test_a_letter_with_a_reason_earns_and_a_hedge_does_not(replies, expected, fo
 def test_a_choice_is_picked_by_its_own_text_and_by_no_other(choices):
     reward = rewards.choice()
     for (gold, _), (given, text) in itertools.product(enumerate(choices), repeat=2):
-        is_its_letter = text.upper() == "ABCDEFGHIJ"[gold]
+        is_its_letter = text == "ABCDEFGHIJ"[gold]
         for reply in (text, f"<answer>{text}</answer>"):
             assert score(reward, reply, answer=gold, choices=choices) == (given == gold or is_its_letter), reply
         row = {"answer": gold, "choices": choices}
