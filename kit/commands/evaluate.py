@@ -24,7 +24,7 @@ from kit.report.meter import metering
 from kit.rewards.calling import require_columns
 from kit.runs import images
 from kit.runs.folder import RunFolder
-from kit.runs.migrate import recipe_in, redaction_warning
+from kit.runs.migrate import recipe_in, redaction_warning, with_its_context
 from kit.support.errors import Dropped, UsageError, did_you_mean
 from kit.support.listing import recipe_files, source_of
 from kit.support.log import quietly
@@ -154,7 +154,7 @@ def _own_recipe(folder: RunFolder, warnings: list[str]) -> Recipe:
                 warnings.append(f"The rewards come from a file with {REDACTED} in it. If they need that, use --recipe.")
         recipe = recipe_in(file, home=original.parent)
         if {name for name, _, _ in recipe.rewards} == recorded.rewards.keys():
-            return recipe
+            return with_its_context(recipe, folder.info())
     raise UsageError(f"The rewards of {folder.path} were made in a notebook or a script. Give them with --recipe.")
 
 

@@ -73,6 +73,8 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
         ToolFormat(chat).require_second_turn()
     prompts = proved_prompts(recipe, chat, resumed, trained)
     settled = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
+    if prompts.context:  # recorded, so that the model is prompted alike later
+        settled = settled.replace({"data.context": prompts.context})
     require_columns(recipe, prompts.columns)
     require_answers_for_pass_at(recipe, prompts.held_out)
     examples = None

@@ -96,6 +96,11 @@ class Prompts:
         self._report_losses()
 
     @property
+    def context(self) -> tuple[str, ...]:
+        """The columns that are shown beside the prompt."""
+        return self._source.context
+
+    @property
     def held_out(self) -> list[Row]:
         return [self._rows.seeded(self._rows[i], seed) for seed, i in self._episodes]
 

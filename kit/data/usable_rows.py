@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from kit.core.episodes import Row
-from kit.data.data_warnings import data_warnings, watched
+from kit.data import ambiguity
+from kit.data.data_warnings import data_warnings
 from kit.data.mapping.columns import column_names, expected_names, find_columns, first_of, optional_columns
 from kit.data.mapping.messages import MEDIA
 from kit.data.mapping.prompts import PromptMaker, system_prompt
@@ -19,7 +20,6 @@ from kit.rendering.image_files import CORRUPT, MISSING, NOT_FETCHED
 from kit.support.errors import Dropped, UsageError
 
 ROWS_FOR_COLUMNS = 20
-_ROWS_FOR_CHOICES = 2000
 MOST_DROPS_IN_A_ROW = 10_000  # after which a generator is taken to have nothing left
 ALSO_HELD_OUT = "same prompt as a held-out row"
 REMEDIES = {
@@ -40,6 +40,8 @@ class UsableRows:
     def __init__(self, recipe: Recipe, chat: ChatFormat, data: Data, finish: Callable[[Row], Row]) -> None:
         self.dropped: Counter[str] = Counter()
         self.warnings: list[str] = []
+        self.context: tuple[str, ...] = ()
+        """The columns that are shown beside the prompt."""
         self._recipe, self._chat, self._data, self._finish = recipe, chat, data, finish
         self._system = system_prompt(recipe)
         self._reading: str | None = None
@@ -78,16 +80,20 @@ class UsableRows:
         columns = find_columns(data, column_names(head), head)
         reader = Reader(self._recipe, data, columns, head, self._reading)
         if len(reader.readings) > 1:  # more rows may settle how the golds name their choices
-            head += itertools.islice(rows, _ROWS_FOR_CHOICES)
+            head += itertools.islice(rows, ambiguity.ROWS)
             reader = Reader(self._recipe, data, columns, head, self._reading)
-        self._reading = self._reading or reader.reading
+        self._reading, self.context = self._reading or reader.reading, self.context or tuple(reader.context)
         make = PromptMaker(self._recipe, data, self._chat, reader)
         shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
         shown |= {f"image {name}": name for name in make.images.columns} if make.images else {}
-        for warning in data_warnings(self._recipe, data, self._chat, reader, shown):
+        if not (callable(data.source) or make.images):  # those are slow to read ahead
+            head = [*head, *itertools.islice(rows, ambiguity.ROWS)]
+            reader.settle_decimals(head)
+        doubts = ambiguity.Doubts(self._recipe, reader, shown, head)
+        for warning in [*doubts.require_one_reading(), *data_warnings(self._recipe, data, self._chat, reader, shown)]:
             self.warn(warning)
         misses = 0
-        for source in itertools.chain(head, watched(self._recipe, reader, shown, rows, self.warn)):
+        for source in itertools.chain(head, doubts.watched(rows, self.warn)):
             try:
                 row = self._finish(make(source))
             except Dropped as reason:

@@ -30,6 +30,12 @@ class Data(Part):
     """The column with the prompt: text, messages or ShareGPT turns. None: find it by its name."""
     answer: str | Literal[False] | None = None
     """The column with the gold; dots reach inside one. None: find it by its name. False: the data has no gold."""
+    gold_is: Literal["label", "text", "index", "index_from_1", "list"] | None = None
+    """How a gold names its choice; "list" if it is a list saved as text. None: tell from the rows, or stop."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal sign of the golds. None: tell from the whole column, or stop."""
+    context: tuple[str, ...] | None = None
+    """The columns to show with the prompt, such as a passage. `[]`: none. None: find them by their names."""
     template: str | None = None
     """The user's turn, with `{prompt}` for the prompt and `{name}`, `{name[0]}` or `{name.key}` for other columns."""
     system: str | Path | None = None
@@ -77,6 +83,11 @@ class Data(Part):
         if source is None or not (callable(source) or hasattr(source, "__iter__")):
             raise UsageError(f"Data needs a hub id, a file, a Dataset, a list or a generator; got {source!r}.")
         return source
+
+    @field_validator("context", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return (names,) if isinstance(names, str) else tuple(names) if isinstance(names, list) else names
 
     @field_validator("held_out_source")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any
 
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import find_columns
+from kit.data.mapping.context import joined, titled
 from kit.data.mapping.prompts import frame
 from kit.recipe import Data
 from kit.rendering.chat_format import Messages
@@ -38,7 +39,12 @@ class PromptFormat:
         text = data.template or cls.template
         filled = _filled(text, run) if data.template else [PROMPT]
         prompt_names = _prompt_names(filled, data.prompt)
-        columns = [path for path in filled if path not in prompt_names]
+        if data.context and prompt_names:
+            slot = f"{{{prompt_names[0]}}}"
+            parts = [titled(name, f"{{{name}}}") for name in data.context]
+            text = text.replace(slot, joined(slot, parts, data.shorten))
+            filled = [*filled, *data.context]
+        columns = [path for path in dict.fromkeys(filled) if path not in prompt_names]
         return cls(info.system_prompt, data.example, text, prompt_names, columns, info.tools or ())
 
     @property

@@ -72,6 +72,15 @@ def migrated_recipe(recipe: RecipeLike) -> RecipeLike:
     return recipe_in(file, file.parent) if file.is_file() and file.with_name("run.json").is_file() else recipe
 
 
+def with_its_context(recipe: Recipe, info: RunRecord) -> Recipe:
+    """A run's recipe, with the prompts that it began with. 0.1.0 put no context in them."""
+    if not info.predates_auto:
+        return recipe
+    stage = recipe.fixed_warm_start
+    sources = {"data": recipe.data, "warm_start.data": stage and stage.data}
+    return recipe.replace({f"{path}.context": () for path, data in sources.items() if data and data.context is None})
+
+
 def migrated_evaluation(record: dict[str, Any]) -> dict[str, Any]:
     """An eval.json. 0.1.0 judged the weights that it picked on the prompts that picked them, and did not say so."""
     if record.get("picked", {}).get("evaluations", 0) <= 1 or "picked_on" in record:

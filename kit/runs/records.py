@@ -41,8 +41,10 @@ class DataRecord(_Record):
     source: str | list[str] | None
     """None where the rows came from code."""
     prompt: str | None
+    context: list[str] | None
     template: str | None
     example: list[str] | None
+    shorten: bool
     continue_reply: bool
     max_image_side: int
 

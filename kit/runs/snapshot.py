@@ -26,6 +26,7 @@ _MAY_CHANGE = {
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
     "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove",
+    "data.answer", "data.context", "data.decimal", "data.gold_is", "warm_start.data.context",
 }  # fmt: skip
 _FUNCTIONS = ("tools", "environment", "advantage")
 _CODE = {"rewards", "checksums", *_FUNCTIONS}

@@ -15,7 +15,7 @@ from kit.recipe.locations import DATA_SUFFIXES, suffix_of
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin.matching import label_key
 from kit.scaffold.draft import Code, Draft
-from kit.scaffold.gold_forms import formed_gold, refuse_decimal_commas
+from kit.scaffold.gold_forms import formed_gold
 from kit.scaffold.source_head import WORKING, SourceHead, is_a_number, is_short, is_worked, most
 from kit.support.errors import UsageError
 
@@ -46,12 +46,12 @@ def maths(sample: SourceHead) -> Draft:
     draft = _for_numbers(sample, columns, columns._asdict())
     if not sample.reader(columns).reading and not most(golds, _has_a_digit):
         draft.notes.append("Few golds hold a number. For answers in words, --task choice fits better.")
-    return _with_context(draft, sample, columns)
+    return draft
 
 
 def choice(sample: SourceHead) -> Draft:
     columns = sample.prompt_and_gold("the answers")
-    return _with_context(_in_words(sample, columns), sample, columns)
+    return _in_words(sample, columns)
 
 
 def vision(sample: SourceHead) -> Draft:
@@ -64,7 +64,6 @@ def vision(sample: SourceHead) -> Draft:
 
 def as_text(sample: SourceHead, columns: Columns) -> list[str]:
     """A note, where numbers must be compared as text and not by value."""
-    refuse_decimal_commas(sample, columns)
     gold = formed_gold(sample, columns)
     note = f"Golds such as {gold!r} must be matched as written. If any equal value is right, use rewards.correctness()."
     return [note] if gold else []
@@ -73,7 +72,9 @@ def as_text(sample: SourceHead, columns: Columns) -> list[str]:
 def _for_numbers(sample: SourceHead, columns: Columns, data: dict[str, Any]) -> Draft:
     if notes := as_text(sample, columns):
         rewards = _WITH_FORMAT.format("exact_match")
-    elif all(re.fullmatch(r"-?[\d,]+", final) for final in filter(None, map(final_gold, sample.golds(columns)))):
+    elif all(
+        re.fullmatch(r"-?\d+(?:,\d{3})*", final) for final in filter(None, map(final_gold, sample.golds(columns)))
+    ):
         rewards = "rewards.bundles.correctness()"  # it also rewards a whole number, which no right answer may lose by
     else:
         rewards = _WITH_FORMAT.format("correctness")
@@ -142,20 +143,6 @@ def are_spans(sample: SourceHead, columns: Columns) -> bool:
     return most(sample.rows, is_copied)
 
 
-def _with_context(draft: Draft, sample: SourceHead, columns: Columns) -> Draft:
-    context = sample.context(columns)
-    if not context or draft.data.get("template") or sample.data.template:
-        return draft
-    if not sample.reader(columns).reading:
-        draft.data["template"] = sample.template(columns, context)
-    elif all(isinstance(row.get(columns.prompt), str) for row in sample.rows):  # a template would lose the choices
-        parts = ", ".join(f"row.get({literal(name)})" for name in [*context, columns.prompt])
-        joined = f'"\\n\\n".join(filter(None, [{parts}]))'
-        draft.definitions.append(f"def with_context(row):\n    return row | {{{literal(columns.prompt)}: {joined}}}")
-        draft.data["map"] = Code("with_context")
-    return draft
-
-
 def has_no_table(root: Path) -> bool:
     return root.is_dir() and not any(suffix_of(file) in DATA_SUFFIXES for file in root.rglob("*"))
 
@@ -201,7 +188,7 @@ def _of_rows(sample: SourceHead) -> Draft:
     else:
         draft = _in_words(sample, columns)
     draft.data["image"] = image
-    return _with_context(draft, sample, columns)
+    return draft
 
 
 def _without_questions(sample: SourceHead, gold: str, image: str | None) -> Draft:

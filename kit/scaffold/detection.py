@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.mapping.columns import Columns
+from kit.data.mapping.decimals import Spellings
 from kit.data.mapping.tool_schemas import tools_column
+from kit.rewards import correctness
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.builtin import suites
 from kit.rewards.builtin.structured import loaded
 from kit.scaffold.answer_tasks import are_spans, has_no_table, is_an_image, shows_an_image
-from kit.scaffold.gold_forms import refuse_decimal_commas, refuse_joined_labels, refuse_likely_versions
+from kit.scaffold.gold_forms import refuse_joined_labels, refuse_likely_versions
 from kit.scaffold.json_tasks import is_a_record, makes_a_call
 from kit.scaffold.program_tasks import has_asserts, is_a_query
 from kit.scaffold.source_head import LABEL_NAME, SourceHead, is_a_number, is_worked, most
@@ -79,13 +81,13 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
 
 
 def _refuse_misread(sample: SourceHead, columns: Columns) -> None:
-    refuse_decimal_commas(sample, columns)
+    sample.doubts(columns, correctness()).require_one_decimal_sign()
     if not most(sample.golds(columns), _is_maths):
         refuse_joined_labels(sample, columns)
 
 
 def _is_maths(gold: Any) -> bool:
-    return is_a_number(gold) or bool(_MATHS_GOLD.search(final_gold(gold) or ""))
+    return is_a_number(gold) or bool(Spellings.of([gold]).comma or _MATHS_GOLD.search(final_gold(gold) or ""))
 
 
 def _is_a_list(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Golds that a comparison of values, or of whole labels, would misread: codes, versions, decimal commas and lists."""
+"""Golds that a comparison of values, or of whole labels, would misread: codes, versions and lists."""
 
 import re
 from collections import defaultdict
@@ -8,11 +8,10 @@ from typing import Any
 from kit.data.mapping.columns import Columns, cell
 from kit.rewards.answers.comparing import compare
 from kit.rewards.answers.grading import final_gold
-from kit.scaffold.source_head import SourceHead, is_a_number, is_worked, most
+from kit.scaffold.source_head import SourceHead, is_worked, most
 
 _NUMBER = re.compile(r"\\d?frac\{\d+\}\{\d+\}|-?\d+(?:[./]\d+)?%?")
 _VERSION = re.compile(r"(?<![a-z])(?:version|release)s?(?![a-z])", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"(?![^\d,]*[1-9]\d{0,2},\d{3}(?!\d))[-€$£ ]*\d+(?:\.\d{3})*,\d+ ?[^\d\s,)\]]{0,5}")
 
 
 def formed_gold(sample: SourceHead, columns: Columns) -> str | None:
@@ -33,16 +32,6 @@ def formed_gold(sample: SourceHead, columns: Columns) -> str | None:
         (restated, 0.25),
     ]
     return next((found[0] for found, share in signs if len(found) > share * len(golds)), None)
-
-
-def refuse_decimal_commas(sample: SourceHead, columns: Columns) -> None:
-    golds = [gold for _, gold in _asked_and_golds(sample, columns)]
-    found = list(filter(_DECIMAL_COMMA.fullmatch, golds))
-    if found and (10 * len(found) > len(golds) or all(map(is_a_number, golds))):
-        pointed = found[0].replace(".", "").replace(",", ".")
-        problem = f"Golds such as {found[0]!r} have a decimal comma or are lists, so {pointed} would earn nothing."
-        fix = f"a decimal point in the file, as in {pointed}, or a space after a list's commas"
-        raise sample.refusal(problem, f"{fix}; or --task choice to compare the golds as text")
 
 
 def refuse_likely_versions(sample: SourceHead, columns: Columns) -> None:

@@ -115,6 +115,8 @@ def sql(sample: SourceHead) -> Draft:
         draft.data["map"] = Code('lambda row: row | {"sql_schema": rewards.sql_schema(DATABASE, row)}')
         context.insert(0, "sql_schema")
     draft.data["template"] = sample.template(columns, context)
+    if set(schemas) - {database}:
+        draft.data["context"] = []  # the tables are shown from the database, and not from those columns
     if fill:
         draft.notes.append("Tables with no rows get made-up ones, on which a wrong query can be right by chance.")
     return draft

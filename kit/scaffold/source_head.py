@@ -11,15 +11,17 @@ from functools import cached_property
 from typing import Any
 
 from kit.core.episodes import Row
+from kit.data.ambiguity import ROW_NUMBERS, Doubts
+from kit.data.ambiguity import most as most
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import (
+    CONTEXT,
     Columns,
     cell,
     column_names,
     expected_names,
     find_columns,
     first_of,
-    overlap,
     path_named,
 )
 from kit.data.mapping.questions import Reader
@@ -27,6 +29,7 @@ from kit.data.readers import sources
 from kit.recipe import Data, Model, Recipe
 from kit.rewards import exact_match
 from kit.rewards.answers.grading import final_gold
+from kit.rewards.base import Reward
 from kit.rewards.builtin.structured import loaded
 from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
@@ -36,15 +39,10 @@ _SPREAD, _MOST_READ = 2000, 200_000
 _MOST_LABELS = 10_000
 _SHORT_WORDS = 12
 Test = Callable[[Any], object]
-_CONTEXT = ("context", "passage", "paragraph", "story", "article", "document", "premise", "table", "evidence")
 _ASKS = re.compile(r"(?<![a-z])(?:prompt|question|problem|instruction|description|request|task)", re.IGNORECASE)
-_ROW_NUMBERS = re.compile(r"|idx|index|unnamed: 0|(?:.*[ _])?(?:uu)?id", re.IGNORECASE)
 LABEL_NAME = re.compile(r"label|class|categor|intent|rating|stars|sentiment|topic", re.IGNORECASE)
-_CLEAR_GOLDS = ("final_answer", "answer")  # beside these, `solution` is the working
 WORKING = ("solution", "rationale", "reasoning", "explanation", "working")
 GOLD_NAME = re.compile(r"answer|solution|truth|gold|label|correct|^cop$", re.IGNORECASE)
-# Names that a gold may have, and so may a part of the question or a note on it.
-_LOOSE_GOLD_NAME = re.compile(r"targets?|reference|highlights|summary|output|response|completion|score", re.IGNORECASE)
 _NEVER_GOLD = re.compile(r"split|subset|source|dataset|input|system.*", re.IGNORECASE)
 
 
@@ -98,7 +96,7 @@ class SourceHead:
     @property
     def columns(self) -> list[str]:
         """The columns, without those that only number the rows."""
-        return [name for name in column_names(self.rows) if not _ROW_NUMBERS.fullmatch(name)]
+        return [name for name in column_names(self.rows) if not ROW_NUMBERS.fullmatch(name)]
 
     def cells(self, column: str | None) -> list[Any]:
         """A column's filled cells."""
@@ -123,14 +121,8 @@ class SourceHead:
         names = [name for name in (self.holding(test) if test else column_names(self.rows)) if name not in taken]
         if test and len(names) < 2:
             return next(iter(names), None)
-        spelt = {name.lower().replace(" ", "_"): name for name in names}
-        if clear := next((spelt[name] for name in _CLEAR_GOLDS if name in spelt), None):
-            return clear
         any_prompt = self.data.replace(prompt="?")
-        try:
-            found = find_columns(any_prompt, ["?", *names], [row | {"?": ""} for row in self.rows]).answer
-        except UsageError:
-            raise self.refusal("Several columns could be the gold.", "--set data.answer=COLUMN") from None
+        found = find_columns(any_prompt, ["?", *names], [row | {"?": ""} for row in self.rows]).answer
         return found if not test or found in names else None
 
     def prompt(self, *beside: str | None) -> str | None:
@@ -138,7 +130,7 @@ class SourceHead:
         if self.data.prompt:
             return path_named(self.data.prompt, self.rows, "--set data.prompt")
         names = [name for name in column_names(self.rows) if name not in beside]
-        for candidates in ([name for name in names if name.lower() not in _CONTEXT], names):
+        for candidates in ([name for name in names if name.lower() not in CONTEXT], names):
             with contextlib.suppress(UsageError):
                 found = find_columns(self.data.replace(answer=False), candidates, self.rows).prompt
                 if found not in beside:
@@ -174,35 +166,26 @@ class SourceHead:
         return Columns(prompt, gold)
 
     def refuse_other_golds(self, columns: Columns, *beside: str | None) -> None:
-        """Refuse a gold that was guessed from its name, where another column fits as well."""
+        """Refuse a guessed gold where another column fits as well. Beside a loosely named one, any labels do."""
         if self.data.answer or not (gold := columns.answer):
             return
-        reader = self.reader(columns)
-        shown = [columns.prompt, *beside, *reader.choice_columns, *prompt_template.paths(self.data.template or "")]
-        is_plain = not (reader.reading or most(self.cells(gold), lambda value: is_worked(value) or _is_json(value)))
+        is_marked = most(self.cells(gold), lambda value: is_worked(value) or _is_json(value))
+        is_loose = not (GOLD_NAME.search(gold) or is_marked or self.reader(columns).reading)
 
         def could_be_gold(name: str) -> bool:
-            if name.lower() == "label":
-                return not reader.reading
-            if GOLD_NAME.search(gold) or not is_plain or name.lower() in _CONTEXT or _NEVER_GOLD.fullmatch(name):
-                return False
-            if _LOOSE_GOLD_NAME.fullmatch(name) and not LABEL_NAME.search(gold):
-                return True
-            is_named = GOLD_NAME.search(name) or LABEL_NAME.search(name)
-            return most(self.cells(name), is_short) and bool(is_named or len(self.labels(name)) > 1)
+            is_named = GOLD_NAME.search(name) or LABEL_NAME.search(name) or name.lower() == "score"
+            is_short_answer = not _NEVER_GOLD.fullmatch(name) and most(self.cells(name), is_short)
+            return is_short_answer and bool(is_named or len(self.labels(name)) > 1)
 
-        for name in self.columns:
-            is_spare = self.cells(name) and not any(overlap(name, used) for used in [gold, *shown] if used)
-            if is_spare and could_be_gold(name) and not self.respells(name, gold):
-                raise self.refusal(f"Either of {gold!r} and {name!r} could be the gold.", "--set data.answer=COLUMN")
+        taken = [*filter(None, beside), *prompt_template.paths(self.data.template or "")]
+        rivals = [name for name in self.columns if is_loose and name != gold and could_be_gold(name)]
+        self.doubts(columns, exact_match(), taken).require_one_gold(rivals)
 
-    def respells(self, column: str, gold: str | None) -> bool:
-        """Whether a column is the gold again: a copy of it, or its labels' names or numbers."""
-        pairs = {(str(cell(row, column)), final_gold(cell(row, gold)) or str(cell(row, gold))) for row in self.varied}
-        ours, theirs = (set(each) for each in zip(*pairs, strict=True))
-        is_paired = 1 < len(ours) == len(theirs) == len(pairs) <= len(self.varied) / 3
-        are_numbered = all(map(is_a_number, ours)) != all(map(is_a_number, theirs))
-        return all(a == b for a, b in pairs) or (is_paired and are_numbered)
+    def doubts(self, columns: Columns, reward: Reward, taken: Sequence[str] = ()) -> Doubts:
+        """The data's own stops, before there is a recipe. `taken` are columns that have another use."""
+        recipe = Recipe(model=Model("none"), data=self.data, rewards=[reward])
+        reader = Reader(recipe, self.data, columns, self.varied)
+        return Doubts(recipe, reader, {name: name for name in taken}, self.varied)
 
     def _pair(
         self, prompt: str | None, gold: str | None, test: Test | None, beside: Sequence[str | None]
@@ -257,7 +240,8 @@ class SourceHead:
     def context(self, columns: Columns, *more: str) -> list[str]:
         """The columns that are part of the question, and that the prompts do not hold."""
         found = []
-        for name in filter(None, (self.named(each) for each in dict.fromkeys([*more, *_CONTEXT]))):
+        usual = CONTEXT if self.data.context is None else ()  # the user's own go in with any template
+        for name in filter(None, (self.named(each) for each in dict.fromkeys([*more, *usual]))):
             pairs = [(cell(row, name), str(cell(row, columns.prompt))) for row in self.rows]
             if name not in columns and any(
                 isinstance(text, str) and text.strip() not in asked for text, asked in pairs
@@ -281,10 +265,6 @@ class SourceHead:
             f"  {shorten(name, 60)!r}: {shorten(repr(next(iter(self.cells(name)), '')), 70)}" for name in names[:30]
         ]
         return UsageError("\n".join([f"{problem} {self.data.source} has these columns:", *seen, f"Add: {options}"]))
-
-
-def most(values: Sequence[Any], test: Test) -> bool:
-    return 2 * sum(bool(test(value)) for value in values) > len(values)
 
 
 def is_a_number(gold: Any) -> bool:

@@ -1,6 +1,8 @@
 """Drafting a recipe, trying it on its data, and writing it only if it passes the check."""
 
+import json
 import re
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +11,10 @@ from typing import Any
 
 from kit.commands.check import check
 from kit.commands.preflight import chat_format_or_guess
-from kit.data.mapping.columns import Columns
+from kit.data.ambiguity import Ambiguous
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import free_path, run_file, write_recipe
 from kit.scaffold import answer_tasks, json_tasks, program_tasks, settings
-from kit.scaffold.clashes import refuse_hidden_column
 from kit.scaffold.detection import task_of
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead
@@ -66,7 +67,19 @@ def new_for_task(
         if task not in TASKS:
             raise UsageError(f"There is no task {task!r}. {did_you_mean(task, TASKS)}")
     sample = SourceHead(_as_described(source, changes), database, tests, reasoning)
-    task = task or task_of(sample)
+    try:
+        return _written(sample, name, task or task_of(sample), model)
+    except Ambiguous as doubt:
+        ways = [f"--set {_setting(doubt.field, value)} {why}" for value, why in doubt.settings]
+        raise sample.refusal(doubt.problem, ", or ".join(ways)) from None
+
+
+def _setting(field: str, value: Any) -> str:
+    return shlex.quote(f"data.{field}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+
+
+def _written(sample: SourceHead, name: str | None, task: str, model: str | None) -> Written:
+    source, database, tests, reasoning = str(sample.data.source), sample.database, sample.tests, sample.reasoning
     for option, value, owner in (("--database", database, "sql"), ("--tests", tests, "code")):
         if value and task != owner:
             raise UsageError(f"{option} goes with --task {owner}.")
@@ -76,8 +89,6 @@ def new_for_task(
     draft = TASKS[task](sample)
     if reasoning and not draft.reasons:
         raise UsageError(f"--reasoning is for choices, labels and short answers, and the task is {task}. Leave it out.")
-    if (task in ("maths", "choice", "json") or draft.tools) and not sample.data.template:
-        refuse_hidden_column(sample, Columns(draft.data["prompt"], draft.data["answer"]), draft.data.get("template"))
     given = {field: value for field, value in sample.data if value != Data.model_fields[field].default}
     kept = {field: value for field, value in given.items() if field not in ("source", *_COLUMN_FIELDS)}
     draft.data = {"source": sample.data.source} | draft.data | kept

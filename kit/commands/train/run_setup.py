@@ -21,6 +21,7 @@ from kit.recipe import Recipe
 from kit.rendering.tool_format import ToolFormat
 from kit.runs import files, images, outputs
 from kit.runs.folder import RunFolder
+from kit.runs.migrate import with_its_context
 from kit.runs.records import FORMAT_VERSION, DeviceRecord, RecipeRecord, RunRecord
 from kit.runs.snapshot import snapshot, with_recorded_bits
 from kit.support.errors import KitError, UsageError
@@ -71,7 +72,7 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     inherited, notes = changes_to_fit(parent, asked) if parent else ({}, [])
     fitted = asked.replace(inherited)
     if resumed and resumed.predates_auto:
-        fitted = fitted.replace(_rates_kept(fitted, resumed.recipe))
+        fitted = with_its_context(fitted.replace(_rates_kept(fitted, resumed.recipe)), resumed)
     unsettled = snapshot(fitted)  # before any of the user's code is called
     fitted = with_recorded_bits(fitted, resumed.recipe.model if resumed else parent.model if parent else None)
     prepared = prepare(plan_to_run(fitted), resumed, parent.trained if parent else None)

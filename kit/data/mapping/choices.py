@@ -16,6 +16,7 @@ from kit.rewards.answers.grading import final_gold
 
 INSTRUCTION = "Give the letter of the correct choice as your answer."
 LABEL, TEXT, FROM_0, FROM_1 = "a choice's label", "a choice's text", "a 0-based index", "a 1-based index"
+READINGS = {"label": LABEL, "text": TEXT, "index": FROM_0, "index_from_1": FROM_1}  # by `data.gold_is`
 LISTS = ("choices", "options", "endings", "answer_choices", "multiple_choice_targets", "question.choices")
 _ONE_CHOICE = re.compile(r"(|op|option|choice|answer|ending|sol)[ _]?([a-z]|\d)", re.IGNORECASE)
 
@@ -116,7 +117,7 @@ def readings(columns: Sequence[str], cases: Sequence[tuple[Choices, Any]]) -> li
 
 
 def _unpacked(cell: Any) -> Choices | None:
-    cell = plain(_literal(cell) if isinstance(cell, str) else cell)
+    cell = plain(literal(cell) if isinstance(cell, str) else cell)
     if isinstance(cell, dict) and "text" in cell:  # ARC, on the hub
         texts, labels = plain(cell["text"]), plain(cell.get("label"))
         return _choices(texts, labels if isinstance(labels, list) else []) if isinstance(texts, list) else None
@@ -155,7 +156,7 @@ def _text(cell: Any) -> str:
     return "" if cell is None or cell is MISSING else clean(str(cell))
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """A list or a dict, as a CSV file holds it."""
     if not text.lstrip().startswith(("[", "{")):
         return None

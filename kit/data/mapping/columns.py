@@ -9,14 +9,14 @@ from kit.data.mapping.choices import choice_columns
 from kit.recipe import Data
 from kit.support.errors import UsageError
 
-# The first line that has a match decides; two matches on one line are a doubt.
+# The first line that has a match decides; two prompts on one line are a doubt, and golds are compared later.
 _PROMPTS = [
     ("prompt", "question", "problem", "instruction", "query", "article", "input"),
     ("messages", "conversations", "conversation"),
     ("document", "text"),
 ]
 _ANSWERS = [
-    ("answer", "solution", "final_answer", "ground_truth", "gold", "target", "reference", "highlights", "summary"),
+    ("final_answer", "answer", "ground_truth", "gold", "solution", "target", "reference", "highlights", "summary"),
     ("output", "response", "completion", "label"),
 ]
 # Tried in order, when no line has a match.
@@ -26,6 +26,11 @@ _RARER_ANSWERS = (
     "answerkey", "answer_key", "targets",
 )  # fmt: skip
 _CHOICE_ANSWERS = ("answer_idx", "answer_index", "answer_letter", "correct_option", "correct", "cop")
+GOLD_NAMES = frozenset({*_ANSWERS[0], *_ANSWERS[1], "targets", "cop"})
+CONTEXT = (
+    "context", "contexts", "context.contexts", "passage", "passages", "paragraph", "paragraphs", "story", "article",
+    "document", "documents", "background", "scenario", "premise", "table", "evidence",
+)  # fmt: skip
 TOKEN_COLUMNS = frozenset({"input_ids", "attention_mask", "labels", "token_type_ids"})  # they spell the answer
 
 
@@ -118,7 +123,15 @@ def named(name: str, present: Sequence[str], field: str) -> str:
 def _guess_prompt(sample: Sequence[Row], present: Sequence[str]) -> str | None:
     if {"instruction", "input"} <= {name.lower() for name in present}:  # Alpaca: the two are one prompt
         present = [name for name in present if name.lower() != "input"]
-    found = _guess("prompt", _PROMPTS, present)
+    if "question" in map(str.lower, present):  # RACE: the article is its context
+        present = [name for name in present if name.lower() != "article"]
+    matches = next(filter(None, (_called(names, present) for names in _PROMPTS)), [])
+    if len(matches) > 1:
+        raise UsageError(
+            f"The prompt could be {' or '.join(map(repr, matches))}. "
+            f"Set data.prompt to one of the columns: {_listed(present)}."
+        )
+    found = next(iter(matches), None)
     if found is None:
         return first_of(_RARER_PROMPTS, sample)
     is_arc = all(cell(row, f"{found}.stem") for row in sample)
@@ -126,9 +139,8 @@ def _guess_prompt(sample: Sequence[Row], present: Sequence[str]) -> str | None:
 
 
 def _guess_answer(data: Data, sample: Sequence[Row], present: Sequence[str]) -> str | None:
-    found = _guess("answer", _ANSWERS, present)
-    if found:
-        return found
+    if found := _called([*_ANSWERS[0], *_ANSWERS[1]], present):
+        return found[0]
     rarer = [*_RARER_ANSWERS, *(_CHOICE_ANSWERS if choice_columns(sample, present) else ())]
     spelt = {name.lower().replace(" ", "_"): name for name in present}
     shown = [path.lower() for path in [*prompt_template.paths(data.template or ""), data.prompt or "prompt"]]
@@ -136,17 +148,8 @@ def _guess_answer(data: Data, sample: Sequence[Row], present: Sequence[str]) -> 
     return first_of([spelt.get(name, name) for name in unshown], sample)
 
 
-def _guess(role: str, usual: Sequence[Sequence[str]], present: Sequence[str]) -> str | None:
-    for names in usual:
-        matches = [column for column in present if column.lower().replace(" ", "_") in names]
-        if len(matches) > 1:
-            raise UsageError(
-                f"The {role} could be {' or '.join(map(repr, matches))}. "
-                f"Set data.{role} to one of the columns: {_listed(present)}."
-            )
-        if matches:
-            return matches[0]
-    return None
+def _called(names: Sequence[str], present: Sequence[str]) -> list[str]:
+    return [column for name in names for column in present if column.lower().replace(" ", "_") == name]
 
 
 def _listed(present: Sequence[str]) -> str:

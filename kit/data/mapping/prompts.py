@@ -85,6 +85,8 @@ class PromptMaker:
         self._limit = recipe.grpo.max_prompt_tokens
         self._system = system_prompt(recipe)
         self._example = recipe.data.example
+        for name in data.context or ():
+            path_named(name, reader.sample, "data.context")
         self.fillers = self._template_columns()
         self.tools_column = self._tools_column()
         self._schemas: dict[int, list[Schema]] = {}  # for each environment, whose rows all show the same

@@ -7,9 +7,12 @@ from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
 from kit.core.episodes import Message, Row
-from kit.data.mapping.choices import TEXT, Choices, choice_columns, choices_in, need_golds, readings
+from kit.data.mapping.choices import READINGS, TEXT, Choices, choice_columns, choices_in, literal, need_golds, readings
 from kit.data.mapping.columns import Columns, cell, column_names, first_of
+from kit.data.mapping.context import context_columns, context_of, joined
+from kit.data.mapping.decimals import Spellings, with_point
 from kit.data.mapping.messages import clean, plain, reply_in, turns_of
+from kit.data.readers.sources import is_columnar
 from kit.recipe import Data, Recipe
 from kit.rewards.answers.grading import final_gold
 from kit.rewards.calling import built_ins
@@ -52,9 +55,13 @@ class Reader:
         self, recipe: Recipe, data: Data, columns: Columns, sample: Sequence[Row], reading: str | None = None
     ) -> None:
         """Detect the shape. `reading`, how the training rows' golds named their choices, settles other rows' too."""
-        self._data, self.columns, self.sample = data, columns, sample
+        self.data, self.columns, self.sample = data, columns, sample
         needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
-        self._needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
+        self.needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
+
+        # tool_call leaves nulls out itself, and the runs that use it have them in their fingerprints.
+        has_calls = any(reward.__name__ == "tool_call" for reward in built_ins(recipe.rewards.functions))
+        self._drops_nulls = not has_calls and data.gold_is != "text" and is_columnar(data.source)
 
         # A template says what the prompt holds, so nothing is added to it.
         adds = not data.template and bool(columns.prompt)
@@ -63,12 +70,28 @@ class Reader:
         self._history = self._spare(["history"]) if is_alpaca else None
         self._system = self._spare(["system", "system_prompt", "system_message"]) if adds else None
 
+        self.context = context_columns(recipe, data, columns, sample)
+
         others = [name for name in column_names(sample) if name not in columns]
         self.choice_columns = choice_columns(sample, others)
         if set(self.choice_columns) & set(columns):
             self.choice_columns = ()
         self.readings = self._readings(reading) if self.choice_columns else []
         self.reading = self.readings[0] if self.readings else None
+        self.has_decimal_commas = data.decimal == ","
+        self.settle_decimals(sample)
+
+    @property
+    def added_columns(self) -> list[str]:
+        """The columns that the model sees beside the prompt's own."""
+        choices = self.choice_columns if self.reading else ()
+        return [*filter(None, [self._input, self._history, self._system]), *self.context, *choices]
+
+    def settle_decimals(self, rows: Sequence[Row]) -> None:
+        """Read the golds with decimal commas, if these rows' can be read in no other way."""
+        if self.needs_final and not (self.data.decimal or self.reading):
+            golds = (cell(row, self.columns.answer) for row in rows)
+            self.has_decimal_commas = Spellings.of(final_gold(g) for g in golds if isinstance(g, str)).is_surely_comma
 
     def question(self, source: Row) -> Question:
         question = self._without_choices(source)
@@ -87,9 +110,9 @@ class Reader:
         choices = self._choices(source)
         if choices and "choices" not in source and (self.reading or not need_golds(self.choice_columns)):
             added["choices"] = choices.texts
-        if self.columns.answer or (question.reply is not None and self._data.answer is not False):
-            gold = self._gold(source, question)
-            if choices and question.is_lettered and not _is_blank(gold):
+        if self.columns.answer or (question.reply is not None and self.data.answer is not False):
+            gold = self.gold(source, question)
+            if choices and question.is_lettered and not is_blank(gold):
                 gold = self._as_letter(gold, choices)
             added["answer"] = self._usable(gold)
             if added["answer"] != gold and self.columns.answer == "answer" and "solution" not in source:
@@ -112,7 +135,7 @@ class Reader:
         return choices_in(source, self.choice_columns) if self.choice_columns else None
 
     def _readings(self, known: str | None) -> list[str]:
-        if self._data.template:
+        if self.data.template:
             return []
         cases, are_named = [], True
         for source in self.sample:
@@ -120,15 +143,17 @@ class Reader:
                 if choices := self._choices(source):
                     question = self._without_choices(source)
                     are_named = are_named and choices.are_named_in(question.text)
-                    gold = None if self._data.answer is False else self._gold(source, question)
-                    cases += [] if _is_blank(gold) else [(choices, gold)]
+                    gold = None if self.data.answer is False else self.gold(source, question)
+                    cases += [] if is_blank(gold) else [(choices, gold)]
+        if self.data.gold_is in READINGS:
+            return [] if are_named and self.data.gold_is == "text" else [READINGS[self.data.gold_is]]
         found = readings(self.choice_columns, cases)
         if are_named and (not cases or found[:1] == [TEXT]):
             return []  # the prompts offer the choices in their own words, and the golds are those words
         return [known] if known in found else found
 
     def _without_choices(self, source: Row) -> Question:
-        goes_on = self._data.continue_reply
+        goes_on = self.data.continue_reply
         turns = turns_of(cell(source, self.columns.prompt), is_started=goes_on)
         reply = None
         if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
@@ -138,15 +163,22 @@ class Reader:
         extra = _text(cell(source, self._input))
         if extra and not _NO_INPUT.fullmatch(extra):
             turns = question.worded(f"{question.text}\n\n{extra}".strip()) or [{"role": "user", "content": extra}]
+        if question.text and (context := context_of(source, self.context, question.text)):
+            turns = question.worded(joined(Question(turns).text, context, self.data.shorten))
         system = cell(source, self._system)
         first = [{"role": "system", "content": clean(system)}] if isinstance(system, str) and system.strip() else []
         return Question([*first, *_exchanges(cell(source, self._history)), *turns], reply)
 
-    def _gold(self, source: Row, question: Question) -> Any:
+    def gold(self, source: Row, question: Question) -> Any:
+        """A row's gold, before it becomes a letter or a final answer."""
         if not self.columns.answer:
             return question.reply
         gold = cell(source, self.columns.answer)
-        if self._data.template and not self._needs_gold:
+        if self._drops_nulls and not _all_have(plain(gold), {"role"}):
+            gold = _without_nulls(gold)
+        if self.data.gold_is == "list" and isinstance(gold, str) and isinstance(items := literal(gold), list):
+            gold = items
+        if self.data.template and not self._needs_gold:
             return gold
         gold = plain(gold)
         if _all_have(gold, {"role"}):  # TRL's conversational `completion`
@@ -163,14 +195,15 @@ class Reader:
     def _usable(self, gold: Any) -> Any:
         if isinstance(gold, str):
             gold = clean(gold)
-        if _is_blank(gold) and self._needs_gold:
+        if is_blank(gold) and self._needs_gold:
             raise Dropped("no gold")
-        if not self._needs_final:
-            return gold
+        pointed = with_point if self.has_decimal_commas else lambda gold: gold
+        if not self.needs_final:
+            return pointed(gold)
         final = final_gold(gold)
         if final is None:
             raise Dropped("gold has no final answer")
-        return final if isinstance(gold, str) else gold
+        return pointed(final) if isinstance(gold, str) else gold
 
 
 def _aliases(gold: Any) -> Any:
@@ -184,11 +217,18 @@ def _aliases(gold: Any) -> Any:
     return gold
 
 
+def _without_nulls(gold: Any) -> Any:
+    """A gold without its null fields. Parquet gives each row every other row's fields."""
+    if isinstance(gold, dict):
+        return {key: _without_nulls(value) for key, value in gold.items() if value is not None}
+    return list(map(_without_nulls, gold)) if isinstance(gold, list) else gold
+
+
 def _all_have(items: Any, keys: set[str]) -> bool:
     return isinstance(items, list) and bool(items) and all(isinstance(i, dict) and keys <= i.keys() for i in items)
 
 
-def _is_blank(gold: Any) -> bool:
+def is_blank(gold: Any) -> bool:
     if isinstance(gold, str):
         gold = gold.strip()
     return bool(gold is None or gold != gold or gold in ("", []) or _SPREADSHEET_ERROR.fullmatch(str(gold)))

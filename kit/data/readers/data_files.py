@@ -53,7 +53,7 @@ def _rows(path: Path, data: Data, expected: Collection[str], warn: Warn) -> Iter
         return workbook_rows(path, data.config, expected, warn)
     size = textfile.size(path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn)
+        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn, data.decimal)
     return json_rows(path, size, data.encoding)
 
 

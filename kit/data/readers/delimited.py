@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from kit.data.mapping.decimals import Spellings, with_point
 from kit.data.readers.headers import TITLE_LINES, Record, check_names, find_header, likeness
 from kit.data.readers.textfile import ROW_LIMIT, Warn, too_long
 from kit.recipe.locations import suffix_of
@@ -15,19 +16,27 @@ from kit.support.errors import UsageError
 
 DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=."?\s*')
-_COMMA_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+),\d+")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-def delimited_rows(path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn) -> Iterator[dict[str, str]]:
-    """Rows by column name. `expected` holds lower-case names by which to tell the header from a title."""
+def delimited_rows(
+    path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn, decimal: str | None = None
+) -> Iterator[dict[str, str]]:
+    """Rows by column name. `expected` holds lower-case names by which to tell the header from a title.
+
+    With a `decimal` sign from the user, numbers are left as they are written.
+    """
     head = list(itertools.islice(lines, TITLE_LINES))
     if not any(line.strip() for line in head):
         return
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))
     delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + DELIMITERS
     start, delimiter = _header_line(head, delimiters, expected, path, warn)
-    reader = _reader(itertools.chain(head[start:], lines), delimiter, strict=True)
+    rows = _rows(path, itertools.chain(head[start:], lines), start, delimiter)
+    yield from _with_points(list(rows), path, warn) if delimiter == ";" and not decimal else rows
+
+
+def _rows(path: Path, lines: Iterable[str], start: int, delimiter: str) -> Iterator[dict[str, str]]:
+    reader = _reader(lines, delimiter, strict=True)
     header: list[str] = []
     while True:
         line = start + reader.line_num + 1
@@ -52,8 +61,6 @@ def delimited_rows(path: Path, lines: Iterator[str], expected: Collection[str], 
                     f"{path}, line {line}: more cells than the header's {named_width}. "
                     f"Put quotes around any cell that holds {delimiter!r}."
                 )
-            if delimiter == ";":
-                cells = [_decimal_point(cell, path, warn) for cell in cells]
             yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
 
 
@@ -92,11 +99,14 @@ def _records(head: list[str], delimiter: str) -> list[Record]:
     return records
 
 
-def _decimal_point(cell: str, path: Path, warn: Warn) -> str:
-    """Turn a decimal comma into a point. Spreadsheets separate with semicolons where the comma is the decimal sign."""
-    if _THOUSANDS.fullmatch(cell):
-        warn(f"{path.name}: numbers like 1,234 were read as thousands. If they are decimals, write 1.234.")
-    elif _COMMA_NUMBER.fullmatch(cell):
-        warn(f"{path.name}: numbers like 2,5 were read as decimals.")
-        return cell.replace(".", "").replace(",", ".")
-    return cell
+def _with_points(rows: list[dict[str, str]], path: Path, warn: Warn) -> list[dict[str, str]]:
+    """Rewrite each column that has decimal commas. Spreadsheets separate with semicolons where those are usual."""
+    for name in rows[0] if rows else ():
+        found = Spellings.of(row[name] for row in rows)
+        if found.has_commas_only:
+            warn(f"{path.name}: numbers like 2,5 were read as decimals.")
+            for row in rows:
+                row[name] = with_point(row[name])
+        elif not found.point and any("," in number for number in found.either):
+            warn(f'{path.name}: numbers like 1,234 were read as thousands. If they are decimals, set data.decimal=",".')
+    return rows

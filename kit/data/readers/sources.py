@@ -17,7 +17,7 @@ from kit.data.readers.jsonfile import NESTING_LIMIT, too_deep
 from kit.data.readers.textfile import ROW_LIMIT, Warn
 from kit.execution.randomness import OwnRandomness
 from kit.recipe import Data
-from kit.recipe.locations import DATA_SUFFIXES, is_local, listed_files, suffix_of
+from kit.recipe.locations import DATA_SUFFIXES, is_local, listed_files, matches, suffix_of
 from kit.support.errors import UsageError, one_line
 from kit.support.text import shorten
 
@@ -42,6 +42,19 @@ def read(
     for number, row in rows:
         _check_size(row, number)
         yield row
+
+
+def is_columnar(source: Any) -> bool:
+    """Whether a source is stored by Arrow, as Parquet and datasets are, so that a column's objects share their keys."""
+    if isinstance(source, Mapping):  # a DatasetDict
+        return any(hasattr(split, "features") for split in source.values())
+    if not isinstance(source, str):
+        files = listed_files(source)
+        return any(map(is_columnar, files)) if files else hasattr(source, "features") or hasattr(source, "iterrows")
+    if not is_local(source):
+        return True
+    files = Path(source).rglob("*") if Path(source).is_dir() else map(Path, matches(source))
+    return any(file.suffix.lower() in (".parquet", ".arrow") for file in files)
 
 
 def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterable[Any]:

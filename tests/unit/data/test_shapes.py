@@ -111,7 +111,6 @@ def test_choices_are_shown_with_letters_and_the_gold_is_a_letter(read, row):
         (CITIES, [1, 2], "B", True),
         (CITIES, [1] * 50 + [0], "B", False),
         (CITIES, [1] * 50 + [3], "A", False),
-        (["2", "1", "0"], [0, 2], "A", True),
         ([1, 12, 15], [1, 15], "A", False),
         (["B", "A", "O"], ["A", "O"], "B", False),
     ],
@@ -217,11 +216,7 @@ PROSE = "The lamp was lit at six, and Mo rang soon after it."
 @pytest.mark.parametrize(
     ("columns", "word"),
     [
-        ({"context": "Mo rang."}, "'context'"),
         ({"witness": PROSE}, "'witness'"),
-        ({"code": "ring(mo)"}, "'code'"),
-        ({"tools": ["hammer", "saw"]}, "'tools'"),
-        ({"options": ["fast", "slow"]}, "'options'"),
         ({"image": {"bytes": b"\x89PNG"}}, "images"),
         ({"question": "[INST] Who rang? [/INST]"}, "chat template"),
         ({"context": "", "explanation": PROSE, "id": "a1", "topic": "calls", "text": "Q: Who rang at six?"}, None),
@@ -235,16 +230,16 @@ def test_what_the_model_would_miss_is_named(read, columns, word):
 def test_columns_that_begin_late_are_read_or_named(read):
     rows = [{"instruction": f"q{i}", "context": "", "choices": None, "output": "1"} for i in range(30)]
     rows += [rows[0] | late for late in ({"context": "Mo rang."}, {"choices": CITIES}, {"input": "9, 2"})]
-    prompts = read(rows)
-    assert [warning.split("'")[1] for warning in prompts.warnings] == ["context", "choices"]
-    assert said(prompts)[-1] == ("q0\n\n9, 2", "1")
+    with pytest.raises(kit.KitError, match="Nothing uses 'choices'"):
+        read(rows)
+    assert [text for text, _ in said(read(rows[:31] + rows[32:]))[-2:]] == ["Mo rang.\n\nq0", "q0\n\n9, 2"]
 
 
 def test_a_column_that_the_template_or_a_reward_uses_is_not_missed(read):
     rows = [ASKED | {"context": PROSE, "answer": "Mo"}]
     assert not read(rows, template="{context}\n{prompt}").warnings
-    assert not read(rows, lambda completion, context: 0).warnings
-    assert not read(rows, lambda completions, **columns: columns["context"]).warnings
+    for reward in (lambda completion, context: 0, lambda completions, **columns: columns["context"]):
+        assert said(read(rows, reward)) == [("Capital of Peru?", "Mo")] and not read(rows, reward).warnings
 
 
 @pytest.mark.parametrize(
@@ -308,10 +303,6 @@ def test_a_warm_start_reads_no_held_out_source_and_starts_its_replies_afresh(rec
     assert [row["prompt"] for row in rows_of(examples)] == [[user("b")]]
 
 
-@pytest.mark.parametrize(("rows", "template", "words"), [
-    ([{"question": "Who?", "answerA": "Bo", "answerB": "Mei", "label": 1}], "Say: {prompt}", "'answerA' or 'answerB'"),
-    ([{"question": f"q{i}"} | ({"answer": "3"} if i > 25 else {}) for i in range(30)], None, "gold column begins"),
-])  # fmt: skip
-def test_lost_choices_and_a_late_gold_are_named(recipe, rows, template, words):
-    recipe = recipe.replace(data=kit.Data(rows, template=template, held_out=0), rewards=[lambda completion: 0])
-    assert words in " ".join(kit.preview(recipe).warnings)
+def test_a_late_gold_is_named(read):
+    rows = [{"question": f"q{i}"} | ({"answer": "3"} if i > 25 else {}) for i in range(30)]
+    assert "gold column begins" in " ".join(read(rows, unscored).warnings)

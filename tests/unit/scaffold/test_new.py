@@ -467,7 +467,7 @@ def test_a_column_that_tells_one_prompts_golds_apart_is_asked_about(cli, is_show
     option = re.findall(r"--set '[^']+'", refused.err)[not is_shown]
     assert cli("new", "mine", "--data", "rows.jsonl", *shlex.split(option)).code == 0
     row, _ = next(iter(Prompts(written(), chat_format_or_guess(written())[0]).in_source_order()))
-    assert row["prompt"][-1]["content"] == "Meal 2." + " (aspect: food)" * is_shown
+    assert row["prompt"][-1]["content"] == "aspect: food\n\n" * is_shown + "Meal 2."
 
 
 def test_a_labels_own_name_is_not_offered_for_the_prompt(cli):
@@ -497,7 +497,6 @@ def test_an_equal_value_is_wrong_only_where_the_form_is_the_answer(new, task, qu
 
 
 @pytest.mark.parametrize(("options", "gold", "message"), [
-    ([], lambda n: f"{n},25", "as in 2.25"), (["--task", "maths"], lambda n: f"1.00{n % 10},5 €", "as in 1002.5 €"),
     ([], lambda n: f"3.{n}", "--task choice for names"),
     ([], lambda n: ["fraud, card", "fraud", "card"][n % 3], '["fraud", "card"]'),
 ])  # fmt: skip
@@ -505,6 +504,12 @@ def test_golds_that_would_be_misread_are_refused_unless_taken_as_text(cli, new, 
     result = cli("new", "--data", sums(ask, gold), *options)
     assert result.code == 2 and message in result.err and not Path("recipes").exists()
     assert new("choice", "rows.csv")["answer"] == gold(2)
+
+
+def test_decimal_commas_are_read_or_asked_about(cli, new):
+    refused = cli("new", "--data", sums(ask, lambda n: f"{n},25"))
+    assert refused.code == 2 and "--set data.decimal=, to read 2,25 as 2.25" in refused.err
+    assert new(None, "rows.csv", "--set", "data.decimal=,")["answer"] == "2.25"
 
 
 def test_a_comma_in_a_name_makes_no_list(new):
