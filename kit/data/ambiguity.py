@@ -1,6 +1,7 @@
 """Stops for rows that can be read in two ways. Each names the field that settles it."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -22,7 +23,7 @@ from kit.rewards.calling import built_ins
 from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
 
-ROWS = 2000
+ROWS, _CHARACTERS = 2000, 2_000_000
 ROW_NUMBERS = re.compile(r"|idx|index|seed|unnamed: 0|(?:.*[ _])?(?:uu)?id", re.IGNORECASE)
 _NOISE = 0.02  # the share of rows that may clash by slips in labelling
 _CLEAR_GOLD = re.compile(
@@ -98,13 +99,15 @@ class Doubts:
         prompt, answer = self._reader.columns
         filled = {name for row in self._rows for name, value in row.items() if any(_strings(value))}
         prompts, telling = {repr(cell(row, prompt)) for row in self._rows}, list[Row]()
+        room = _CHARACTERS
         for row in rows:
             if new := {name for name, value in row.items() if name not in filled and any(_strings(value))}:
                 filled |= new
                 for warning in Doubts(self._recipe, self._reader, self._fillers, [row]).about_late(new):
                     warn(warning)
-            if len(telling) < ROWS and (repr(cell(row, prompt)) in prompts or any(Spellings.of([cell(row, answer)]))):
+            if room > 0 and (repr(cell(row, prompt)) in prompts or any(Spellings.of([cell(row, answer)]))):
                 telling.append(row)
+                room -= max(len(repr(row)), _CHARACTERS // ROWS)
             yield row
         if telling:
             Doubts(self._recipe, self._reader, self._fillers, [*self._rows, *telling]).require_one_reading()
@@ -302,6 +305,15 @@ class Doubts:
                 gold = self._reader.gold(row, question)
                 if question.is_asked or not self._reader.columns.prompt:
                     yield _Case(row, question, gold, _final(gold))
+
+
+def affordable(rows: Iterator[Row]) -> Iterator[Row]:
+    """The next rows, as many as may be held in memory to be judged together."""
+    size = 0
+    for row in itertools.islice(rows, ROWS):
+        yield row
+        if (size := size + len(repr(row))) > _CHARACTERS:
+            return
 
 
 def most(values: Sequence[Any], test: Callable[[Any], object]) -> bool:

@@ -87,7 +87,7 @@ class UsableRows:
         shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
         shown |= {f"image {name}": name for name in make.images.columns} if make.images else {}
         if not (callable(data.source) or make.images):  # those are slow to read ahead
-            head = [*head, *itertools.islice(rows, ambiguity.ROWS)]
+            head = [*head, *ambiguity.affordable(rows)]
             reader.settle_decimals(head)
         doubts = ambiguity.Doubts(self._recipe, reader, shown, head)
         for warning in [*doubts.require_one_reading(), *data_warnings(self._recipe, data, self._chat, reader, shown)]:

@@ -53,8 +53,8 @@ def is_columnar(source: Any) -> bool:
         return any(map(is_columnar, files)) if files else hasattr(source, "features") or hasattr(source, "iterrows")
     if not is_local(source):
         return True
-    files = Path(source).rglob("*") if Path(source).is_dir() else map(Path, matches(source))
-    return any(file.suffix.lower() in (".parquet", ".arrow") for file in files)
+    paths = Path(source).rglob("*") if Path(source).is_dir() else map(Path, matches(source))
+    return any(file.suffix.lower() in (".parquet", ".arrow") for file in paths)
 
 
 def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterable[Any]:

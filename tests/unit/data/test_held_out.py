@@ -86,7 +86,7 @@ def ids(rows):
 @pytest.mark.parametrize("template", [None, "Q: {prompt} Be brief.", "{prompt}\n{choices}"])
 @pytest.mark.parametrize("choices", [False, True])
 def test_one_question_is_held_out_once_and_never_trained_on(read, choices, template):
-    prompts = read(twins(choices), template=template)
+    prompts = read(twins(choices), template=template, context=[])
     held = ids(prompts.held_out)
     assert len(held) == len(set(held)) == 8 and set(ids(drawn(prompts))) == set(range(40)) - set(held)
 

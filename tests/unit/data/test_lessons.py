@@ -31,7 +31,7 @@ def laid_out(working, answer):
     [
         ({"answer": "top_up"}, rewards.exact_match(), {}, "top_up"),
         ({"answer": ["Paris", "City of Light"]}, rewards.exact_match(), {}, "Paris"),
-        ({"answer": 1, "choices": ["red", "blue"]}, rewards.choice(), {}, "B"),
+        ({"answer": 1, "choices": ["red", "blue"]}, rewards.choice(), {"gold_is": "index"}, "B"),
         ({"answer": {"city": "Köln"}}, rewards.json_fields(), {}, '{"city": "Köln"}'),
         ({"answer": 0}, rewards.correctness(bare=True), {}, "0"),
         ({"answer": 12}, rewards.correctness(), {}, "The answer is \\boxed{12}."),
