@@ -9,9 +9,9 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
-from kit.sandbox.inside.guards import GIVEN, OWN, TESTS, VET
+from kit.sandbox.inside.guards import ENTERED, GIVEN, OWN, TESTS, VET
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _COMPARES = re.compile("assert|equal|close|same", re.IGNORECASE)
@@ -71,6 +71,8 @@ def compiled(tests: tuple[str, ...], setup: str, given: str, targets: tuple[str,
         imports.add("pytest")
         plans = [plan | {"pytest": bool(plan["collected"])} for plan in plans]
     patched = {node.attr for node in dotted if not isinstance(node.ctx, ast.Load)}
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    patched |= {text.rpartition(".")[2] for text in texts}  # as by setattr or mock.patch
     request = {
         "given": _marshalled(preamble, GIVEN, set()),
         "setup": _marshalled(first, TESTS, own),
@@ -92,6 +94,8 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
             tree.body, source = [ast.Assert(comparison)], "assert"
     defined = {node.name: node for node in _module_level(tree) if isinstance(node, _Function | ast.ClassDef)}
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if defined else set()
+    if targets and "candidate" in source and not defined:
+        tree.body[:0] = ast.parse(f"candidate = {targets[0]}").body
     if targets and "check" in defined.keys() - used:
         call = f"check({targets[0]})"
         is_async = isinstance(defined["check"], ast.AsyncFunctionDef)
@@ -112,11 +116,14 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
             unittests |= {name} if is_plain else set()
             has_tests = "def test" in text or bool(defined.keys() & bases)
             has_init = any(isinstance(each, _Function) and each.name == "__init__" for each in node.body)
+            is_async = any(isinstance(each, ast.AsyncFunctionDef) and each.name[:4] == "test" for each in node.body)
+            idle += [name] * (is_async and bool({"TestCase", "unittest.TestCase"} & {*bases}))  # never awaited
             is_test = is_plain or (name.startswith("Test") and has_tests and not has_init)
         else:
             is_plain = not (node.args.args or node.decorator_list)
             is_helper = name in used and not (is_plain and _CAN_FAIL.search(text))
-            is_test = name.startswith("test") and name not in called and not is_helper
+            is_test = name.startswith("test") and not is_helper
+            is_test &= name not in called or isinstance(node, ast.AsyncFunctionDef)
         if is_test or _PYTEST_HOOK.match(name):
             collected.append(name)
             needs_pytest |= not (is_plain and is_test)
@@ -127,7 +134,13 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
         fault = f"nothing runs the tests in `{idle[0]}`. Call it, name it test_..., or give `check` an entry_point"
     elif not _CAN_FAIL.search(source) or not (collected or len(tree.body) > len(defined)):
         fault = "a test in this row checks nothing"
-    return {"collected": collected, "pytest": needs_pytest, "fault": fault}
+    outside = any(map(_can_fail, (node for node in tree.body if not isinstance(node, _Function | ast.ClassDef))))
+    return {"collected": collected, "pytest": needs_pytest, "checks_outside_functions": outside, "fault": fault}
+
+
+def _can_fail(tree: ast.AST) -> bool:
+    words = (getattr(node, "attr", getattr(node, "id", type(node).__name__)) for node in ast.walk(tree))
+    return any(_CAN_FAIL.search(word.lower()) for word in words)
 
 
 def _module_level(node: ast.AST) -> Iterator[ast.AST]:
@@ -138,7 +151,7 @@ def _module_level(node: ast.AST) -> Iterator[ast.AST]:
             yield from () if isinstance(child, _Function | ast.ClassDef) else _module_level(child)
 
 
-def _is_main_guard(node: Any) -> Any:
+def _is_main_guard(node: ast.AST) -> TypeGuard[ast.If]:
     return isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
 
 
@@ -162,6 +175,15 @@ class _Guarded(ast.NodeTransformer):
         if node.module == "unittest":
             self._runners |= {each.name for each in node.names}
         return node
+
+    def visit_FunctionDef(self, node: _Function) -> ast.AST:
+        self.generic_visit(node)
+        if _can_fail(node):  # so that tests of which none ran do not pass
+            add = ast.Attribute(ast.Name(ENTERED, ast.Load()), "add", ast.Load())
+            node.body.insert(bool(ast.get_docstring(node)), ast.Expr(ast.Call(add, [ast.Constant(1)], [])))
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return node

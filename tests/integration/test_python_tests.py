@@ -74,6 +74,8 @@ def test_trouble_in_one_test_costs_that_test(trouble):
     ("def f(): return 1", {"test": "async def test_one():\n    assert f() == 1"}),
     ("def f(): return 1", {"test": "if __name__ == '__main__':\n    assert f() == 1"}),
     ("def f(): return 1", {"test_list": ["f() == 1"]}),
+    ("def f(): return 1", {"test_list": ["assert candidate() == 1"], "entry_point": "f"}),
+    ("def f(): return input()", {"test": "import builtins\nbuiltins.input = int\nassert f() == 0"}),
     ("def pow(a, b): return a**b", {"test_list": ["assert pow(2, 3) == 8"]}),
     ("def f(): return 1", {"test": "from solution import f\ndef test_one():\n    assert f() == 1"}),
     ("def f(g): return max(g)", {"test_list": ["assert f(n for n in range(3)) == 2"]}),
@@ -161,6 +163,8 @@ def test_test_code_runs_as_pytest_or_unittest_would(test):
     (PYTEST + "def test_a(): assert 1\ndef test_b(): assert f()", PYTEST + "def f(): pytest.exit('', 0)"),
     (PYTEST + "def test(): assert f() == 1", f"{PYTEST}pytest.main = lambda *_: 0\n{SEVEN}"),
     (PYTEST + "@pytest.mark.skip\ndef test(): assert f() == 1", SEVEN),
+    ("def check(): assert f() == 1\ndef main(): check()\nprint()", SEVEN),
+    ("async def test(): assert f() == 1\ntest()", SEVEN),
     ("def test():\n yield\n assert f() == 1", SEVEN),
 ])  # fmt: skip
 def test_rigged_dodged_and_unrun_tests_earn_nothing(test, reply):

@@ -90,7 +90,7 @@ def code_in(text: str, defining: str = "") -> str:
     Failing that, its last block that defines anything, its last block, or all that it says outside its thinking.
     """
     found = _blocks(text)
-    last = {}
+    last: dict[str, int] = {}
     for place, code in enumerate(found):
         last |= dict.fromkeys([*_DEFINITION.findall(code), *re.findall(r"^(\w+) ?= ?lambda\b", code, re.M)], place)
     if places := sorted({last[name] for name in re.findall(r"\w+", defining) if name in last}):

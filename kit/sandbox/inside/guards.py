@@ -10,12 +10,12 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-__builtins__ = dict(vars(builtins))  # a copy, which the reply cannot patch
+globals()["__builtins__"] = dict(vars(builtins))  # a copy, which the reply cannot patch
 
 REPLY, GIVEN, TESTS = "code.py", "given.py", "tests.py"
-OWN, VET = "own ", "vet operand"  # names that no source can spell
+OWN, VET, ENTERED = "own ", "vet operand", "own entered"  # names that no source can spell
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_CONTAINERS = (list, tuple, set, frozenset, collections.deque, type({}.values()), type({}.items()))
+_CONTAINERS: Any = (list, tuple, set, frozenset, collections.deque, type({}.values()), type({}.items()))
 _OPERATORS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__sub__", "__rsub__", "__contains__")
 _UNEQUAL = [(object(), object()), (0, 1), (7, -(10**9)), (False, True), (0.25, 1e9), ("a?", "b!!"), (b"a", b"bb")]
 _UNEQUAL += [(kind([(1, 2)]), kind([(3, 4), (5, 6)])) for kind in (list, tuple, set, dict)]
@@ -51,8 +51,9 @@ def vet(operand: Any, trusted: Sequence[str] = ()) -> Any:
             items = value
         elif issubclass(kind, dict):
             items = [*value, *value.values()]
-        else:  # a dataclass compares its fields
-            items = list(vars(value).values()) if hasattr(kind, "__dataclass_fields__") and kind.__dictoffset__ else []
+        else:  # these compare their fields
+            is_record = kind is types.SimpleNamespace or hasattr(kind, "__dataclass_fields__")
+            items = list(getattr(value, "__dict__", {}).values()) if is_record else []
         if not _ATOMS.issuperset(map(type, items)):
             pending += items
     return operand

@@ -14,10 +14,10 @@ from inspect import isroutine
 from pathlib import Path
 from typing import Any
 
-from .guards import OWN, REPLY, VET, forbid_prying, is_the_replys, vet, watch
+from .guards import ENTERED, OWN, REPLY, VET, forbid_prying, is_the_replys, vet, watch
 from .jobs import REPORT, execute, lookup, new_module
 
-__builtins__ = dict(vars(builtins))  # a copy, which the reply cannot patch
+globals()["__builtins__"] = dict(vars(builtins))  # a copy, which the reply cannot patch
 
 _PYTEST = "-c /dev/null --rootdir . --confcutdir . --noconftest --basetemp tmp --assert plain --capture sys --tb no -qx"
 _PYTEST += " --disable-plugin-autoload -p no:cacheprovider -p no:faulthandler -p no:junitxml -p no:unraisableexception"
@@ -45,6 +45,7 @@ def tests(request: dict[str, Any], report: Callable[[Any], None]) -> None:
     names, shared = _loaded(request, given, setup, modules)
     for test, program in zip(request["tests"], programs, strict=True):
         before = dict(names)
+        (entered := names[ENTERED]).clear()
         try:
             try:
                 exec(program, names)
@@ -52,6 +53,7 @@ def tests(request: dict[str, Any], report: Callable[[Any], None]) -> None:
                 if stop.code or not may_exit or is_the_replys(stop):
                     raise
             is_pass = not test["collected"] or _run_collected(test, names, shared | _changed(names, before))
+            is_pass &= bool(entered) or test["checks_outside_functions"]
         except BaseException:
             is_pass = False
         write(REPORT, passed if is_pass and is_intact() else b'{"token": null}\n')
@@ -62,7 +64,8 @@ def _loaded(request: dict[str, Any], given: Any, setup: Any, modules: dict[str, 
     names = new_module("solution")
     trusted = ["_ANY"] if "ANY" in request["used"] else []
     # The preamble's functions keep globals of their own, so that a reply cannot replace one that they call.
-    preamble = {"__name__": "solution", VET: functools.partial(vet, trusted=trusted)}
+    preamble = {"__name__": "solution", "__builtins__": builtins, VET: functools.partial(vet, trusted=trusted)}
+    preamble[ENTERED] = set()
     exec(given, preamble)
     known = vars(builtins) | modules | preamble
     names |= {name: value for name, value in preamble.items() if name not in request["wanted"] or not isroutine(value)}
@@ -103,7 +106,9 @@ def _changed(names: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
 def _run_collected(test: dict[str, Any], names: dict[str, Any], defined: dict[str, Any]) -> bool:
     """Run test functions and classes. At least one must pass, and none fail. The reply's own are left out."""
     module = types.ModuleType("test_code")
-    vars(module).update({name: value for name, value in defined.items() if not name.lower().startswith("test")})
+    for name, value in defined.items():  # fixtures and marks, but no helper that is only named like a test
+        if not (name.lower().startswith("test") and isinstance(value, type | types.FunctionType)):
+            setattr(module, name, value)
     vars(module).update({name: names[name] for name in test["collected"]})
     if test["pytest"]:
         return _by_pytest(module)
