@@ -8,6 +8,7 @@ from typing import Any
 
 from kit.commands.preflight import chat_format_or_guess
 from kit.core.episodes import Message, Row
+from kit.data.ambiguity import Doubts
 from kit.data.data_warnings import about_golds
 from kit.data.mapping.columns import cell, expected_names, named, optional_columns
 from kit.data.mapping.messages import turns_of
@@ -120,6 +121,9 @@ def _listed(recipe: Recipe, data: Data, warnings: dict[str, None]) -> Iterator[t
         names: Reader(recipe, recipe.data, optional_columns(recipe.data, sample), sample)
         for names, sample in alike.items()
     }
+    for reader in readers.values():
+        if recipe.data.answer is None and reader.columns.answer != "answer":
+            Doubts(recipe, reader, {}, reader.sample).require_one_gold()
     warnings |= {warning: None for reader in readers.values() for warning in about_golds(reader)}
     for row, (text, turns) in zip(rows, completions, strict=True):
         yield _as_in_training(readers[frozenset(row)], row, text) | {_TURNS: turns}, text

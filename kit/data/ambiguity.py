@@ -121,7 +121,7 @@ class Doubts:
     def require_one_gold(self, rivals: Sequence[str] = ()) -> None:
         """Stop where a column disagrees with a gold that was found by its name. `rivals` adds to the usual names."""
         gold = self._reader.columns.answer
-        if not gold:
+        if not (gold and self._is_graded):
             return
         is_clear = _CLEAR_GOLD.fullmatch(_letters(gold))
         for name in self._spare:

@@ -133,6 +133,12 @@ def test_a_column_between_semicolons_has_one_decimal_sign(tmp_path, other, gold)
     assert first(file)[1] == gold
 
 
+def test_scoring_doubts_the_gold_too(recipe):
+    with pytest.raises(ambiguity.Ambiguous, match="'correct_answer'"):
+        row = {"label": "easy", "correct_answer": "2", "completion": "2"}
+        kit.score(recipe.replace(rewards=[rewards.correctness()]), [row])
+
+
 def test_nulls_are_part_of_a_gold_unless_parquet_added_them(tmp_path):
     rows = [{"question": "a", "answer": {"x": [{"y": 1}]}}, {"question": "b", "answer": {"x": [{"w": 2}], "z": 3}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
