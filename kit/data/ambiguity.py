@@ -30,6 +30,7 @@ _CLEAR_GOLD = re.compile(
     r"(?:correct|right|true|gold(?:en)?|expected|final|groundtruth)(?:answers?|label|output|option|choice|result)?"
     r"|answers?(?:key|text|idx|index|letter)?|referenceanswer"
 )
+_VERLS_GOLD = "reward_model.ground_truth"
 _REPLIES = ("output", "response", "completion")
 _OF_THE_QUESTION = {
     *CONTEXT, "text", "body", "schema", "hypothesis", "input", "instruction", "question", "sentence", "choices",
@@ -124,7 +125,8 @@ class Doubts:
         if not (gold and self._is_graded):
             return
         is_clear = _CLEAR_GOLD.fullmatch(_letters(gold))
-        for name in self._spare:
+        twins = [name for name in column_names(self._rows) if name != gold and name.lower() == gold.lower()]
+        for name in [*self._spare, *twins, *([_VERLS_GOLD] if "reward_model" in self._spare else [])]:
             is_named = name in rivals or name.lower() in GOLD_NAMES or _CLEAR_GOLD.fullmatch(_letters(name))
             if not (
                 is_named and (cases := [case for case in self._cases if not is_blank(plain(cell(case.row, name)))])
@@ -329,7 +331,7 @@ def _final(gold: Any) -> str:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", prompt_template.steps(name)[-1 if name.startswith("reward_model") else 0].lower())
+    return re.sub(r"[\W_]", "", prompt_template.steps(name)[-1 if name == _VERLS_GOLD else 0].lower())
 
 
 def _words(name: str) -> str:
@@ -372,8 +374,9 @@ def _missing_text(value: Any, question: Question) -> str:
     """A cell's text, unless the prompt has it, or it is another copy of the prompt."""
     pieces = [_squeezed(piece) for piece in _strings(value)]
     shown = _squeezed(" ".join(turn["content"] for turn in question.turns))
-    opening = _squeezed(question.text.partition("\n\n")[0])
-    is_copy = len(opening.split()) > 2 and any(opening in piece for piece in pieces)
+    parts = [_squeezed(part) for part in question.text.split("\n\n")]
+    marks = parts[:1] if len(parts[0].split()) > 2 else parts if len(question.text.split()) > 2 else []
+    is_copy = bool(marks) and any(all(mark in piece for mark in marks) for piece in pieces)
     return "" if is_copy else " ".join(piece for piece in pieces if piece not in shown and piece != "<noinput>")
 
 

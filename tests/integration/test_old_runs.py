@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import kit
 from kit.commands.run import recorded_recipe
 from kit.runs.folder import RunFolder
-from kit.runs.migrate import recipe_in, redaction_warning
+from kit.runs.migrate import recipe_in, redaction_warning, with_its_context
 from kit.runs.snapshot import differences, snapshot
 from tests import scripted
 from tests.support import counting, tiny
@@ -246,3 +246,9 @@ def test_a_run_of_episodes_evaluates_chats_exports_and_resumes(hub_model):
     longer = kit.train(recipe.replace({"grpo.steps": 6}), "run", resume=True, check=False)
     assert len(longer.metrics) == 6 and longer.evaluation.record["same_game"]
     assert [row["seed"] for row in run.held_out()] == [0, 1, 2]
+
+
+def test_a_first_releases_prompts_stay_without_their_context(recipe):
+    recipe = recipe.replace(data=kit.Data([{"context": "Mo rang.", "question": "Who?", "answer": "Mo"}], held_out=0))
+    old = with_its_context(recipe, RunFolder(FIXTURES / "run-format-1").info())
+    assert ["Mo rang." in kit.preview(each).rows[0]["rendered"] for each in (recipe, old)] == [True, False]

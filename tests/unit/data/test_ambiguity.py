@@ -42,6 +42,8 @@ def yes_or_no(n):
     (asked(correct_answer=str, label="easy"), "answer", ["easy", "0"]),
     (asked(reference="R-{}".format, label=yes_or_no), "answer", ["R-0", "no"]),
     (asked(answer="7", **{"Right Answer": str}), "answer", ["7", "0"]),
+    (asked(label="easy", reward_model={"ground_truth": "5"}), "answer", ["easy", "5"]),
+    (asked(Answer="x", answer=str), "answer", ["x", "0"]),
     (asked(output="A guess.", expected_output=str), "answer", ["A guess.", "0"]),
     (asked(options=CITIES, answer="A", answer_index=lambda n: n % 3), "answer", ["A", "A"]),
     (beside(golds(1, 2, 3), choices=[1, 2, 3, 4]), "gold_is", ["B", "A"]),
@@ -115,6 +117,10 @@ PUBLIC = {
     ),
     "banking77": (lambda n: {"text": f"t{n}", "label": n % 2, "label_text": yes_or_no(n)}, {}, "t0", 0),
     "dolly": (lambda n: {"instruction": f"q{n}", "context": "", "response": "r", "category": "qa"}, {}, "q0", "r"),
+    "alpaca": (
+        lambda n: {"instruction": "Sort it.", "input": f"{n}, 2", "output": "r", "text": f"Q: Sort it. {n}, 2 A: r"},
+        {}, "Sort it.\n\n0, 2", "r",
+    ),
     "prices": (golds("1.000", "12,50 €"), {}, "q0", "1000"),
     "places": (golds("1.000", "0.125"), {}, "q0", "1.000"),
 }  # fmt: skip

@@ -120,3 +120,9 @@ def test_the_modelfile_leaves_a_template_with_other_columns_to_the_user(chat):
 def test_the_modelfile_leaves_out_only_a_bos_that_ollama_adds(tmp_path, wrap, start):
     chat = ChatFormat.load(tiny.tokenizer(tmp_path / "model", "{{ bos_token }}" + tiny.CHATML, wrap=wrap))
     assert f'TEMPLATE """{start}system' in modelfile("m.gguf", GRPO, chat, PromptFormat("Be brief."))
+
+
+def test_a_runs_context_is_asked_for_and_placed_as_in_training():
+    found = prompt_format_of(None, ["1"], context=["passage", "aspect"])
+    assert found.inputs == ["prompt", "passage", "aspect"]
+    assert found.turn({"prompt": "Who?", "passage": "Mo rang.", "aspect": "time"}) == "Mo rang.\n\naspect: time\n\nWho?"
