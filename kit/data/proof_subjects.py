@@ -54,7 +54,10 @@ def subjects_of(recipe: Recipe, rows: Sequence[Row]) -> list[Subject]:
     own = [member for member in members if not is_built_in(member.function)]
     has_judge, is_declared = any(part.is_judge for part in parts), recipe.data.good_reply is not None
 
-    subjects = [_built_in(task, recipe, rows, is_alone=not (own or has_judge)) for task in tasks]
+    # One reply for every row, such as a solver, says little of each, and may be slow to score.
+    is_one_reply = len({_declared(recipe, row) for row in rows}) == 1
+
+    subjects = [_built_in(task, recipe, is_alone=not (own or has_judge)) for task in tasks]
     for member in [] if recipe.is_multi_turn else own:
         needed = columns_needed(member.function)
         if any(part.is_judge or part.is_task for part in built_ins([member.function])):
@@ -66,7 +69,7 @@ def subjects_of(recipe: Recipe, rows: Sequence[Row]) -> list[Subject]:
                     member.name,
                     metric if member.name == measured else member.name,
                     functools.partial(_declared, recipe) if is_declared else _gold,
-                    _RUN,
+                    len(rows) if is_one_reply and "answer" not in needed else _RUN,
                     is_built_in=False,
                     is_declared=is_declared,
                     compares="answer" in needed,
@@ -77,7 +80,7 @@ def subjects_of(recipe: Recipe, rows: Sequence[Row]) -> list[Subject]:
     return [subject for subject in subjects if columns_needed(subject.member.function) <= columns]
 
 
-def _built_in(reward: Reward, recipe: Recipe, rows: Sequence[Row], is_alone: bool) -> Subject:
+def _built_in(reward: Reward, recipe: Recipe, is_alone: bool) -> Subject:
     is_final, is_declared = reward.gold == "final", recipe.data.good_reply is not None and not reward.gold
     answer: Callable[[Row], str | None] = reward.good_reply or (lambda row: None)
     if is_final:
@@ -86,7 +89,7 @@ def _built_in(reward: Reward, recipe: Recipe, rows: Sequence[Row], is_alone: boo
         answer = functools.partial(_declared, recipe)
     elif not reward.gold:
         answer = functools.partial(_unshown, answer)
-    count = _RUN if reward.waits and not is_final else _QUERIED if any(map(reward.idle_replies, rows)) else _COMPARED
+    count = _RUN if reward.waits and not is_final else _QUERIED if "timeout" in reward.options else _COMPARED
     (member,) = Bundle([reward])
     compares = not is_final  # two formulas would go to the algebra, which is slow and has its own tests
     return Subject(
