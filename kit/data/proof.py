@@ -14,6 +14,7 @@ from kit.recipe import Bundle, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.base import Batch
 from kit.rewards.builtin.matching import FROM_1
+from kit.rewards.calling import columns_needed
 from kit.rewards.scoring import HUNG, Scored, Scorer, score_named
 from kit.support.errors import KitError
 from kit.support.text import quoted
@@ -21,12 +22,14 @@ from kit.support.text import quoted
 UNSCORED = "the reward cannot score it"
 GOLD_FAILS = "its gold does not earn full marks"
 IDLE_PASSES = "a reply that does nothing earns full marks"
+SILENCE_WINS = "an empty reply earns more than the gold"
 OTHERS_PASS = "other rows' golds earn full marks"
 ABSTAINS = "the reward abstains on every wrong reply"
 _CAUSES = {
     UNSCORED: "Check that the row has what the reward needs.",
     GOLD_FAILS: "The gold or the tests may be wrong, or come from the wrong column: see data.answer, data.good_reply.",
     IDLE_PASSES: "The tests may never run or check nothing, or the gold query may find nothing.",
+    SILENCE_WINS: "Is the comparison the wrong way round?",
     OTHERS_PASS: "The reward may not compare the reply with this row's gold.",
     ABSTAINS: "None takes the group's mean, so right never beats wrong. Is a `return 0.0` missing?",
 }
@@ -135,6 +138,7 @@ class _Trial:
         self.subject, self.problem, self.doubt = subject, "", ""
         self._recipe, self._chat, self._row_at, self._places = recipe, chat, row_at, places
         self._scorer = Scorer(Bundle([subject.member]), recipe.grpo.reward_timeout)
+        self._is_only = sum(member.weight > 0 for member in recipe.rewards if columns_needed(member.function)) == 1
         self._verdicts: dict[int, Fault | None] = {}
         self._answers: list[str] = []
         self._write, self._done, self._reported_at = _BARE[0], 0, time.monotonic()
@@ -176,7 +180,13 @@ class _Trial:
         verdicts = {place: fault for place, fault in verdicts.items() if place not in excused}
         doubts = [fault for fault in verdicts.values() if fault and fault.reason != ABSTAINS]
         has_worked = len(doubts) < len(verdicts)
-        if subject.is_sure or (has_worked if subject.is_declared else len(doubts) <= _MANY * len(verdicts)):
+        # However the gold should be written, no task prefers an empty reply on every row.
+        pays_silence = self._is_only and doubts and not has_worked and len(failed[SILENCE_WINS]) == len(doubts)
+        if (
+            subject.is_sure
+            or pays_silence
+            or (has_worked if subject.is_declared else len(doubts) <= _MANY * len(verdicts))
+        ):
             self.doubt = ""
             return verdicts
         if doubts and not subject.is_declared and (has_worked or doubts[0].reason == OTHERS_PASS):
@@ -239,6 +249,8 @@ class _Trial:
         if top > 0 and others and all(w.score is None and not w.failure for w in wrong):
             return fault(ABSTAINS, wrong[-1], f", and {quoted(first.text, 120)} earns {top:g}")
         passing = [each for each in wrong if each.score is not None and each.score > top - ROUNDING]
+        if (idle[0].score or 0) > max(top, 0) + ROUNDING:
+            return fault(SILENCE_WINS, idle[0], f", and {quoted(first.text, 120)} earns {top:g}")
         if top <= 0 and len(passing) == len(wrong):
             return fault(GOLD_FAILS, first)
         if lazy := next((each for each in idle if each in passing), None):

@@ -18,6 +18,10 @@ from kit.support.text import shorten
 _LONGEST = 1000  # characters in an answer
 _MOST_ANSWERS = 10  # that differ, in one reply
 FROM_1 = "If the golds count from 1, take 1 off them with data.map"
+_NAMED_RIGHT = re.compile(r"(?<!or )(\([A-Z]\)|[Oo]ption [A-Z]) is the (?:correct|best|right) (?:answer|choice|option)")
+_AFTERWORD = re.compile(
+    r"(?i)(?:\. |,? (?=because |since ))(?!.*\b(?:or|maybe|perhaps|possibly|also|actually|wait|not?)\b)(?:\w+ ){2}.*"
+)
 _ASKS_FOR_SPELLING = re.compile(
     r"(?i)\b(?:(?:upper|lower|title|sentence|camel|pascal|snake|kebab|swap)[ _-]?case|(?:change|swap|fix) the case"
     r"|capitali[sz](?:e|ed|ation)\b|(?:in|all|to) cap(?:ital)?s\b|(?:capital|small) letters|punctuat)"
@@ -73,7 +77,9 @@ def exact_match(*, strict: bool | None = None) -> Reward:
             return 1.0
         if (answers := final.answers) == [whole]:
             return 0.0
-        return float(len(answers) <= _MOST_ANSWERS and all(map(is_right, answers)))
+        if len(answers) > _MOST_ANSWERS:
+            return 0.0
+        return float(all(is_right(each) or is_right(_AFTERWORD.sub("", each[:_LONGEST])) for each in answers))
 
     def score(batch: Batch) -> list[Score]:
         return list(map(one, batch.texts, batch.golds, batch.prompts))
@@ -115,10 +121,14 @@ def _picks(final: FinalAnswer, choices: Sequence[str]) -> list[set[int]]:
         picks = _each_pick(final.answers, choices)
         if len(final.blocks) > 1:
             return [pick or set() for pick in picks]
-        if final.blocks or any(pick is not None for pick in picks):
+        if final.blocks:
             return [pick for pick in picks if pick is not None]
-    answers = [line[:_LONGEST] for line in final.announced] or [whole]
-    return [pick for pick in _each_pick(answers, choices) if pick is not None]
+    # A box counts beside what is announced, which may take it back.
+    boxed = final.answers if final.marked else []
+    answers = boxed + [line[:_LONGEST] for line in final.announced] or [whole]
+    picks = _each_pick(answers, choices) if len(answers[0]) <= _LONGEST or boxed else []
+    named = (picked(name, choices) or set() for name in set(_NAMED_RIGHT.findall(whole)))
+    return [pick for pick in picks if pick is not None] or list(named)
 
 
 def _each_pick(answers: Sequence[str], choices: Sequence[str]) -> list[set[int] | None]:

@@ -72,6 +72,15 @@ def test_a_choice_is_picked_by_its_own_text_and_by_no_other(choices):
         assert score(reward, f"The answer is ({'ABCDEFGHIJ'[given]}).", **row) == (given == gold)
 
 
+@pytest.mark.parametrize(("reply", "expected"), [
+    ("$\\boxed{B}$. Wait, the answer is (C).", 0), ("The answer is (B). The final answer is $\\boxed{B}$", 1),
+    ("It is on the coast. " * 99 + "So (B) is the correct answer.", 1), ("So (A) or (B) is the best choice.", 0),
+    ("So (B) is the best answer, and option C is the right choice.", 0),
+], ids=range(5))  # fmt: skip
+def test_every_way_of_naming_a_choice_must_agree(reply, expected):
+    assert score(rewards.choice(), reply, answer="B", choices=CITIES) == expected
+
+
 def test_every_bracket_counts():
     golds = [" ".join(each) for n in (1, 2, 3) for each in itertools.product(")]}>", repeat=n)]
     for form in ("{}", "<answer>{}</answer>", "So the answer is {}."):
@@ -87,6 +96,8 @@ def test_every_bracket_counts():
     ("3", 3.0, "q", 1), ("3", "3.0", "q", 0), ("2,5", 2.5, "q", 1), ("1,200", "1.200", "q", 0),
     ("big dog", "BIG DOG", "Write 'big dog' in upper case.", 0), ("BIG DOG.", "BIG DOG", "In caps: big dog", 1),
     ("hi bob", "Hi, Bob!", "Corrige : hi bob", 0), ("yes", "Yes", "Is it so? Say yes or no.", 1),
+    ("The answer is 24. I hope it is correct.", "24", "q", 1), ("The answer is yes, because it is.", "yes", "q", 1),
+    ("The answer is Rome. Oslo is also possible.", "Rome", "q", 0), ("The answer is Rome. Oslo. Lima.", "Rome", "q", 0),
     ("rome", "Rome", "Rome is the capital of Italy. Name the capital:", 1),
 ])  # fmt: skip
 def test_what_counts_in_a_short_answer(reply, gold, prompt, expected):
