@@ -22,14 +22,14 @@ from kit.support.text import quoted
 UNSCORED = "the reward cannot score it"
 GOLD_FAILS = "its gold does not earn full marks"
 IDLE_PASSES = "a reply that does nothing earns full marks"
-SILENCE_WINS = "an empty reply earns more than the gold"
+SILENCE_WINS = "an empty reply earns as much as the gold"
 OTHERS_PASS = "other rows' golds earn full marks"
 ABSTAINS = "the reward abstains on every wrong reply"
 _CAUSES = {
     UNSCORED: "Check that the row has what the reward needs.",
     GOLD_FAILS: "The gold or the tests may be wrong, or come from the wrong column: see data.answer, data.good_reply.",
     IDLE_PASSES: "The tests may never run or check nothing, or the gold query may find nothing.",
-    SILENCE_WINS: "Is the comparison the wrong way round?",
+    SILENCE_WINS: "The comparison may be missing, or the wrong way round, as in `completion in answer`.",
     OTHERS_PASS: "The reward may not compare the reply with this row's gold.",
     ABSTAINS: "None takes the group's mean, so right never beats wrong. Is a `return 0.0` missing?",
 }
@@ -169,9 +169,10 @@ class _Trial:
             return verdicts
         failed = {reason: [place for place, f in verdicts.items() if f and f.reason == reason] for reason in _CAUSES}
         excused: set[int] = set()
-        lazy_golds = {subject.answer(self._row_at(i)) for i in failed[IDLE_PASSES]}
+        lazy = [*failed[IDLE_PASSES], *failed[SILENCE_WINS]]
+        lazy_golds = {subject.answer(self._row_at(i)) for i in lazy}
         if subject.compares and len(lazy_golds) <= _WAYS_TO_SAY_NONE:
-            excused.update(failed[IDLE_PASSES])  # where "none" is one of the answers, saying nothing may be right
+            excused.update(lazy)  # where "none" is one of the answers, saying nothing may be right
         if 2 * len(failed[OTHERS_PASS]) <= len(verdicts):
             excused.update(failed[OTHERS_PASS])  # some questions have many right answers
         if not subject.is_declared:  # a list may be one answer, and not a choice of answers
@@ -180,7 +181,7 @@ class _Trial:
         verdicts = {place: fault for place, fault in verdicts.items() if place not in excused}
         doubts = [fault for fault in verdicts.values() if fault and fault.reason != ABSTAINS]
         has_worked = len(doubts) < len(verdicts)
-        # However the gold should be written, no task prefers an empty reply on every row.
+        # However the gold should be written, no task pays an empty reply a whole point on every row.
         pays_silence = self._is_only and doubts and not has_worked and len(failed[SILENCE_WINS]) == len(doubts)
         if (
             subject.is_sure
@@ -249,7 +250,7 @@ class _Trial:
         if top > 0 and others and all(w.score is None and not w.failure for w in wrong):
             return fault(ABSTAINS, wrong[-1], f", and {quoted(first.text, 120)} earns {top:g}")
         passing = [each for each in wrong if each.score is not None and each.score > top - ROUNDING]
-        if (idle[0].score or 0) > max(top, 0) + ROUNDING:
+        if not subject.is_built_in and (idle[0].score or 0) > max(top, 1) - ROUNDING:
             return fault(SILENCE_WINS, idle[0], f", and {quoted(first.text, 120)} earns {top:g}")
         if top <= 0 and len(passing) == len(wrong):
             return fault(GOLD_FAILS, first)

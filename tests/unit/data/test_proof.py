@@ -73,8 +73,9 @@ def test_a_row_that_fails_is_dropped_and_counted(make, functions, source, reason
     ([forgetful], {}, "abstains on every wrong reply.*return 0.0"),
     ([rewards.reward(forgetful), rewards.strict_format()], {"good_reply": "answer"}, "abstains on every wrong reply"),
     ([lambda completion, answer: completion.isdigit()], {"good_reply": "answer"}, "other rows' golds"),
-    ([lambda completion, answer: completion in answer], {"good_reply": "answer"}, "does nothing.*the reply ''"),
-    ([lambda completion, answer: completion.strip() != answer], {}, "earns more than the gold.*wrong way round"),
+    ([lambda completion, answer: completion in answer], {"good_reply": "answer"}, "as much as the gold.*the reply ''"),
+    ([lambda completion, answer: completion.strip() != answer], {}, "as much as the gold.*wrong way round"),
+    ([lambda completion, answer: 1.0], {}, "as much as the gold.*the reply ''"),
     ([rewards.json_fields()], {}, "20 of 20 rows: the reward cannot score it.*not a JSON object"),
 ])  # fmt: skip
 def test_where_many_fail_the_check_shows_one(make, functions, fields, words):
