@@ -119,6 +119,7 @@ def as_policy(model: Any, prepared: Prepared) -> Any:
     return SimpleNamespace(
         model=model,
         chat=prepared.chat,
+        ranks=SimpleNamespace(device=model.device),
         stop_ids=prepared.chat.stop_ids,
         banned_ids=[],
         images=ImageInputs(None, model, prepared.chat.prompt_with),

@@ -15,6 +15,7 @@ from kit.recipe import Recipe
 from kit.training.loop import grpo_steps
 from kit.training.objective import Objective
 from kit.training.progress import Progress
+from kit.training.rate import ceiling_for
 from kit.training.update import Updater
 
 Scoring = Callable[[Any, Prepared], float]
@@ -62,13 +63,15 @@ def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
     prepared, grpo = prepare(plan_to_run(recipe)), recipe.grpo
     model, setup = load_model(prepared.plan, prepared.chat), prepared.plan.budget.setup
     learner = model.learner(grpo, model.policy.initial, Path("trainer"))
-    updater = Updater(learner, model.policy.ranks, Objective(grpo, [*recipe.rewards]), setup.micro_batch, print)
+    objective = Objective(grpo, [*recipe.rewards], recipe.advantage)
+    ceiling = ceiling_for(recipe.model.lora, prepared.plan.shape.hidden, is_trained=False)
+    updater = Updater(learner, model.policy.ranks, objective, setup.micro_batch, print, ceiling=ceiling)
     steps = grpo_steps(prepared.prompts, model.collector(recipe), updater, grpo, setup.steps_per_sample, Progress())
     with contextlib.suppress(sides.Enough):
         for step in steps:
             race.tied.append(sum(group.is_tied for group in step.groups) / len(step.groups))
             race.clipped.append(step.update.clipped)
-            completions = step.collected.work.completions if step.collected else 0
+            completions = step.collected.stats.completions if step.collected else 0
             race.after_step(step.seconds, completions, lambda: scoring(model.policy.model, prepared))
     return race
 
