@@ -12,6 +12,7 @@ from kit.rewards.answers.grading import final_gold
 from kit.rewards.base import PART, Reward, question_of
 from kit.rewards.builtin.accuracy import correctness
 from kit.rewards.builtin.code import code_in
+from kit.rewards.builtin.tool_calls import written_gold
 from kit.rewards.calling import built_ins, columns_needed, is_built_in
 from kit.support.errors import UsageError
 
@@ -85,6 +86,8 @@ def _built_in(reward: Reward, recipe: Recipe, is_alone: bool) -> Subject:
     answer: Callable[[Row], str | None] = reward.good_reply or (lambda row: None)
     if is_final:
         answer = _final
+    elif reward.__name__ == "tool_call":
+        answer = written_gold
     elif is_declared:
         answer = functools.partial(_declared, recipe)
     elif not reward.gold:

@@ -4,6 +4,7 @@ import ast
 import builtins
 import contextlib
 import functools
+import importlib.util
 import marshal
 import re
 import sys
@@ -65,8 +66,14 @@ def compiled(tests: tuple[str, ...], setup: str, given: str, targets: tuple[str,
     helpers = {node.name for node in preamble.body if isinstance(node, _Function)} - named
     own = free & (_BUILT_IN | helpers) | modules
     wanted, imports = free - own | named, _imports(nodes) | modules
-    if not wanted and "solution" not in imports:  # with nothing else to test, the function is named like `sum`
-        wanted, own = own - modules, modules
+    absent = {name for name in imports - sys.stdlib_module_names - {"pytest"} if not is_installed(name)}
+    # Tests that take nothing else from the reply import it under a name of their own choice.
+    module = "solution" if "solution" in imports else absent.pop() if len(absent) == 1 and not wanted else ""
+    imports -= {module}
+    if not module:  # where an assert, or all of them, would have nothing else to test, the function is named like `sum`
+        asserts = (_names_in(node.test) for node in nodes if isinstance(node, ast.Assert))
+        wanted |= {name for names in asserts if names <= own - modules for name in names} if wanted else own - modules
+        own -= wanted
     if "pytest" in imports or any(plan["pytest"] for plan in plans):
         imports.add("pytest")
         plans = [plan | {"pytest": bool(plan["collected"])} for plan in plans]
@@ -80,11 +87,20 @@ def compiled(tests: tuple[str, ...], setup: str, given: str, targets: tuple[str,
         "wanted": sorted(wanted),
         "own": sorted(own | helpers - wanted),
         "modules": {name: [attribute for owner, attribute in uses if owner == name] for name in modules},
-        "imports": sorted(imports - {"solution"}),
+        "imports": sorted(imports),
+        "module": module,
         "used": sorted((read | {node.attr for node in dotted}) - patched),
     }
     fault = next((plan["fault"] for plan in plans if plan["fault"]), None)
     return Suite(request, sorted(wanted), imports | _imports(list(ast.walk(preamble))), fault)
+
+
+def is_installed(module: str) -> bool:
+    return module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, Any]:
@@ -93,7 +109,7 @@ def _plan(tree: ast.Module, source: str, targets: tuple[str, ...]) -> dict[str, 
         case [ast.Expr(ast.Compare() as comparison)]:
             tree.body, source = [ast.Assert(comparison)], "assert"
     defined = {node.name: node for node in _module_level(tree) if isinstance(node, _Function | ast.ClassDef)}
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if defined else set()
+    used = _names_in(tree) if defined else set()
     if targets and "candidate" in source and not defined:
         tree.body[:0] = ast.parse(f"candidate = {targets[0]}").body
     if targets and "check" in defined.keys() - used:

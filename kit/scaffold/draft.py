@@ -52,7 +52,8 @@ class Draft:
             _call("grpo=GRPO", **self.grpo),
         ]
         head = [f'""{summary}""', "\n".join(self.imports)]
-        head.append(f"from kit import GRPO, Data, Model, Recipe, rewards{', tools' if self.tools else ''}")
+        sandbox = ", Sandbox" if "Sandbox(" in self.rewards else ""
+        head.append(f"from kit import GRPO, Data, Model, Recipe{sandbox}, rewards{', tools' if self.tools else ''}")
         body = [f"\n{each}\n" if each.startswith("def ") else each for each in self.definitions]
         return "\n\n".join([*filter(None, head), *body, "\n".join(["recipe = Recipe(", *parts, ")\n"])])
 

@@ -1,19 +1,22 @@
 """Drafts for tasks whose replies are JSON: records, and calls to tools."""
 
+import contextlib
 import json
 from typing import Any
 
 from kit.core.episodes import Row
 from kit.data.mapping.columns import Columns
+from kit.data.mapping.questions import Reader
 from kit.data.mapping.tool_schemas import tools_column
+from kit.recipe import Model, Recipe
 from kit.recipe.loading import literal
 from kit.rewards.answers.grading import final_gold
-from kit.rewards.builtin.structured import loaded
-from kit.rewards.builtin.tool_calls import gold_calls
+from kit.rewards.builtin.structured import bare_schema, loaded
+from kit.rewards.builtin.tool_calls import gold_calls, tool_call
 from kit.scaffold.answer_tasks import as_text
 from kit.scaffold.draft import Draft
 from kit.scaffold.source_head import SourceHead, most
-from kit.support.errors import UsageError
+from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
 
 _LONGEST_SHAPE = 800  # characters; with more, the rows have no one shape
@@ -22,8 +25,8 @@ _KINDS = {bool: "boolean", int: "number", float: "number", str: "text"}
 
 def records(sample: SourceHead) -> Draft:
     named = sample.named("schema", "json_schema")
-    schema = named if most(sample.cells(named), _is_a_schema) else None
-    columns = sample.prompt_and_gold("JSON", is_a_record, schema)
+    schema = named if most(sample.cells(named), is_a_record) else None
+    columns = sample.prompt_and_gold("JSON", is_a_record, schema, *_system(sample))
     golds = sample.golds(columns)
     if not most(golds, is_a_record):
         raise UsageError(
@@ -41,7 +44,7 @@ def records(sample: SourceHead) -> Draft:
     context = sample.context(columns, *filter(None, [schema]))
     after = f"Follow this JSON Schema:\n{{{schema}}}" if schema in context else ""
     template = sample.template(columns, [name for name in context if name != schema], after)
-    valid = f"(rewards.json_schema({literal(schema)}), 0.5), " if schema else ""
+    valid = f"(rewards.json_schema({literal(schema)}), 0.5), " if most(sample.cells(schema), _is_a_schema) else ""
     data = columns._asdict() | {"system": system, "template": template}
     return Draft(
         "reply with the right JSON", f"[{valid}rewards.json_fields()]", data, reply=_indented, least_new_tokens=64
@@ -50,10 +53,11 @@ def records(sample: SourceHead) -> Draft:
 
 def tools(sample: SourceHead) -> Draft:
     column = tools_column(sample.rows)
+    shown = [column, *_system(sample)]
     # Where the golds are nested, or mostly words, their column is found by its name.
-    test = _are_calls if set(sample.holding(_are_calls if column else makes_a_call)) - {column} else None
-    columns = sample.prompt_and_gold("the right calls" if column else "the answers", test, column)
-    golds = sample.golds(columns)
+    test = _are_calls if set(sample.holding(_are_calls if column else makes_a_call)) - {*shown} else None
+    columns = sample.prompt_and_gold("the right calls" if column else "the answers", test, *shown)
+    golds = _golds_as_calls(sample, columns)
     if not (column or any(map(makes_a_call, golds))):
         return _with_python(sample, columns)
     if not any(map(_are_calls, golds)) or not most(golds, lambda gold: gold_calls(gold) is not None):
@@ -65,6 +69,22 @@ def tools(sample: SourceHead) -> Draft:
     return Draft(
         "call the right tools", "[rewards.tool_call()]", columns._asdict(), reply=_indented, least_new_tokens=128
     )
+
+
+def _system(sample: SourceHead) -> list[str]:
+    """The column of system prompts, if any. It is part of the question, and so never the gold."""
+    name = sample.named("system", "system_prompt", "system_message")
+    return [name] if name else []
+
+
+def _golds_as_calls(sample: SourceHead, columns: Columns) -> list[Any]:
+    """The golds as `tool_call` will get them, for which a conversation ends at its call."""
+    recipe = Recipe(model=Model("none"), data=sample.data, rewards=[tool_call()])
+    reader, golds = Reader(recipe, sample.data, columns, sample.rows), []
+    for row, question in reader.questions():
+        with contextlib.suppress(Dropped):
+            golds.append(reader.for_rewards(row, question).get("answer"))
+    return [gold for gold in golds if gold is not None]
 
 
 def _prompts_name_the_tools(sample: SourceHead, columns: Columns, golds: list[Any]) -> bool:
@@ -114,7 +134,8 @@ def is_a_record(value: Any) -> bool:
 
 
 def _is_a_schema(value: Any) -> bool:
-    return isinstance(schema := loaded(value), dict) and bool({"type", "properties", "$schema"} & schema.keys())
+    schema = bare_schema(loaded(value))
+    return isinstance(schema, dict) and bool({"type", "properties", "$schema"} & schema.keys())
 
 
 def _are_calls(value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from kit.data.mapping.columns import Columns, cell, column_names, first_of, named
 from kit.recipe.loading import literal
 from kit.rewards.builtin import suites
+from kit.rewards.builtin.code import packages_needed
 from kit.scaffold.draft import Code, Draft
 from kit.scaffold.source_head import SourceHead, most
 from kit.support.errors import UsageError
@@ -30,7 +31,12 @@ def code(sample: SourceHead) -> Draft:
     if not suites_of_rows:
         raise sample.refusal("No row has a test.", "--tests COLUMN")
     data = {"prompt": columns.prompt, "answer": False, "system": "Reply with one ```python block."}
-    rewards = f"[rewards.python_tests({f'tests={literal(option)}' if option else ''})]"
+    if not option and tests == "test_list" and most([row.get("test") for row in sample.rows], has_asserts):
+        option = "test"  # MBPP+ keeps MBPP's few asserts beside its own many
+    packages = sorted({name for row, _ in suites_of_rows for name in packages_needed(row, option)})
+    options = [f"tests={literal(option)}"] if option else []
+    options += [f"sandbox=Sandbox(packages={json.dumps(packages)})"] if packages else []
+    rewards = f"[rewards.python_tests({', '.join(options)})]"
     draft = Draft("write Python that passes its tests", rewards, data, _CODER, reasons=True, warm_start=False)
     draft.reply = lambda row: str(cell(row, solution) or "")
     context, after = sample.context(columns, "starter_code"), ""
@@ -43,7 +49,8 @@ def code(sample: SourceHead) -> Draft:
         after = "" if is_named else "Call the function {entry_point}."
     elif not all(_names_the_function(str(cell(row, columns.prompt)), cases) for row, cases in suites_of_rows):
         after = "" if sample.named("starter_code") in context else _one_test(draft, sample, tests)
-        if after and most([cases for _, cases in suites_of_rows], lambda cases: str(cases).count("assert") < 2):
+        is_shown = after and option in (None, tests)
+        if is_shown and most([cases for _, cases in suites_of_rows], lambda cases: str(cases).count("assert") < 2):
             draft.notes.append("Most rows have one test, which the prompt shows. Add more, or the model can copy it.")
     data["template"] = sample.template(columns, context, after)
     return draft

@@ -276,3 +276,19 @@ def test_a_files_preamble_reaches_the_reward_when_another_column_is_the_prompt()
     recipe = kit.Recipe(model=kit.Model("a/b"), data=data, rewards=[reward := rewards.python_tests()])
     (row,) = Prompts(recipe, chat_format_or_guess(recipe)[0]).first(1)
     assert reward.score(Batch.of([row], [reward.good_reply(row)])) == [1]
+
+
+@pytest.mark.parametrize(("blocks", "columns", "expected"), [
+    (["import operator as op\nK = 2", "def h(n):\n\n  return op.mul(K, n)\nprint(1 / 0)", "double = lambda n: h(n)",
+      "n = double(input())"], DOUBLE, 1),
+    (["from math import isqrt", "print(isqrt(int(input())))"], {"inputs": ["9"], "outputs": ["3"]}, 1),
+    (["def h(): return 1\ndef f(): return h()"],
+     {"test": "from adder import f\ndef h(): assert f() == 1\ndef test_f(): h()"}, 1),
+    (["import datetime\ndef f(): return datetime.MINYEAR"],
+     {"test": "from datetime import datetime\nfrom solution import f\nassert f() == 1"}, 1),
+    (["def sum(a, b): return a + b\ndef f(): return 1"], {"tests": ["assert sum(1, 2) == 3", "assert f() == 1"]}, 1),
+    (["def f(a): return [a]"], {"tests": {"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [2]]}}, 0),
+    (["def f(a): return a"], {"tests": {"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [2, 2]]}}, 0),
+])  # fmt: skip
+def test_whose_each_name_and_result_is(blocks, columns, expected):
+    assert score("\nThen:\n".join(f"```python\n{code}\n```" for code in blocks), columns) == expected

@@ -15,6 +15,8 @@ from kit.data.mapping.messages import clean, plain, reply_in, turns_of
 from kit.data.readers.sources import is_columnar
 from kit.recipe import Data, Recipe
 from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin.structured import without_nulls
+from kit.rewards.builtin.tool_calls import up_to_its_call
 from kit.rewards.calling import built_ins
 from kit.support.errors import Dropped
 
@@ -61,6 +63,7 @@ class Reader:
 
         # tool_call leaves nulls out itself, and the runs that use it have them in their fingerprints.
         has_calls = any(reward.__name__ == "tool_call" for reward in built_ins(recipe.rewards.functions))
+        self._ends_at_a_call = has_calls and not columns.answer
         self._drops_nulls = not has_calls and data.gold_is != "text" and is_columnar(data.source)
 
         # A template says what the prompt holds, so nothing is added to it.
@@ -155,7 +158,7 @@ class Reader:
     def _without_choices(self, source: Row) -> Question:
         goes_on = self.data.continue_reply
         turns = turns_of(cell(source, self.columns.prompt), is_started=goes_on)
-        reply = None
+        turns, reply = up_to_its_call(turns) if self._ends_at_a_call else turns, None
         if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
             while turns and turns[-1]["role"] == "assistant":  # it may be the solution
                 reply = reply_in(turns.pop())
@@ -175,7 +178,7 @@ class Reader:
             return question.reply
         gold = cell(source, self.columns.answer)
         if self._drops_nulls and not _all_have(plain(gold), {"role"}):
-            gold = _without_nulls(gold)
+            gold = without_nulls(gold)
         if self.data.gold_is == "list" and isinstance(gold, str) and isinstance(items := literal(gold), list):
             gold = items
         if self.data.template and not self._needs_gold:
@@ -215,13 +218,6 @@ def _aliases(gold: Any) -> Any:
     if _all_have([gold], {"value", "aliases", "normalized_aliases"}):
         return list(dict.fromkeys([gold["value"], *gold["aliases"]]))
     return gold
-
-
-def _without_nulls(gold: Any) -> Any:
-    """A gold without its null fields. Parquet gives each row every other row's fields."""
-    if isinstance(gold, dict):
-        return {key: _without_nulls(value) for key, value in gold.items() if value is not None}
-    return list(map(_without_nulls, gold)) if isinstance(gold, list) else gold
 
 
 def _all_have(items: Any, keys: set[str]) -> bool:

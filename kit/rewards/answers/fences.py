@@ -1,17 +1,16 @@
-"""The part of a reply that holds its code, query or JSON."""
+"""A reply's fenced code blocks."""
 
 import re
 from collections.abc import Collection
 
-from kit.rendering.tags import blocks, without_thinking
+from kit.rewards.answers.extraction import final_answer
 
 _FENCE = re.compile(r"(`{3,})([\w+-]*)[ \t]*\r?(\n?)")
 
 
 def final_part(text: str) -> str:
-    """The last answer block, or else all that is outside the thinking."""
-    visible = without_thinking(text)
-    return [visible, *(block.content for block in blocks(visible, "answer"))][-1]
+    """The name that recipes saved in runs of 0.1.0 import."""
+    return final_answer(text).part
 
 
 def fenced(text: str, languages: Collection[str]) -> list[str]:

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from kit.rewards.answers.fences import fenced, final_part
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.answers.fences import fenced
 from kit.rewards.base import Batch, Failure, Reward, Score, question_of
 from kit.rewards.builtin import suites
 from kit.sandbox.readable import package_files
 from kit.sandbox.running import HANGS_IN_A_ROW, Sandbox
-from kit.sandbox.suite import Suite, compiled
+from kit.sandbox.suite import Suite, compiled, is_installed
 from kit.support.env_vars import CORES
 
 LONGEST_CODE = 200_000  # characters
@@ -27,6 +28,10 @@ _PRINTS = re.compile(r"\bprint\b|\bstdout\b|\bwrite\(1")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _DEFINITION = re.compile(r"^[ \t]{0,40}(?:def|async def|class) (\w+)", re.MULTILINE)
 _STATEMENT = re.compile(r"^(?:from|import|def|class) ", re.MULTILINE)
+_TOP_LEVEL = re.compile(r"^(?:@.*+\n)*+[^\s#)\]}].*+(?:\n(?:[ \t\r#)\]}].*+)?(?=\n|\Z))*+", re.MULTILINE)
+_ASSIGNED = re.compile(r"^(\w++)(?:: [^=\n]++| *+)=(?!=)", re.MULTILINE)
+_IMPORTED = re.compile(r"^(?:from \S++ )?import (\([^()]*+\)|[^#;\n]*+)", re.MULTILINE)
+_NAME = re.compile(r"(?<![\w.])\w+")
 _FUTURE = re.compile(r"^from __future__ .*\n", re.MULTILINE)
 _USUAL = Sandbox()
 
@@ -94,17 +99,56 @@ def code_in(text: str, defining: str = "") -> str:
     for place, code in enumerate(found):
         last |= dict.fromkeys([*_DEFINITION.findall(code), *re.findall(r"^(\w+) ?= ?lambda\b", code, re.M)], place)
     if places := sorted({last[name] for name in re.findall(r"\w+", defining) if name in last}):
-        return found[places[0]] if len(places) == 1 else "\n".join(textwrap.dedent(found[place]) for place in places)
+        return _with_needs(found, places)
     return found[max(last.values(), default=-1)]
 
 
 def _program_in(text: str) -> str:
     """A reply's last block that reads and prints. A sketch or an example of use seldom does both."""
-    return max(reversed(_blocks(text)), key=lambda code: (bool(_PRINTS.search(code)), bool(_READS.search(code))))
+    found = _blocks(text)
+    ranks = [(bool(_PRINTS.search(code)), bool(_READS.search(code)), place) for place, code in enumerate(found)]
+    return _with_needs(found, [max(ranks)[-1]])
+
+
+def _with_needs(blocks: list[str], places: list[int]) -> str:
+    """These blocks, after the last definition or import, in any other, of each name that they use and lack."""
+    if len(blocks) == 1:
+        return blocks[0]
+    code = "\n".join(textwrap.dedent(blocks[place]) for place in places)
+    statements: list[str] = []
+    for place, block in enumerate(blocks):
+        parts = [] if place in places else _TOP_LEVEL.findall(textwrap.dedent(block))
+        # A variable counts only in an earlier block that does nothing but define, and so is no example of use.
+        is_set_up = place < places[0] and all(map(_bound_by, parts)) and not _READS.search(block)
+        statements += [part for part in parts if is_set_up or not _ASSIGNED.match(part)]
+    sources = {name: place for place, statement in enumerate(statements) for name in _bound_by(statement)}
+    seen = {name for part in _TOP_LEVEL.findall(code) for name in _bound_by(part)} | {*_DEFINITION.findall(code)}
+    pending, kept = ["*", *_NAME.findall(code)], set[int]()
+    while pending:
+        if (name := pending.pop()) in sources and name not in seen and sources[name] not in kept:
+            kept.add(sources[name])
+            pending += _NAME.findall(statements[sources[name]])
+    return _after_futures("\n".join(statements[place] for place in sorted(kept)), code) if kept else code
+
+
+def _bound_by(statement: str) -> list[str]:
+    if imported := _IMPORTED.match(statement):
+        return [each.split()[-1].partition(".")[0] for each in imported[1].strip("()").split(",") if each.strip()]
+    is_definition = statement.startswith(("@", "def ", "async def ", "class "))
+    found = _DEFINITION.search(statement) if is_definition else _ASSIGNED.match(statement)
+    return [found[1]] if found else []
+
+
+def packages_needed(row: Mapping[str, Any], tests: str | None) -> set[str]:
+    """The installed packages that a row's tests import, and that the sandbox has to be told of."""
+    asserts = tuple(case for case in suites.cases_of(row, tests) if isinstance(case, str))
+    suite = _suite(asserts, _given(question_of(row.get("prompt")), row)[0], row)
+    imports = set() if isinstance(suite, Failure) else suite.imports
+    return set(filter(is_installed, imports - sys.stdlib_module_names - {*_ALWAYS_ALLOWED}))
 
 
 def _blocks(text: str) -> list[str]:
-    visible = final_part(text)
+    visible = final_answer(text).part
     return fenced(visible, _LANGUAGES) or [visible]
 
 
@@ -114,7 +158,7 @@ def _asserted(sandbox: Sandbox, text: str, cases: tuple[str, ...], question: str
     if isinstance(suite, Failure):
         return suite
     allowed = {*sys.stdlib_module_names, *package_files(sandbox.packages), *sandbox.packages, *_ALWAYS_ALLOWED}
-    if missing := sorted(suite.imports - allowed - {"solution"}):
+    if missing := sorted(suite.imports - allowed):
         return Failure(f"the tests import {missing[0]}. Give python_tests sandbox=Sandbox(packages={missing})")
     code = code_in(text, " ".join(suite.wanted or cases))
     if not code.strip() or len(code) > LONGEST_CODE:

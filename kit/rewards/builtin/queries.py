@@ -14,7 +14,7 @@ from kit.rewards.answers.extraction import final_answer
 from kit.rewards.answers.fences import fenced
 from kit.rewards.base import Batch, Failure, Reward, Score
 from kit.rewards.builtin.gold_result import GoldResult, stop_after
-from kit.rewards.builtin.made_up_rows import fill_empty_tables
+from kit.rewards.builtin.made_up_rows import FILLINGS, fill_empty_tables
 from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError, one_line
 
@@ -58,14 +58,21 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
             return [None] * len(texts)
         if not source.strip():
             return [Failure("the row names no database")] * len(texts)
-        query = _query_in(str(answer))
+        query, replies = _query_in(str(answer)), list(map(_query_in, texts))
         try:
             with contextlib.closing(_opened(source, timeout, query if fill else None)) as connection:
                 gold = GoldResult(connection, query, timeout)
                 if _has_tables_but_no_rows(connection):
                     return [_NO_ROWS] * len(texts)
                 if_same = _NOTHING_FOUND if gold.is_empty else 1.0
-                return [if_same if gold.is_given_by(_query_in(text)) else 0.0 for text in texts]
+                right = set(filter(gold.is_given_by, set(replies)))
+            for filling in range(1, FILLINGS if fill and _is_a_script(source) else 0):
+                if right - {query}:
+                    with contextlib.closing(_opened(source, timeout, query, filling)) as connection:
+                        gold = GoldResult(connection, query, timeout)
+                        # Right queries differ in how they find nothing: with no row, or with NULL.
+                        right = right if gold.is_empty else set(filter(gold.is_given_by, right))
+            return [if_same if reply in right else 0.0 for reply in replies]
         except (sqlite3.Error, ValueError) as error:
             return [Failure(f"the gold query, or its database, does not work: {one_line(error)}")] * len(texts)
 
@@ -119,14 +126,14 @@ def _query_in(text: str) -> str:
     return (fenced(visible, ["sql", "sqlite"]) or [visible])[-1].strip()
 
 
-def _opened(source: str, timeout: float, fill_for: str | None = None) -> sqlite3.Connection:
+def _opened(source: str, timeout: float, fill_for: str | None = None, filling: int = 0) -> sqlite3.Connection:
     if _is_a_script(source):
         connection = sqlite3.connect(":memory:")
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # so that the statements reach no file
         stop_after(connection, timeout)
         connection.executescript(source)
         if fill_for:
-            fill_empty_tables(connection, fill_for)
+            fill_empty_tables(connection, fill_for, filling)
     elif Path(source).is_file():
         connection = sqlite3.connect(f"{Path(source).resolve().as_uri()}?mode=ro", uri=True)
     else:

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 from kit.rewards.answers.extraction import final_answer
@@ -19,6 +21,8 @@ _MOST_VALUES = 1000  # whole or broken, in one text
 _DECODER = json.JSONDecoder(parse_constant=int)  # int refuses NaN and Infinity, as JSON does
 _OUTER_BRACKET = re.compile(r"[{\[}]")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[{}\[\]]')
+_WHOLE = re.compile(r"(?:`{3,}+\w*+\s*+)?([{\[].*[}\]])[`\s]*+", re.DOTALL)
+_NO_RULES = "json_schema's schema has no keyword such as type or properties, so any JSON would pass"
 _MEANT_AS_JSON = re.compile(r"""[\[{\s]++(?:["'“/]|\w[\w -]*+[:="])""")
 
 
@@ -29,9 +33,13 @@ def json_schema(schema: Any) -> Reward:
     is_column = isinstance(schema, str) and not schema.lstrip().startswith("{")
     # A class judges its own formats: its datetime needs no time zone.
     shared = None if is_column else _validator(schema, checks_formats=not model)
+    if not (is_column or shared):
+        raise UsageError(f"{_NO_RULES}. If it is wrapped in a name, give what is inside.")
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
         validator = shared or _column_validator(row[schema])
+        if not validator:
+            return Failure(_NO_RULES)
         wants_list = isinstance(validator.schema, Mapping) and validator.schema.get("type") == "array"
         found = _last_value(text, list if wants_list else dict)
         try:
@@ -70,20 +78,38 @@ def json_fields() -> Reward:
 
 
 def _validator(schema: Any, checks_formats: bool = True) -> Any:
+    """A schema's validator, or None if it would accept anything."""
     import jsonschema
     import referencing
 
+    def multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
+        if validator.is_type(value, "number") and (
+            abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step))
+        ):
+            yield jsonschema.ValidationError(f"not a multiple of {step}")  # in decimals, where 19.99 is one of 0.01
+
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = bare_schema(json.loads(schema) if isinstance(schema, str) else schema)
         kind = jsonschema.validators.validator_for(schema)
         kind.check_schema(schema)
     except (ValueError, TypeError, jsonschema.SchemaError) as error:
         raise UsageError(f"json_schema's schema is not a valid JSON Schema ({one_line(error)}).") from None
+    if not (isinstance(schema, Mapping) and schema.keys() & kind.VALIDATORS.keys()):
+        return None
+    kind = jsonschema.validators.extend(kind, {"multipleOf": multiple_of})
     formats = jsonschema.FormatChecker(())
     if checks_formats:
         formats.checkers |= jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers  # older drafts lack "date"
         formats.checks("email")(_is_an_email)
     return kind(schema, registry=referencing.Registry(), format_checker=formats)  # which fetches no remote $ref
+
+
+def bare_schema(schema: Any) -> Any:
+    """A schema without the wrappers of OpenAI's `response_format`."""
+    for key in ("json_schema", "schema"):
+        if isinstance(schema, Mapping) and isinstance(schema.get(key), Mapping) and "properties" not in schema:
+            schema = schema[key]
+    return schema
 
 
 _cached_validator = functools.lru_cache(256)(_validator)
@@ -108,8 +134,12 @@ def _builds(model: Any, value: Any) -> bool:
 
 def _last_value(text: str, kind: type) -> Any:
     """The reply's last JSON value of this kind, or else of the other; one in a fence comes first."""
-    visible = final_answer(text).part
-    values = values_in((fenced(visible, ["json"]) or [visible])[-1])
+    answer = final_answer(text)
+    for each in (text, answer.visible):  # in a reply that is all JSON, tags and fences belong to its strings
+        if len(each) <= LONGEST_JSON and (whole := _WHOLE.fullmatch(each.strip())):
+            with contextlib.suppress(ValueError, RecursionError):
+                return _DECODER.decode(whole[1])
+    values = values_in((fenced(answer.part, ["json"]) or [answer.part])[-1])
     return ([value for value in values if isinstance(value, kind)] or values or [None])[-1]
 
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.sandbox.suite import any_digits
 from kit.support.errors import UsageError
@@ -15,7 +15,7 @@ Case = str | tuple[str, str]
 COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "public_tests", "verification_info")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 TOLERANCE = 1e-6  # for floats, absolute or relative, as contest judges have it
-# The expected result was stored as JSON, which has no tuples; and APPS wraps some results in a list.
+# The expected result was stored as JSON, which has no tuples.
 _BY_NAME = """import json, math
 def _agree(a, b):
     if type(a) is type(b) is list:
@@ -26,7 +26,14 @@ def _agree(a, b):
         return math.isclose(a, b, rel_tol={tolerance}, abs_tol={tolerance})
     return a == b
 _found, _expected = json.loads(json.dumps({function}(*{arguments}))), json.loads({result!r})
-assert _agree(_found, _expected) or _agree([_found], _expected)"""
+assert _agree(_found, _expected)"""
+
+
+class _Call(NamedTuple):
+    function: str
+    arguments: Any
+    result: Any
+    may_be_wrapped: bool
 
 
 @any_digits()
@@ -39,7 +46,10 @@ def cases_of(row: Mapping[str, Any], column: str | None) -> list[Case]:
         )
     cell = next((row[name] for name in present if row[name]), None) if present else row
     try:
-        return [*_read(cell), *([] if column else _read(row.get("private_tests")))]
+        cases = [*_read(cell), *([] if column else _read(row.get("private_tests")))]
+        # APPS wraps each of a row's results in a list, or none.
+        are_wrapped = all(case.may_be_wrapped for case in cases if isinstance(case, _Call))
+        return [_by_name(case, are_wrapped) if isinstance(case, _Call) else case for case in cases]
     except (KeyError, TypeError, ValueError):
         raise UsageError(
             f"python_tests cannot read the tests {repr(cell)[:100]}. Give asserts, or objects with an input and an "
@@ -58,7 +68,7 @@ def parsed(source: str) -> ast.Module | None:
     return None
 
 
-def _read(cell: Any) -> Sequence[Case]:
+def _read(cell: Any) -> Sequence[Case | _Call]:
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):  # a list in a CSV cell
         cell = literal(cell)
     if not cell:
@@ -74,14 +84,19 @@ def _read(cell: Any) -> Sequence[Case]:
     is_several = isinstance(inputs, list) and isinstance(outputs, list) and not is_one_call
     pairs = list(zip(inputs, outputs, strict=True)) if is_several else [(inputs, outputs)]
     if function := cell.get("fn_name"):
-        return [_by_name(function, given, wanted) for given, wanted in pairs]
+        return [_call(function, given, wanted) for given, wanted in pairs]
     return [(_as_text(given), _as_text(wanted)) for given, wanted in pairs]
 
 
-def _by_name(function: str, arguments: Any, result: Any) -> str:
+def _call(function: str, arguments: Any, result: Any) -> _Call:
     if isinstance(arguments, str):  # LiveCodeBench writes each as a line of JSON
-        arguments, result = list(map(literal, arguments.strip().splitlines())), literal(result)
-    return _BY_NAME.format(function=function, arguments=repr(arguments), result=json.dumps(result), tolerance=TOLERANCE)
+        return _Call(function, list(map(literal, arguments.strip().splitlines())), literal(result), False)
+    return _Call(function, arguments, result, isinstance(result, list) and len(result) == 1)
+
+
+def _by_name(call: _Call, is_wrapped: bool) -> str:
+    result = json.dumps(call.result[0] if is_wrapped else call.result)
+    return _BY_NAME.format(function=call.function, arguments=repr(call.arguments), result=result, tolerance=TOLERANCE)
 
 
 def _statements(source: str) -> list[str]:

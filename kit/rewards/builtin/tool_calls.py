@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,14 +18,20 @@ Call = dict[str, Any]
 """`name`, with `arguments`; or in a gold with `accepted`, which lists each argument's right values."""
 
 _LIST_OR_NULL = {list, type(None)}  # Parquet gives each call every other call's arguments, as null
+_CALL_KEYS = {"name", "parameters", "id", "type"}
 _NO_CALL = "No call."
-# A call in any notation, read or not: a tag, a JSON object with a call's keys, ReAct's, or Python and nothing else.
+_LONGEST_PYTHON = 10_000  # characters
+# A call in any notation, read or not: a tag, ReAct's, a JSON object with a call's keys, or Python.
 _SIGN_OF_A_CALL = re.compile(
     r"""<\|?(?:tool_?call|function|invoke)|\[TOOL_CALLS\]|to=functions\.|\nAction Input:"""
-    r"""|\{\s*+["'](?:name|tool|function|action|arg|param)"""
-    r"""|\A\s*+(?:```\w*+\s*+)?(?:\[[\w. -]++|[\w.]++)\(.*\)[\]`\s]*+\Z""",
+    r"""|\{\s*+["'](?:tool|function|action|arg|param)"""
+    r"""|\{\s*+["']name(?!":\s*+"[^"]{0,200}+",\s*+"(?!arg|param|input|desc|id"|type"))"""
+    r"""|\[[^\[\]\n]{1,200}?\((?:\)[,\]]|[^()=\n]{1,60}+=)"""
+    r"""|\A\s*+(?:```\w*+\s*+)?(?:\[[^\[\]()\n]++|[\w./-]++)\(.*\)[\]`\s]*+\Z""",
     re.DOTALL | re.IGNORECASE | re.ASCII,
 )
+_PYTHON_CALLS = re.compile(r"(?:```\w*+\s*+)?(?:(?:[\w-]++: ?)?\[(.*\))\s*+\]|([\w.]++\(.*\)))[`\s]*+", re.DOTALL)
+_PYTHON_NAME = re.compile(r"[,\s]*+([^()\[\]=\n]++)(?=\()")
 _A_TOOLS_NAME = re.compile(r"[a-z]++(?:[_.A-Z][a-z\d]*+)++(?<!\.)")
 _GLAIVE_ARGUMENTS = re.compile(r"""(<functioncall>[^'<]*+)'(\{[^<]*?\})'(?=\s*\})""")
 
@@ -38,7 +45,7 @@ def tool_call() -> Reward:
     def good_reply(row: Mapping[str, Any]) -> str:
         calls, gold = gold_calls(row.get("answer")), _unwrapped(row.get("answer"))
         # A warm start may teach this reply, so a gold's own words are kept.
-        return without_thinking(gold).strip() if calls == [] and isinstance(gold, str) else _written(calls or [])
+        return without_thinking(gold).strip() if calls == [] and isinstance(gold, str) else written_gold(row)
 
     def idle_replies(row: Mapping[str, Any]) -> list[str]:
         wanted = gold_calls(row.get("answer")) or []
@@ -48,16 +55,38 @@ def tool_call() -> Reward:
     return Reward("tool_call", score, gold="text", is_task=True, good_reply=good_reply, idle_replies=idle_replies)
 
 
+def written_gold(row: Mapping[str, Any]) -> str:
+    """A row's gold calls as a reply. All golds in words give the same one."""
+    return _written(gold_calls(row.get("answer")) or [])
+
+
+def up_to_its_call(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A conversation without the results and the summary that close it, so that its gold is the call."""
+    end = len(turns)
+    if end > 1 and turns[-1]["role"] == "assistant" and _is_a_result(turns[-2]) and not gold_calls(turns[-1]):
+        end -= 1
+    while end and _is_a_result(turns[end - 1]):
+        end -= 1
+    return turns[:end]
+
+
+def _is_a_result(turn: Mapping[str, Any]) -> bool:
+    return turn["role"] == "tool" or str(turn.get("content")).lstrip().startswith("<tool_response>")
+
+
 def _score(text: str, turns: Sequence[Mapping[str, Any]], gold: Any) -> Score:
     if gold is None:
         return None
     if (wanted := gold_calls(gold)) is None:
-        return Failure(f"the gold is neither words nor JSON calls with a name and arguments: {shorten(repr(gold), 60)}")
+        return Failure(
+            f"the gold is neither words nor calls with a name and named arguments: {shorten(repr(gold), 60)}"
+        )
     answer = final_answer(text)
     # Calls that were read in the model's own format, which need not be JSON.
-    made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []] or _calls_in(answer.part)
+    made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []]
+    made = made or _calls_in(answer.part) or _calls_in(answer.visible)  # an argument may hold an answer block
     if not wanted:  # neither silence nor half a call is an answer
-        return float(bool(answer.part.strip()) and not made and not _SIGN_OF_A_CALL.search(answer.visible))
+        return float(any(map(str.isalnum, answer.part)) and not made and not _SIGN_OF_A_CALL.search(answer.visible))
     return _matched(made, wanted) / max(len(made), len(wanted))
 
 
@@ -162,15 +191,46 @@ def _calls_in(text: str) -> list[Call | None]:
     """The tool calls in a text. A `<tool_call>` block that holds no call is a wrong one, and is None here."""
     if contents := [block.content for block in blocks(text, "tool_call")]:
         return [call for content in contents for call in _calls_in(content) or [None]]
+    if in_python := _python_calls(text.strip()):
+        return in_python
     values = values_in(_GLAIVE_ARGUMENTS.sub(r"\1\2", text) if "<functioncall>" in text else text)
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return list(filter(None, map(_call, items)))
 
 
+def _python_calls(text: str) -> list[Call | None]:
+    """The calls in a text such as `[f(x=1), Get news(day="2")]`, if that is all of it and each can be read."""
+    whole = len(text) <= _LONGEST_PYTHON and _PYTHON_CALLS.fullmatch(text)
+    rest, calls = (whole[1] or whole[2]) if whole else "", list[Call | None]()
+    while name := _PYTHON_NAME.match(rest):
+        ends = (each.end() for each in re.finditer(r"\)(?=\s*+(?:,|\Z))", rest))
+        read = ((end, _keywords(rest[name.end() : end])) for end in itertools.islice(ends, 50))
+        end, arguments = next((each for each in read if each[1] is not None), (0, None))
+        if arguments is None:
+            break
+        calls.append({"name": name[1].strip(), "arguments": arguments})
+        rest = rest[end:]
+    return [] if rest else calls
+
+
+def _keywords(brackets: str) -> dict[str, Any] | None:
+    """The arguments in `(x=1)` as JSON, if each has a name and a literal value."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        match ast.parse(f"f{brackets}", mode="eval").body:
+            case ast.Call(ast.Name(), [], keywords) if all(each.arg for each in keywords):
+                return dict(json.loads(json.dumps({each.arg: ast.literal_eval(each.value) for each in keywords})))
+    return None
+
+
 def _call(item: Any) -> Call | None:
-    """A tool call's name and arguments, from Hermes's, Llama's or OpenAI's form."""
+    """A tool call's name and arguments, from Hermes's, Llama's or OpenAI's form. A schema or a record is no call."""
     if isinstance(item, dict) and isinstance(item.get("function"), dict):
         item = item["function"]
     if not isinstance(item, dict) or not isinstance(item.get("name"), str):
         return None
-    return {"name": item["name"], "arguments": loaded(item.get("arguments") or item.get("parameters")) or {}}
+    arguments = loaded(item.get("arguments") or item.get("parameters")) or {}
+    if "arguments" not in item:
+        is_typed = isinstance(arguments, dict) and arguments.get("type") in ("object", "dict")
+        if (is_typed and "properties" in arguments) or {key for key in item if item[key] is not None} - _CALL_KEYS:
+            return None
+    return {"name": item["name"], "arguments": arguments}

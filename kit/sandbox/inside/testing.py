@@ -60,8 +60,9 @@ def tests(request: dict[str, Any], report: Callable[[Any], None]) -> None:
 
 
 def _loaded(request: dict[str, Any], given: Any, setup: Any, modules: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-    """Run the preamble, the reply and the set-up. Returns their one namespace, and what the set-up put there."""
+    """Run the preamble, the reply and the set-up. Returns the tests' namespace, and what the set-up put there."""
     names = new_module("solution")
+    sys.modules[request["module"] or "solution"] = main = sys.modules["solution"]
     trusted = ["_ANY"] if "ANY" in request["used"] else []
     # The preamble's functions keep globals of their own, so that a reply cannot replace one that they call.
     preamble = {"__name__": "solution", "__builtins__": builtins, VET: functools.partial(vet, trusted=trusted)}
@@ -90,7 +91,11 @@ def _loaded(request: dict[str, Any], given: Any, setup: Any, modules: dict[str, 
     for name, attributes in request["modules"].items():  # `queue.append` is about the reply's own queue
         if name in names and not all(hasattr(modules.get(name), each) for each in attributes):
             names[OWN + name] = names[name]
-    sys.modules["__main__"], names["__name__"] = sys.modules["solution"], "__main__"
+    if request["module"]:  # tests that import the reply bind their names apart from it
+        main = types.ModuleType("__main__")
+        vars(main).update(names)
+        names = vars(main)
+    sys.modules["__main__"], names["__name__"] = main, "__main__"
     if shared is None:
         before = dict(names)
         exec(setup, names)

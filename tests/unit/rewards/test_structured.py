@@ -6,7 +6,8 @@ import json
 import pydantic
 import pytest
 
-from kit import rewards
+from kit import KitError, rewards
+from kit.rewards.builtin.tool_calls import up_to_its_call, written_gold
 from tests.unit.rewards.test_task_rewards import CALL, score
 
 RANKS = "CREATE TABLE t(name, n); INSERT INTO t VALUES ('a', 1), ('b', 2), ('c', 2), ('d', 2), ('e', 3), ('a', 3);"
@@ -84,6 +85,7 @@ def test_null_is_no_field(reply, expected):
 @pytest.mark.parametrize(("gold", "calls"), [
     (f"<think>{TAGGED}</think>Which day (or days)?", False), ({"role": "assistant", "content": "No."}, False),
     ('Try:\n```python\nprint({"a": 1})\n```', False),
+    ("API-Request: [book(seats=2)]", True), ('He is {"name":"Bob","age":3}.', False),
     ("[]", False), ({"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]}, True),
     (f"<tool_call>\\n{CALL}\\n</tool_call>", True), (str([CALL]), True), ([json.dumps(CALL)], True),
     ("""<functioncall> {"name": "book", "arguments": '{"seats": 2}'} <|endoftext|>""", True),
@@ -92,14 +94,18 @@ def test_null_is_no_field(reply, expected):
 def test_each_shape_of_a_gold_call(gold, calls):
     reward, row = rewards.tool_call(), {"answer": gold}
     replies = [TAGGED, "Which one?", "[book(seats=2)]", reward.good_reply(row), *reward.idle_replies(row)]
-    assert [score(reward, reply, **row) for reply in replies] == ([1, 0, 0, 1, 0, 0] if calls else [0, 1, 0, 1])
+    assert [score(reward, reply, **row) for reply in replies] == ([1, 0, 1, 1, 0, 0] if calls else [0, 1, 0, 1])
 
 
 def test_a_good_reply_keeps_a_golds_words():
     assert rewards.tool_call().good_reply({"answer": "<think>No tool fits.</think>Which day?"}) == "Which day?"
 
 
-@pytest.mark.parametrize("gold", ["", "book_seats", "[Book Seats(n=2)]", TAGGED[:-14], "<function=book>", 2])
+@pytest.mark.parametrize("gold", [
+    "", "book_seats", "[Book Seats(2)]", "Go: [a b(from=2)] now", TAGGED[:-14], "<function=book>", 2,
+    'Use: [{"name": "book", "description": "Books.", "parameters": {}}]',
+    {"name": "book", "parameters": {"type": "object", "properties": {}}},
+])  # fmt: skip
 def test_a_gold_that_cannot_be_read_is_not_taken_for_words(gold):
     assert score(rewards.tool_call(), "Which one?", answer=gold) is None
 
@@ -109,3 +115,48 @@ def test_calls_are_matched_by_the_best_assignment(seats, expected):
     reply = json.dumps([{"name": "book", "arguments": {"seats": each}} for each in seats])
     gold = [{"book": {"seats": [1, 2]}}, {"book": {"seats": [1]}}]
     assert score(rewards.tool_call(), reply, answer=gold) == expected
+
+
+@pytest.mark.parametrize("name", ["/v1/get-x", "Today's News", "Stocks: Get, list", "a.b"])
+def test_calls_written_in_python(name):
+    calls = [{"name": name, "arguments": {"id": "a), b(", "at": [1, 2]}}, {"name": "g", "arguments": {}}]
+    gold = f'[{name}(id="a), b(", at=(1, 2)), g()]'
+    assert [score(rewards.tool_call(), reply, answer=gold) for reply in (json.dumps(calls), "Sorry.")] == [1, 0]
+
+
+def test_dots_are_not_words_and_all_words_are_one_answer():
+    assert score(rewards.tool_call(), "...", answer="I cannot.") == 0
+    assert written_gold({"answer": "I cannot."}) == written_gold({"answer": "Which day?"})
+
+
+@pytest.mark.parametrize(("turns", "kept"), [("ucrw", 2), ("ucrr", 2), ("ucrc", 4), ("ucrwuw", 6), ("ucrcrw", 4)])
+def test_a_conversation_ends_at_its_call(turns, kept):
+    kinds = {"u": ("user", "Go"), "c": ("assistant", TAGGED), "r": ("tool", "1"), "w": ("assistant", "Done.")}
+    chat = [{"role": kinds[each][0], "content": kinds[each][1]} for each in turns]
+    assert up_to_its_call(chat) == chat[:kept]
+
+
+@pytest.mark.parametrize("text", ["<answer>3</answer>", "Run:\n```py\nx={}\n```"])
+def test_tags_and_fences_in_a_string_are_text(text):
+    gold, call = json.dumps({"a": text}), json.dumps({"name": "f", "arguments": {"a": text}})
+    assert [score(rewards.json_fields(), reply, answer=gold) for reply in (gold, f"```json\n{gold}\n```")] == [1, 1]
+    assert score(rewards.tool_call(), f"<tool_call>{call}</tool_call>", answer=call) == 1
+
+
+def test_a_wrapped_schema_pays_no_wrong_json():
+    prices, reward = {"items": {"multipleOf": 0.01}}, rewards.json_schema("s")
+    wrapped = {"type": "json_schema", "json_schema": {"name": "p", "schema": prices}}
+    assert [score(reward, reply, s=wrapped) for reply in ("[19.99]", "[19.995]", "[1e999]")] == [1, 0, 0]
+    assert score(reward, "[1]", s={"Prices": prices}) is None
+    with pytest.raises(KitError, match="any JSON would pass"):
+        rewards.json_schema({"Prices": prices})
+
+
+@pytest.mark.parametrize(("gold", "wrong"), [
+    ('MAX(year) FROM t WHERE team = "Ferrari"', "MAX(year) FROM t"),
+    ("MIN(year) FROM t WHERE team = 'x'", "MIN(year) FROM t"),
+    ('year FROM t WHERE team LIKE "%x%"', 'year FROM t WHERE team LIKE "x%"'),
+])  # fmt: skip
+def test_a_lost_condition_shows_on_made_up_rows(gold, wrong):
+    row = {"answer": f"SELECT {gold}", "db": "CREATE TABLE t(year INTEGER, team VARCHAR)"}
+    assert [score(rewards.sql("db", fill=True), f"select {each}", **row) for each in (gold, wrong)] == [1, 0]

@@ -136,7 +136,7 @@ def test_label(reply, gold, expected):
     ("None is needed.", "[]", 1),
     (json.dumps(CALL)[:-2], "[]", 0),
     ("", "[]", 0),
-    (json.dumps(CALL), "book(seats=2)", None),
+    (json.dumps(CALL), "book(2)", None),
 ])  # fmt: skip
 def test_tool_call(reply, gold, expected):
     assert score(rewards.tool_call(), reply, answer=gold) == expected
