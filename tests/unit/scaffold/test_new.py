@@ -306,7 +306,7 @@ def test_what_does_not_fit_is_refused_and_nothing_is_written(cli, shape, options
 
 @pytest.mark.parametrize(("row", "message"), [
     (lambda n: {"answer": [call(n)]}, "no prompt names"),
-    (lambda n: {"answer": f"weather(day={n})", "tools": [WEATHER]}, "not JSON calls"),
+    (lambda n: {"answer": f"weather({n})", "tools": [WEATHER]}, "not JSON calls"),
 ])  # fmt: skip
 def test_calls_that_a_model_could_not_match_are_refused(cli, row, message):
     result = cli("new", "--task", "tools", "--data", saved([{"question": f"Day {n}?"} | row(n) for n in N]))
