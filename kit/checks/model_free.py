@@ -7,12 +7,14 @@ from kit.checks.findings import Finding, warning
 from kit.checks.probe_replies import why_untried
 from kit.checks.reward_check import RewardCheck
 from kit.checks.template_check import template_findings
+from kit.core.episodes import Row
 from kit.data.splits import Prompts
 from kit.recipe import Recipe
 from kit.rendering.chat_format import ChatFormat
-from kit.rewards.calling import require_columns
+from kit.rewards.builtin.tool_calls import gold_calls
+from kit.rewards.calling import built_ins, require_columns
 
-_ROWS = 4
+_ROWS, _ROWS_FOR_CALLS = 4, 200
 
 
 def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> list[Finding]:
@@ -25,8 +27,15 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
     findings += [Finding("warning", name, f"{why}, so it was not tried.", True) for name, why in untried.items()]
     if rest := [member for member in recipe.rewards if member.name not in untried]:
-        findings += RewardCheck(recipe, rest, prompts.first(_ROWS), chat).findings()
+        findings += RewardCheck(recipe, rest, _telling_rows(recipe, prompts), chat).findings()
     return findings
+
+
+def _telling_rows(recipe: Recipe, prompts: Prompts) -> list[Row]:
+    """The rows to try junk on. Where no call is right any words are, so rows that want a call come first."""
+    if all(reward.__name__ != "tool_call" for reward in built_ins(recipe.rewards.functions)):
+        return prompts.first(_ROWS)
+    return sorted(prompts.first(_ROWS_FOR_CALLS), key=lambda row: not gold_calls(row.get("answer")))[:_ROWS]
 
 
 def _rows(prompts: Prompts) -> Iterator[Finding]:

@@ -519,3 +519,19 @@ def test_a_comma_in_a_name_makes_no_list(new):
 def test_two_columns_of_texts_and_joined_labels_are_refused(cli):
     result = cli("new", "--data", saved(tickets(["fraud;card", "fraud", "card"], names=("text", "labels"))))
     assert result.code == 2 and "--task json for the first" in result.err
+
+
+@pytest.mark.parametrize(("ending", "gold"), [
+    (lambda n: [("assistant", f"Sorry, not on day {n}." if n < 39 else json.dumps(call(n)))], "Sorry"),
+    (lambda n: [("assistant", json.dumps(call(n))), ("tool", "1"), ("assistant", "Dry.")], "arguments"),
+])  # fmt: skip
+def test_a_chats_gold_is_its_refusal_or_its_call(new, ending, gold):
+    chats = [chat(f"Day {n}?") + [{"role": role, "content": text} for role, text in ending(n)] for n in range(42)]
+    rows = [{"system": json.dumps([WEATHER]), "tools": [WEATHER], "messages": each} for each in chats]
+    assert gold in str(new("tools", saved(rows), count=42)["answer"])
+
+
+def test_the_stronger_tests_are_used_with_their_packages(new):
+    rows = [{"prompt": ask(n), "test_list": asserts(n), "test": f"import yaml\n{asserts(n)[1]}"} for n in N]
+    new("code", saved(rows))
+    assert 'tests="test", sandbox=Sandbox(packages=["yaml"])' in Path("recipes/mine.py").read_text()
