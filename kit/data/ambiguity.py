@@ -19,6 +19,7 @@ from kit.data.mapping.questions import Question, Reader, is_blank
 from kit.data.mapping.tool_schemas import COLUMN_NAMES
 from kit.recipe import Recipe
 from kit.rewards.answers.grading import final_gold
+from kit.rewards.builtin import suites
 from kit.rewards.calling import built_ins
 from kit.support.errors import Dropped, UsageError
 from kit.support.text import shorten
@@ -36,11 +37,14 @@ _OF_THE_QUESTION = {
     *CONTEXT, "text", "body", "schema", "hypothesis", "input", "instruction", "question", "sentence", "choices",
     "options", "endings", "tools", "functions", "system", "history", "dialogue", "excerpt", "transcript",
 }  # fmt: skip
-_OF_THE_ANSWER = re.compile(
-    "answer|solution|reason|rational|expla|justif|think|thought|response|reply|output|completion|generat|chosen|"
-    "rejected|target|gold|truth|summary|highlight|reference|correct|label|feedback|critique|rubric|test|working|"
-    r"distractor|\b(?:cot|exp|cop|code|support|facts?|hints?|steps|why|proof|lecture)\b"
+_A_REPLY = r"answer|solution|response|reply|output|completion|generat|summary|\bcode\b"  # which a gold may judge
+_AN_AID = r"distractor|\b(?:support|facts?|hints?|lecture)\b"
+_GIVES_THE_GOLD = re.compile(
+    "reason|rational|expla|justif|think|thought|chosen|rejected|target|gold|truth|highlight|reference|correct|label|"
+    rf"feedback|critique|rubric|test|working|\b(?:cot|exp|cop|steps|why|proof)\b|{_AN_AID}"
 )
+_OF_THE_ANSWER = re.compile(f"{_A_REPLY}|{_GIVES_THE_GOLD.pattern}")
+_POINTER = re.compile(r"(?:target )?(?:word|term|entity|pronoun|span)(?: text)?")  # what in the text a label is about
 _ABOUT_THE_ROW = re.compile(r"comment|note|license|meta|concept|\b(?:id|url|type|name|len|length|count|tok(?:en)?s)\b")
 _MEDIA = {"image", "images", "img", "audio", "video"}
 
@@ -59,6 +63,7 @@ class _Case(NamedTuple):
     question: Question
     gold: Any
     final: str
+    """What a reply is held to: the final answer, or a hash of the tests."""
 
 
 class Doubts:
@@ -71,9 +76,13 @@ class Doubts:
         is_said = self._data.context is not None or self._data.template == "{prompt}"
         self._is_prompt_settled = is_said or gets_whole_rows(recipe)
         self._shown = [*shown.values(), *reader.added_columns]
-        self._cases = list(self._read(rows))
         read = {name.lower() for name in columns_read(recipe)}
         self._is_graded = "answer" in read
+        self._rewards = {reward.__name__ for reward in built_ins(recipe.rewards.functions)}
+        self._is_tested = "python_tests" in self._rewards and not self._is_graded
+        self._cases = list(self._read(rows))
+        if self._data.answer:  # rewards get that column in its place
+            read.discard("answer")
         taken = [*filter(None, reader.columns), *self._shown, *(COLUMN_NAMES if recipe.tools else ())]
         read |= {path.lower() for path in taken} | {prompt_template.steps(path)[0].lower() for path in taken}
         self._spare = [name for name in column_names(rows) if name.lower() not in read]
@@ -91,7 +100,7 @@ class Doubts:
         if self._is_prompt_settled:
             return warnings
         warnings += self._require_whole_question()
-        if self._is_graded:
+        if self._is_graded or self._is_tested:
             self._require_one_gold_for_a_prompt()
         return warnings
 
@@ -193,8 +202,7 @@ class Doubts:
             raise Ambiguous(problem, "decimal", ways)
 
     def _require_plain_golds(self) -> None:
-        names = {reward.__name__ for reward in built_ins(self._recipe.rewards.functions)}
-        if self._data.gold_is or not (self._reader.needs_final or "exact_match" in names):
+        if self._data.gold_is or not (self._reader.needs_final or "exact_match" in self._rewards):
             return
         golds = [case.gold for case in self._cases]
         if most(golds, _is_a_saved_list):
@@ -213,8 +221,17 @@ class Doubts:
         """Stop for a column that reads as a part of the question, and that nothing uses."""
         stem, lost = _words(self._reader.columns.prompt), []
         choices = [name for name in choice_columns(self._rows[:20], self._spare) if len(name) > 1 or name.isupper()]
+        are_labels = self._is_graded and 3 * len({case.final for case in self._cases}) <= len(self._cases)
+        if aids := [name for name in self._spare if self._is_graded and re.search(_AN_AID, _words(name))]:
+            yield (
+                f"The model is not shown {', '.join(map(repr, aids))}, which may give the gold away. "
+                "data.context shows a passage, and data.map can mix wrong answers and the gold in a choices column."
+            )
         for name in self._spare:
             words = _words(name)
+            if are_labels and _POINTER.fullmatch(words) and len(self._values(name)) > 1 and not self._decides(name):
+                lost.append(name)
+                continue
             is_named = name.lower() in _OF_THE_QUESTION or name in choices
             is_named |= name.lower() == "code" and bool(self._reader.columns.answer)  # or it is the solution
             if not is_named and (_OF_THE_ANSWER.search(words) or _ABOUT_THE_ROW.search(words)):
@@ -245,7 +262,7 @@ class Doubts:
             )
 
     def _require_one_gold_for_a_prompt(self) -> None:
-        """Stop where rows share a prompt and differ in their golds, and an unseen column tells them apart."""
+        """Stop where rows share a prompt and differ in their golds or tests, and an unseen column tells them apart."""
         seen = [repr([case.question.turns, *(cell(case.row, name) for name in self._shown)]) for case in self._cases]
 
         def clashing(column: str | None = None) -> int:
@@ -257,14 +274,25 @@ class Doubts:
         if not self._spare or (count := clashing()) <= _NOISE * len(seen):
             return
         has_one_question = len(set(seen)) == 1  # then the task must be in another column
+        barred = _OF_THE_ANSWER if self._is_tested else _GIVES_THE_GOLD
         telling = [
             name
             for name in self._spare
-            if not (ROW_NUMBERS.fullmatch(name) or _OF_THE_ANSWER.search(_words(name)))
+            if not (ROW_NUMBERS.fullmatch(name) or barred.search(_words(name)))
             and 2 * clashing(name) < count
             and not self._agrees_plainly(name)
-            and (has_one_question or not (self._gives_away(name) or self._decides(name)))
+            and (
+                (has_one_question and not re.search(_A_REPLY, _words(name)))
+                or not (self._gives_away(name) or self._decides(name))
+            )
         ]
+        if telling and self._is_tested:
+            name = max(telling, key=lambda name: sum(map(len, self._values(name))))
+            problem = (
+                f"Rows with the same {self._reader.columns.prompt!r} have different tests, and {name!r} tells them "
+                "apart. If the prompt is whole as it is, set data.context=[]."
+            )
+            raise Ambiguous(problem, "prompt", [(name, "if that column states the task")])
         if telling:
             name = min(telling, key=lambda name: (self._gives_away(name), len(self._values(name))))
             raise self._unseen(
@@ -306,7 +334,8 @@ class Doubts:
                 question = self._reader.question(row)
                 gold = self._reader.gold(row, question)
                 if question.is_asked or not self._reader.columns.prompt:
-                    yield _Case(row, question, gold, _final(gold))
+                    tests = self._is_tested and repr([row.get(name) for name in suites.COLUMNS])
+                    yield _Case(row, question, gold, str(hash(tests)) if tests else _final(gold))
 
 
 def affordable(rows: Iterator[Row]) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from kit.data.mapping.prompts import system_prompt
 from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
 from kit.data.store import RowStore
 from kit.recipe import Recipe
+from kit.rewards.answers.grading import DECIMAL_SIGN
 
 
 class RowTable:
@@ -35,7 +36,8 @@ class RowTable:
         self._store.append(row)
         self.columns.update(row)
         self.most_images = max(self.most_images, len(images_in(row["prompt"])))
-        self.digest.update(json.dumps(row, default=lambda value: type(value).__name__).encode())
+        known = {name: value for name, value in row.items() if name != DECIMAL_SIGN}  # so that older runs resume
+        self.digest.update(json.dumps(known, default=lambda value: type(value).__name__).encode())
         self.keys.append(self.key(row))
         self.ranks.append(self.key(row, is_literal=True).question)
         return self.keys[-1]

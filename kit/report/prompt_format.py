@@ -7,7 +7,7 @@ from typing import Any
 
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import find_columns
-from kit.data.mapping.context import joined, titled
+from kit.data.mapping.context import as_text, joined, titled
 from kit.data.mapping.prompts import frame
 from kit.recipe import Data
 from kit.rendering.chat_format import Messages
@@ -31,6 +31,8 @@ class PromptFormat:
     columns: Sequence[str] = ()
     """Its other placeholders, as it spells them: `context`, `choices[0]`."""
     tools: Sequence[Schema] = ()
+    context: Sequence[str] = ()
+    """The columns whose lists and objects are shown as text."""
 
     @classmethod
     def of(cls, run: RunFolder) -> "PromptFormat":
@@ -41,11 +43,11 @@ class PromptFormat:
         prompt_names = _prompt_names(filled, data.prompt)
         if data.context and prompt_names:
             slot = f"{{{prompt_names[0]}}}"
-            parts = [titled(name, f"{{{name}}}") for name in data.context]
+            parts = {name: titled(name, f"{{{name}}}") for name in data.context}
             text = text.replace(slot, joined(slot, parts, data.shorten))
             filled = [*filled, *data.context]
         columns = [path for path in dict.fromkeys(filled) if path not in prompt_names]
-        return cls(info.system_prompt, data.example, text, prompt_names, columns, info.tools or ())
+        return cls(info.system_prompt, data.example, text, prompt_names, columns, info.tools or (), data.context or ())
 
     @property
     def inputs(self) -> list[str]:
@@ -65,6 +67,7 @@ class PromptFormat:
             )
         if self.prompt_names and not may_be_empty and (prompt is None or not str(prompt).strip()):
             raise UsageError("The prompt is empty. Give the model something to answer.")
+        values |= {name: as_text(value) for name, value in values.items() if name in self.context}
         return prompt_template.fill(self.template, values)
 
     def messages(self, turns: Messages) -> Messages:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kit.core.episodes import Episode, Group, Row, episodes_of
 from kit.recipe import Recipe
-from kit.rewards.answers.grading import final_gold, grade
+from kit.rewards.answers.grading import DECIMAL_SIGN, final_gold, grade
 from kit.rewards.base import Reward
 from kit.rewards.calling import built_ins, columns_needed
 from kit.rewards.measure import metric_of
@@ -61,6 +61,7 @@ def grades_in(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[li
     size = len(groups[0].episodes)
     texts = [episode.text for group in groups for episode in group.episodes]
     golds = [group.row.get("answer") for group in groups for _ in range(size)]
-    graded = zip(episodes_of(groups), grade(texts, golds, bare=bare, lenient=lenient), strict=True)
+    signs = [group.row.get(DECIMAL_SIGN) for group in groups for _ in range(size)]
+    graded = zip(episodes_of(groups), grade(texts, golds, signs=signs, bare=bare, lenient=lenient), strict=True)
     grades = [score if isinstance(score, float) and not episode.has_failed else None for episode, score in graded]
     return [grades[i : i + size] for i in range(0, len(grades), size)]

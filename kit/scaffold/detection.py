@@ -19,6 +19,7 @@ from kit.scaffold.source_head import LABEL_NAME, SourceHead, is_a_number, is_wor
 
 _FEW_NUMBERS = 10
 _QUANTITY = re.compile(r"\d|\$.+\$|\b(?:two|three|four|five|six|seven|eight|nine|ten|twice|half)\b", re.IGNORECASE)
+_PRICE = re.compile(r"-?(?:(?:[€$£]|EUR) ?-?\d[\d.,\s]*|\d[\d.,\s]*(?:[€$£]|EUR|Euro))")
 _MATHS_GOLD = re.compile(r"\\[a-z]{2}|[\d)a-z] ?[\^=] ?[-\d{(a-z]")
 
 
@@ -40,7 +41,9 @@ def task_of(sample: SourceHead) -> str:
         return "code"
     if any(gold in (None, name) for name in sample.holding(is_a_query)):
         return "sql"
-    if not sample.gold() and sample.holding(_has_fields):
+    records = [name for name in sample.holding(_has_fields) if not sample.is_of_the_question(name)]
+    if records and not sample.gold():
+        sample.refuse_other_columns(next((name for name in records if "schema" not in name.lower()), records[0]))
         return "json"
     return _of_golds(sample, sample.prompt_and_gold("the answers"))
 
@@ -63,6 +66,8 @@ def _of_golds(sample: SourceHead, columns: Columns) -> str:
         problem = "Each gold is a list: of all that a reply must give, or of answers that are each right."
         raise sample.refusal(problem, "--task json for the first, or --task choice for the second")
     _refuse_misread(sample, columns)
+    if most(golds, lambda gold: _PRICE.fullmatch(str(gold))):
+        return "maths"
     if not most(golds, _is_maths):
         return "choice"
     if most(golds, is_worked) or sample.named("solution") not in (None, *columns):

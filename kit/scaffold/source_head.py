@@ -16,6 +16,7 @@ from kit.data.ambiguity import most as most
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import (
     CONTEXT,
+    GOLD_NAMES,
     Columns,
     cell,
     column_names,
@@ -113,6 +114,22 @@ class SourceHead:
             raise self.refusal(f"Both {found[0]!r} and {found[1]!r} hold {what}.", option)
         return next(iter(found), None)
 
+    def is_of_the_question(self, name: str) -> bool:
+        """Whether a column holds a passage, a system prompt or choices, and so is never guessed to be the gold."""
+        if name.lower() in GOLD_NAMES:
+            return False
+        has_choices = most(self.cells(name), lambda value: isinstance(value, dict) and "choices" in value)
+        return has_choices or name.lower() in (*CONTEXT, "choices") or name.lower().startswith("system")
+
+    def refuse_other_columns(self, record: str) -> None:
+        """Refuse a column that only its shape makes the gold, unless every other one has a use."""
+        used = [record, self.prompt(record), self.named("schema", "json_schema"), *(self.data.context or ())]
+        used += prompt_template.names(self.data.template or "")
+        left = [name for name in self.columns if not (_NEVER_GOLD.fullmatch(name) or self.is_of_the_question(name))]
+        if used[1] and (others := [name for name in left if name not in used]):
+            problem = f"The gold could be {' or '.join(map(repr, [record, *others[:5]]))}."
+            raise self.refusal(problem, "--set data.answer=COLUMN")
+
     def gold(self, test: Test | None = None, *, beside: Sequence[str | None] = ()) -> str | None:
         """The user's column; else the only one that passes `test`; else the one that the kit finds by its name."""
         if self.data.answer is not None:
@@ -120,6 +137,7 @@ class SourceHead:
         taken = [*beside, self.data.prompt and self.named(self.data.prompt)]
         names = [name for name in (self.holding(test) if test else column_names(self.rows)) if name not in taken]
         if test and len(names) < 2:
+            names = [name for name in names if not self.is_of_the_question(name)]
             return next(iter(names), None)
         any_prompt = self.data.replace(prompt="?")
         found = find_columns(any_prompt, ["?", *names], [row | {"?": ""} for row in self.rows]).answer
@@ -154,7 +172,8 @@ class SourceHead:
             return pair
         if not (gold or test or self.data.answer is False or most(self.golds(Columns(prompt or "", None)), bool)):
             named = [name for name in self.columns if LABEL_NAME.search(name) and self.labels(name)]
-            gold = named[0] if len(named) == 1 else None
+            likelier = [name for name in self.columns if GOLD_NAME.search(name) and name not in named]
+            gold = named[0] if len(named) == 1 and not any(map(self.labels, likelier)) else None
             prompt = self.prompt(gold, *beside)
         if not (prompt and (gold or most(self.golds(Columns(prompt, None)), test or bool))):
             missing = {"prompt": not prompt, "answer": not gold}
@@ -171,6 +190,7 @@ class SourceHead:
             return
         is_marked = most(self.cells(gold), lambda value: is_worked(value) or _is_json(value))
         is_loose = not (GOLD_NAME.search(gold) or is_marked or self.reader(columns).reading)
+        is_loose &= most(self.cells(gold), is_short)  # labels are no rival to free text
 
         def could_be_gold(name: str) -> bool:
             is_named = GOLD_NAME.search(name) or LABEL_NAME.search(name) or name.lower() == "score"
@@ -207,7 +227,8 @@ class SourceHead:
             if len(guesses) != 1:
                 problem = f"Either of {names[0]!r} and {names[1]!r} could be the gold."
                 raise self.refusal(problem, "--set data.answer=COLUMN")
-            gold = guesses.pop()
+            if self.is_of_the_question(gold := guesses.pop()):
+                return None
         if not self.data.answer and (is_a_number(gold) or (gold in self.labels(gold) and _is_a_sentence(other[gold]))):
             raise self.refusal("The first line is a row, and not a header.", "a first line such as prompt,answer")
         return Columns(other[gold], gold)

@@ -1,7 +1,7 @@
 """Context: the columns, such as a passage, that go into the prompt beside the question."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kit.core.episodes import Row
@@ -33,16 +33,14 @@ def context_columns(recipe: Recipe, data: Data, columns: Columns, sample: Sequen
     ]
 
 
-def context_of(row: Row, columns: Sequence[str], asked: str) -> list[str]:
+def context_of(row: Row, columns: Sequence[str], asked: str) -> dict[str, str]:
     """A row's context. A passage that the question holds is not repeated, and any other column gets its name."""
-    parts = []
+    parts = {}
     for name in columns:
-        value = plain(cell(row, name))
-        paragraphs = _paragraphs(value)
-        text = clean(str(value)) if paragraphs is None else "\n\n".join(paragraphs)
+        text = as_text(cell(row, name))
         part = titled(name, text)
         if text and part not in asked:
-            parts.append(part)
+            parts[name] = part
     return parts
 
 
@@ -50,9 +48,10 @@ def titled(name: str, text: str) -> str:
     return text if name.lower() in CONTEXT else f"{name}: {text}"
 
 
-def joined(asked: str, context: Sequence[str], may_be_cut: bool) -> str:
-    """The question after its context; before it, where `data.shorten` may cut the end off."""
-    return "\n\n".join([asked, *context] if may_be_cut else [*context, asked])
+def joined(asked: str, context: Mapping[str, str], may_be_cut: bool) -> str:
+    """Passages, the question, and the other columns. The question leads where `data.shorten` may cut the end off."""
+    first = [name for name in context if name.lower() in CONTEXT and not may_be_cut]
+    return "\n\n".join([*map(context.__getitem__, first), asked, *(context[n] for n in context if n not in first)])
 
 
 def gets_whole_rows(recipe: Recipe) -> bool:
@@ -78,6 +77,22 @@ def _names_in(reader: Any) -> Iterator[str]:
         yield from inspect.signature(reader).parameters
         code = getattr(reader, "__code__", None) or getattr(reader.__call__, "__code__", None)
         yield from (each for each in getattr(code, "co_consts", ()) if isinstance(each, str))  # as in row["context"]
+
+
+def as_text(value: Any, gaps: Sequence[str] = ("\n\n", " ")) -> str:
+    """A cell as text: a list's items are paragraphs, and an object's fields are lines."""
+    value = plain(value)
+    if isinstance(value, dict):
+        fields = [plain(inner) for inner in value.values()]
+        if all(isinstance(inner, list) for inner in fields) and len(set(map(len, fields))) == 1:
+            # Datasets store a list of objects as an object of lists.
+            return as_text([dict(zip(value, each, strict=True)) for each in zip(*fields, strict=True)], gaps)
+        return "\n".join(f"{key}: {text}" for key, inner in value.items() if (text := as_text(inner, gaps[-1:])))
+    if isinstance(value, list | tuple):
+        texts = [text for inner in value if (text := as_text(inner, gaps[-1:]))]
+        are_sentences = all(text[-1] in '.!?。"' for text in texts[:-1])
+        return (gaps[0] if len(gaps) > 1 or are_sentences else " | ").join(texts)
+    return "" if value is None or value != value else clean(str(value))
 
 
 def _paragraphs(value: Any) -> list[str] | None:

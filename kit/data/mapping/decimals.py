@@ -10,6 +10,10 @@ _WITH_COMMA = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:(?:\.|{_SPACE})\d{{3}})+)(?:
 _WITH_POINT = re.compile(rf"(?:\d+|[1-9]\d{{0,2}}(?:(?:,|{_SPACE})\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}})(?:\.\d+)?")
 
 
+class Pointed(str):
+    """A number that its source wrote with the decimal comma, and that now has a point."""
+
+
 class Spellings(NamedTuple):
     """A column's numbers that hold a comma or a point, by the decimal signs with which they can be read."""
 
@@ -45,10 +49,12 @@ class Spellings(NamedTuple):
 def with_point(text: Any) -> Any:
     """Rewrite a number that has a decimal comma: 1.234,50 € is 1234.50 €. Anything else is returned as it is."""
     amount = _amount(text)
-    if not (amount and _WITH_COMMA.fullmatch(amount[2])):
+    if isinstance(text, Pointed) or not (amount and _WITH_COMMA.fullmatch(amount[2])):
         return text
-    return amount[1] + re.sub(r"[^\d,]", "", amount[2]).replace(",", ".") + amount[3]
+    return Pointed(amount[1] + re.sub(r"[^\d,]", "", amount[2]).replace(",", ".") + amount[3])
 
 
 def _amount(text: Any) -> re.Match[str] | None:
-    return _AMOUNT.fullmatch(text) if isinstance(text, str) and len(text) < 60 else None
+    if not (isinstance(text, str) and len(text) < 60):
+        return None
+    return _AMOUNT.fullmatch(re.sub(r"(?<=\d),[-–—]+(?!\d)", ",00", text))  # 7,- €

@@ -10,11 +10,11 @@ from kit.core.episodes import Message, Row
 from kit.data.mapping.choices import READINGS, TEXT, Choices, choice_columns, choices_in, literal, need_golds, readings
 from kit.data.mapping.columns import Columns, cell, column_names, first_of
 from kit.data.mapping.context import context_columns, context_of, joined
-from kit.data.mapping.decimals import Spellings, with_point
+from kit.data.mapping.decimals import Pointed, Spellings, with_point
 from kit.data.mapping.messages import clean, plain, reply_in, turns_of
 from kit.data.readers.sources import is_columnar
 from kit.recipe import Data, Recipe
-from kit.rewards.answers.grading import final_gold
+from kit.rewards.answers.grading import DECIMAL_SIGN, final_gold
 from kit.rewards.builtin.structured import without_nulls
 from kit.rewards.builtin.tool_calls import up_to_its_call
 from kit.rewards.calling import built_ins
@@ -108,7 +108,7 @@ class Reader:
         return question._replace(listing=choices.listing(), is_lettered=True)
 
     def for_rewards(self, source: Row, question: Question) -> Row:
-        """The columns that rewards get beside the source's: `answer`, `solution` and `choices`."""
+        """The columns that rewards get beside the source's: `answer`, `solution`, `choices` and `decimal_sign`."""
         added: Row = {}
         choices = self._choices(source)
         if choices and "choices" not in source and (self.reading or not need_golds(self.choice_columns)):
@@ -118,6 +118,8 @@ class Reader:
             if choices and question.is_lettered and not is_blank(gold):
                 gold = self._as_letter(gold, choices)
             added["answer"] = self._usable(gold)
+            if isinstance(gold, Pointed) or isinstance(added["answer"], Pointed):
+                added[DECIMAL_SIGN] = ","
             if added["answer"] != gold and self.columns.answer == "answer" and "solution" not in source:
                 added["solution"] = gold
         elif self._needs_gold and not isinstance(cell(source, self.columns.prompt), str):
@@ -196,6 +198,8 @@ class Reader:
         return gold if isinstance(gold, str) and final_gold(gold) == letter else letter  # working is kept
 
     def _usable(self, gold: Any) -> Any:
+        if isinstance(gold, Pointed):
+            return gold
         if isinstance(gold, str):
             gold = clean(gold)
         if is_blank(gold) and self._needs_gold:

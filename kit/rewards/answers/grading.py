@@ -10,10 +10,12 @@ from kit.rewards.answers.comparing import LONGEST_ANSWER, Algebra, compare, gold
 from kit.rewards.answers.extraction import final_answer, hash_lines, is_number
 from kit.rewards.answers.forms import has_form
 from kit.rewards.answers.notation import words_of
-from kit.rewards.answers.quantities import last_number
+from kit.rewards.answers.quantities import last_number, read_with_commas
 from kit.rewards.answers.symbolic_worker import settle
 from kit.rewards.base import Failure, Score, question_of
 
+DECIMAL_SIGN = "decimal_sign"
+"""The column that holds "," where a row's gold was written with the decimal comma."""
 _MOST_RESTATEMENTS = 4
 
 _Reading = list[bool | Algebra]  # one way for a reply to be right: all of these must hold
@@ -31,13 +33,14 @@ def grade(
     texts: Sequence[str],
     golds: Sequence[Any],
     prompts: Sequence[Any] = (),
+    signs: Sequence[str | None] | None = None,
     *,
     bare: bool = False,
     lenient: bool = False,
 ) -> list[Score]:
     """1 for each right reply and 0 for each wrong one; None where there is no gold. A list means any of its golds."""
-    rows = zip(texts, golds, prompts or [""] * len(texts), strict=True)
-    replies = [_readings(text, _final_golds(gold), prompt, bare, lenient) for text, gold, prompt in rows]
+    rows = zip(texts, golds, prompts or [""] * len(texts), signs or [None] * len(texts), strict=True)
+    replies = [_readings(text, _final_golds(gold), prompt, sign, bare, lenient) for text, gold, prompt, sign in rows]
     questions = [each for readings in replies for reading in readings for each in reading if isinstance(each, Algebra)]
     settled = settle(questions)
     return [_score(readings, settled) for readings in replies]
@@ -63,17 +66,19 @@ def _final(gold: Any) -> str | None:
     return text if text and len(text) <= LONGEST_ANSWER else None
 
 
-def _readings(text: str, golds: list[str], prompt: Any, bare: bool, lenient: bool) -> list[_Reading]:
+def _readings(text: str, golds: list[str], prompt: Any, sign: str | None, bare: bool, lenient: bool) -> list[_Reading]:
     if not golds:
         return []
     final = final_answer(text)
     if lenient:
-        last = last_number(final.visible)
+        last = last_number(read_with_commas(final.visible) if sign == "," else final.visible)
         if any(number.value == last for gold in golds if (number := gold_quantity(gold))):
             return [[True]]
     answers = final.marked
     if not answers and (bare or lenient) and _stands_alone(final.visible):
         answers = [final.visible.strip()]
+    if sign == ",":  # the warm start teaches the gold as it is spelt now
+        answers = [answer if answer in golds else read_with_commas(answer) for answer in answers]
     readings: list[_Reading] = []
     for gold in golds:
         if 0 < len(answers) <= _MOST_RESTATEMENTS:  # every one must be right, so hedging earns nothing

@@ -48,6 +48,7 @@ _PARTS = re.compile(
 _DECIMAL_COMMA = re.compile(
     r"(?<![\d.,])(?:(\d+),(?!\d{3}(?!\d))|(0|\d{4,}|[1-9]\d{0,2}(?:\.\d{3})+),)(\d+)(?![.,]?\d)"
 )
+_IN_A_COMMA_COLUMN = re.compile(r"(?<![\d.,])([1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,(\d+)|,[-–—]+)?(?![.,]?\d)")
 _CURRENCIES = {"$": {"usd"}, "€": {"eur"}, "£": {"gbp", "lb"}, "¥": {"yen", "yuan"}, "₹": {"inr"}}
 
 
@@ -104,6 +105,13 @@ def quantity(text: str, currency: str = "") -> Quantity | None:
 def with_decimal_point(text: str) -> str:
     """A text with `2,5` as `2.5` and `1.234,5` as `1234.5`."""
     return _DECIMAL_COMMA.sub(lambda match: f"{(match[1] or match[2]).replace('.', '')}.{match[3]}", text)
+
+
+def read_with_commas(text: str) -> str:
+    """A text whose decimal sign is known to be the comma, with points: `2.000` is `2000`, and `1,250` is `1.250`."""
+    return _IN_A_COMMA_COLUMN.sub(
+        lambda match: match[1].replace(".", "") + (f".{match[2]}" if match[2] else ""), text.replace("{,}", ",")
+    )
 
 
 def is_name(text: str) -> bool:

@@ -4,7 +4,7 @@ import math
 
 from kit.rewards.answers.comparing import stated_quantity
 from kit.rewards.answers.extraction import final_answer
-from kit.rewards.answers.grading import grade
+from kit.rewards.answers.grading import DECIMAL_SIGN, grade
 from kit.rewards.base import Batch, Reward, Score, each_text
 from kit.support.arguments import refusing_bools
 from kit.support.errors import UsageError
@@ -20,11 +20,15 @@ def correctness(*, bare: bool = False, lenient: bool = False) -> Reward:
     """
     return Reward(
         "correctness",
-        lambda batch: grade(batch.texts, batch.golds, batch.prompts, bare=bare, lenient=lenient),
+        lambda batch: _graded(batch, bare=bare, lenient=lenient),
         {"bare": bare, "lenient": lenient},
         gold="final",
         waits=True,
     )
+
+
+def _graded(batch: Batch, *, bare: bool = False, lenient: bool = False) -> list[Score]:
+    return grade(batch.texts, batch.golds, batch.prompts, batch.columns.get(DECIMAL_SIGN), bare=bare, lenient=lenient)
 
 
 def integer() -> Reward:
@@ -56,7 +60,7 @@ def cosine(
         return long + (short - long) * (1 + math.cos(math.pi * min(tokens / max_length, 1))) / 2
 
     def score(batch: Batch) -> list[Score]:
-        graded = zip(grade(batch.texts, batch.golds, batch.prompts), batch.lengths, strict=True)
+        graded = zip(_graded(batch), batch.lengths, strict=True)
         return [scale(right, tokens) if isinstance(right, float) else right for right, tokens in graded]
 
     options = {

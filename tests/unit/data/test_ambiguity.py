@@ -9,6 +9,7 @@ from kit import Data, rewards
 from kit.data import ambiguity
 from kit.data.splits import Prompts
 from kit.rendering.chat_format import ChatFormat
+from kit.rewards.base import Batch
 from tests.support.shapes import CITIES, assistant, user
 
 PROSE = "The lamp in house {} was lit at six, and the bell rang soon after it."
@@ -62,13 +63,22 @@ def test_each_setting_that_a_stop_names_gives_its_gold(row, field, readings):
 
 
 @pytest.mark.parametrize(("row", "fields", "shown"), [
-    (lambda n: {"review": f"Film {n}", "question": "Praise?", "answer": yes_or_no(n)}, {}, "review: Film 0\n\nPraise?"),
-    (lambda n: {"mail": f"Send {n} now", "question": "Count?", "answer": n}, {}, "mail: Send 0 now\n\nCount?"),
-    (lambda n: {"q1": f"Is it {n}?", "q2": "Or not?", "label": n % 2}, {"prompt": "q1"}, "q2: Or not?\n\nIs it 0?"),
-    (beside(golds("x"), Bericht=PROSE.format), {}, f"Bericht: {PROSE.format(0)}\n\nq0"),
+    (lambda n: {"review": f"Film {n}", "question": "Praise?", "answer": yes_or_no(n)}, {}, "Praise?\n\nreview: Film 0"),
+    (lambda n: {"mail": f"Send {n} now", "question": "Count?", "answer": n}, {}, "Count?\n\nmail: Send 0 now"),
+    (lambda n: {"q1": f"Is it {n}?", "q2": "Or not?", "label": n % 2}, {"prompt": "q1"}, "Is it 0?\n\nq2: Or not?"),
+    (beside(golds("x"), Bericht=PROSE.format), {}, f"q0\n\nBericht: {PROSE.format(0)}"),
     (beside(golds("x"), passage="It is x."), {"template": "Say: {prompt}"}, "Say: It is x.\n\nq0"),
-    (beside(golds("x"), code="ring(mo)"), {}, "code: ring(mo)\n\nq0"),
-    (beside(golds("x"), options=["fast", "slow"]), {}, "options: fast\n\nslow\n\nq0"),
+    (beside(golds("x"), code="ring(mo)"), {}, "q0\n\ncode: ring(mo)"),
+    (beside(golds("x"), options=["fast", "slow"]), {}, "q0\n\noptions: fast\n\nslow"),
+    (
+        lambda n: {"question": f"q{n // 2}", "answer": f"Car {n}", "label": yes_or_no(n)}, {"answer": "label"},
+        "q0\n\nanswer: Car 0",
+    ),
+    (lambda n: {"word": f"w{n}", "text": f"A w{n}.", "label": n % 2}, {}, "A w0.\n\nword: w0"),
+    (
+        beside(golds("x"), context={"title": ["Mo", "Al"], "sentences": [["Hi.", " Go."], ["No."]]}), {},
+        "title: Mo\nsentences: Hi. Go.\n\ntitle: Al\nsentences: No.\n\nq0",
+    ),
 ])  # fmt: skip
 def test_a_part_of_the_question_is_shown_or_left_out_on_purpose(row, fields, shown):
     with pytest.raises(ambiguity.Ambiguous, match=r"data\.context=") as stop:
@@ -137,6 +147,32 @@ def test_rows_with_one_reading_do_not_stop(name):
 def test_a_column_between_semicolons_has_one_decimal_sign(tmp_path, other, gold):
     (file := tmp_path / "a.csv").write_text(f"question;answer\nTen hundreds?;1.000\nHalf of 5?;{other}\n")
     assert first(file)[1] == gold
+
+
+@pytest.mark.parametrize(("cell", "right", "wrong"), [
+    ("2.000 €", "2000", "2,000 €"), ("2,00 €", "2 €", "2.000 €"), ("7,- €", "7.00", "70"), ("1,250", "1.25", "1250"),
+])  # fmt: skip
+@pytest.mark.parametrize("is_a_file", [True, False])
+def test_replies_are_read_with_the_golds_decimal_sign(tmp_path, is_a_file, cell, right, wrong):
+    (file := tmp_path / "a.csv").write_text(f"question;answer\nOne?;{cell}\nTwo?;1,50 €\n")
+    source = file if is_a_file else [{"question": "One?", "answer": cell}, {"question": "Two?", "answer": "1,50 €"}]
+    recipe = kit.Recipe(model=kit.Model("m"), data=Data(source, held_out=0), rewards=[rewards.correctness()])
+    row, _ = next(Prompts(recipe, ChatFormat()).in_source_order())
+    replies = [f"<answer>{each}</answer>" for each in (cell, row["answer"], right, wrong)]
+    assert rewards.correctness().score(Batch.of([row] * 4, replies)) == [1, 1, 1, 0]
+
+
+def test_one_prompt_with_different_tests_stops():
+    row = beside(lambda n: {"prompt": "import re"}, about=PROSE.format, test="assert f() == {}".format)
+    with pytest.raises(ambiguity.Ambiguous, match=r'data\.prompt="about"'):
+        first(row, rewards.python_tests)
+    assert first(row, rewards.python_tests, prompt="about")[0] == PROSE.format(0)
+
+
+def test_unused_distractors_get_a_warning(recipe):
+    rows = list(map(PUBLIC["sciq"][0], range(12)))
+    prompts = Prompts(recipe.replace(data=Data(rows, held_out=0), rewards=[rewards.exact_match()]), ChatFormat())
+    assert any("'support', 'distractor1'" in warning for warning in prompts.warnings)
 
 
 def test_scoring_doubts_the_gold_too(recipe):

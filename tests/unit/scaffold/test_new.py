@@ -467,7 +467,7 @@ def test_a_column_that_tells_one_prompts_golds_apart_is_asked_about(cli, is_show
     option = re.findall(r"--set '[^']+'", refused.err)[not is_shown]
     assert cli("new", "mine", "--data", "rows.jsonl", *shlex.split(option)).code == 0
     row, _ = next(iter(Prompts(written(), chat_format_or_guess(written())[0]).in_source_order()))
-    assert row["prompt"][-1]["content"] == "aspect: food\n\n" * is_shown + "Meal 2."
+    assert row["prompt"][-1]["content"] == "Meal 2." + "\n\naspect: food" * is_shown
 
 
 def test_a_labels_own_name_is_not_offered_for_the_prompt(cli):
