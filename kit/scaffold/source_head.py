@@ -224,11 +224,12 @@ class SourceHead:
         if not gold:
             fitting = [name for name in names if not self.data.prompt and self._is_gold_of(name, other[name])]
             guesses = {*fitting, *([other[prompt]] if prompt else [])}
+            if any(map(self.is_of_the_question, guesses)):
+                return None
             if len(guesses) != 1:
                 problem = f"Either of {names[0]!r} and {names[1]!r} could be the gold."
                 raise self.refusal(problem, "--set data.answer=COLUMN")
-            if self.is_of_the_question(gold := guesses.pop()):
-                return None
+            gold = guesses.pop()
         if not self.data.answer and (is_a_number(gold) or (gold in self.labels(gold) and _is_a_sentence(other[gold]))):
             raise self.refusal("The first line is a row, and not a header.", "a first line such as prompt,answer")
         return Columns(other[gold], gold)

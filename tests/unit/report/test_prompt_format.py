@@ -125,4 +125,4 @@ def test_the_modelfile_leaves_out_only_a_bos_that_ollama_adds(tmp_path, wrap, st
 def test_a_runs_context_is_asked_for_and_placed_as_in_training():
     found = prompt_format_of(None, ["1"], context=["passage", "aspect"])
     assert found.inputs == ["prompt", "passage", "aspect"]
-    assert found.turn({"prompt": "Who?", "passage": "Mo rang.", "aspect": "time"}) == "Mo rang.\n\naspect: time\n\nWho?"
+    assert found.turn({"prompt": "Who?", "passage": "Mo rang.", "aspect": "time"}) == "Mo rang.\n\nWho?\n\naspect: time"
