@@ -35,6 +35,6 @@ recipe = Recipe(
         good_reply=good_reply,
     ),
     rewards=[language, (rewards.correctness(), 2.0)],
-    grpo=GRPO(steps=200, group_size=8, prompts_per_step=2, max_prompt_tokens=384, max_new_tokens=2048, min_p=0.1),
+    grpo=GRPO(steps=200, group_size=8, max_prompt_tokens=384, max_new_tokens=2048, min_p=0.1),
     eval=Eval(metric="language"),
 )

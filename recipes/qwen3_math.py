@@ -14,7 +14,6 @@ recipe = Recipe(
     grpo=GRPO(
         steps=300,
         group_size=8,
-        prompts_per_step=2,
         max_prompt_tokens=512,
         max_new_tokens=1536,
         epsilon_high=0.28,

@@ -10,7 +10,6 @@ recipe = Recipe(
     grpo=GRPO(
         steps=400,
         group_size=4,
-        prompts_per_step=2,
         max_prompt_tokens=1024,
         max_new_tokens=1024,
         temperature=0.9,

@@ -61,6 +61,6 @@ recipe = Recipe(
         good_reply=lambda row: f"```python\n{SOLVER}\n```",
     ),
     rewards=[sudoku],
-    grpo=GRPO(steps=200, group_size=8, prompts_per_step=2, max_prompt_tokens=448, max_new_tokens=640),
+    grpo=GRPO(steps=200, group_size=8, max_prompt_tokens=448, max_new_tokens=640),
     eval=Eval(metric="sudoku/solved"),
 )

@@ -15,5 +15,5 @@ recipe = Recipe(
     # Only this split has its answers. A picture of 640 by 640 is 400 tokens.
     data=Data("AI4Math/MathVista", split="testmini", map=numeric, max_image_side=640, held_out=64),
     rewards=rewards.bundles.correctness(),
-    grpo=GRPO(steps=200, group_size=6, prompts_per_step=2, max_prompt_tokens=768, max_new_tokens=768),
+    grpo=GRPO(steps=200, group_size=6, max_prompt_tokens=768, max_new_tokens=768),
 )

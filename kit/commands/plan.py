@@ -38,8 +38,7 @@ def plan(
         raise UsageError("--measure runs one process, so it cannot answer for several. Leave out it or --gpus.")
     require_a_prompt_each(recipe, gpus or 1)
     wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
-    if recipe.grpo.epochs:  # the hours depend on how much data there is
-        prompts = Prompts(recipe, chat_format_or_guess(recipe)[0])
-        recipe = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
     planned = make_plan(recipe, wanted or gpu_for(recipe), gpus)
+    if recipe.grpo.epochs:  # the hours depend on how much data there is
+        planned = planned.for_data(Prompts(recipe, chat_format_or_guess(recipe)[0]).training_size)
     return replace(planned, measured=plan_measure.measure(planned.recipe, wanted)) if measure else planned

@@ -69,7 +69,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
         )
 
     # vLLM takes its memory beforehand. The others take most with as many sequences as evaluation gives them.
-    groups = budget.setup.steps_per_sample * grpo.prompts_per_step
+    groups = budget.setup.steps_per_sample * grpo.settled_prompts
     if not budget.setup.memory_share:
         groups = max(groups, math.ceil(budget.kv_tokens / grpo.context / grpo.group_size))
     backend = plan.backend
@@ -157,7 +157,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         held.after_loading()
 
         updater = Updater(learner, policy.ranks, Objective(grpo), setup.micro_batch, warn=print)
-        longest = _longest_groups(grpo, policy.chat, groups or grpo.prompts_per_step)
+        longest = _longest_groups(grpo, policy.chat, groups or grpo.settled_prompts)
 
         def update(batch: list[Group]) -> float:
             (batch,) = updater.with_log_probs([batch], sampler.is_exact)
@@ -172,7 +172,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         sampling_seconds = time.perf_counter() - started
 
         started = time.perf_counter()
-        peak = update(longest[: grpo.prompts_per_step])
+        peak = update(longest[: grpo.settled_prompts])
         update_seconds = time.perf_counter() - started
     return {
         "peak_gib": round(held.peak_gib(max(first_peak, peak, policy.memory.take_gib())), 4),

@@ -72,7 +72,8 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
     prompts = proved_prompts(recipe, chat, resumed, trained)
-    settled = recipe.replace(grpo=recipe.grpo.in_steps(prompts.training_size))
+    plan = plan.for_data(prompts.training_size)
+    settled = plan.recipe
     if prompts.context:  # recorded, so that the model is prompted alike later
         settled = settled.replace({"data.context": prompts.context})
     require_columns(recipe, prompts.columns)

@@ -1,6 +1,7 @@
 """Training time estimates for a GPU, and how full a recipe keeps the sampler."""
 
 import bisect
+import functools
 import math
 from dataclasses import dataclass
 
@@ -11,9 +12,8 @@ from kit.recipe import Recipe
 from kit.recipe.fields import AUTO_WARM_START
 
 WARM_START_SHARE = 0.6  # of grpo.hours, by which an automatic warm start has ended
-_FULL_ENOUGH = 128  # sequences; beyond that, arithmetic and the KV cache take over from the weights
-_FEWEST_STEPS, _MOST_STEPS = 100, 10**8
-_UPDATE_PASSES = 3  # forward, forward again for gradient checkpointing, and backward through frozen weights
+_MOST_STEPS = 10**8
+_UPDATE_PASSES = 2  # forward, and backward through frozen weights
 
 
 @dataclass(frozen=True)
@@ -39,46 +39,42 @@ class Fill:
         text = f"A round is {self.sequences} sequences, and the sampler has room for {self.room} of the longest"
         if self.share > 1:
             return f"{text}, so long replies take up to {math.ceil(self.share)} waves."
-        text += f": it is {self.share:.0%} full{', before screening' if recipe.grpo.select == 'learnable' else ''}."
-        grpo = recipe.grpo
-        times = min(min(self.room, _FULL_ENOUGH) // self.sequences, grpo.steps // _FEWEST_STEPS)
-        if times > 1 and not grpo.hours:
-            text += (
-                " The same completions take less time in fewer and larger steps, which may need a higher learning "
-                f"rate: --set grpo.prompts_per_step={grpo.prompts_per_step * times} "
-                f"--set grpo.steps={math.ceil(grpo.steps / times)}"
-            )
-        return text
+        return f"{text}: it is {self.share:.0%} full{', before screening' * (recipe.grpo.select == 'learnable')}."
 
 
-def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int | None = None) -> float:
-    """Estimate a run's hours, for its own steps or for `steps`, without the rewards' time.
-
-    At best, prompts and a round's longest reply take half of their limits; at worst, all.
-    """
-    grpo, setup, share = recipe.grpo, budget.setup, 0.5 if timing.at_best else 1
-    steps = grpo.steps if steps is None else steps
-    prompt, reply = share * grpo.max_prompt_tokens, share * grpo.max_new_tokens
-
-    def sampling(prompts: float, copies: int) -> float:
-        sequences = math.ceil(prompts * copies / gpus)
-        at_once = min(sequences, _room(budget, prompt, reply, copies))
-        iterations = reply * math.ceil(sequences / at_once)
-        return iterations * timing.of_iteration(at_once, prompt + reply / 2) + timing.of_passes(prompts * prompt / gpus)
-
-    groups = setup.steps_per_sample * grpo.prompts_per_step
-    rounds = math.ceil(steps / grpo.num_iterations / setup.steps_per_sample)
+def step_seconds(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> tuple[float, float]:
+    """Estimate the seconds that a step spends sampling, and updating."""
+    grpo, setup = recipe.grpo, budget.setup
+    prompt, _, reply = _lengths(recipe, timing)
+    prompts, held = grpo.settled_prompts, setup.steps_per_sample
+    groups, rounds = held * prompts, 1 / held
     if not timing.at_best:  # most prompts tie
         rounds *= 1 + grpo.resample_tied
         if grpo.select == "learnable":  # so screening doubles a call, and often takes one of its own
-            groups, rounds = 2 * groups, math.ceil(1.5 * rounds)
-    seconds = rounds * sampling(groups, grpo.group_size)
+            groups, rounds = 2 * groups, 1.5 * rounds
+    sampling = rounds * _sampling(recipe, budget, timing, gpus, groups, grpo.group_size)
+    if setup.memory_share:  # vLLM's engine computes the groups that are carried over again, about half written
+        sampling += timing.of_passes((held - 1) * prompts * (prompt + grpo.group_size * reply / 2) / gpus)
 
-    passes = _UPDATE_PASSES + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
-    seconds += steps * timing.of_passes(passes * grpo.completions_per_step * (prompt + reply) / gpus)
+    passes = _passes(budget) + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
+    copies = 1 if timing.at_best else grpo.group_size  # of a prompt; not every model can share it
+    update = timing.of_passes(passes * prompts * (copies * prompt + grpo.group_size * reply) / gpus)
+    return sampling / grpo.num_iterations, update
+
+
+def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int | None = None) -> float:
+    """Estimate a run's hours, for its own steps or for `steps`, without the rewards' time."""
+    grpo = recipe.grpo
+    steps = grpo.steps if steps is None else steps
+    prompt, _, reply = _lengths(recipe, timing)
+    sampling = functools.partial(_sampling, recipe, budget, timing, gpus)
+
+    seconds = steps * sum(step_seconds(recipe, budget, timing, gpus))
     is_auto = recipe.warm_start == "auto" and not timing.at_best  # at best it is not needed
     if warm_start := AUTO_WARM_START if is_auto else recipe.fixed_warm_start:
-        teaching = warm_start.steps * timing.of_passes(_UPDATE_PASSES * warm_start.batch_size * (prompt + reply) / gpus)
+        teaching = warm_start.steps * timing.of_passes(
+            _passes(budget) * warm_start.batch_size * (prompt + reply) / gpus
+        )
         seconds += min(teaching, WARM_START_SHARE * 3600 * grpo.hours) if is_auto and grpo.hours else teaching
 
     if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
@@ -100,6 +96,24 @@ def hours_in_words(best: float, worst: float) -> str:
     if worst < 1.5:
         return f"{max(round(60 * best), 1)} to {math.ceil(60 * worst)} minutes"
     return " to ".join(f"{value:.1f}" if value < 3 else f"{value:,.0f}" for value in (best, worst)) + " hours"
+
+
+def _lengths(recipe: Recipe, timing: Timing) -> tuple[float, float, float]:
+    """The tokens in a prompt, in a round's longest reply, and in its mean reply."""
+    grpo, share = recipe.grpo, 0.5 if timing.at_best else 1
+    return share * grpo.max_prompt_tokens, share * grpo.max_new_tokens, share**2 * grpo.max_new_tokens
+
+
+def _sampling(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, prompts: int, copies: int) -> float:
+    prompt, longest, mean = _lengths(recipe, timing)
+    sequences = math.ceil(prompts * copies / gpus)
+    at_once = min(sequences, _room(budget, prompt, longest, copies))
+    iterations = longest * math.ceil(sequences / at_once)
+    return iterations * timing.of_iteration(at_once, prompt + mean / 2) + timing.of_passes(prompts * prompt / gpus)
+
+
+def _passes(budget: Budget) -> int:
+    return _UPDATE_PASSES + budget.setup.gradient_checkpointing
 
 
 def _room(budget: Budget, prompt: float, reply: float, copies: int) -> int:

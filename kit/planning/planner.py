@@ -17,6 +17,7 @@ from kit.planning.duration import Fill, hours, hours_in_words, steps_in_its_hour
 from kit.planning.measurement import Measurement
 from kit.planning.shapes import is_named_as_quantised, known_shape, shape_of
 from kit.planning.speeds import Timing, speed_of
+from kit.planning.step_size import least_prompts, prompts_for
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
@@ -42,6 +43,24 @@ class Plan(Shown):
     measured: Measurement | None = None
     why_these_bits: str | None = None
     """Why `model.bits="auto"` came out as it did."""
+    why_these_prompts: str | None = None
+    """Why `grpo.prompts_per_step="auto"` came out as it did."""
+
+    def for_data(self, rows: int | None) -> "Plan":
+        """The plan for so many training prompts, with its epochs as steps. None stands for a generator."""
+        plan = self
+        if self.why_these_prompts:  # an environment's row is a new task under each seed
+            plan = self._with_settled_prompts(None if self.recipe.environment and not self.recipe.grpo.epochs else rows)
+        return replace(plan, recipe=plan.recipe.replace(grpo=plan.recipe.grpo.in_steps(rows)))
+
+    def _with_settled_prompts(self, rows: int | None) -> "Plan":
+        gpus = self.backend.world_size
+        prompts, why = least_prompts(gpus, rows), "a CPU pays for each sample"
+        if self.backend.gpu:
+            least = self.recipe.replace({"grpo.prompts_per_step": prompts})
+            prompts, why = prompts_for(least, lambda other: self._for(other).budget, self._timing, gpus, rows)
+        plan = self._for(self.recipe.replace({"grpo.prompts_per_step": prompts}))
+        return replace(plan, why_these_bits=self.why_these_bits, why_these_prompts=why)
 
     @property
     def verdict(self) -> str:
@@ -93,11 +112,14 @@ class Plan(Shown):
         )
 
     def _estimate(self, of: Callable[[Recipe, Budget, Timing, int], T]) -> tuple[T, T] | None:
-        if not (gpu := self.backend.gpu):
+        if not self.backend.gpu:
             return None
-        timing = functools.partial(Timing, gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers")
-        best, worst = (of(self.recipe, self.budget, timing(b), self.backend.world_size) for b in (True, False))
+        best, worst = (of(self.recipe, self.budget, self._timing(b), self.backend.world_size) for b in (True, False))
         return best, worst
+
+    def _timing(self, at_best: bool) -> Timing:
+        assert self.backend.gpu
+        return Timing(self.backend.gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers", at_best)
 
     @functools.cached_property
     def faster_in_16_bits(self) -> bool:
@@ -144,6 +166,7 @@ class Plan(Shown):
             "vision_parameters": self.shape.vision_weights,
             "lora_coverage": None if coverage is None else round(coverage, 4),
             "bits": self.recipe.model.bits,
+            "prompts_per_step": self.recipe.grpo.prompts_per_step,
             "sampler": self.sampler,
             "why_not_vllm": self.why_not_vllm,
             "gpus": self.backend.world_size,
@@ -242,6 +265,9 @@ class Plan(Shown):
         ]
         if self.why_these_bits:
             blocks.append(f"Settled: model.bits={model.bits}, since {self.why_these_bits}.")
+        if self.why_these_prompts:
+            prompts = self.recipe.grpo.prompts_per_step
+            blocks.append(f"Settled: grpo.prompts_per_step={prompts}, since {self.why_these_prompts}.")
         if self.shape.why_rough:
             blocks.append(Note(rough(self.shape.why_rough), "yellow"))
         if self.why_not_vllm:
@@ -275,7 +301,7 @@ def _in_words(count: int) -> str:
 
 
 def require_a_prompt_each(recipe: Recipe, processes: int) -> None:
-    if recipe.grpo.prompts_per_step < processes:
+    if recipe.grpo.prompts_per_step != "auto" and recipe.grpo.prompts_per_step < processes:
         raise UsageError(
             f"Each of the {processes} processes needs a prompt. Set grpo.prompts_per_step={processes} or more."
         )
@@ -288,6 +314,9 @@ def gpu_for(recipe: Recipe) -> GPU | None:
 def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
     """Plan the memory of each of `gpus` processes; by default, as many as the launcher started."""
     model = recipe.model
+    if recipe.grpo.prompts_per_step == "auto":  # the bits are those that the smallest step takes
+        least = recipe.replace({"grpo.prompts_per_step": least_prompts(gpus or world_size(), None)})
+        return make_plan(least, gpu, gpus)._with_settled_prompts(None)
     if model.bits == "auto":
         return _with_settled_bits(recipe, gpu, gpus)
     shape = _shape_of(model, on_gpu=bool(gpu and model.lora))
@@ -312,7 +341,7 @@ def _with_settled_bits(recipe: Recipe, gpu: GPU | None, gpus: int | None) -> Pla
     if model.has_server:  # `kit serve` must come to the same number, and may run on another GPU
         has_room = weight_bytes(wide.shape, 16) <= _MOST_SERVED_IN_16_BITS
     else:
-        groups = min(math.ceil(recipe.grpo.prompts_per_step / wide.backend.world_size), _groups_at_once(recipe))
+        groups = min(math.ceil(recipe.grpo.settled_prompts / wide.backend.world_size), _groups_at_once(recipe))
         has_room = wide.budget.verdict == "fits" and wide.budget.kv_tokens >= groups * wide.budget.group_tokens
     if has_room:
         return wide

@@ -29,6 +29,9 @@ _SPEEDS = {
     "H100": Speed(3350, 989), "H200": Speed(4800, 989),
 }  # fmt: skip
 _UNKNOWN = {True: _SPEEDS["4090"], False: _SPEEDS["T4"]}  # by `at_best`
+_TURING, _T4_FLOAT32_TERAFLOPS = 7.5, 8.1
+_FUSED_ROWS = {True: 128, False: 32}  # by `at_best`: up to so many, bitsandbytes unpacks no 4-bit matrix on a T4
+_QUERY_ROWS = 16  # vLLM's Triton attention pads the queries of each KV head to so many
 
 
 def speed_of(gpu: GPU) -> Speed | None:
@@ -49,16 +52,26 @@ class Timing:
         """Seconds to add a token to each sequence, which go on reading the weights and the KV cache."""
         shape = self.shape
         quantised = shape.quantised_weights(on_gpu=True) / shape.weights if self.in_4_bits else 0
-        # bitsandbytes unpacks each matrix and reads it back. From Ada on, the L2 cache can hold it meanwhile.
-        unpacking = 2 if self.at_best and self.gpu.capability >= 8.9 else 4.5
-        weights = self._weights_for(sequences) * (quantised * unpacking + (1 - quantised) * 2)
-        read = weights + sequences * shape.cache.of_sequence(round(length))
-        waiting = read / (self._speed.bandwidth * 1e9) * (1.25 if self.at_best else 2.75)
-        return waiting + shape.layers * self._launching
+        weights = self._weights_for(sequences) * (quantised * self._bytes_in_4_bits(sequences) + (1 - quantised) * 2)
+        cache = sequences * shape.cache.of_sequence(round(length))
+        seconds = (weights + cache) / (self._speed.bandwidth * 1e9) * (1.25 if self.at_best else 2.75)
+        if self.with_vllm and self.gpu.capability == _TURING:  # its attention gets no tensor cores there
+            seconds += cache * _QUERY_ROWS / (_T4_FLOAT32_TERAFLOPS * 1e12 * self._efficiency)
+        return seconds + shape.layers * self._launching
 
     def of_passes(self, tokens: float) -> float:
         """Seconds for a forward pass over so many tokens."""
-        return 2 * self._weights_for(1) * tokens / (self._speed.teraflops * 1e12 * (0.6 if self.at_best else 0.25))
+        return 2 * self._weights_for(1) * tokens / (self._speed.teraflops * 1e12 * self._efficiency)
+
+    def _bytes_in_4_bits(self, rows: int) -> float:
+        """The bytes moved for a 4-bit weight. Unpacking writes it in 16 bits, and reads it back."""
+        if self.gpu.capability == _TURING:  # the fused kernel, until unpacking is as fast
+            return 0.5 + 4 * min(rows / _FUSED_ROWS[self.at_best], 1)
+        return 2 if self.at_best and self.gpu.capability >= 8.9 else 4.5  # from Ada on, the L2 cache can hold it
+
+    @property
+    def _efficiency(self) -> float:
+        return 0.6 if self.at_best else 0.25
 
     @property
     def _speed(self) -> Speed:

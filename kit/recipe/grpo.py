@@ -31,8 +31,9 @@ class GRPO(Part):
     10,000. Time before a resume counts."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
-    prompts_per_step: Count = 2
-    """Prompts in each step, over all processes."""
+    prompts_per_step: Count | Literal["auto"] = "auto"
+    """Prompts in each step, over all processes. "auto": 2 on a CPU; on a GPU, as many as are nearly free to sample,
+    up to 64 for each process. It is settled when a run begins."""
     max_prompt_tokens: Count = 512
     """The longest prompt, chat template included."""
     max_new_tokens: Count = 512
@@ -177,7 +178,7 @@ class GRPO(Part):
             return self
         if prompts is None:
             raise UsageError("grpo.epochs needs data that ends, not a generator. Set data.limit, or grpo.steps.")
-        batches = math.ceil(round(self.epochs * prompts / self.prompts_per_step, 6))  # 0.1 * 30 is over 3
+        batches = math.ceil(round(self.epochs * prompts / self.settled_prompts, 6))  # 0.1 * 30 is over 3
         return self.replace(steps=max(batches, 1) * self.num_iterations)
 
     @property
@@ -195,8 +196,14 @@ class GRPO(Part):
         return self.max_prompt_tokens + self.max_new_tokens
 
     @property
+    def settled_prompts(self) -> int:
+        """`prompts_per_step`, in a recipe that has been planned."""
+        assert self.prompts_per_step != "auto"
+        return self.prompts_per_step
+
+    @property
     def completions_per_step(self) -> int:
-        return self.group_size * self.prompts_per_step
+        return self.group_size * self.settled_prompts
 
     @property
     def reward_scaling(self) -> str:

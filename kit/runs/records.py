@@ -54,6 +54,8 @@ class GrpoRecord(_Record):
     """Worked out from `epochs`, where the recipe gave those. With `hours`, the latest estimate, and None before one."""
     epochs: float | None
     hours: float | None
+    prompts_per_step: int | Literal["auto"]
+    """A number in run.json."""
     max_prompt_tokens: int
     max_new_tokens: int
     resample_tied: int

@@ -50,7 +50,7 @@ def sweep(
     folder = SweepFolder(out or Path("runs", f"{base.name}-sweep"))
     folder.refuse_overwriting()
 
-    settings = trial_checks.with_common_bits(settings, folder)
+    settings = trial_checks.with_common_step(trial_checks.with_common_bits(settings, folder), folder)
     checked, errors = _checked(settings, folder)
     halves = trial_checks.common_halves(list(checked.values()))
     trial_checks.require_one_measure(settings, checked)

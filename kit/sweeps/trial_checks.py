@@ -11,6 +11,7 @@ from kit.evaluation.halves import Prompt, prompts_of
 from kit.evaluation.ranking import are_alike, is_relative, rewards_behind
 from kit.evaluation.selection import Halves
 from kit.planning.planner import plan_to_run
+from kit.planning.step_size import USUAL_PROMPTS
 from kit.recipe import Recipe
 from kit.rewards.marks import has_answers
 from kit.rewards.measure import metric_of
@@ -62,6 +63,26 @@ def with_common_bits(settings: Sequence[Setting], sweep: SweepFolder) -> list[Se
     kinds = list(map(kind_of, settings))
     bits = {kind: bits_of([each for each in settings if kind_of(each) == kind]) for kind in set(kinds) if kind}
     return [each.changed({"model.bits": bits[k]}) if k else each for each, k in zip(settings, kinds, strict=True)]
+
+
+def with_common_step(settings: Sequence[Setting], sweep: SweepFolder) -> list[Setting]:
+    """Settle `grpo.prompts_per_step="auto"` once: as the trials that have begun did, or as the smallest plan does."""
+    unsettled = [each for each in settings if each.trials[0].recipe.grpo.prompts_per_step == "auto"]
+    if begun := [info for each in unsettled for trial in each.trials if (info := sweep.trial(trial.name).begun())]:
+        prompts = begun[0].recipe.grpo.prompts_per_step
+    else:
+        plans = []
+        for each in unsettled:
+            with contextlib.suppress(KitError):  # `check_settings` tells it
+                plans.append(plan_to_run(each.trials[0].recipe))
+        if not plans:
+            return list(settings)
+        plan = min(plans, key=lambda plan: (plan.recipe.grpo.settled_prompts, plan.recipe.grpo.epochs or 0))
+        if plan.recipe.grpo.settled_prompts > USUAL_PROMPTS:  # the data may be too small for that
+            with contextlib.suppress(KitError):
+                plan = prepare(plan).plan
+        prompts = plan.recipe.grpo.settled_prompts
+    return [each.changed({"grpo.prompts_per_step": prompts}) if each in unsettled else each for each in settings]
 
 
 def check_settings(settings: Sequence[Setting], sweep: SweepFolder) -> tuple[dict[int, Checked], dict[int, KitError]]:

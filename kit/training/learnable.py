@@ -44,7 +44,7 @@ class Learnable:
         """`with_old_log_probs` records the current policy's, in episodes that a later one will train on."""
         grpo, self._is_tied = objective.grpo, objective.is_tied
         self._collector, self._grpo, self._with_old_log_probs = collector, grpo, with_old_log_probs
-        self._round = steps_per_sample * grpo.prompts_per_step
+        self._round = steps_per_sample * grpo.settled_prompts
         self._longest_wait = _MOST_ROUNDS_WAITED * steps_per_sample * grpo.num_iterations
         size = prompts.training_size or _MOST_TIES_IN_A_ROW
         self._most_ties = min(_LEAST_PASSES * max(size, grpo.group_size), _MOST_TIES_IN_A_ROW)

@@ -60,7 +60,7 @@ def grpo_steps(
         collected = None
         if not progress.batches:
             collector.scorer.state.global_step, collector.scorer.state.max_steps = step, steps
-            size, batches_left = grpo.prompts_per_step, math.ceil((steps - step) / grpo.num_iterations)
+            size, batches_left = grpo.settled_prompts, math.ceil((steps - step) / grpo.num_iterations)
             collected, progress = selector.next_round(min(steps_per_sample, batches_left) * size, progress)
             scored = collected.groups
             batches = [objective.with_advantages(scored[i : i + size]) for i in range(0, len(scored), size)]

@@ -77,6 +77,8 @@ def test_a_run_of_episodes_opens_whole():
 def test_the_record_and_the_recipe_file_still_mean_the_same(name):
     folder = RunFolder.open(FIXTURES / name)
     recipe = recipe_in(folder.recipe_file, folder.path)
+    if recipe.grpo.prompts_per_step == "auto":  # the default of its day, which a resume takes from the record
+        recipe = recipe.replace({"grpo.prompts_per_step": 2})
     assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo
     changes = differences(folder.info().recipe.settings(), snapshot(recipe).settings())
     assert not [line for line in changes if "checksum" not in line]

@@ -77,7 +77,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     kv_tokens = int(kv_cache / per_token)
     least_engine = before_cache + grpo.context * per_token
 
-    steps = steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.prompts_per_step))
+    steps = steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.settled_prompts))
     setup = Setup(
         backend.precision,
         backend.optimizer(grpo),

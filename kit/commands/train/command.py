@@ -128,6 +128,7 @@ def _carry_out(
                 view.phase(f"Loading {recipe.model.name}")
                 start_judges(recipe)
                 model = load_model(prepared.plan, prepared.chat, run.any_weights() or prepared.adapter)
+                run_setup.require_one_step_size(recipe, model.policy.ranks)
                 run.update(loaded_repository=model.policy.repository)
                 Pipeline(prepared, model, run, view, stopper, clock).run(notes)
                 _close(run, clock, "finished")

@@ -10,13 +10,14 @@ from typing import Any
 from kit.commands.preflight import Prepared, prepare
 from kit.commands.train.fork import Parent, changes_to_fit
 from kit.commands.train.resume import is_complete, require_resumable
+from kit.core.ranks import Ranks
 from kit.data.examples import notes_on
 from kit.data.mapping.prompts import system_prompt
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, all_schemas
 from kit.evaluation.halves import prompts_of
 from kit.evaluation.selection import Halves
 from kit.planning.doctor import build_tools, installed, tested_versions
-from kit.planning.planner import plan_to_run, rough, without_vllm
+from kit.planning.planner import plan_to_run, require_a_prompt_each, rough, without_vllm
 from kit.recipe import Recipe
 from kit.rendering.tool_format import ToolFormat
 from kit.runs import files, images, outputs
@@ -24,6 +25,7 @@ from kit.runs.folder import RunFolder
 from kit.runs.migrate import with_its_context
 from kit.runs.records import FORMAT_VERSION, DeviceRecord, RecipeRecord, RunRecord
 from kit.runs.snapshot import snapshot, with_recorded_bits
+from kit.support.env_vars import world_size
 from kit.support.errors import KitError, UsageError
 from kit.support.listing import source_of
 from kit.support.text import redact
@@ -75,6 +77,9 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
         fitted = with_its_context(fitted.replace(_rates_kept(fitted, resumed.recipe)), resumed)
     unsettled = snapshot(fitted)  # before any of the user's code is called
     fitted = with_recorded_bits(fitted, resumed.recipe.model if resumed else parent.model if parent else None)
+    if resumed and fitted.grpo.prompts_per_step == "auto":  # a fork is a new run, and settles its own
+        fitted = fitted.replace({"grpo.prompts_per_step": resumed.recipe.grpo.prompts_per_step})
+    require_a_prompt_each(fitted, world_size())
     prepared = prepare(plan_to_run(fitted), resumed, parent.trained if parent else None)
     recorded = snapshot(prepared.recipe, unsettled)
     recorded = recorded.replace(grpo=recorded.grpo.replace(epochs=fitted.grpo.epochs))  # they are steps by now
@@ -91,6 +96,13 @@ def _rates_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
     paths = [f"{part}.learning_rate" for part in ("grpo", "warm_start")]
     now, then = snapshot(recipe).settings(), recorded.settings()
     return {path: then[path] for path in paths if now.get(path) == "auto" and path in then}
+
+
+def require_one_step_size(recipe: Recipe, ranks: Ranks) -> None:
+    """Each process plans for its own GPU, and GPUs of two kinds may settle on two sizes."""
+    ours = recipe.grpo.settled_prompts
+    if (first := ranks.broadcast(ours)) != ours:
+        raise UsageError(f"These GPUs differ, and so do their plans. Set grpo.prompts_per_step={first}.")
 
 
 def check(prepared: Prepared, model_free: bool) -> list[str]:

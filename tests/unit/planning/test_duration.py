@@ -1,7 +1,5 @@
 """The plan's hours, and how full it keeps the sampler."""
 
-import re
-
 import pytest
 
 import kit
@@ -26,8 +24,14 @@ NOTEBOOKS = {
 }
 
 
+@pytest.fixture
+def unpacking(monkeypatch):
+    """The factors were fitted to the notebooks with every 4-bit matrix unpacked."""
+    monkeypatch.setattr("kit.planning.speeds._FUSED_ROWS", {True: 1, False: 1})
+
+
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_the_range_holds_the_step_time_of_a_saved_notebook(name):
+def test_the_range_holds_the_step_time_of_a_saved_notebook(name, unpacking):
     shape, bits, gpu, with_vllm, calls, sequences, mean, limit, seconds = NOTEBOOKS[name]
 
     def step(at_best):
@@ -55,9 +59,9 @@ def plan(name, gpu, **changes):
     return kit.plan(kit.load_recipe(name, {f"grpo.{field}": value for field, value in changes.items()}), gpu=gpu)
 
 
-def test_hours_follow_the_work_and_the_gpu():
+def test_hours_follow_the_work_and_the_gpu(unpacking):
     def hours(*arguments, **changes):
-        return plan(*arguments, **changes).as_json()["hours"]
+        return plan(*arguments, **{"steps_per_sample": 1} | changes).as_json()["hours"]
 
     low, high = hours("phi4-aha", "t4")
     assert 4 < low < 250 * 95.3 * 512 / 200 / 3600 < high < 34  # Unsloth's saved run, with 512 tokens for its 200
@@ -76,7 +80,7 @@ def test_the_plan_estimates_the_steps_that_hours_buy_and_warns_where_they_hold_n
             <= 10
             < plan("phi4-aha", "t4", steps=steps + 1).hours[place]
         )
-    assert f"buys {fewest} to {most} steps" in str(by_hours) and not by_hours.why_short_of_time
+    assert f"buys {fewest:,} to {most:,} steps" in str(by_hours) and not by_hours.why_short_of_time
     assert "cannot hold the evaluations" in " ".join(str(plan("phi4-aha", "t4", hours=0.01)).split())
 
 
@@ -87,14 +91,16 @@ def test_the_plan_says_that_it_estimates_and_when_16_bits_are_faster():
     assert "speed is not known" in str(kit.plan("phi4-aha", vram=24))
 
 
-@pytest.mark.parametrize("gpu", ["t4", "4090", "h100"])
-def test_the_settings_that_the_plan_names_fill_the_sampler_and_save_time(gpu):
-    empty = plan("qwen-gsm8k", gpu)
-    changes = {field: int(value) for field, value in re.findall(r"--set\s+grpo\.(\w+)=(\d+)", str(empty))}
-    fuller = plan("qwen-gsm8k", gpu, **changes)
-    assert changes == {"prompts_per_step": 8, "steps": 125} and "--set" not in str(fuller)
-    assert fuller.as_json()["sampler_fill"] == pytest.approx(4 * empty.as_json()["sampler_fill"], abs=1e-3)
-    assert fuller.fits and fuller.hours[1] < 0.7 * empty.hours[1]
+def test_a_t4_fuses_few_rows_of_4_bits_and_pays_for_attention_under_vllm():
+    def seconds(gpu, rows, in_4_bits=True, with_vllm=True, length=0):
+        return Timing(GPUS[gpu], LLAMA_3B, in_4_bits, with_vllm, at_best=True).of_iteration(rows, length)
+
+    def of_the_cache(gpu, with_vllm):
+        return seconds(gpu, 8, with_vllm=with_vllm, length=1000) - seconds(gpu, 8, with_vllm=with_vllm)
+
+    assert seconds("t4", 8) < seconds("t4", 8, in_4_bits=False) < seconds("t4", 128) == seconds("t4", 256)
+    assert of_the_cache("t4", True) > 1.5 * of_the_cache("t4", False)
+    assert of_the_cache("4090", True) == pytest.approx(of_the_cache("4090", False))
 
 
 @pytest.mark.parametrize("prompts", [1, 16, 20])
