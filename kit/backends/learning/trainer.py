@@ -4,7 +4,11 @@ It is Unsloth's class on a GPU, and TRL's otherwise.
 """
 
 import contextlib
+import importlib
+import os
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,6 +17,7 @@ import trl
 
 from kit.backends.policy import Policy
 from kit.core.ranks import Ranks
+from kit.runs.files import write_text
 from kit.support.env_vars import LAUNCHER_VARIABLES, restoring
 
 
@@ -55,6 +60,7 @@ class Trainer(trl.GRPOTrainer):
         else:
             self.optimizer = self.accelerator.prepare(optimizer)
         self.state.max_steps = self.args.max_steps
+        self._wandb_run = _open_wandb_run(self.args) if self.state.is_world_process_zero else None
         self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
 
     def gather_optimizer(self) -> dict[str, Any] | None:
@@ -74,6 +80,8 @@ class Trainer(trl.GRPOTrainer):
 
     def finish(self) -> None:
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if self._wandb_run:
+            self._wandb_run.finish(exit_code=int(sys.exception() is not None))
         if self.neftune_noise_alpha is not None:
             self.neftune_hook_handle.remove()
 
@@ -107,6 +115,21 @@ class _OneRank:
         if name in ("gather", "gather_for_metrics", "reduce", "pad_across_processes"):
             return lambda tensor, *_, **__: tensor
         return getattr(self._accelerator, name)
+
+
+def _open_wandb_run(args: Any) -> Any:
+    """Open the run folder's W&B run, so that a resume continues it. One that the user has opened is left to them."""
+    if "wandb" not in args.report_to:
+        return None
+    wandb = importlib.import_module("wandb")  # optional, and the trainer has refused by now if it is missing
+    if wandb.run is not None:
+        return None
+    file = Path(args.output_dir, "wandb_id.txt")
+    known = file.read_text().strip() if file.exists() else ""
+    project = os.environ.get("WANDB_PROJECT", "huggingface")  # as transformers has it
+    run = wandb.init(project=project, name=args.run_name, id=known or None, resume="allow")
+    write_text(file, run.id)
+    return run
 
 
 def _scored_by_the_kit(**_: Any) -> list[float]:
