@@ -16,17 +16,18 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
-    env:
-      UV_NO_CACHE: "1"  # a second copy of the CUDA wheels would not fit
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: |  # the last is python3
+            3.13
+            3.11
       - name: Make room for the CUDA wheels
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
       - name: Allow the user namespaces that bubblewrap and Chromium need
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      # Both environments hard-link the wheels from uv's cache. A second copy would not fit.
       - run: .ci/run
