@@ -12,15 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import kit
-from kit.backends.learning.grpo_config import config_arguments
+from kit.backends.plain_script import plain_trainer
 from kit.commands.preflight import Prepared, prepare
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
-from kit.rewards.base import Batch
-from kit.rewards.calling import call
 
 ROOT = Path(__file__).parents[1]
-_PLAIN_RATE = 5e-6  # that of Unsloth's notebooks, where the recipe gives no number
 Steps = list[dict[str, float]]
 Progress = Callable[[int, Any], None]
 
@@ -64,45 +61,15 @@ def run_kit(recipe: Recipe) -> Steps:
 def run_baseline(recipe: Recipe, checkpointing: bool = False, progress: Progress | None = None) -> Steps:
     """FastLanguageModel and the plain GRPOTrainer, with the arguments that the kit would give them."""
     prepared = prepare(plan_to_run(recipe))
-    backend, setup, grpo = prepared.plan.backend, prepared.plan.budget.setup, recipe.grpo
+    backend, setup = prepared.plan.backend, prepared.plan.budget.setup
     setup = dataclasses.replace(setup, gradient_checkpointing=setup.gradient_checkpointing or checkpointing)
-    backend.start()
 
-    import datasets
-    import transformers
-    import trl
+    def on_step(step: int, model: Any) -> None:
+        if progress:
+            progress(step, (model, prepared))
 
-    model, tokenizer = backend._load_model(recipe.model, grpo, setup, prepared.chat, None)  # Unsloth's, as it comes
-    tokenizer.chat_template = prepared.chat.template
-    rows = grpo.completions_per_step
-    micro_batch = max(size for size in range(1, setup.micro_batch + 1) if rows % size == 0)
-    arguments = config_arguments(grpo, setup, "out", on_gpu=bool(backend.gpu)) | {
-        "learning_rate": _PLAIN_RATE if grpo.learning_rate == "auto" else grpo.learning_rate,
-        "warmup_steps": grpo.warmup_steps,
-        "lr_scheduler_type": grpo.lr_scheduler_type.replace("constant", "constant_with_warmup"),
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": rows // micro_batch,
-        "reward_weights": recipe.rewards.weights,
-        "shuffle_dataset": False,
-        "generation_kwargs": None if prepared.plan.sampler == "vllm" else {"use_cache": True},
-    }
-    stream = prepared.prompts.stream()
-    trainer = trl.GRPOTrainer(
-        model=model,
-        processing_class=tokenizer,
-        args=trl.GRPOConfig(**arguments),
-        reward_funcs=[_for_trl(name, function) for name, function, _ in recipe.rewards],
-        train_dataset=datasets.Dataset.from_list([next(stream) for _ in range(grpo.steps * grpo.prompts_per_step)]),
-    )
-
-    class Progressing(transformers.TrainerCallback):
-        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
-            if progress:
-                progress(state.global_step, (model, prepared))
-
-        on_train_begin = on_step_end
-
-    trainer.add_callback(Progressing())
+    template, rows = prepared.chat.template, prepared.prompts.stream()
+    trainer = plain_trainer(backend, prepared.recipe, setup, template, rows, "out", on_step)
     sampling, scoring, ends = _timed(trainer, "_generate"), _timed(trainer, "_calculate_rewards"), _step_ends()
     trainer.train()
     return [
@@ -155,12 +122,3 @@ def _timed(trainer: Any, method: str) -> list[float]:
 
     setattr(trainer, method, timed)
     return durations
-
-
-def _for_trl(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def reward(prompts: Any, completions: Any, completion_ids: Any, **columns: Any) -> Any:
-        lists = {key: value for key, value in columns.items() if isinstance(value, list)}
-        return call(name, function, Batch(prompts, [chat[0]["content"] for chat in completions], completion_ids, lists))
-
-    reward.__name__ = name
-    return reward
