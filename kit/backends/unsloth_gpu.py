@@ -139,8 +139,9 @@ class UnslothVllm(UnslothGpu):
         variables["UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE"] = "1"  # or standby would replace the planned memory share
         # Or in 16 bits it samples from round(W + sBA), which loses most of a small update. Read at each use.
         variables["UNSLOTH_VLLM_MERGED_ROLLOUT"] = "0"
-        if not self.gpu.has_bfloat16:
-            variables["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"  # its sampler raises on a T4
+        # Its sampler raises on some GPUs, and never serves a request for log-probabilities. Unsloth overwrites vLLM's
+        # own switch for it.
+        variables["UNSLOTH_VLLM_NO_FLASHINFER"] = "1"
         return variables
 
     def loader_options(self, model: Model, setup: Setup) -> dict[str, Any]:

@@ -84,9 +84,8 @@ def command_for(recipe: Recipe, host: str | None = None, extra: Sequence[str] = 
     environment = library_defaults() | {
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_MAX_STOP_STRINGS": str(MOST_STRINGS),
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it raises on some GPUs, and gives no log-probabilities
     }
-    if not gpu.has_bfloat16:
-        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # it raises on a T4
     return Command(host, port, arguments, environment)
 
 
@@ -148,6 +147,8 @@ def _model_options(plan: Plan, gpu: GPU) -> list[str]:
     ]
     if model.bits == 4 and not shape.is_prequantised:
         options.append("--quantization=bitsandbytes")
+    if (model.bits == 4 or shape.is_stored_in_4_bits) and not gpu.has_bfloat16:
+        options.append("--worker-extension-cls=kit.backends.served_float16.Extension")
     if model.revision:
         options += [f"--{kind}revision={model.revision}" for kind in ("", "tokenizer-", "code-")]
     if model.trust_remote_code:

@@ -183,6 +183,14 @@ def test_serve_quantises_a_model_that_the_trainer_quantises(gpu, recipe):
         assert ("--quantization=bitsandbytes" in arguments) == (bits == 4)
 
 
+@pytest.mark.parametrize(("name", "bits", "is_extended"), [("t4", 4, True), ("t4", 16, False), ("4090", 4, False)])
+def test_serve_avoids_flashinfers_sampler_and_a_t4s_bfloat16(monkeypatch, name, bits, is_extended):
+    monkeypatch.setattr(serve, "find_gpu", lambda: GPUS[name])
+    command = serve.command_for(served(model__bits=bits))
+    assert any("served_float16" in argument for argument in command.arguments) == is_extended
+    assert command.environment["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+
+
 def test_serve_leaves_loopback_only_when_told_to_and_with_a_key(gpu, monkeypatch):
     elsewhere = served(model__sampler="http://gpu-2.lan:8123")
     assert serve.command_for(elsewhere).host == "127.0.0.1"
