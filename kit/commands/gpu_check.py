@@ -1,5 +1,6 @@
-"""`make gpu-check`: each way of training on this GPU, tried for a few steps, in a table for a bug report."""
+"""`make gpu-check`: each way of training on this GPU, tried for a few steps."""
 
+import contextlib
 import itertools
 import random
 import shutil
@@ -8,9 +9,13 @@ import string
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
+from kit.backends.plain_script import plain_trainer
+from kit.commands.gpu_check_report import Findings, GpuCheck, block_of
 from kit.commands.loaded_model import LoadedModel, load_model
 from kit.commands.preflight import prepare
 from kit.commands.train.command import train
@@ -26,9 +31,12 @@ from kit.support.errors import KitError
 from kit.support.gpu import find_gpu
 from kit.support.log import noise_to
 
+T = TypeVar("T")
+_WAYS = list(itertools.product(("vllm", "transformers"), (4, 16)))
 # Unsloth offloads gradient checkpoints, as large models need, from a context of 512 and 2 million activations.
 _TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
-_STEPS = 4
+_STEPS, _USES = 4, 2  # each batch feeds two steps. The last batch's are timed, when the kernels are compiled
+_ALLOWED_ERROR = 0.1  # of the gradient's norm, for 16-bit rounding
 _ADAPTER_NOISE = 0.05
 _ALLOWED_GAP = 0.25  # between the sampler and the learner, as a share of what the adapter changes
 _SMALL_UPDATES = [2**-power for power in range(4, 12)]  # in rounding steps of a weight; a merge loses up to a half
@@ -36,38 +44,70 @@ _ALLOWED_MISS = 1 / 3  # of how far the small update moves the learner
 _TRIAL_SECONDS = 3600
 
 
-def gpu_check(model: str | None = None) -> Doctor:
+def gpu_check(model: str | None = None) -> GpuCheck:
     """Try each way of training, on a small model that is built here unless one is named."""
-    items = list(doctor(imports=False).items)
-    if not Doctor(items).is_healthy:
-        return Doctor([*items, Item("GPU check", "error", "did not run, because of the errors above")])
-    if find_gpu() is None:
-        return Doctor([*items, Item("GPU check", "error", "did not run, because there is no NVIDIA GPU")])
+    machine, gpu = list(doctor(imports=False).items), None
+    with contextlib.suppress(KitError):  # the doctor has told it
+        gpu = find_gpu()
+    ways: dict[str, Findings] = {}
+    if not Doctor(machine).is_healthy:
+        machine.append(Item("GPU check", "error", "did not run, because of the errors above"))
+    elif gpu is None:
+        machine.append(Item("GPU check", "error", "did not run, because there is no NVIDIA GPU"))
+    else:
+        ways = _try_each_way(model)
+    items = [replace(item, name=f"{name}: {item.name}") for name, way in ways.items() for item in way.items]
+    return GpuCheck([*machine, *items], block_of(gpu, model is None, machine, ways))
 
-    folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
+
+def _try_each_way(model: str | None) -> dict[str, Findings]:
+    folder, ways = Path(tempfile.mkdtemp(prefix="gpu-check-")), {}
     model = model or str(toy_model.build(folder / "model", _TOY_WIDTH))
-    for sampler, bits in itertools.product(("vllm", "transformers"), (4, 16)):
+    for sampler, bits in _WAYS:
         name, out = f"{sampler}, {bits} bits", folder / f"{sampler}-{bits}"
         print(f"Trying {name}...", file=sys.stderr)
-        worker = Worker("Its process")  # one for each, since vLLM never gives its memory back
         try:
-            found = worker.call_within(_TRIAL_SECONDS, trial, model, sampler, bits, out)
+            found = _in_a_worker(trial, model, sampler, bits, out)
         except KitError as error:
-            found = [Item("training", "error", str(error), f"please report this, with {out / 'train.log'}")]
-        finally:
-            worker.close()
-        items += [Item(f"{name}: {item.name}", item.status, item.found, item.fix) for item in found]
-    if Doctor(items).is_healthy:
+            found = Findings([Item("training", "error", str(error), f"please report this, with {out / 'train.log'}")])
+        if found.step_seconds and bits == 4:  # as in Unsloth's notebooks
+            print("And the plain script...", file=sys.stderr)
+            try:
+                found.plain_step_seconds = _in_a_worker(plain_step_seconds, model, sampler, bits, out)
+            except KitError as error:
+                found.items.append(Item("plain script", "warning", str(error)))
+        ways[name] = found
+    if all(Doctor(way.items).is_healthy for way in ways.values()):
         shutil.rmtree(folder)
-    return Doctor(items)
+    return ways
 
 
-def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
-    recipe = _recipe(Model(model, bits=bits, sampler=sampler, lora=Lora(rank=16)))
+def _in_a_worker(function: Callable[..., T], *arguments: Any) -> T:
+    """A process for each call, since vLLM never gives its memory back."""
+    with contextlib.closing(Worker("Its process")) as worker:
+        return worker.call_within(_TRIAL_SECONDS, function, *arguments)
+
+
+def plain_step_seconds(model: str, sampler: str, bits: int, out: Path) -> float:
+    """A step's time under Unsloth and GRPOTrainer alone, over the same steps as the kit's."""
+    prepared = prepare(plan_to_run(_recipe(model, sampler, bits)))
+    plan, rows, ends = prepared.plan, prepared.prompts.stream(), []
+
+    def note(*_: Any) -> None:
+        ends.append(time.perf_counter())
+
+    with noise_to(out / "plain.log"):
+        setup, template = plan.budget.setup, prepared.chat.template
+        plain_trainer(plan.backend, plan.recipe, setup, template, rows, str(out / "plain"), note).train()
+    return statistics.fmean([end - start for start, end in itertools.pairwise(ends)][-_USES:])
+
+
+def trial(model: str, sampler: str, bits: int, out: Path) -> Findings:
+    recipe = _recipe(model, sampler, bits)
     try:
         plan_to_run(recipe)
     except KitError as error:  # this GPU cannot run this model so, and the plan knew
-        return [Item("training", "warning", f"not tried: {error}")]
+        return Findings([Item("not tried", "warning", str(error))])
 
     started = time.monotonic()
     metrics = train(recipe, out, check=False).metrics
@@ -82,8 +122,8 @@ def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
     measured, estimated = peaks.measured_peak_gib, peaks.estimated_peak_gib
     memory = f"{measured:.1f} GiB, against an estimate of {estimated:.1f}"
     with noise_to(out / "train.log"):
-        agreement = _agreement(recipe, out)
-    return [
+        agreement, gap, gradient_error = _agreement(recipe, out)
+    items = [
         Item("training", "ok", trained) if updates else Item("training", "error", trained, report_it),
         Item("peak memory", "ok" if measured <= 1.1 * estimated else "warning", memory),
         *(
@@ -91,9 +131,11 @@ def trial(model: str, sampler: str, bits: int, out: Path) -> list[Item]:
             for name, holds, found in agreement
         ),
     ]
+    seconds = statistics.fmean(line["seconds"] for line in metrics[-_USES:])
+    return Findings(items, gradient_error, gap, estimated, measured, seconds)
 
 
-def _recipe(model: Model) -> Recipe:
+def _recipe(model: str, sampler: str, bits: int) -> Recipe:
     pick = random.Random(0)
     # Random letters and digits take many tokens in any tokenizer, and a prompt that takes too many is shortened.
     prompts = ["".join(pick.choices(string.ascii_letters + string.digits, k=4 * _PROMPT_TOKENS)) for _ in range(16)]
@@ -102,7 +144,7 @@ def _recipe(model: Model) -> Recipe:
         return -statistics.fmean(completion_ids)
 
     return Recipe(
-        model=model,
+        model=Model(model, bits=bits, sampler=sampler, lora=Lora(rank=16)),
         data=Data(prompts, held_out=0, shorten=True),
         rewards=[low_ids],
         grpo=GRPO(
@@ -111,15 +153,20 @@ def _recipe(model: Model) -> Recipe:
             prompts_per_step=4,
             max_prompt_tokens=_PROMPT_TOKENS,
             max_new_tokens=_NEW_TOKENS,
-            num_iterations=2,
+            num_iterations=_USES,
             beta=0.01,
         ),
     )
 
 
-def _agreement(recipe: Recipe, out: Path) -> list[tuple[str, bool, str]]:
-    """The sampler against the learner: each comparison's name, whether it holds, and what was found. The adapters
-    are made here, so that nothing depends on what a few steps can learn."""
+def _agreement(recipe: Recipe, out: Path) -> tuple[list[tuple[str, bool, str]], float, float]:
+    """Compare the learner with the sampler, and with the plain formula.
+
+    Returns each comparison's name, whether it holds and what was found; the sampler's gap; and the gradient's error.
+    The adapters are made here, so that nothing depends on what a few steps can learn.
+    """
+    from kit.backends.gradient_check import gradient_error
+
     prepared = prepare(plan_to_run(recipe))
     model, rows = load_model(prepared.plan, prepared.chat), prepared.prompts.first(4)
     learner = model.learner(recipe.grpo.replace(beta=0), model.policy.initial, out)
@@ -139,13 +186,18 @@ def _agreement(recipe: Recipe, out: Path) -> list[tuple[str, bool, str]]:
     with_adapter = computed(adapted, of_reference=False)
     gaps["with an adapter"] = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
     effect = _mean_gap(with_adapter, computed(adapted, of_reference=True))
+    learner.corrects_for_sampler = False
+    signed = [episode.with_advantage((-1.0) ** place) for place, episode in enumerate(adapted[:4])]  # two groups
+    error = gradient_error(signed, model.policy, learner, model.plan.budget.setup.precision)
 
     apart = "the sampler's log-probabilities are {:.4f} from the learner's; an adapter moves them {:.4f}"
     moved = f"it moves a token's log-probability by {by_sampler:.4f} in the sampler and {by_learner:.4f} in the learner"
-    return [
+    comparisons = [
         *((name, gap < _ALLOWED_GAP * effect, apart.format(gap, effect)) for name, gap in gaps.items()),
         ("with a small update", abs(by_sampler - by_learner) < _ALLOWED_MISS * by_learner, moved),
+        ("gradient", error < _ALLOWED_ERROR, f"it is {error:.2%} from the plain formula's"),
     ]
+    return comparisons, gaps["with an adapter"], error
 
 
 def _moved_by_a_small_update(

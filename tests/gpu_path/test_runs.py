@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import runpy
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -219,10 +221,12 @@ def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monke
     pytest.param("transformers", 16, None, [], marks=not_t4),
     pytest.param("vllm", 16, "folds", ["with a small update"], marks=not_t4),
     pytest.param("vllm", 16, "ignores", ["with an adapter", "with a small update"], marks=not_t4),
+    pytest.param("transformers", 16, "halves", ["gradient"], marks=not_t4),
 ])  # fmt: skip
 def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, fault, failing):
     from unsloth_zoo import vllm_utils
 
+    from kit.backends.learning.unsloth_loss import UnslothLearner
     from kit.backends.sampling.vllm_engine import VllmSampler
 
     session = VllmSampler.session
@@ -239,12 +243,33 @@ def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monk
     if fault == "folds":  # Unsloth's own round(W + sBA)
         monkeypatch.setattr(vllm_utils, "_merged_rollout_mode", lambda: "all")
         monkeypatch.setattr(VllmSampler, "session", folded)
+    if fault == "halves":
+        backward = UnslothLearner.backward
+        monkeypatch.setattr(UnslothLearner, "backward", lambda self, rows, share: backward(self, rows, share / 2))
     if fault == "ignores":
         monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
-    items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run")
-    assert len(items) == 5 and {item.name: item.status for item in items if item.status != "ok"} == dict.fromkeys(
+    items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run").items
+    assert len(items) == 6 and {item.name: item.status for item in items if item.status != "ok"} == dict.fromkeys(
         failing, "error"
     ), items
+
+
+@t4
+def test_a_servers_4_bit_layers_compute_in_float16(monkeypatch):
+    import bitsandbytes
+    import torch
+    from vllm_bnb_plugin.quantization import linear
+
+    method, seen = linear.BitsAndBytesLinearMethod, []
+    monkeypatch.setattr(method, "_apply_4bit_weight", method._apply_4bit_weight)  # so that it is put back
+    monkeypatch.setattr(linear, "apply_bnb_4bit", lambda *a: (seen.append(a[0].dtype), linear._apply_bnb_4bit(*a)))
+    runpy.run_module("kit.backends.served_float16")
+    weight, state = bitsandbytes.functional.quantize_4bit(torch.randn(64, 128).bfloat16(), quant_type="nf4")
+    weight.bnb_quant_state, weight.bnb_shard_offsets = {0: state}, [0, len(weight)]
+    x, bias = torch.randn(2, 3, 128).half(), torch.randn(64).half()
+    out = method._apply_4bit_weight(None, SimpleNamespace(weight=weight), x, bias)
+    wanted = x.float() @ bitsandbytes.functional.dequantize_4bit(weight, state).float().T + bias
+    assert seen == [out.dtype] == [torch.float16] and (out - wanted).norm() < 0.01 * wanted.norm()
 
 
 @t4
