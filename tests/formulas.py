@@ -3,6 +3,7 @@
 It shares none of the kit's maths. A test trains with the kit, replays the run's rollouts here, and compares.
 """
 
+import bisect
 import copy
 import itertools
 from pathlib import Path
@@ -108,18 +109,31 @@ def mismatch(token):
 
 
 def mean_mismatch(lines):
-    """The sampler gap that `mismatch` makes over these rollouts' trained tokens."""
-    logged = [line["logged"] for line in lines if line["advantage"]]
-    own = [t for each in logged for t in itertools.compress(each["ids"], each.get("mask", itertools.repeat(1)))]
-    return sum(abs(mismatch(token)) for token in own) / len(own)
+    """The sampler gap that `mismatch` makes over these rollouts' fresh trained tokens."""
+    own = []
+    for line in (line for line in lines if line["advantage"]):
+        ids, mask = line["logged"]["ids"], line["logged"].get("mask", itertools.repeat(1))
+        own += [token for token, is_own, age in zip(ids, mask, ages_of(line), strict=False) if is_own and not age]
+    return sum(abs(mismatch(token)) for token in own) / len(own) if own else None
 
 
-def importance(sampler, tokenizer, line, grpo, differs):
-    """Each token's probability over the one that the sampler gave. That `differs` by "mismatch" or by "top_k"."""
-    ids, settings = line["logged"]["ids"], grpo.passed_through
-    if not (differs and settings.get("vllm_importance_sampling_correction", True)):
-        return torch.ones(len(ids))
-    gaps = -torch.tensor([mismatch(token) for token in ids])
+def ages_of(line):
+    stale = [age for age, count in line.get("ages", []) for _ in range(count)]
+    return stale + [0] * (len(line["logged"]["ids"]) - len(stale))
+
+
+def importance(policies, tokenizer, line, grpo, differs):
+    """Each token's probability at its first update, over the one that the sampler gave when it drew it.
+
+    The sampler may differ from the policy that it holds, by "mismatch" or by "top_k".
+    """
+    ids, settings, ages = line["logged"]["ids"], grpo.passed_through, ages_of(line)
+    sampler = policies[line["step"] - 1]
+    then = {
+        age: log_probs(policies[line["step"] - 1 - age], tokenizer, line["prompt"], ids, grpo.temperature)
+        for age in ({0, *ages} if any(ages) else ())
+    }
+    gaps = -torch.tensor([mismatch(token) if differs else 0.0 for token in ids])
     if differs == "top_k":
         # Rounding may put the k-th token just outside, which changes the others' share by next to nothing.
         old, sampled, nearly = (
@@ -127,14 +141,17 @@ def importance(sampler, tokenizer, line, grpo, differs):
             for k in (None, grpo.top_k, grpo.top_k + 2)
         )
         gaps = old - torch.where(sampled.isinf(), nearly, sampled)
+    if not settings.get("vllm_importance_sampling_correction", True):
+        gaps = gaps * torch.tensor(ages).bool()
+    gaps = gaps + torch.tensor([float(then[0][i] - then[age][i]) if age else 0.0 for i, age in enumerate(ages)])
     level, action = settings.get("vllm_importance_sampling_mode", "token_truncate").split("_")
     ratios = (gaps if level == "token" else gaps.sum().expand_as(gaps)).exp()
     cap = settings.get("vllm_importance_sampling_clip_max", 3.0)
     return ratios.clamp(max=cap) if action == "truncate" else ratios * (ratios <= cap)
 
 
-def loss(model, samplers, reference, tokenizer, lines, grpo, differs, rule=None, bonus=None):
-    """The batch's loss, and how many of its tokens were clipped. `samplers` has the policy of each round so far.
+def loss(model, policies, reference, tokenizer, lines, grpo, differs, rule=None, bonus=None):
+    """The batch's loss, and how many of its tokens were clipped. `policies` has the policy before each step so far.
 
     `bonus` is what a test added to each token's advantage: "own" for its `mismatch`, or "mean" for its reply's mean.
     """
@@ -147,11 +164,11 @@ def loss(model, samplers, reference, tokenizer, lines, grpo, differs, rule=None,
         advantage = value + (added.mean() if bonus == "mean" else added)
         if line["cut_off"] and grpo.mask_truncated_completions:
             continue
-        sampler = samplers[line["logged"].get("sampled_at", max(samplers))]
+        first = policies[line["step"] - 1]
         new, old, base = (
-            log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, sampler, reference)
+            log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, first, reference)
         )
-        ratio, weights = (new - old).exp(), importance(sampler, tokenizer, line, grpo, differs)[own]
+        ratio, weights = (new - old).exp(), importance(policies, tokenizer, line, grpo, differs)[own]
         if grpo.loss_type == "gspo":
             ratio = (new - old).mean().expand_as(new).exp()
             if bonus:  # GSPO-token
@@ -181,13 +198,14 @@ def replay(run, recipe, adapter=None, differs=None, **options):
     rates = [line["learning_rate"] if is_steered else grpo.learning_rate for line in tiny.lines(run, "metrics")]
     batches = [list(lines) for _, lines in itertools.groupby(tiny.lines(run, "rollouts"), lambda line: line["step"])]
     skipped = [line["grad_norm"] is None for line in tiny.lines(run, "metrics")]  # by float16's scaler
-    step, clipped, samplers = 0, 0, {}
-    for i in range(0, len(batches), grpo.steps_per_sample):
-        sampler = samplers[step] = _frozen(model)
+    starts = [line["step"] for line in tiny.lines(run, "metrics") if line["sampled_completions"]]
+    step, clipped, policies = 0, 0, {}
+    for _, of_round in itertools.groupby(batches, lambda lines: bisect.bisect(starts, lines[0]["step"])):
         if grpo.refresh_reference_every and step % grpo.refresh_reference_every == 0:
-            reference = sampler
-        for lines in batches[i : i + grpo.steps_per_sample] * grpo.num_iterations:
-            value, count = loss(model, samplers, reference, tokenizer, lines, grpo, differs, **options)
+            reference = _frozen(model)
+        for lines in list(of_round) * grpo.num_iterations:
+            policies[step] = _frozen(model)
+            value, count = loss(model, policies, reference, tokenizer, lines, grpo, differs, **options)
             optimizer.zero_grad()
             value.backward()
             if not skipped[step]:

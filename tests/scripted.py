@@ -28,6 +28,8 @@ class Script:
     write: object = None
     """From the chat format, a request and its episode's place in the group, to the ids. None: seeded random ones."""
     is_exact: bool = False
+    decodes_by_token: bool = False
+    """Otherwise a whole batch ends in one iteration, and nothing is left to pause."""
     gap: object = lambda episode: 0.0
     """The sampler gap of each of an episode's tokens."""
     linger_seconds: float = 0.01
@@ -90,9 +92,18 @@ class Sampler(BatchingSampler):
     def _decode(self, batch):
         runs = itertools.groupby((place_of(request)[0], request.token_ids) for request, _ in batch)
         self.script.requests.append([Alike(ids, len(list(run))) for (_, ids), run in runs])
-        for request, sample in batch:
-            sample.set_result(self.sample(request))
-        yield
+        going = [(self.sample(request), future) for request, future in batch]
+        for length in itertools.count(1):
+            for made, future in going:
+                if len(made.ids) <= length or not self.script.decodes_by_token:
+                    future.set_result(made)
+            going = [(made, future) for made, future in going if not future.done()]
+            self.iterations += 1
+            yield
+            if self._is_paused or not going:
+                break
+        for made, future in going:
+            future.set_result(Sample(made.ids[:length], made.log_probs[:length], False, is_paused=True))
 
     def sample(self, request):
         if self.script.write:
@@ -131,7 +142,7 @@ class Learner:
         self.pending.append((list(episodes), share))
         if len(episodes) > self.script.fits:
             raise OutOfMemory("Scripted.")
-        gap, now = sum(self.script.gap(e) * e.length for e in episodes), self.policy.weight
+        gap, now = sum(self.script.gap(e) * sum(e.loss_mask[len(e.ages) :]) for e in episodes), self.policy.weight
         return Losses(loss=share, kl=share, sampler_gap=gap, log_probs=[[now] * e.length for e in episodes])
 
     def discard_gradient(self):
@@ -146,6 +157,7 @@ class Learner:
         for episodes, share in self.pending:
             for episode in episodes:
                 seen = [*(episode.old_log_probs or []), *(episode.reference_log_probs or []), *episode.completion_ids]
+                seen += episode.ages
                 self.policy.weight += size * share * (1 + episode.advantage * sum(seen) % 1)
         self.script.backwards.append(self.pending)
         self.pending, self.steps_taken = [], self.steps_taken + 1
@@ -214,6 +226,15 @@ IN_TWO_TURNS = {"environment": OneMore, "rewards": [low_tokens], "grpo.max_new_t
 """The changes that give a recipe a second turn, and make it log its masks."""
 
 
+CARRYING = {"grpo.steps_per_sample": 3, "grpo.max_new_tokens": 40, "grpo.stop": list("abcdefghijklmnop")}
+"""The changes that give a tiny model's replies uneven lengths, and carry the long ones over."""
+
+
+def spans_updates(run):
+    """Whether some reply that was trained on has tokens from several policies."""
+    return any(0 < line["ages"][0][1] < line["length"] for line in tiny.lines(run, "rollouts") if "ages" in line)
+
+
 def learnable():
     """The changes that make a recipe choose its prompts, and log the step at which each completion was sampled."""
     first_seen = {}
@@ -234,8 +255,8 @@ def differ_from_the_learner(sampler, monkeypatch):
     generate = sampler.generate
 
     async def shifted(self, request):
-        ids, log_probs, is_finished = await generate(self, request)
-        return Sample(ids, [value + mismatch(token) for token, value in zip(ids, log_probs, strict=True)], is_finished)
+        made = await generate(self, request)
+        return made._replace(log_probs=[p + mismatch(token) for token, p in zip(made.ids, made.log_probs, strict=True)])
 
     monkeypatch.setattr(sampler, "generate", shifted)
     monkeypatch.setattr(sampler, "is_exact", property(lambda _: False, lambda *_: None))  # whatever __init__ sets

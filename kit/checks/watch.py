@@ -100,8 +100,8 @@ class Watch:
             yield (
                 "clipped",
                 f"{clipped:.1%} of recent tokens were clipped, and those can hold most of the gradient: the policy "
-                "moves far between sampling and training. grpo.loss_type=cispo keeps them; or lower "
-                f"grpo.steps_per_sample or grpo.num_iterations; or {slow_down}.",
+                "moves far while a batch is used again. grpo.loss_type=cispo keeps them; or lower "
+                f"grpo.num_iterations; or {slow_down}.",
             )
         if (gap := self._now("sampler_gap")) > _LARGE_SAMPLER_GAP:
             yield (

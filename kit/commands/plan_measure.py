@@ -160,7 +160,7 @@ def one_step(backend: Backend, model: Model, grpo: GRPO, setup: Setup, groups: i
         longest = _longest_groups(grpo, policy.chat, groups or grpo.settled_prompts)
 
         def update(batch: list[Group]) -> float:
-            (batch,) = updater.with_log_probs([batch], sampler.is_exact)
+            (batch,) = updater.with_reference([batch])
             return updater.update(episodes_of(batch), Progress(grpo.steps // 2), grpo.steps)[0].memory_gib
 
         # A first, short update compiles the kernels and makes the optimiser's state, which every later step holds.

@@ -69,8 +69,10 @@ class Episode:
     advantages: list[float] = field(default_factory=list)
     """For each completion token; 0 where the mask is."""
 
+    ages: list[int] = field(default_factory=list)
+    """For each stale token, the steps between its sampling and its first update. The tokens after those are fresh."""
     old_log_probs: list[float] | None = None
-    """Under the policy that sampled it, as the learner computes them. None: that is the current policy."""
+    """The learner's, at the episode's first update. None until that is over."""
     reference_log_probs: list[float] | None = None
 
     def with_model_turn(self, ids: list[int], log_probs: list[float], message: Message) -> Self:
@@ -78,6 +80,13 @@ class Episode:
 
     def with_environment_turn(self, ids: list[int], *messages: Message) -> Self:
         return self._with_turn(list(messages), ids, [0] * len(ids), [0.0] * len(ids))
+
+    def with_unfinished_turn(self, ids: list[int], log_probs: list[float]) -> Self:
+        return self._with_turn([], ids, [1] * len(ids), log_probs)
+
+    def aged(self) -> Self:
+        """The episode one step later."""
+        return replace(self, ages=[age + 1 for age in self.ages] + [1] * (len(self.completion_ids) - len(self.ages)))
 
     def noting(self, **facts: Any) -> Self:
         return replace(self, interaction=replace(self.interaction or Interaction(), **facts))
@@ -175,6 +184,10 @@ class Group:
 
     row: Row
     episodes: list[Episode]
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.episodes) and all(episode.stop_reason for episode in self.episodes)
 
     @property
     def is_tied(self) -> bool:

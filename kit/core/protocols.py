@@ -63,13 +63,15 @@ class Sample(NamedTuple):
     log_probs: list[float]
     is_finished: bool
     """True if it ends in a stop token or a stop string, and False if it ran out of tokens."""
+    is_paused: bool = False
+    """Whether `Sampler.pause` cut it short."""
 
 
 class Sampler(Protocol):
     """Token ids in, token ids out, from the weights as they are now."""
 
     is_exact: bool
-    """Whether its log-probabilities are the learner's own, so that they need not be computed again."""
+    """Whether its log-probabilities are the learner's own, so that the loss need not correct for them."""
 
     @property
     def iterations(self) -> int | None:
@@ -80,6 +82,9 @@ class Sampler(Protocol):
 
     async def generate(self, request: Request) -> Sample:
         """Sample one turn. Batching it with whatever else is waiting is the sampler's business."""
+
+    def pause(self) -> None:
+        """Hand back every unfinished sample as far as it has got. A sampler that cannot goes on to their ends."""
 
 
 class Rollout(Protocol):
@@ -99,7 +104,7 @@ class Losses(NamedTuple):
     clipped: float = 0.0
     kl: float = 0.0
     sampler_gap: float = 0.0
-    """Not a mean: the sum, over its tokens, of how far the sampler's log-probability is from the old one."""
+    """Not a mean: the sum, over its fresh tokens, of how far the sampler's log-probability is from the old one."""
     log_probs: Sequence[list[float]] = ()
     """Of each episode's own tokens, under the weights as they are."""
 
@@ -121,7 +126,7 @@ class Learner(Protocol):
     has_other_terms: bool
     """Whether the loss holds anything, such as KL or entropy, that does not vanish with the advantage."""
     corrects_for_sampler: bool
-    """Whether the loss weighs each token by the learner's probability over the sampler's."""
+    """Whether each fresh token is weighed by the learner's probability over the sampler's. A stale one always is."""
 
     def set_seed(self, seed: int) -> None:
         """Seed every global generator."""

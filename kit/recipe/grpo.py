@@ -47,9 +47,9 @@ class GRPO(Part):
     """Nucleus sampling. 1: off."""
     top_k: Annotated[int, Field(ge=0)] = 0
     """Sample among this many tokens. 0: off."""
-    steps_per_sample: Count | Literal["auto"] = 1
-    """Steps that one call to the sampler feeds. "auto": as many as the KV cache holds, up to 4. Above 1, the later
-    steps' samples are stale, and `loss_type="cispo"` learns better from them."""
+    steps_per_sample: Count | Literal["auto"] = "auto"
+    """How many steps' groups are sampled at once. A step trains on the first that end, and the rest are carried
+    over. "auto": up to 3 on a GPU that has room, for replies of 128 tokens or more; otherwise 1."""
     resample_tied: Annotated[int, Field(ge=0)] = 0
     """Dynamic sampling: replace tied groups with fresh prompts, up to this many times."""
     select: Literal["uniform", "learnable"] = "uniform"

@@ -145,13 +145,12 @@ def _unmet_need(name: str, settings: Mapping[str, Any]) -> str | None:
         str(get("optim")),
         str(get("report_to", "")).lower(),
     )  # with "none", it is only switched off for now
-    is_on_policy = get("num_iterations") == get("steps_per_sample", 1) == 1 and get("select") != "learnable"
     trackio = (reports in ("none", "all") or "trackio" in reports, 'grpo.report_to="trackio"')
     needs = {
         "use_bias_correction_kl": (get("beta"), "grpo.beta above 0"),
         "delta": (
-            get("loss_type") != "cispo" and not is_on_policy,
-            "a loss other than cispo, and grpo.num_iterations or grpo.steps_per_sample above 1",
+            get("loss_type") != "cispo" and get("num_iterations") != 1,
+            "a loss other than cispo, and grpo.num_iterations above 1",
         ),
         "vllm_importance_sampling_*": (
             get("vllm_importance_sampling_correction") is not False,

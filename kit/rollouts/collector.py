@@ -8,7 +8,7 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 import anyio
 
@@ -38,6 +38,13 @@ class RolloutBatch:
     """Tied groups that others took the place of."""
 
 
+class Enough(NamedTuple):
+    """When a round may end: once so many groups have, and the first few of those asked for are among them."""
+
+    groups: int
+    first: int = 0
+
+
 @dataclass(frozen=True)
 class Collector:
     rollout: Rollout
@@ -48,22 +55,24 @@ class Collector:
     """Called as each episode ends, with how many of this rank's have ended in the round, and of how many. An error
     that it raises ends the round."""
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether the sampler's log-probabilities can stand for the learner's. Not where tools' timing decides what
-        is batched together, since the weights would then depend on that through rounding."""
-        return self.sampler.is_exact and isinstance(self.rollout, SingleTurn)
-
     def collect(self, rows: Sequence[Row], size: int, params: SamplingParams, seed: int) -> RolloutBatch:
         """Roll out and score a group of `size` episodes for each row."""
         return self.grow([(Group(row, []), size) for row in rows], params, seed)
 
-    def grow(self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int) -> RolloutBatch:
-        """Bring each group to its size, and score it. Each rank takes a shard of the groups, and all get every one."""
+    def grow(
+        self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int, enough: Enough | None = None
+    ) -> RolloutBatch:
+        """Bring each group to its size, and score it. Each rank takes a shard of the groups, and all get every one.
+
+        Once `enough` groups have ended, the others come back as they are, to be given again.
+        """
         started, mine = time.perf_counter(), self.ranks.shard(wanted)
-        own = in_session(self.sampler, self.rollout, lambda: self._round(mine, params, seed, started))
+        if enough is None or not isinstance(self.rollout, SingleTurn):  # an open environment cannot be checkpointed
+            enough = Enough(len(wanted))
+        share = Enough(*(len(self.ranks.shard(range(count))) for count in enough))
+        own = in_session(self.sampler, self.rollout, lambda: self._round(mine, params, seed, started, share))
         groups, stats = self.ranks.unshard(own.groups), side_by_side(self.ranks.all_gather(own.stats))
-        self.scorer.stop_if_failing(episodes_of(groups))
+        self.scorer.stop_if_failing(episodes_of([group for group in groups if group.has_ended]))
         return RolloutBatch(groups, replace(stats, score_seconds=time.perf_counter() - started - stats.sample_seconds))
 
     @functools.cached_property
@@ -71,32 +80,46 @@ class Collector:
         return {scope: [m for m in self.scorer.bundle if scope_of(m.function) == scope] for scope in get_args(Scope)}
 
     async def _round(
-        self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int, started: float
+        self, wanted: Sequence[tuple[Group, int]], params: SamplingParams, seed: int, started: float, enough: Enough
     ) -> RolloutBatch:
         sampled: list[Episode] = []
-        sampled_at, total = started, sum(size - len(group.episodes) for group, size in wanted)
+        left = [size - sum(bool(episode.stop_reason) for episode in group.episodes) for group, size in wanted]
+        sampled_at, total, tokens = started, sum(left), 0
 
-        async def episode_of(group: Group, member: int, own_seed: int) -> Episode:
-            nonlocal sampled_at
-            if member < len(group.episodes):  # it is scored again, since a reward may compare a group's members
-                episode = group.episodes[member]
-                episode = episode if episode.interaction else episode.unscored()
-            else:
-                sampled.append(episode := await self.rollout(group.row, self.sampler, params, own_seed))
-                sampled_at = time.perf_counter()
+        async def episode_of(number: int, group: Group, member: int) -> Episode:
+            nonlocal sampled_at, tokens
+            episode = group.episodes[member] if member < len(group.episodes) else Episode([])
+            own_seed = episode_seed(seed, number, member)
+            if not episode.stop_reason:
+                begun, episode = episode, await self._rolled_out(group.row, episode, params, own_seed)
+                sampled_at, tokens = time.perf_counter(), tokens + episode.length - begun.length
+                if not episode.stop_reason:
+                    return episode
+                sampled.append(episode)
+                left[number] -= 1
+                if any(left) and left.count(0) >= enough.groups and not any(left[: enough.first]):
+                    self.sampler.pause()
                 self.on_episode(len(sampled), total)
+            if episode.scores:
+                return episode
             (alone,) = await self._scored([Group(group.row, [episode])], "episode", own_seed)
             return alone.episodes[0]
 
         async def grown(number: int, group: Group, size: int) -> Group:
-            episodes = await gather(episode_of(group, i, episode_seed(seed, number, i)) for i in range(size))
-            (group,) = await self._scored([Group(group.row, episodes)], "group", episode_seed(seed, number, 0))
+            group = Group(group.row, await gather(episode_of(number, group, member) for member in range(size)))
+            if group.has_ended:
+                (group,) = await self._scored([group], "group", episode_seed(seed, number, 0))
             return group
 
         groups = await gather(grown(number, *each) for number, each in enumerate(wanted))
-        groups = await self._scored(groups, "round", seed)
-        stats = SamplingStats.of(sampled, self.sampler.iterations, sampled_at - started)
-        return RolloutBatch([self._totalled(group) for group in groups], stats)
+        scored = iter(await self._scored([group for group in groups if group.has_ended], "round", seed))
+        stats = replace(SamplingStats.of(sampled, self.sampler.iterations, sampled_at - started), tokens=tokens)
+        return RolloutBatch([self._totalled(next(scored)) if group.has_ended else group for group in groups], stats)
+
+    def _rolled_out(self, row: Row, begun: Episode, params: SamplingParams, seed: int) -> Awaitable[Episode]:
+        if isinstance(self.rollout, SingleTurn):
+            return self.rollout(row, self.sampler, params, seed, begun)
+        return self.rollout(row, self.sampler, params, seed)
 
     async def _scored(self, groups: Sequence[Group], scope: Scope, seed: int) -> list[Group]:
         """The groups, with the scores of the rewards that need to see just so much."""

@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kit.core.episodes import Group, Row
@@ -20,47 +20,32 @@ from kit.data.splits import Prompts
 from kit.rollouts.collector import Collector, RolloutBatch
 from kit.support.errors import NothingToLearn
 from kit.training.objective import Objective
-from kit.training.progress import Progress, Rest, Screened, Selection
+from kit.training.progress import Progress, Rest, Selection, Started
+from kit.training.rows import Rows
 
 _MOST_TIES_IN_A_ROW = 512
 _LEAST_PASSES = 16  # over a small dataset, before everything is taken to tie
 _MOST_SCREENED_FOR_ONE = 16  # in one call
 _FIRST_REST, _LONGEST_REST = 3, 31  # passes over the data
-_MOST_ROUNDS_WAITED = 4  # older samples say little about the policy, and are mostly clipped
+_MOST_ROUNDS_WAITED = 4  # older samples say little about the policy
 _MOST_REMEMBERED = 100_000
 _DECAY = 0.7  # the share that varies changes quickly, as the model learns and as tied prompts come to rest
 
 
 class Learnable:
     def __init__(
-        self,
-        prompts: Prompts,
-        collector: Collector,
-        objective: Objective,
-        steps_per_sample: int,
-        progress: Progress,
-        with_old_log_probs: Callable[[Sequence[Group]], list[Group]],
+        self, prompts: Prompts, collector: Collector, objective: Objective, steps_per_sample: int, progress: Progress
     ) -> None:
-        """`with_old_log_probs` records the current policy's, in episodes that a later one will train on."""
         grpo, self._is_tied = objective.grpo, objective.is_tied
-        self._collector, self._grpo, self._with_old_log_probs = collector, grpo, with_old_log_probs
+        self._collector, self._grpo, self._rows = collector, grpo, Rows(prompts, progress)
         self._round = steps_per_sample * grpo.settled_prompts
         self._longest_wait = _MOST_ROUNDS_WAITED * steps_per_sample * grpo.num_iterations
         size = prompts.training_size or _MOST_TIES_IN_A_ROW
         self._most_ties = min(_LEAST_PASSES * max(size, grpo.group_size), _MOST_TIES_IN_A_ROW)
 
-        # A checkpoint holds rows as JSON, so those that are still to be scored are read from the data again.
-        first = min((screened.position for screened in progress.selection.waiting), default=progress.drawn)
-        self._rows = enumerate(prompts.stream(first), first)
-        self._read_again = dict(itertools.islice(self._rows, progress.drawn - first))
-        self._position = progress.drawn
-
     def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
-        waiting = [
-            Screened(position, step, Group(self._read_again.get(position, group.row), group.episodes))
-            for position, step, group in progress.selection.waiting
-            if progress.step - step <= self._longest_wait
-        ]
+        held = self._rows.restored(progress.selection.waiting)
+        waiting = [screened for screened in held if progress.step - screened.step <= self._longest_wait]
         progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
         stats, ties = SamplingStats(), 0
         discarded: list[Group] = []
@@ -79,21 +64,18 @@ class Learnable:
             ties = ties + len(collected.discarded) if len(progress.selection.waiting) == len(waiting) else 0
             seen = {_identity(g.row) for g in [*collected.discarded, *(s.group for s in progress.selection.waiting)]}
             tried, is_exhausted = tried | seen, seen <= tried
-
-        groups = self._with_old_log_probs([screened.group for screened in progress.selection.waiting])
-        waiting = [old._replace(group=group) for old, group in zip(progress.selection.waiting, groups, strict=True)]
-        progress = replace(progress, selection=replace(progress.selection, waiting=waiting))
         return RolloutBatch(collected.groups, stats, discarded), progress
 
     def _call(
-        self, finishing: Sequence[Screened], progress: Progress, call: int, may_repeat: bool
+        self, finishing: Sequence[Started], progress: Progress, call: int, may_repeat: bool
     ) -> tuple[RolloutBatch, Progress]:
         """Finish these, which are the newest that wait, and screen enough others to take their places."""
         grpo, selection = self._grpo, progress.selection
         waiting, rests = list(selection.waiting[len(finishing) :]), dict(selection.rests)
         drawn = self._draw(self._how_many(len(waiting), selection), rests, waiting, may_repeat)
 
-        wanted = [(screened.group, grpo.group_size) for screened in finishing]
+        # They are scored again, since a reward may compare a group's members. An environment has closed by now.
+        wanted = [(s.group.map(lambda e: e if e.interaction else e.unscored()), grpo.group_size) for s in finishing]
         wanted += [(Group(row, []), grpo.screening) for _, row in drawn]
         seed = self._collector.ranks.seed_for(grpo.seed, progress.step, call)
         collected = RolloutBatch([], SamplingStats())
@@ -105,14 +87,14 @@ class Learnable:
         for (position, row), group, is_tied in zip(drawn, screened, ties, strict=True):
             rests[_key(row)] = _after_screening(rests.pop(_key(row), Rest()), is_tied)
             if not is_tied and not (may_repeat and any(_identity(s.group.row) == _identity(row) for s in waiting)):
-                waiting.insert(0, Screened(position, progress.step, group))
+                waiting.insert(0, Started(position, progress.step, group))
         selection = Selection(
             waiting,
             dict(list(rests.items())[-_MOST_REMEMBERED:]),
             screened=_DECAY * selection.screened + len(screened),
             varied=_DECAY * selection.varied + ties.count(False),
         )
-        progress = replace(progress, drawn=self._position, selection=selection)
+        progress = replace(progress, drawn=self._rows.drawn, selection=selection)
         return RolloutBatch(finished, collected.stats, list(itertools.compress(screened, ties))), progress
 
     def _how_many(self, waiting: int, selection: Selection) -> int:
@@ -122,7 +104,7 @@ class Learnable:
         return max(math.ceil((wanted - waiting) / share), 0)
 
     def _draw(
-        self, count: int, rests: dict[str, Rest], waiting: Sequence[Screened], may_repeat: bool
+        self, count: int, rests: dict[str, Rest], waiting: Sequence[Started], may_repeat: bool
     ) -> list[tuple[int, Row]]:
         """Up to `count` prompts that neither rest nor wait. One that rests has a pass less left to do.
 
@@ -131,8 +113,8 @@ class Learnable:
         drawn: list[tuple[int, Row]] = []
         repeats = Counter({_identity(screened.group.row): 0 for screened in waiting})
         while len(drawn) < count:
-            position, row = next(self._rows)
-            self._position, rest = position + 1, rests.get(key := _key(row))
+            position, row = self._rows.draw()
+            rest = rests.get(key := _key(row))
             if (identity := _identity(row)) in repeats:
                 repeats[identity] += 1
                 if repeats[identity] > _LONGEST_REST + 1:  # every other prompt has had time to wake

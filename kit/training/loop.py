@@ -1,6 +1,5 @@
 """The training loop. It yields each step when it is done; recording and saving are the caller's."""
 
-import functools
 import itertools
 import math
 import time
@@ -41,17 +40,12 @@ def grpo_steps(
     progress: Progress,
     planned_steps: Callable[[], int] | None = None,
 ) -> Iterator[Step]:
-    """One round of sampling feeds `steps_per_sample` batches, and each is used `grpo.num_iterations` times.
+    """One round of sampling feeds up to `steps_per_sample` batches, and each is used `grpo.num_iterations` times.
 
     `planned_steps` stands for `grpo.steps`, and is asked before each step.
     """
-    objective, is_exact = updater.objective, collector.is_exact
-    selector: Uniform | Learnable
-    if grpo.select == "learnable":
-        with_old_log_probs = functools.partial(updater.with_old_log_probs, sampler_is_exact=is_exact)
-        selector = Learnable(prompts, collector, objective, steps_per_sample, progress, with_old_log_probs)
-    else:
-        selector = Uniform(prompts, collector, objective, progress)
+    objective, kind = updater.objective, Learnable if grpo.select == "learnable" else Uniform
+    selector = kind(prompts, collector, objective, steps_per_sample, progress)
 
     while (step := progress.step) < (steps := planned_steps() if planned_steps else grpo.steps):
         started = time.perf_counter()
@@ -65,7 +59,7 @@ def grpo_steps(
             scored = collected.groups
             batches = [objective.with_advantages(scored[i : i + size]) for i in range(0, len(scored), size)]
             collected = replace(collected, groups=list(itertools.chain(*batches)))
-            progress = replace(progress, batches=updater.with_log_probs(batches, is_exact))
+            progress = replace(progress, batches=updater.with_reference(batches))
 
         groups, is_first_use = progress.batch, progress.is_first_use
         update, progress = updater.update(episodes_of(groups), progress, steps)

@@ -1,8 +1,8 @@
 """The objective: from scored groups to an advantage for each token, and the loss that those go into.
 
     A = (reward - group mean) / (std + 1e-4)      or the recipe's `advantage`, or GDPO's
-    r = p / p_old                                 gspo: the geometric mean of the episode's r
-    w = min(p_old / p_sampler, 3)                 the default correction for the sampler
+    r = p / p_old                                 p_old is from the batch's first update. gspo: r's geometric mean
+    w = min(p_old / p_sampler, 3)                 corrects for the sampler's rounding, and for a token's age
 
     token loss = -w min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) + beta KL
          cispo:  -w stop_gradient(min(r, cap)) A log p + beta KL

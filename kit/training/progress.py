@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kit.core.episodes import Group
+from kit.core.episodes import Episode, Group
 from kit.training.rate import Sensitivity
 
 
-class Screened(NamedTuple):
-    """A prompt's first few episodes."""
+class Started(NamedTuple):
+    """A group that a later round will finish."""
 
     position: int
     """Its row's, in the stream."""
     step: int
-    """How many steps the policy that sampled them had taken."""
+    """How many steps the policy had taken when it began."""
     group: Group
+
+    def aged(self) -> "Started":
+        return self._replace(group=self.group.map(Episode.aged))
 
 
 class Rest(NamedTuple):
@@ -31,7 +34,7 @@ class Rest(NamedTuple):
 class Selection:
     """The state of `grpo.select="learnable"`."""
 
-    waiting: Sequence[Screened] = ()
+    waiting: Sequence[Started] = ()
     """Those whose rewards varied, newest first."""
     rests: Mapping[str, Rest] = field(default_factory=dict)
     """By a digest of the row."""
@@ -51,6 +54,8 @@ class Progress:
     """How many steps that round has fed."""
     selection: Selection = field(default_factory=Selection)
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
+    carried: Sequence[Started] = ()
+    """The groups that are under way, oldest first, with their unfinished replies."""
 
     @property
     def batch(self) -> list[Group]:
@@ -61,7 +66,20 @@ class Progress:
     def is_first_use(self) -> bool:
         return self.used < len(self.batches)
 
+    def with_batch(self, batch: list[Group]) -> "Progress":
+        place = self.used % len(self.batches)
+        return replace(self, batches=[*self.batches[:place], batch, *self.batches[place + 1 :]])
+
     def advanced(self, num_iterations: int) -> "Progress":
-        if self.used + 1 == len(self.batches) * num_iterations:
-            return replace(self, step=self.step + 1, batches=(), used=0)
-        return replace(self, step=self.step + 1, used=self.used + 1)
+        """The progress after one more step, which ages every token that has not been trained on yet."""
+        used = self.used + 1
+        unused = [[group.map(Episode.aged) for group in batch] for batch in self.batches[used:]]
+        is_spent = used == len(self.batches) * num_iterations
+        return replace(
+            self,
+            step=self.step + 1,
+            batches=() if is_spent else [*self.batches[:used], *unused],
+            used=0 if is_spent else used,
+            selection=replace(self.selection, waiting=tuple(map(Started.aged, self.selection.waiting))),
+            carried=tuple(map(Started.aged, self.carried)),
+        )

@@ -26,8 +26,8 @@ class Update:
     kl: float | None
     """None when the loss has no KL term."""
     sampler_gap: float | None
-    """The sampler's log-probabilities against the learner's, under the weights that sampled: the mean absolute
-    difference for a trained token. None when there was none."""
+    """The sampler's log-probabilities against the learner's, for tokens that these weights sampled: the mean
+    absolute difference. None when there was none."""
     grad_norm: float | None
     learning_rate: float
     step_kl: float | None
@@ -63,26 +63,11 @@ class Updater:
         if every and step and step % every == 0:
             self._learner.refresh_reference()
 
-    def with_log_probs(self, batches: Sequence[list[Group]], sampler_is_exact: bool) -> list[list[Group]]:
-        """A fresh round with what its updates compare with, recorded before the first of them."""
+    def with_reference(self, batches: Sequence[list[Group]]) -> list[list[Group]]:
+        """A fresh round with the KL reference's log-probabilities, if the loss needs them."""
         episodes = [episode for batch in batches for episode in episodes_of(batch)]
-        # The loss takes old log-probabilities for all of a micro-batch or for none.
-        is_mixed = any(episode.old_log_probs is not None for episode in episodes)
-        is_on_policy = self._grpo.num_iterations == 1 and not is_mixed  # the first batch, which is then used at once
-        needing_old = episodes[len(episodes_of(batches[0])) :] if is_on_policy else episodes
-        old = self._old_log_probs(self._contributing(needing_old), sampler_is_exact)
-        reference = self._log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
-
-        def annotated(episode: Episode) -> Episode:
-            return replace(episode, old_log_probs=old.get(id(episode)), reference_log_probs=reference.get(id(episode)))
-
-        return [[group.map(annotated) for group in batch] for batch in batches]
-
-    def with_old_log_probs(self, groups: Sequence[Group], sampler_is_exact: bool) -> list[Group]:
-        """Groups that have no advantages yet, and that will be trained on after the policy has moved."""
-        episodes = [episode for episode in episodes_of(groups) if not self.objective.is_masked(episode)]
-        old = self._old_log_probs(self._learner.in_order(episodes), sampler_is_exact)
-        return [group.map(lambda episode: replace(episode, old_log_probs=old.get(id(episode)))) for group in groups]
+        known = self._log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
+        return [[g.map(lambda e: replace(e, reference_log_probs=known.get(id(e)))) for g in batch] for batch in batches]
 
     def update(self, batch: Sequence[Episode], progress: Progress, steps: int) -> tuple[Update, Progress]:
         """Take the step that follows `progress`, in a stage of so many steps."""
@@ -92,11 +77,14 @@ class Updater:
             return [self._learner.backward(each, self.objective.share(each, batch)) for each in micro_batches]
 
         losses = self._over_ranks(accumulate, contributing)
+        before = dict(zip(map(id, contributing), (row for part in losses for row in part.log_probs), strict=True))
+        if progress.batches and self._grpo.num_iterations > 1:
+            progress = progress.with_batch([g.map(lambda e: _with_old(e, before.get(id(e)))) for g in progress.batch])
         gradient = self._learner.reduce_gradient()
         self._stop_if_diverged(gradient)
         tokens, share = sum(episode.length for episode in contributing), share_of_peak(self._grpo, progress.step, steps)
         if self._grpo.learning_rate == "auto":
-            measure = self._measure(contributing, losses) if gradient.norm else None
+            measure = self._measure(contributing, before) if gradient.norm else None
             target = rate.target_kl(sum(episode.length for episode in batch) / len(batch), steps)
             highest = rate.highest_rate(self._ceiling, steps)
             taken = rate.steer(self._learner, progress.sensitivity, share, target, measure, highest)
@@ -104,11 +92,12 @@ class Updater:
             taken = rate.Steered(share * self._grpo.learning_rate, None, progress.sensitivity)
             self._learner.step(taken.learning_rate)
         self._last_rate = taken.learning_rate or self._last_rate
+        fresh = sum(sum(episode.loss_mask[len(episode.ages) :]) for episode in contributing)
         update = Update(
             loss=sum(part.loss for part in losses),
             clipped=sum(part.clipped for part in losses),
             kl=sum(part.kl for part in losses) if self._grpo.beta else None,
-            sampler_gap=sum(part.sampler_gap for part in losses) / tokens if tokens else None,
+            sampler_gap=sum(part.sampler_gap for part in losses) / fresh if fresh else None,
             grad_norm=gradient.norm,
             learning_rate=taken.learning_rate,
             step_kl=taken.step_kl,
@@ -119,9 +108,8 @@ class Updater:
         )
         return update, replace(progress, sensitivity=taken.sensitivity)
 
-    def _measure(self, trained: list[Episode], losses: list[Losses]) -> Callable[[], float] | None:
+    def _measure(self, trained: list[Episode], before: dict[int, list[float]]) -> Callable[[], float] | None:
         """A function for the KL since the loss's forward pass, on the learner: a sampler rounds in its own way."""
-        before = dict(zip(map(id, trained), (row for part in losses for row in part.log_probs), strict=True))
         part = rate.measured_part(trained)
 
         def measure() -> float:
@@ -132,14 +120,6 @@ class Updater:
 
     def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
         return self._learner.in_order(self.objective.contributing(episodes, self._learner.has_other_terms))
-
-    def _old_log_probs(self, episodes: list[Episode], sampler_is_exact: bool) -> dict[int, list[float]]:
-        """An episode that has them was sampled by an earlier policy, and keeps them."""
-        known = {id(episode): episode.old_log_probs for episode in episodes if episode.old_log_probs is not None}
-        fresh = [episode for episode in episodes if episode.old_log_probs is None]
-        if sampler_is_exact:
-            return known | {id(episode): episode.sampler_log_probs for episode in fresh}
-        return known | self._log_probs(fresh, of_reference=False)
 
     def _log_probs(self, episodes: list[Episode], of_reference: bool) -> dict[int, list[float]]:
         """Log-probabilities, by each episode's identity."""
@@ -176,3 +156,11 @@ class Updater:
         if self._bad_steps >= _MOST_BAD_STEPS:
             advice = lower_rate(self._last_rate, self._part)
             raise KitError(f"The gradient was not finite {_MOST_BAD_STEPS} steps in a row: {advice}.")
+
+
+def _with_old(episode: Episode, own: list[float] | None) -> Episode:
+    """The episode with the log-probabilities that its first update gave its own tokens. Later ones clip about those."""
+    if own is None or episode.old_log_probs is not None:
+        return episode
+    values = iter(own)
+    return replace(episode, old_log_probs=[next(values) if is_own else 0.0 for is_own in episode.loss_mask])

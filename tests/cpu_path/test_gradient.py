@@ -82,13 +82,17 @@ def test_options(recipe, changes):
     assert formulas.replay(*train(recipe, changes))[0] < 10 * CLOSE
 
 
-@pytest.mark.parametrize("is_exact", [True, False])
-def test_screening_samples_get_the_ratio_to_the_policy_that_sampled_them(recipe, monkeypatch, is_exact):
+@pytest.mark.parametrize(("is_exact", "changes"), [
+    (True, "learnable"), (False, "learnable"), (True, scripted.CARRYING), (False, scripted.CARRYING),
+])  # fmt: skip
+def test_stale_tokens_get_the_ratio_to_the_policy_that_sampled_them(recipe, monkeypatch, is_exact, changes):
+    changes = scripted.learnable() if changes == "learnable" else changes
     monkeypatch.setattr(InProcessSampler, "is_exact", property(lambda _: is_exact, lambda *_: None))
-    run, recipe = train(recipe, scripted.learnable() | {"grpo.steps": 4, "grpo.micro_batch": 5})
+    run, recipe = train(recipe, changes | {"grpo.steps": 4, "grpo.micro_batch": 5})
+    assert changes is not scripted.CARRYING or scripted.spans_updates(run)
     assert formulas.replay(run, recipe)[0] < CLOSE
 
-    as_if_fresh = [line | {"logged": {"ids": line["logged"]["ids"]}} for line in tiny.lines(run, "rollouts")]
+    as_if_fresh = [line | {"ages": []} for line in tiny.lines(run, "rollouts")]
     files.write_lines(run.path / "rollouts.jsonl", as_if_fresh)
     assert formulas.replay(run, recipe)[0] > 10 * CLOSE
 

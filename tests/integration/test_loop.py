@@ -40,13 +40,13 @@ def test_a_round_feeds_its_batches_in_turn_and_the_last_is_no_larger_than_needed
     assert [metrics["rewards/low_tokens"] for metrics in script.reported] == [line["reward"] for line in run.metrics]
 
 
-@pytest.mark.parametrize(("is_exact", "old"), [(False, 0.0), (True, -1.0)])
-def test_only_a_batch_that_waits_gets_old_log_probs_and_from_before_any_update(recipe, script, is_exact, old):
-    script.is_exact = is_exact
-    train(recipe, {"grpo.steps": 2, "grpo.steps_per_sample": 2})
-    first, second = map(episodes_in, script.backwards)
-    assert all(episode.old_log_probs is None for episode in first)
-    assert {value for episode in second for value in episode.old_log_probs} == {old}
+def test_a_batch_that_is_used_again_is_clipped_about_its_first_update(recipe, script):
+    train(recipe, ROUNDS | {"grpo.steps": 4})
+    first, second, first_again, second_again = map(episodes_in, script.backwards)
+    assert all(episode.old_log_probs is None for episode in first + second)
+    assert {value for episode in first_again for value in episode.old_log_probs} == {0}
+    assert len({value for episode in second_again for value in episode.old_log_probs} - {0}) == 1
+    assert [{age for e in batch for age in e.ages} for batch in (first_again, second_again)] == [set(), {1}]
 
 
 def test_the_reference_is_refreshed_on_time(recipe, script):

@@ -95,7 +95,7 @@ def test_a_prompt_that_tied_rests_and_is_tried_again(train, script):
 
 
 @pytest.mark.parametrize("steps_per_sample", [1, 2])
-def test_each_episode_has_the_log_probs_of_the_policy_that_sampled_it(train, script, monkeypatch, steps_per_sample):
+def test_each_episode_has_the_age_of_the_policy_that_sampled_it(train, script, monkeypatch, steps_per_sample):
     sample = scripted.Sampler.sample
 
     def stamped(sampler, request):
@@ -107,7 +107,11 @@ def test_each_episode_has_the_log_probs_of_the_policy_that_sampled_it(train, scr
     batches = [trained_on(step) for step in script.backwards]
     mixed = [batch for batch in batches if len({episode.sampler_log_probs[0] for episode in batch}) > 1]
     assert len(mixed) > 3
-    assert all(episode.old_log_probs == episode.sampler_log_probs for batch in mixed for episode in batch)
+    by_step = {}
+    for step, batch in enumerate(batches):
+        for episode in batch:
+            by_step.setdefault(step - max(episode.ages, default=0), set()).update(episode.sampler_log_probs)
+    assert all(len(weights) == 1 for weights in by_step.values())
 
 
 def test_a_reward_that_compares_a_groups_members_sees_the_whole_group(train):

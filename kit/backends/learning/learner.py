@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     log_probs: torch.Tensor
     """Of the model's own tokens, row after row."""
     sampler_gap: torch.Tensor
-    """Summed over those tokens."""
+    """Summed over those of them that are fresh."""
 
 
 class TrainerLearner(ABC):
@@ -191,6 +191,7 @@ class TrainerLearner(ABC):
                 inputs[name] = table.to(device)
 
         add("advantages", [e.advantages for e in episodes], starts)
+        add("ages", [[*map(float, e.ages)] for e in episodes], starts)
         add("old_per_token_logps", [e.old_log_probs for e in episodes], starts)
         add("ref_per_token_logps", [e.reference_log_probs for e in episodes], starts)
         # For off_policy_mask_threshold. The loss moves these into place itself.
@@ -211,20 +212,19 @@ class TrainerLearner(ABC):
         sampled = torch.zeros_like(old).masked_scatter(own, given)
         was_sampled = sampled.any(1, keepdim=True)  # a warm start's examples were not, and hold zeros
         gaps = torch.where(own & was_sampled, old - sampled, 0.0)
-        weights = torch.ones_like(old)
-        if self.corrects_for_sampler:
-            level, action = args.vllm_importance_sampling_mode.split("_")
-            ratios = (gaps if level == "token" else gaps.sum(1, keepdim=True)).exp()
-            bounded = ratios.clamp(
-                args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max
-            )
-            weights = bounded if action == "truncate" else bounded.where(bounded == ratios, 0.0)
+        is_stale = inputs["ages"] > 0
+        logs = gaps if self.corrects_for_sampler else gaps.where(is_stale, 0.0)
+        level, action = args.vllm_importance_sampling_mode.split("_")
+        ratios = (logs if level == "token" else logs.sum(1, keepdim=True)).exp()
+        bounded = ratios.clamp(args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max)
+        weights = (bounded if action == "truncate" else bounded.where(bounded == ratios, 0.0)).expand_as(old)
         if self._is_gspo:
             # GSPO-token: each token gets its episode's ratio and weight, but keeps a gradient of its own.
             # The libraries' sequence ratio would spread an episode's advantages evenly over its tokens.
             weights, drift = (x.where(own, 0.0).sum(1, True) / own.sum(1, True) for x in (weights, current - old))
             old = current - drift
-        return inputs["advantages"] * weights, old.detach(), Seen(current.detach()[own].float(), gaps.abs().sum())
+        seen = Seen(current.detach()[own].float(), gaps.abs().where(~is_stale, 0.0).sum())
+        return inputs["advantages"] * weights, old.detach(), seen
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

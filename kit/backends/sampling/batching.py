@@ -34,7 +34,10 @@ class BatchingSampler(ABC):
 
     @abstractmethod
     def _decode(self, batch: list[Pending]) -> Iterator[None]:
-        """Decode a batch, yielding after each iteration. Iterations may run on different threads."""
+        """Decode a batch, yielding after each iteration. Iterations may run on different threads.
+
+        One that can pause looks at `_is_paused` after each yield.
+        """
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -45,6 +48,7 @@ class BatchingSampler(ABC):
     def session(self) -> Iterator[None]:
         self._waiting: collections.deque[Pending] = collections.deque()
         self._is_serving, self._expected, self._quiet_since, self.iterations = False, 0, 0.0, 0
+        self._is_paused, self._unclaimed = False, set[Future[Sample]]()
         with contextlib.ExitStack() as self._held:  # for what a subclass sets up
             yield
 
@@ -56,7 +60,14 @@ class BatchingSampler(ABC):
         if not self._is_serving:
             self._is_serving = True
             spawn(self._serve)
-        return (await finished(pending.sample)).result()
+        self._unclaimed.add(pending.sample)
+        try:
+            return (await finished(pending.sample)).result()
+        finally:
+            self._unclaimed.remove(pending.sample)
+
+    def pause(self) -> None:
+        self._is_paused = True
 
     def _take(self) -> list[Pending]:
         """All the requests that wait, in their episodes' order and not that of their arrival."""
@@ -70,7 +81,9 @@ class BatchingSampler(ABC):
             batch = self._take()
             iterations = self._decode(batch)
             while await compute(lambda: self._advance(iterations)):  # noqa: B023 - it is awaited at once
-                pass
+                # Episodes hear of their ends before the next iteration, so a pause falls at the same one in every run.
+                while any(sample.done() for sample in self._unclaimed):
+                    await anyio.sleep(0)
             self._expected, self._quiet_since = len(batch), time.monotonic()
         self._is_serving = False
 

@@ -49,9 +49,13 @@ class InProcessSampler(DeviceSampler):
                 self._held.enter_context(_merged(self._core, len(wave)))
                 self._is_merged = True
             yield from self._decode_wave(wave)
+            yield
 
     def _decode_wave(self, wave: list[Pending]) -> Iterator[None]:
         core, runs, sequences = self._core, alike(wave), Sequences(wave, self._policy)
+        can_pause = not core.config.is_encoder_decoder  # whose requests' tokens all go to the encoder
+        if can_pause and self._is_paused:
+            return sequences.pause()
         requests = [run[0].request for run in runs]
         state: _EncoderDecoder | _DecoderOnly
         if core.config.is_encoder_decoder:
@@ -66,14 +70,17 @@ class InProcessSampler(DeviceSampler):
             self.iterations += 1
             tokens = sequences.extend(logits)
             if not sequences.live:
-                self._policy.memory.note()
-                return
+                break
             yield
+            if can_pause and self._is_paused:
+                break
             if len(sequences.live) < len(in_batch):
                 going = tokens.new_tensor([in_batch.index(row) for row in sequences.live])
                 state.keep(going)
                 tokens = tokens[going]
             logits = state.advance(tokens)
+        self._policy.memory.note()
+        return sequences.pause()
 
 
 class _DecoderOnly:

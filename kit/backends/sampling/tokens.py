@@ -43,6 +43,10 @@ class Sequences:
         self.live = [row for row in self.live if not self._batch[row].sample.done()]
         return tokens
 
+    def pause(self) -> None:
+        for row in self.live:
+            self._batch[row].sample.set_result(Sample(self._ids[row], self._log_probs[row], False, is_paused=True))
+
 
 def _choose(
     logits: torch.Tensor,

@@ -9,6 +9,7 @@ from typing import Any
 
 import vllm
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from kit.backends import memory
 from kit.backends.policy import Policy
@@ -50,7 +51,20 @@ class VllmSampler(DeviceSampler):
                 sample.set_result(self._sample_of(output, request))
             yield
             running |= self._added(self._take())
+            if self._is_paused:
+                self._hand_back(running)
+                break
         self._policy.memory.note()
+
+    def _hand_back(self, running: dict[str, Pending]) -> None:
+        """Abort the requests, with the tokens that they have so far. The engine itself would throw those away."""
+        engine = self._llm.llm_engine
+        for state in engine.output_processor.request_states.values():
+            request, sample = running[state.external_req_id]
+            output = state.make_request_output([], None, FinishReason.ABORT, None)
+            made = self._sample_of(output, request)
+            sample.set_result(made._replace(is_paused=not made.is_finished))
+        _abort_requests(engine)
 
     def _added(self, batch: list[Pending]) -> dict[str, Pending]:
         """Add requests to the engine. Returns them by their ids."""
@@ -108,7 +122,7 @@ class VllmSampler(DeviceSampler):
         finite = [value if math.isfinite(value) else 0.0 for value in log_probs]
         # vLLM stops late when the token that completes a string also begins a character.
         end = StopStrings(stop, self._policy.chat).end_of(ids) if stop else None
-        return Sample(ids[:end], finite[:end], end is not None or ids[-1] in self._policy.stop_ids)
+        return Sample(ids[:end], finite[:end], end is not None or not self._policy.stop_ids.isdisjoint(ids[-1:]))
 
 
 @contextlib.contextmanager

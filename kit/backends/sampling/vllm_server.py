@@ -75,6 +75,9 @@ class ServerSampler:
         with _reading():
             return self._sample_of(choice, body)
 
+    def pause(self) -> None:
+        """A server's answer comes whole, so every sample goes on to its end."""
+
     def _write(self, folder: Path) -> None:
         try:
             folder.mkdir(parents=True)

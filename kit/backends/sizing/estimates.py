@@ -23,7 +23,8 @@ _CUDA_CONTEXT = 0.5 * GIB
 _CUDA_GRAPHS = 0.15 * GIB
 _PYTHON = 1.2 * GIB  # the imported libraries, in RAM
 _MOST_SHARE = 0.9
-_MOST_STEPS_PER_SAMPLE = 4
+_MOST_STEPS_PER_SAMPLE = 3
+_LONG_REPLY = 128  # tokens
 _SEQUENCES_WITHOUT_VLLM = 64
 _UNSLOTH_SPARE_TOKENS = 512  # its generation grows the KV cache by this much at a time
 _MOST_ACTIVATIONS = 2 * GIB  # past this, gradient checkpointing is worth its time
@@ -77,7 +78,9 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     kv_tokens = int(kv_cache / per_token)
     least_engine = before_cache + grpo.context * per_token
 
-    steps = steps_per_sample(grpo, kv_tokens // (group_tokens * grpo.settled_prompts))
+    # Replies under way are mostly far from their limit, and vLLM holds back those that it has no room for.
+    groups = min(4 * kv_tokens // group_tokens, vllm_limits.most_sequences(grpo) // grpo.group_size)
+    steps = steps_per_sample(grpo, groups * backend.world_size // grpo.settled_prompts)
     setup = Setup(
         backend.precision,
         backend.optimizer(grpo),
@@ -176,7 +179,7 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     checkpointing = layers * one_layer > _MOST_ACTIVATIONS
     logit_rows = micro_batch * grpo.max_new_tokens if shape.encoder_layers else 128
 
-    steps = steps_per_sample(grpo, _SEQUENCES_WITHOUT_VLLM // grpo.completions_per_step)
+    steps = steps_per_sample(grpo, _SEQUENCES_WITHOUT_VLLM // grpo.completions_per_step if gpu else 1)
     sequences = max(min(steps * grpo.completions_per_step, _SEQUENCES_WITHOUT_VLLM), grpo.group_size)
     kv_cache = 2 * sequences * shape.cache.of_sequence(grpo.context)  # in float32
     merges = model.lora and backend.precision == "float32" and shape.linear_weights <= MOST_MERGED_WEIGHTS
@@ -227,6 +230,8 @@ def _optimiser_bytes(trained: int, optimizer: str) -> int:
 
 
 def steps_per_sample(grpo: GRPO, room: int) -> int:
-    if grpo.steps_per_sample == "auto":
-        return max(min(room, _MOST_STEPS_PER_SAMPLE), 1)
-    return grpo.steps_per_sample
+    """Short replies leave no straggler to wait for, and screening fills the sampler by itself."""
+    if grpo.steps_per_sample != "auto":
+        return grpo.steps_per_sample
+    gains = grpo.max_new_tokens >= _LONG_REPLY and grpo.select == "uniform"
+    return max(min(room, _MOST_STEPS_PER_SAMPLE), 1) if gains else 1

@@ -1,6 +1,7 @@
 """The lines that a step adds to metrics.jsonl and rollouts.jsonl."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +25,10 @@ def step_metrics(step: Step) -> dict[str, Any]:
     stats = collected.stats
     tied = [*collected.discarded, *(group for group in collected.groups if group.is_tied)]
     metrics = update_metrics(step) | summarise(step.groups)
+    ages = [age for episode in episodes for age in itertools.compress(episode.ages, episode.loss_mask)]
     metrics |= {
+        "token_age": sum(ages) / max(sum(episode.length for episode in episodes), 1),
+        "max_token_age": max(ages, default=0),
         "sampled_completions": stats.completions,
         "sampled_tokens": stats.tokens,
         "tied_tokens": sum(episode.length for episode in episodes_of(tied)),
