@@ -26,7 +26,7 @@ class Uniform:
 
     def next_round(self, count: int, progress: Progress) -> tuple[RolloutBatch, Progress]:
         """With `count` groups under way, sample until a step's worth have ended. Returns whole steps' worth."""
-        size, held = self._grpo.prompts_per_step, self._rows.restored(progress.carried)
+        size, held = self._grpo.settled_prompts, self._rows.restored(progress.carried)
         held += [self._start(progress.step) for _ in range(count - len(held))]
         going = [started for started in held if not started.group.has_ended]
         overdue = sum(progress.step - started.step > self._longest_wait for started in going)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kit
+from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.training.rate import target_kl
 from tests import formulas, scripted
@@ -59,6 +60,15 @@ def test_clipping_over_reused_and_presampled_batches(recipe, replay, loss, sampl
     unclipped, _ = replay(run, recipe.replace({"grpo.epsilon": 9, "grpo.epsilon_high": 9}))
     assert clipped > 0 and any(line["clipped"] > 0 for line in run.metrics)
     assert error < min(0.1, unclipped / 3)  # rounding can move a token across the bound
+
+
+def test_replies_that_are_carried_over_keep_the_probabilities_that_vllm_gave_them(recipe, replay, close):
+    run, recipe = train(recipe, scripted.CARRYING | {"grpo.steps": 4, "grpo.prompts_per_step": 2})
+    lines = tiny.lines(run, "rollouts")
+    assert scripted.spans_updates(run) and len(lines) == sum(line["sampled_completions"] for line in run.metrics)
+    error = replay(run, recipe)[0]
+    files.write_lines(run.path / "rollouts.jsonl", [line | {"ages": []} for line in lines])
+    assert error < 2 * close < replay(run, recipe)[0]
 
 
 @pytest.mark.slow

@@ -92,8 +92,8 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
 
 
 def _rates_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
-    """A run that began with a default rate goes on with that number."""
-    paths = [f"{part}.learning_rate" for part in ("grpo", "warm_start")]
+    """A run that began with a default that is now "auto" goes on with that number."""
+    paths = ["grpo.learning_rate", "warm_start.learning_rate", "grpo.steps_per_sample"]
     now, then = snapshot(recipe).settings(), recorded.settings()
     return {path: then[path] for path in paths if now.get(path) == "auto" and path in then}
 

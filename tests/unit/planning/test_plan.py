@@ -77,12 +77,18 @@ def test_the_changes_offered_make_it_fit_and_none_is_spare(cli, name, settings):
 
 def test_a_hopeless_gpu_and_a_large_one():
     assert "No setting" in kit.plan("phi4-aha", vram=6).advice
-    small, large = (
-        kit.plan(kit.load_recipe("phi4-aha", {"grpo.steps_per_sample": "auto"}), gpu=gpu).budget.setup
-        for gpu in ("t4", "h100")
-    )
-    assert (small.steps_per_sample, large.steps_per_sample) == (1, 4) and small.micro_batch < large.micro_batch
+    small, large = (kit.plan("phi4-aha", gpu=gpu).budget.setup for gpu in ("t4", "h100"))
+    assert small.micro_batch < large.micro_batch
     assert (small.precision, large.precision) == ("float16", "bfloat16")
+
+
+@pytest.mark.parametrize(("gpu", "changes", "steps"), [
+    ("t4", {}, 3), ("t4", {"grpo.prompts_per_step": 8}, 1), ("h100", {"grpo.prompts_per_step": 20}, 2),
+    ("h100", {"grpo.max_new_tokens": 64}, 1), ("h100", {"grpo.select": "learnable"}, 1),
+    ("t4", {"grpo.steps_per_sample": 5}, 5),
+])  # fmt: skip
+def test_long_replies_are_carried_over_where_the_sampler_has_room(gpu, changes, steps):
+    assert kit.plan(kit.load_recipe("phi4-aha", changes), gpu=gpu).budget.setup.steps_per_sample == steps
 
 
 VISION = {"vision_config": {}}

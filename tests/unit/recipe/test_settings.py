@@ -22,7 +22,7 @@ NUMBERS = [
     f"{path}.{name}"
     for path, part in (PARTS | {"warm_start": kit.WarmStart}).items()
     for name, field in part.model_fields.items()
-    if re.search(r"\b(int|float)\b|Literal\[\d", str(field.annotation))
+    if re.search(r"\b(int|float)\b|Literal\[\d", str(field.annotation)) and name != "prove"  # a switch, or a count
 ]
 
 
@@ -88,7 +88,7 @@ def test_a_field_that_changes_nothing_is_refused(name):
 @pytest.mark.parametrize(("field", "idle", "needed"), [
     ({"use_bias_correction_kl": True}, {}, {"beta": 0.1}),
     ({"delta": 2}, {}, {"num_iterations": 2}),
-    ({"delta": 2}, {"num_iterations": 2, "loss_type": "cispo"}, {"steps_per_sample": "auto"}),
+    ({"delta": 2}, {"num_iterations": 2, "loss_type": "cispo"}, {"num_iterations": 2}),
     ({"lr_scheduler_kwargs": {"num_cycles": 1}}, {}, {"lr_scheduler_type": "cosine"}),
     ({"optim_args": "momentum=0.9"}, {}, {"optim": "rmsprop"}),
     ({"run_name": "mine"}, {}, {"report_to": "wandb"}),
