@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import re
 import statistics
@@ -12,15 +13,16 @@ import kit
 from benchmarks import default_tasks
 
 
-def to_the_reader(completion: str) -> float:
-    """The share of sentences that address the reader, in a paragraph of 30 words or more that does not repeat."""
-    words = re.findall(r"\w+", completion)
-    return default_tasks.to_the_reader(completion, range(110)) * min(len(words) / 30, 1)
+def plain_words(completion: str) -> float:
+    """The share of a paragraph's words that are short, if it has 30 or more and does not repeat itself."""
+    words = re.findall(r"[a-z]+", completion.lower())
+    pairs = list(itertools.pairwise(words))
+    return sum(len(word) <= 4 for word in words) / max(len(words), 30) * len(set(pairs)) / max(len(pairs), 1)
 
 
 # A paragraph ends where the model chooses, so lengths are uneven.
 paragraphs = default_tasks.essays.replace(
-    {"rewards": [to_the_reader], "grpo.stop": "\n", "grpo.max_new_tokens": 128, "data.held_out": 32}
+    {"rewards": [plain_words], "grpo.stop": "\n", "grpo.max_new_tokens": 128, "data.held_out": 32}
 )
 
 

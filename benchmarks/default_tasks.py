@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections.abc import Sequence
 
 from kit import GRPO, Data, Model, Recipe
 
@@ -39,7 +38,7 @@ class Doors:
         return f"{self.pick.choice(ROOMS).format(good=self.good, bad=bad)} Which door?"
 
 
-def to_the_reader(completion: str, completion_ids: Sequence[int]) -> float:
+def to_the_reader(completion: str, completion_ids: list[int]) -> float:
     """The share of sentences that address the reader, in a reply of over 100 tokens that does not repeat itself."""
     sentences = re.split(r"(?<=[.!?])\s+", completion.lower())
     words = re.findall(r"\w+", completion.lower())
