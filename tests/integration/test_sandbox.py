@@ -166,5 +166,5 @@ def test_the_advice_works_on_a_kernel_with_seccomp_alone(monkeypatch):
 
 
 def test_it_runs_without_files_in_memory_as_on_macos(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # conda-forge's Python has none either
     assert Sandbox(isolation="none").run("print(input())", "a").stdout == "a\n"

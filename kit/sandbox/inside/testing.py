@@ -122,7 +122,8 @@ def _run_collected(test: dict[str, Any], names: dict[str, Any], defined: dict[st
         if isinstance(each, type):
             suite.addTest(unittest.TestLoader().loadTestsFromTestCase(each))
         else:
-            suite.addTest(unittest.FunctionTestCase(functools.partial(_called, each)))
+            # From Python 3.12 unittest reads the function's name, and a bare partial has none.
+            suite.addTest(unittest.FunctionTestCase(functools.wraps(_called)(functools.partial(_called, each))))
     suite.run(result)
     return result.wasSuccessful() and result.passes > 0
 

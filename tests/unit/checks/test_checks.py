@@ -146,7 +146,8 @@ def test_golds_that_count_from_1_are_an_error_where_nothing_shifts_them(findings
 
 def test_a_declared_good_reply_is_evidence(findings):
     def check(reply):
-        return findings([fenced_query], "", QUERIES, **{"data.good_reply": reply})
+        rows = [{name: row[name] for name in ("prompt", "answer")} for row in QUERIES]
+        return findings([fenced_query], "", rows, **{"data.good_reply": reply})
 
     assert check(lambda row: f"```sql\n{row['answer']}\n```") == []
     assert check("answer")[-1].startswith("error: Junk earns 0.00")
