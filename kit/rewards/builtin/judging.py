@@ -28,6 +28,7 @@ _GRADE_EACH = (
     "order, from 1 (worst) to 5 (best)."
 )
 _LONGEST_FIELD = 8000  # characters shown to a judge
+_LOCAL_BATCH = 16  # requests in one call of a local model's worker
 
 
 class _Request(NamedTuple):
@@ -72,7 +73,7 @@ def judge(
 
     def grades_for(requests: list[_Request]) -> list[Sequence[Score] | Failure]:
         if endpoint is None:
-            return [local((messages, len(places))) for places, messages in requests]
+            return local([(messages, len(places)) for places, messages in requests])
         answers = endpoint.ask_all([(messages, schema_for(len(places))) for places, messages in requests])
         return [
             answer if isinstance(answer, Failure) else grades_in(answer, len(places))
@@ -99,27 +100,34 @@ def reward_model(model: str, *, label: str | None = None, device: str = "auto", 
 
     def score(batch: Batch) -> list[Score]:
         pairs = zip(batch.prompts, batch.texts, strict=True)
-        return [local((_fit(question_of(prompt)), _fit(text))) for prompt, text in pairs]
+        return local([(_fit(question_of(prompt)), _fit(text)) for prompt, text in pairs])
 
     options, on_gpu = {"model": model, "label": label}, None if device == "cpu" else model
     return Reward("reward_model", score, options, waits=True, is_judge=True, local_model=on_gpu)
 
 
-def _local(task: str, model: str, device: str, timeout: float, label: str | None = None) -> Callable[[Any], Any]:
+def _local(
+    task: str, model: str, device: str, timeout: float, label: str | None = None
+) -> Callable[[list[Any]], list[Any]]:
     worker = Worker(f"The worker for {model}")
 
-    def ask(request: Any) -> Any:
+    def ask(requests: list[Any]) -> list[Any]:
         try:
             worker.call(judge_worker.load, task, model, device, label)  # a download is not held to the time-out
         except KitError as error:
-            return Failure(str(error), is_outage=True)
+            return [Failure(str(error), is_outage=True)] * len(requests)
         try:
-            return worker.call_within(timeout, judge_worker.score, task, model, device, request, label)
+            return worker.call_within(timeout, judge_worker.score, task, model, device, requests, label)
         except KitError as error:
-            # A long reply can use up the time or the context.
-            return Failure(str(error), is_outage=isinstance(error.__context__, BrokenProcessPool))
+            if len(requests) > 1:  # a long reply can use up the time or the context, and must fail alone
+                return [answer for request in requests for answer in ask([request])]
+            return [Failure(str(error), is_outage=isinstance(error.__context__, BrokenProcessPool))]
 
-    return ask
+    def ask_all(requests: list[Any]) -> list[Any]:
+        starts = range(0, len(requests), _LOCAL_BATCH)
+        return [answer for start in starts for answer in ask(requests[start : start + _LOCAL_BATCH])]
+
+    return ask_all
 
 
 def _single_requests(rubric: str, batch: Batch) -> list[_Request]:

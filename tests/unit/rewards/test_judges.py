@@ -335,6 +335,9 @@ def test_a_local_judge_gives_the_expected_grade(model):
     expected = logits[tokenizer.convert_tokens_to_ids(list("12345"))].softmax(0) @ torch.tensor([0, 0.25, 0.5, 0.75, 1])
     first, second = rewards.judge(model)(prompts=["q", "q"], completions=["a", "\ud800" + "b" * 500])
     assert first == pytest.approx(expected.item(), abs=1e-4) and 0 < second < 1
+    replies = ["a", "b" * 40, "cc", "d"]  # in one batch, each is graded as it is alone
+    grader = rewards.judge(model)
+    assert grader(["q"] * 4, replies) == pytest.approx([grader(["q"], [reply])[0] for reply in replies], abs=1e-5)
     compared = rewards.judge(model, compare=True)(["q"] * 3, list("abc"))
     assert len(set(compared)) == 3 and all(0 < grade < 1 for grade in compared)
     assert outcome(rewards.judge(model, rubric="long " * 9000)) == "failure"
@@ -354,5 +357,7 @@ def test_a_reward_model_gives_its_logit(model, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.tokenizer(tmp_path / "ranker"))
     chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
     expected = classifier(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
-    found = rewards.reward_model(str(tmp_path / "ranker"))(prompts=[chat[:1]], completions=[chat[1:]])
-    assert found == [pytest.approx(expected, abs=1e-4)]
+    ranker = rewards.reward_model(str(tmp_path / "ranker"))
+    found = ranker(prompts=[chat[:1]] * 2, completions=["a", "a longer one"])
+    assert tokenizer.pad_token_id == classifier.config.pad_token_id  # so the two are one batch
+    assert found == pytest.approx([expected, *ranker([chat[:1]], ["a longer one"])], abs=1e-4)
