@@ -131,6 +131,12 @@ class Learner:
     def in_order(self, episodes):
         return list(episodes)
 
+    def size_of(self, episodes):
+        return len(episodes)
+
+    def start_checkpointing(self):
+        return False
+
     def log_probs(self, micro_batches, of_reference):
         value = self.reference if of_reference else self.policy.weight
         return [[value] * len(episode.completion_ids) for episodes in micro_batches for episode in episodes]

@@ -31,9 +31,9 @@ def padded(
     rows: Sequence[Sequence[int]], device: torch.device, *, left: bool = False, value: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The rows as one tensor, and the mask of what is not padding."""
-    lengths = torch.tensor([len(row) for row in rows], device=device)
-    mask = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
+    lengths = torch.tensor([len(row) for row in rows])  # on the host: a GPU would be waited for three times
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
     mask = mask.flip(1) if left else mask
-    ids = torch.full(mask.shape, value, device=device)
-    ids[mask] = torch.tensor([token for row in rows for token in row], device=device)
-    return ids, mask.long()
+    ids = torch.full(mask.shape, value)
+    ids[mask] = torch.tensor([token for row in rows for token in row])
+    return ids.to(device, non_blocking=True), mask.long().to(device, non_blocking=True)

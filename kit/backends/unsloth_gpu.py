@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -64,6 +64,10 @@ class UnslothGpu(Backend):
         """Unsloth's mirror may have a corrected template, and needs no token where the original is gated."""
         return model.name if model.revision else unsloth_tables.mirror(model.name, model.settled_bits)
 
+    def budget(self, model: Model, grpo: GRPO, shape: Shape, judges: float = 0) -> Budget:
+        checkpointed = super().budget(model, grpo, shape, judges)
+        return estimates.without_checkpointing(checkpointed, grpo, shape) or checkpointed
+
     def environment(self) -> dict[str, str]:
         return {"UNSLOTH_DISABLE_CPU_FALLBACK": "1"}
 
@@ -86,9 +90,12 @@ class UnslothGpu(Backend):
         return GenerateSampler(policy, setup)
 
     def learner(self, policy: "Policy", grpo: GRPO, setup: Setup, reference: "Weights", folder: Path) -> Learner:
+        from kit.backends.learning.shared_prompts import SharedPromptLearner, can_share_prompts
         from kit.backends.learning.unsloth_loss import UnslothLearner
 
-        return UnslothLearner(policy, grpo, setup, reference, folder)
+        if can_share_prompts(policy, grpo, setup):
+            return SharedPromptLearner(policy, grpo, setup, reference, folder)
+        return UnslothLearner(policy, grpo, replace(setup, gradient_checkpointing=True), reference, folder)
 
     def _largest_micro_batch(self, grpo: GRPO) -> int:
         return max(min(grpo.completions_per_step, _MOST_TOKENS_AT_ONCE // grpo.context), 1)
@@ -103,6 +110,7 @@ class UnslothGpu(Backend):
 
         memory.release()  # an earlier run's model may be waiting for the garbage collector
         has_vision = bool(hub.model_json(self.repository(model), "config.json", model.revision).get("vision_config"))
+        setup = replace(setup, gradient_checkpointing=True)  # the learner switches it off, and back on if it must
         return unsloth_loader.load(model, grpo, setup, saved_config, has_vision, **self.loader_options(model, setup))
 
 

@@ -33,7 +33,7 @@ from kit.support.log import noise_to
 
 T = TypeVar("T")
 _WAYS = list(itertools.product(("vllm", "transformers"), (4, 16)))
-# Unsloth offloads gradient checkpoints, as large models need, from a context of 512 and 2 million activations.
+# From a context of 512, Unsloth checkpoints gradients in its own way, as large models need.
 _TOY_WIDTH, _PROMPT_TOKENS, _NEW_TOKENS = 512, 640, 8
 _STEPS, _USES = 4, 2  # each batch feeds two steps. The last batch's are timed, when the kernels are compiled
 _ALLOWED_ERROR = 0.1  # of the gradient's norm, for 16-bit rounding
@@ -187,6 +187,7 @@ def _agreement(recipe: Recipe, out: Path) -> tuple[list[tuple[str, bool, str]], 
     gaps["with an adapter"] = _mean_gap([episode.sampler_log_probs for episode in adapted], with_adapter)
     effect = _mean_gap(with_adapter, computed(adapted, of_reference=True))
     learner.corrects_for_sampler = False
+    learner.start_checkpointing()  # a small model trains without
     signed = [episode.with_advantage((-1.0) ** place) for place, episode in enumerate(adapted[:4])]  # two groups
     error = gradient_error(signed, model.policy, learner, model.plan.budget.setup.precision)
 

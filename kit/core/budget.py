@@ -18,6 +18,7 @@ class Setup:
     precision: Precision
     optimizer: str
     micro_batch: int
+    """In completions of the longest length. A learner that counts tokens takes more of shorter ones."""
     steps_per_sample: int
     max_sequences: int
     """How many sequences the sampler decodes at once."""
@@ -28,6 +29,8 @@ class Setup:
     """Whether the input embedding stays in RAM."""
     max_batched_tokens: int | None = None
     """For vLLM: the most prompt tokens in one iteration. None: Unsloth's choice."""
+    context: int = 1
+    """The tokens of the longest prompt and completion."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Budget:
     holds_context: bool
     keeps_cache: bool = False
     """Whether the KV cache stays during the update, as vLLM's does without standby."""
+    is_over_cap: bool = False
+    """Whether vLLM's share is above Unsloth's own cap, which leaves room for the engine to wake."""
 
     @property
     def update_peak(self) -> float:
@@ -68,4 +73,4 @@ class Budget:
         if not self.holds_context or self.peak > self.capacity:
             return "does not fit"
         is_cramped = self.update_peak > _TIGHT * self.capacity or self.kv_tokens < self.group_tokens
-        return "tight" if is_cramped else "fits"
+        return "tight" if is_cramped or self.is_over_cap else "fits"

@@ -134,6 +134,12 @@ class Learner(Protocol):
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Sorted so that neighbours make the cheapest micro-batches."""
 
+    def size_of(self, episodes: Sequence[Episode]) -> float:
+        """The memory that these take as one micro-batch, in episodes of the longest length."""
+
+    def start_checkpointing(self) -> bool:
+        """Switch gradient checkpointing on. False if that changes nothing."""
+
     def log_probs(self, micro_batches: Sequence[Sequence[Episode]], of_reference: bool) -> list[list[float]]:
         """The log-probabilities of each episode's completion, under the current policy or the KL reference."""
 

@@ -9,8 +9,9 @@ from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Gradient, Learner, Losses
 from kit.core.ranks import Ranks
 from kit.recipe.advice import lower_rate
-from kit.support.errors import KitError, OutOfMemory
+from kit.support.errors import KitError
 from kit.training import rate
+from kit.training.micro_batches import MicroBatcher
 from kit.training.objective import Objective
 from kit.training.progress import Progress
 from kit.training.schedule import share_of_peak
@@ -52,9 +53,14 @@ class Updater:
     ) -> None:
         """`part` is that of the recipe which holds this stage's learning rate. `ceiling` bounds "auto"."""
         self._ceiling = math.inf if "sgd" in str(objective.grpo.optim) else ceiling  # SGD's rate is no step's size
-        self.objective, self.micro_batch = objective, micro_batch
+        self.objective = objective
+        self._batcher = MicroBatcher(learner, micro_batch, bool(objective.grpo.micro_batch), warn)
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps, self._last_rate, self._part = 0, 0.0, part
+
+    @property
+    def micro_batch(self) -> int:
+        return self._batcher.size
 
     def begin(self, step: int) -> None:
         """Seed, and refresh the reference, before sampling for the step that follows `step` finished ones."""
@@ -130,22 +136,8 @@ class Updater:
         """Each rank works on a stretch of the episodes, so that neighbours stay together; all get every result."""
         size = math.ceil(len(episodes) / self._ranks.world_size)
         mine = episodes[self._ranks.rank * size : (self._ranks.rank + 1) * size]
-        results = self._in_micro_batches(work, mine) if mine else []
+        results = self._batcher.run(work, mine) if mine else []
         return [result for theirs in self._ranks.all_gather(results) for result in theirs]
-
-    def _in_micro_batches(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
-        while True:
-            size = min(self.micro_batch, len(episodes))
-            try:
-                return work([episodes[start : start + size] for start in range(0, len(episodes), size)])
-            except OutOfMemory:
-                pass
-            # Out here the exception, and every tensor that its frames held, is gone.
-            self._learner.discard_gradient()
-            if size == 1:
-                raise OutOfMemory("Ran out of memory in the update, with one completion at a time.")
-            self.micro_batch = size // 2
-            self._warn(f"Ran out of memory, so the micro-batch is now {self.micro_batch}. The gradient is the same.")
 
     def _stop_if_diverged(self, gradient: Gradient) -> None:
         if gradient.norm is not None:

@@ -12,7 +12,7 @@ from tests.support import advantages
     (scripted.IN_TWO_TURNS | {"advantage": advantages.maxrl}, "maxrl"),
     (advantages.GDPO | {"grpo.loss_type": "gspo", "grpo.num_iterations": 2}, advantages.WEIGHTS),
 ])  # fmt: skip
-def test_each_token_keeps_its_own_advantage_in_unsloths_shifted_rows(recipe, replay, monkeypatch, changes, rule):
+def test_each_token_keeps_its_own_advantage(recipe, replay, monkeypatch, changes, rule):
     advantages.vary_by_token(monkeypatch)
     run, recipe = train(recipe, changes | {"model.sampler": "transformers", "grpo.micro_batch": 5})
     assert replay(run, recipe, rule=rule, bonus="own")[0] < 0.01

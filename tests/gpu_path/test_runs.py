@@ -226,7 +226,7 @@ def test_a_process_that_unsloth_has_not_patched_or_has_is_an_error(recipe, monke
 def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monkeypatch, sampler, bits, fault, failing):
     from unsloth_zoo import vllm_utils
 
-    from kit.backends.learning.unsloth_loss import UnslothLearner
+    from kit.backends.learning.learner import TrainerLearner
     from kit.backends.sampling.vllm_engine import VllmSampler
 
     session = VllmSampler.session
@@ -244,8 +244,8 @@ def test_the_gpu_check_tells_whether_the_sampler_sees_the_adapter(tmp_path, monk
         monkeypatch.setattr(vllm_utils, "_merged_rollout_mode", lambda: "all")
         monkeypatch.setattr(VllmSampler, "session", folded)
     if fault == "halves":
-        backward = UnslothLearner.backward
-        monkeypatch.setattr(UnslothLearner, "backward", lambda self, rows, share: backward(self, rows, share / 2))
+        backward = TrainerLearner.backward
+        monkeypatch.setattr(TrainerLearner, "backward", lambda self, rows, share: backward(self, rows, share / 2))
     if fault == "ignores":
         monkeypatch.setattr(vllm_utils, "load_lora", lambda *_, **__: None)
     items = gpu_check.trial(str(toy_model.build(tmp_path / "toy", 128)), sampler, bits, tmp_path / "run").items

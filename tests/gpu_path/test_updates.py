@@ -10,7 +10,7 @@ from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.training.rate import target_kl
 from tests import formulas, scripted
-from tests.support import tiny
+from tests.support import advantages, tiny
 from tests.support.marks import slow, slow_but
 
 t4 = pytest.mark.only_on("t4")  # float16 rounds the least, so it tells a fault from rounding best
@@ -111,11 +111,11 @@ def test_the_importance_correction_is_made_once_for_vllms_top_k(recipe, replay, 
 
 @t4
 def test_the_default_correction_and_the_gap_take_no_forward_pass_of_their_own(recipe, replay, close, monkeypatch):
-    from kit.backends.learning.unsloth_loss import UnslothLearner
+    from kit.backends.learning.trl_loss import TrlLoss
     from kit.backends.sampling.vllm_engine import VllmSampler
 
     scripted.differ_from_the_learner(VllmSampler, monkeypatch)
-    monkeypatch.delattr(UnslothLearner, "_log_probs")
+    monkeypatch.delattr(TrlLoss, "_log_probs")
     run, recipe = train(recipe, scripted.IN_TWO_TURNS | {"grpo.micro_batch": 5})
     assert replay(run, recipe, differs="mismatch")[0] < close < 0.1 < replay(run, recipe)[0]
     for metrics in run.metrics:
@@ -142,17 +142,17 @@ def test_screened_samples_and_truncated_importance_sampling_without_vllm(recipe,
 def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(recipe, replay, close, monkeypatch):
     import torch
 
-    from kit.backends.learning.unsloth_loss import UnslothLearner
+    from kit.backends.learning.trl_loss import TrlLoss
 
-    loss, sizes = UnslothLearner._loss, []
+    loss, sizes = TrlLoss._loss, []
 
-    def failing_once(learner, episodes):
+    def failing_twice(learner, episodes):
         sizes.append(len(episodes))
-        if len(sizes) == 2:  # the first micro-batch has left a partial gradient
+        if len(sizes) in (2, 4):  # after a partial gradient. The first only switches checkpointing on
             raise torch.OutOfMemoryError("CUDA out of memory")
         return loss(learner, episodes)
 
-    monkeypatch.setattr(UnslothLearner, "_loss", failing_once)
+    monkeypatch.setattr(TrlLoss, "_loss", failing_twice)
     run, recipe = train(recipe, {"model.sampler": "transformers", "grpo.micro_batch": 4})
     assert [line["micro_batch"] for line in run.metrics] == [2, 2] and replay(run, recipe)[0] < close
 
@@ -171,16 +171,37 @@ def test_float16s_scaler_skips_steps_that_overflow_and_a_tied_first_step_is_no_e
     assert not any("finite" in event["message"] for event in RunFolder("run").events("warning"))
 
 
-@pytest.mark.only_on("4090")
-def test_without_vllm_unsloth_computes_a_groups_prompt_once_and_the_gradient_holds(recipe, replay, close, monkeypatch):
-    from unsloth.utils import prefix_grouper_kernel as kernel
+def test_a_groups_prompt_is_computed_once_with_or_without_checkpointing(recipe, replay, close, monkeypatch):
+    import torch
 
-    run_flex, with_gradient = kernel._run_flex, []
-    monkeypatch.setattr(
-        kernel, "_run_flex", lambda q, *rest: with_gradient.append(q.requires_grad) or run_flex(q, *rest)
-    )
-    changes = {"model.sampler": "transformers", "grpo.prompts_per_step": 1, "grpo.beta": 0.1, "grpo.steps": 3}
-    assert replay(*train(recipe, changes))[0] < close and any(with_gradient)
+    from kit.backends.learning.shared_prompts import SharedPromptLearner
+
+    backward, passes = SharedPromptLearner.backward, []
+
+    def counted(learner, episodes, share):
+        def hook(_, __, output):
+            tokens.append(output[0].shape[1])
+            if len(passes) == 2:  # the second step
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        tokens, prompts = [], {tuple(episode.prompt_ids) for episode in episodes}
+        passes.append((tokens, sum(map(len, prompts)) + sum(len(e.completion_ids) - 1 for e in episodes)))
+        with learner._policy.model.get_base_model().model.layers[0].self_attn.register_forward_hook(hook):
+            return backward(learner, episodes, share)
+
+    monkeypatch.setattr(SharedPromptLearner, "backward", counted)
+    run, recipe = train(recipe, {})
+    # Memory ran out once, and from then on each layer runs again for the backward pass.
+    assert [tokens.count(least) for tokens, least in passes] == [1, 1, 2]
+    assert run.metrics[0]["micro_batch"] == run.metrics[1]["micro_batch"] and replay(run, recipe)[0] < close
+
+
+@t4
+def test_a_model_that_cannot_share_prompts_gets_the_same_gradient_from_unsloths_loss(recipe, replay, monkeypatch):
+    monkeypatch.setattr("kit.backends.learning.shared_prompts.SHARE_PROMPTS", ())
+    advantages.vary_by_token(monkeypatch)
+    run, recipe = train(recipe, scripted.IN_TWO_TURNS | {"model.sampler": "transformers", "grpo.beta": 0.5})
+    assert replay(run, recipe, bonus="own")[0] < 0.01
 
 
 @pytest.mark.slow
@@ -198,5 +219,6 @@ def test_offloaded_checkpoints_give_the_same_gradient(recipe, replay, close, mon
     monkeypatch.setattr(offloading, "initialize_unsloth_gradient_checkpointing", for_any_size)
     ensure = offloading._ensure_device_buffers
     monkeypatch.setattr(offloading, "_ensure_device_buffers", lambda index: offloads.append(ensure(index)))
+    monkeypatch.setattr("kit.backends.sizing.estimates.without_checkpointing", lambda *_: None)
     changes = {"model.sampler": "transformers", "grpo.max_prompt_tokens": 600}  # it offloads from a context of 512
     assert replay(*train(recipe, changes))[0] < close and offloads

@@ -35,6 +35,8 @@ class Seen(NamedTuple):
 
 
 class TrainerLearner(ABC):
+    _has_loss_on_host = False
+
     def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
         self._policy, self._reference = policy, reference
         self._saves_reference = bool(grpo.refresh_reference_every)
@@ -44,6 +46,7 @@ class TrainerLearner(ABC):
         except (ValueError, TypeError, RuntimeError, ImportError) as error:
             raise UsageError(f"TRL refused the recipe's grpo settings. {one_line(error)}") from error
         self._device = args.device
+        self._loss_device = torch.device("cpu") if self._has_loss_on_host else args.device
         self._needs_entropy = bool(args.entropy_coef) or args.top_entropy_quantile < 1
         self.steps_taken: int | None = 0
         self.has_other_terms = bool(grpo.beta or self._needs_entropy or args.router_aux_loss_coef)
@@ -56,6 +59,12 @@ class TrainerLearner(ABC):
 
     @abstractmethod
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]: ...
+
+    @abstractmethod
+    def size_of(self, episodes: Sequence[Episode]) -> float: ...
+
+    def start_checkpointing(self) -> bool:
+        return False
 
     @abstractmethod
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]: ...
@@ -80,15 +89,17 @@ class TrainerLearner(ABC):
         trainer = self._trainer
         # Unsloth's backward ignores whatever its loss is multiplied by, so the share goes in as a divisor
         # that both losses apply themselves. As a tensor, a new value does not make torch.compile start again.
-        trainer.current_gradient_accumulation_steps = torch.tensor(1 / share, device=self._device)
+        trainer.current_gradient_accumulation_steps = torch.full((), 1 / share, device=self._loss_device)
         with memory.guarded("updating"):
             with trainer.alone(), trainer.compute_loss_context_manager():
                 loss, seen = self._loss(episodes)
-            trainer.accelerator.backward(loss)
+            # Read before the backward pass, which then runs on while the next micro-batch is laid out.
+            value, seen = loss.item(), Seen(*(tensor.cpu() for tensor in seen))
+            trainer.accelerator.backward(loss.to(self._device))
         logged = trainer.take_metrics()
         clipped = logged["cispo_clip_ratio" if trainer.loss_type == "cispo" else "clip_ratio/region_mean"]
-        rows = [row.tolist() for row in seen.log_probs.cpu().split([episode.length for episode in episodes])]
-        return Losses(loss.item(), share * clipped, share * logged.get("kl", 0.0), seen.sampler_gap.item(), rows)
+        rows = [row.tolist() for row in seen.log_probs.split([episode.length for episode in episodes])]
+        return Losses(value, share * clipped, share * logged.get("kl", 0.0), seen.sampler_gap.item(), rows)
 
     def discard_gradient(self) -> None:
         self._policy.model.zero_grad()
@@ -168,7 +179,7 @@ class TrainerLearner(ABC):
 
     def _inputs(self, episodes: Sequence[Episode], pad: int, starts: Sequence[int]) -> Inputs:
         """The inputs of `compute_loss`. `starts` is the column at which it looks for each row's log-probabilities."""
-        device = self._device
+        device = self._loss_device
         prompt_ids, prompt_mask = padded([e.prompt_ids for e in episodes], device, left=True, value=pad)
         completion_ids, completion_mask = padded([e.completion_ids for e in episodes], device, value=pad)
         loss_mask, _ = padded([e.loss_mask for e in episodes], device)
@@ -179,7 +190,7 @@ class TrainerLearner(ABC):
             "completion_mask": completion_mask,
             "num_items_in_batch": loss_mask.sum(),
         }
-        if not torch.equal(loss_mask, completion_mask):
+        if not all(all(episode.loss_mask) for episode in episodes):
             inputs["tool_mask"] = loss_mask
 
         def add(name: str, rows: Sequence[list[float] | None], starts: Sequence[int]) -> None:
@@ -188,7 +199,7 @@ class TrainerLearner(ABC):
                 for target, row, start in zip(table, rows, starts, strict=True):
                     values = torch.tensor(row)
                     target[start : start + len(values)] = values
-                inputs[name] = table.to(device)
+                inputs[name] = table.to(device, non_blocking=True)
 
         add("advantages", [e.advantages for e in episodes], starts)
         add("ages", [[*map(float, e.ages)] for e in episodes], starts)

@@ -1,4 +1,4 @@
-"""Unsloth's loss, on its own kernels."""
+"""Unsloth's loss, on its own kernels, for the models and settings that cannot share a prompt."""
 
 import contextlib
 import itertools
@@ -22,15 +22,23 @@ class UnslothLearner(TrainerLearner):
     def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
         super().__init__(policy, grpo, setup, reference, folder)
         # Unsloth tries two ways of joining a micro-batch into one row, and keeps one if no log-probability moves by
-        # 0.7. That lets a leak between completions pass, so each is left on only where it is exact.
+        # 0.7. That lets a leak between completions pass, so packing is left on only where it is exact.
         model = policy.model
         if not only_attends(model.config):
             model._unsloth_seq_packing_grad_ok = model._unsloth_seq_packing_nograd_ok = False
-        self._may_share_prompts = any(hasattr(layer, "apply_qkv") for layer in model.modules())  # its own attention
+        prefix_grouper._ENABLED = False
+        self._context = setup.context
 
     def in_order(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Longest first: micro-batches then hold little padding, and memory runs out at once if it will."""
         return sorted(episodes, key=lambda episode: -len(episode.token_ids))
+
+    def size_of(self, episodes: Sequence[Episode]) -> float:
+        """With padding, which Unsloth may fall back on. An image takes room that its tokens do not show."""
+        if any(episode.images for episode in episodes):
+            return len(episodes)
+        width = max(len(e.prompt_ids) for e in episodes) + max(len(e.completion_ids) for e in episodes)
+        return len(episodes) * min(width / self._context, 1)
 
     def _log_probs(self, episodes: Sequence[Episode]) -> list[list[float]]:
         trainer = self._trainer
@@ -79,12 +87,10 @@ class UnslothLearner(TrainerLearner):
         usual = tokenizer.pad_token_id
         pad = next(token for token in itertools.chain([usual], itertools.count()) if token not in used)
         tokenizer.pad_token_id = pad
-        shares_prompts = prefix_grouper._ENABLED
-        prefix_grouper._ENABLED = shares_prompts and self._may_share_prompts
         try:
             yield self._inputs(episodes, pad, _starts(episodes))
         finally:
-            tokenizer.pad_token_id, prefix_grouper._ENABLED = usual, shares_prompts
+            tokenizer.pad_token_id = usual
 
 
 def _starts(episodes: Sequence[Episode]) -> list[int]:

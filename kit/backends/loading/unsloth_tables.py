@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+SHARE_PROMPTS = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+"""Model types whose attention Unsloth replaces with its own, and whose scores and logits are not capped or scaled."""
+
 
 def mirror(name: str, bits: int) -> str:
     """The repository that a GPU loads for `name`. With 16 bits, a 4-bit repository's is its unquantised one."""

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 
 from kit.backends.backend import Backend
+from kit.backends.loading.unsloth_tables import SHARE_PROMPTS
 from kit.backends.sizing import vllm_limits
 from kit.core.budget import GIB, ROOMY, Budget, Setup
 from kit.core.shape import Shape
@@ -28,6 +29,7 @@ _LONG_REPLY = 128  # tokens
 _SEQUENCES_WITHOUT_VLLM = 64
 _UNSLOTH_SPARE_TOKENS = 512  # its generation grows the KV cache by this much at a time
 _MOST_ACTIVATIONS = 2 * GIB  # past this, gradient checkpointing is worth its time
+_BUSY_TOKENS = 2048  # a micro-batch that should keep a GPU's matrix products busy
 
 
 def weight_bytes(
@@ -48,7 +50,8 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     free = max(capacity - _CUDA_CONTEXT - judges, 1)
     trained = shape.adapter_weights(model.lora.rank, model.lora.targets)
     weights, optimiser = weight_bytes(shape, model.settled_bits), _optimiser_bytes(trained, backend.optimizer(grpo))
-    between_steps = 4 * trained + optimiser
+    # The adapter, its optimiser, and vLLM's 16-bit copy, of which there are two while a new one replaces the old.
+    between_steps = 4 * trained + optimiser + 2 * 2 * trained
     slots = 2 * shape.full_adapter_weights(max(8, 2 ** math.ceil(math.log2(model.lora.rank))))
     graphs = max(_CUDA_GRAPHS, 172 * 4 * shape.hidden * shape.layers)
     profiling = vllm_limits.profiling_bytes(grpo, shape)
@@ -89,6 +92,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
         vllm_limits.sequences(grpo, steps, kv_tokens),
         memory_share=share,
         max_batched_tokens=vllm_limits.batched_tokens(grpo, shape, kv_tokens),
+        context=grpo.context,
     )
     return Budget(
         setup=setup,
@@ -104,6 +108,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
         group_tokens=group_tokens,
         holds_context=sure_tokens >= grpo.context,
         keeps_cache=not has_standby(shape),
+        is_over_cap=has_standby(shape) and share > _usual_share(backend.gpu),
         **update,
     )
 
@@ -143,7 +148,13 @@ def _generating(
     steps = steps_per_sample(grpo, sequences // grpo.completions_per_step)
     return Budget(
         setup=Setup(
-            backend.precision, backend.optimizer(grpo), micro_batch, steps, sequences, offload_embedding=offload
+            backend.precision,
+            backend.optimizer(grpo),
+            micro_batch,
+            steps,
+            sequences,
+            offload_embedding=offload,
+            context=grpo.context,
         ),
         capacity=capacity,
         weights=weights,
@@ -204,6 +215,25 @@ def in_process(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_b
     )
 
 
+def without_checkpointing(budget: Budget, grpo: GRPO, shape: Shape) -> Budget | None:
+    """An Unsloth budget with every layer's activations kept, which saves one pass in three. None if they lack room.
+
+    The micro-batch may shrink for it, while it still keeps the GPU busy and repeats few prompts.
+    """
+    if shape.has_vision or not set(shape.model_types) & SHARE_PROMPTS:
+        return None
+    most = budget.setup.micro_batch
+    least = grpo.micro_batch or min(math.ceil(max(_BUSY_TOKENS, 4 * grpo.max_prompt_tokens) / grpo.context), most)
+    for size in range(most, least - 1, -1):
+        update = _unsloth_update(grpo, shape, size)
+        update["activations"] += 2 * size * grpo.context * _layer_values(shape) * shape.layers
+        setup = dataclasses.replace(budget.setup, micro_batch=size, gradient_checkpointing=False)
+        kept = dataclasses.replace(budget, setup=setup, **update)
+        if kept.update_peak <= ROOMY * kept.capacity:
+            return kept
+    return None
+
+
 def _unsloth_update(grpo: GRPO, shape: Shape, micro_batch: int) -> dict[str, Any]:
     tokens = micro_batch * grpo.context
     return {
@@ -215,8 +245,8 @@ def _unsloth_update(grpo: GRPO, shape: Shape, micro_batch: int) -> dict[str, Any
 
 
 def _usual_share(gpu: GPU) -> float:
-    """The memory share that Unsloth's standby picks for this GPU; the plan goes higher only where it must."""
-    shares = [(40, 0.87), (25, 0.85), (20, 0.78), (14, 0.76), (0, 0.72)]
+    """The memory share that Unsloth's standby caps this GPU at; the plan goes higher only where it must."""
+    shares = [(40, 0.87), (25, 0.85), (20, 0.78), (14, 0.76), (10, 0.73), (0, 0.71)]
     return next(share for gib, share in shares if gpu.memory_gib >= gib)
 
 

@@ -130,7 +130,8 @@ def test_the_memory_follows_the_sampler():
         for sampler in ("vllm", "transformers")
     )
     assert with_vllm["peak_gib"] > 60 and with_vllm["memory_share"] == 0.87
-    assert without["weights_gib"] + without["kv_cache_gib"] < without["peak_gib"] < 15
+    assert without["weights_gib"] + without["kv_cache_gib"] < 15
+    assert without["peak_gib"] == without["update_peak_gib"]  # which takes the room for its activations
     assert without["memory_share"] is without["why_not_vllm"] is None
 
 
@@ -143,7 +144,19 @@ def test_vllm_is_missed_only_on_this_machines_gpu(recipe, plug_in, monkeypatch):
 
 def test_phi_4_on_a_t4_samples_a_step_in_one_wave():
     plan = kit.plan("phi4-aha", gpu="t4").as_json()
-    assert plan["device_gib"] == 14.56 and plan["verdict"] == "fits" and plan["max_sequences"] >= 12
+    assert plan["device_gib"] == 14.56 and plan["max_sequences"] >= 12
+    assert plan["memory_share"] > 0.76 and plan["verdict"] == "tight"  # above Unsloth's own cap
+
+
+@pytest.mark.parametrize(("name", "changes", "gpu", "checkpoints"), [
+    ("qwen-gsm8k", {}, "h100", False),
+    ("qwen-gsm8k", {"grpo.micro_batch": 64}, "4090", True),
+    ("phi4-aha", {}, "t4", True),
+])  # fmt: skip
+def test_gradients_are_checkpointed_only_where_memory_needs_it(name, changes, gpu, checkpoints):
+    budget = kit.plan(kit.load_recipe(name, changes), gpu=gpu).budget
+    assert budget.setup.gradient_checkpointing == checkpoints
+    assert budget.setup.micro_batch == 64 if changes else budget.update_peak < 0.93 * budget.capacity
 
 
 @pytest.mark.parametrize(("name", "changes", "gpu", "message"), [
