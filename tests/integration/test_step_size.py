@@ -22,10 +22,11 @@ def small_model(**grpo):
 
 
 def test_the_step_grows_until_the_update_costs_as_much_as_sampling():
-    plan = kit.plan(small_model(), gpu="4090")
+    recipe = kit.load_recipe("qwen-gsm8k", AUTO)
+    plan = kit.plan(recipe, gpu="4090")
     prompts = plan.as_json()["prompts_per_step"]
-    given, larger = (kit.plan(small_model(prompts_per_step=n), gpu="4090") for n in (prompts, prompts + 1))
-    assert prompts > 2 and f"Settled: grpo.prompts_per_step={prompts}, since" in str(plan)
+    given, larger = (kit.plan(recipe.replace({"grpo.prompts_per_step": n}), gpu="4090") for n in (prompts, prompts + 1))
+    assert prompts > 2 and f"Settled: grpo.prompts_per_step={prompts}, since with more, the update" in str(plan)
     assert plan.as_json() == given.as_json() and "grpo.prompts_per_step" not in str(given)
     for each, is_cheap in ((plan, True), (larger, False)):
         sampling, update = step_seconds(each.recipe, each.budget, each._timing(True), 1)
