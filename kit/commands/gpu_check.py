@@ -98,7 +98,9 @@ def plain_step_seconds(model: str, sampler: str, bits: int, out: Path) -> float:
 
     with noise_to(out / "plain.log"):
         setup, template = plan.budget.setup, prepared.chat.template
-        plain_trainer(plan.backend, plan.recipe, setup, template, rows, str(out / "plain"), note).train()
+        trainer = plain_trainer(plan.backend, plan.recipe, setup, template, rows, str(out / "plain"), note)
+        with contextlib.chdir(out):  # Unsloth writes its adapter folder for vLLM in the current one
+            trainer.train()
     return statistics.fmean([end - start for start, end in itertools.pairwise(ends)][-_USES:])
 
 
