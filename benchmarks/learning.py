@@ -34,29 +34,36 @@ def work(text: str) -> None:
     sides.hand_back(dataclasses.asdict(SIDES[job["side"]](recipe, accuracy, Race(job["target"], job["every"]))))
 
 
+def races(side: str, rate: list[str], options: argparse.Namespace) -> list[Race]:
+    settings, found = [*options.settings, *(f"grpo.learning_rate={each}" for each in rate)], []
+    for seed in options.seeds:
+        job = vars(options) | {"side": side, "seed": seed, "settings": settings}
+        found.append(Race(**sides.in_new_process("benchmarks.learning", job)))
+        print(f"{' at '.join([side, *rate])}, seed {seed}: {found[-1]}", flush=True)
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="demo")
     parser.add_argument("--target", type=float, default=0.4, help="held-out accuracy")
-    parser.add_argument("--every", type=int, default=2, help="steps between evaluations")
+    parser.add_argument("--every", type=int, default=1, help="steps between evaluations")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--set", action="append", default=[], dest="settings", help="as for `kit train`")
+    parser.add_argument("--plain-rates", nargs="+", default=["3e-4", "1e-3", "3e-3"], help="the best one counts")
     options = parser.parse_args()
-    ratios = []
-    for seed in options.seeds:
-        races = []
-        for side in SIDES:
-            races.append(
-                Race(**sides.in_new_process("benchmarks.learning", vars(options) | {"side": side, "seed": seed}))
-            )
-            print(f"seed {seed}, {side}: {races[-1]}", flush=True)
-        plain, ours = races
-        if plain.has_arrived and ours.has_arrived:
-            ratios.append(plain.seconds / ours.seconds)
-    if len(ratios) < len(options.seeds):
-        sys.exit(f"A run never reached {options.target:.0%}, so there is no median.")
+    ours, plain = races("kit", [], options), [races("plain script", [rate], options) for rate in options.plain_rates]
+    arrived = [each for each in plain if all(race.has_arrived for race in each)]
+    if not (arrived and all(race.has_arrived for race in ours)):
+        sys.exit(f"A side never reached {options.target:.0%} on every seed, so there is no median.")
+    best = min(arrived, key=lambda each: statistics.median(race.seconds for race in each))
+    clock, cpu = (
+        statistics.median(getattr(a, name) / getattr(b, name) for a, b in zip(best, ours, strict=True))
+        for name in ("seconds", "cpu_seconds")
+    )
     print(
-        f"The kit reaches {options.target:.0%} {statistics.median(ratios):.2f}x sooner (median of {len(ratios)} seeds)."
+        f"The kit reaches {options.target:.0%} {clock:.2f}x sooner, and in {cpu:.2f}x less CPU time, than the plain "
+        f"script at {options.plain_rates[plain.index(best)]} (medians of {len(ours)} seeds)."
     )
 
 

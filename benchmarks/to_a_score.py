@@ -32,12 +32,15 @@ class Race:
     most_seconds: float = float("inf")
     steps: int = 0
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """On one thread, other programs change these less than they do the clock's."""
     completions: int = 0
     tied: list[float] = field(default_factory=list)
     """The share of each step's groups."""
     clipped: list[float] = field(default_factory=list)
     """The share of each step's tokens."""
     score: float = 0.0
+    cpu_mark: float = 0.0
 
     @property
     def has_arrived(self) -> bool:
@@ -49,13 +52,16 @@ class Race:
             self.seconds + seconds,
             self.completions + completions,
         )
+        self.cpu_seconds += time.process_time() - self.cpu_mark
         if self.steps % self.every == 0:
             self.score = score()
+        self.cpu_mark = time.process_time()
         if self.has_arrived or self.seconds > self.most_seconds:
             raise sides.Enough
 
     def __str__(self) -> str:
         said = f"{self.score:.0%} after {self.steps} steps, {self.completions:,} completions and {self.seconds:.0f} s"
+        said += f" ({self.cpu_seconds:.0f} s of CPU)"
         return said if self.has_arrived else f"{said}, and gave up"
 
 
@@ -67,6 +73,7 @@ def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
     ceiling = ceiling_for(recipe.model.lora, prepared.plan.shape.hidden, is_trained=False)
     updater = Updater(learner, model.policy.ranks, objective, setup.micro_batch, print, ceiling=ceiling)
     steps = grpo_steps(prepared.prompts, model.collector(recipe), updater, grpo, setup.steps_per_sample, Progress())
+    race.cpu_mark = time.process_time()
     with contextlib.suppress(sides.Enough):
         for step in steps:
             race.tied.append(sum(group.is_tied for group in step.groups) / len(step.groups))
@@ -83,7 +90,7 @@ def on_the_plain_script(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
         nonlocal resumed
         if step:
             race.after_step(time.perf_counter() - resumed, recipe.grpo.completions_per_step, lambda: scoring(*loaded))
-        resumed = time.perf_counter()
+        resumed, race.cpu_mark = time.perf_counter(), time.process_time()
 
     with contextlib.suppress(sides.Enough):
         sides.run_baseline(recipe, progress=progress)
