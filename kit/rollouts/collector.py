@@ -85,13 +85,17 @@ class Collector:
         sampled: list[Episode] = []
         left = [size - sum(bool(episode.stop_reason) for episode in group.episodes) for group, size in wanted]
         sampled_at, total, tokens = started, sum(left), 0
+        # A group is scored within one round, or a reward that changes with the step would rank replies by length.
+        may_pause = enough.groups < len(wanted)
 
         async def episode_of(number: int, group: Group, member: int) -> Episode:
             nonlocal sampled_at, tokens
             episode = group.episodes[member] if member < len(group.episodes) else Episode([])
-            own_seed = episode_seed(seed, number, member)
             if not episode.stop_reason:
-                begun, episode = episode, await self._rolled_out(group.row, episode, params, own_seed)
+                begun, episode = (
+                    episode,
+                    await self._rolled_out(group.row, episode, params, episode_seed(seed, number, member)),
+                )
                 sampled_at, tokens = time.perf_counter(), tokens + episode.length - begun.length
                 if not episode.stop_reason:
                     return episode
@@ -100,14 +104,18 @@ class Collector:
                 if any(left) and left.count(0) >= enough.groups and not any(left[: enough.first]):
                     self.sampler.pause()
                 self.on_episode(len(sampled), total)
-            if episode.scores:
-                return episode
-            (alone,) = await self._scored([Group(group.row, [episode])], "episode", own_seed)
+            return episode if may_pause else await scored_alone(number, group.row, member, episode)
+
+        async def scored_alone(number: int, row: Row, member: int, episode: Episode) -> Episode:
+            (alone,) = await self._scored([Group(row, [episode])], "episode", episode_seed(seed, number, member))
             return alone.episodes[0]
 
         async def grown(number: int, group: Group, size: int) -> Group:
             group = Group(group.row, await gather(episode_of(number, group, member) for member in range(size)))
             if group.has_ended:
+                if may_pause:
+                    episodes = enumerate(group.episodes)
+                    group = Group(group.row, await gather(scored_alone(number, group.row, *each) for each in episodes))
                 (group,) = await self._scored([group], "group", episode_seed(seed, number, 0))
             return group
 

@@ -84,6 +84,18 @@ def test_each_reply_is_scored_once_and_a_batch_reward_sees_whole_groups(recipe, 
     assert len(alone) == sum(together) == 14 * 2 * 4 and all(count % 4 == 0 for count in together)
 
 
+def test_a_reward_that_follows_the_step_favours_no_length_and_can_be_resumed(recipe, script):
+    def ramp(completion, trainer_state):
+        return trainer_state.global_step
+
+    script.interrupts_at = 9
+    changes = {"rewards": [ramp], "grpo.prompts_per_step": 3}
+    with pytest.raises(Interrupted):
+        train(recipe, changes)
+    lines = tiny.lines(train(recipe, changes), "rollouts")
+    assert not any(line["advantage"] for line in lines) and any(line["reward"] < line["step"] - 1 for line in lines)
+
+
 def test_a_stop_string_that_a_pause_cuts_in_two_still_ends_the_reply(recipe, script):
     long = max(tiny.lines(train(recipe, {}, "whole"), "rollouts"), key=lambda line: line["length"])
     stop = {"grpo.stop": long["text"][2:40]}

@@ -82,7 +82,7 @@ def with_vllm(backend: Backend, model: Model, grpo: GRPO, shape: Shape, micro_ba
     least_engine = before_cache + grpo.context * per_token
 
     # Replies under way are mostly far from their limit, and vLLM holds back those that it has no room for.
-    groups = min(4 * kv_tokens // group_tokens, vllm_limits.most_sequences(grpo) // grpo.group_size)
+    groups = min(4 * kv_tokens // group_tokens, vllm_limits.USUAL_SEQUENCES // grpo.group_size)
     steps = steps_per_sample(grpo, groups * backend.world_size // grpo.settled_prompts)
     setup = Setup(
         backend.precision,
@@ -145,7 +145,7 @@ def _generating(
     prefill_each = 2 * grpo.max_prompt_tokens * (4 * shape.hidden + 3 * shape.active_mlp)
     each = cache_each + prefill_each + 24 * shape.vocabulary
     sequences = max(min(int((_MOST_SHARE * capacity - resident) / each), _SEQUENCES_WITHOUT_VLLM), 1)
-    steps = steps_per_sample(grpo, sequences // grpo.completions_per_step)
+    steps = steps_per_sample(grpo, sequences * backend.world_size // grpo.completions_per_step)
     return Budget(
         setup=Setup(
             backend.precision,

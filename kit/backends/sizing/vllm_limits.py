@@ -7,7 +7,7 @@ from kit.recipe.model import EMBEDDINGS
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The sizes that its slots for adapters come in."""
 _UNSET = 256  # Unsloth takes this many sequences to mean that no limit was given
-_USUAL_SEQUENCES = _UNSET - 1
+USUAL_SEQUENCES = _UNSET - 1
 _MOST_SEQUENCES = 512
 _LEAST_TOKENS, _MOST_TOKENS = 2048, 8192
 
@@ -27,7 +27,7 @@ def most_sequences(grpo: GRPO) -> int:
     """The sequences that memory is set aside for, before the KV cache is known."""
     steps = 1 if grpo.steps_per_sample == "auto" else grpo.steps_per_sample
     wanted = _in_a_call(grpo, steps)
-    return _USUAL_SEQUENCES if wanted <= _USUAL_SEQUENCES else min(wanted + 1, _MOST_SEQUENCES)
+    return USUAL_SEQUENCES if wanted <= USUAL_SEQUENCES else min(wanted + 1, _MOST_SEQUENCES)
 
 
 def profiling_bytes(grpo: GRPO, shape: Shape) -> int:

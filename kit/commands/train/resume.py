@@ -192,12 +192,17 @@ def _rollouts(run: RunFolder, prepared: Prepared) -> Iterator[Stored]:
     for step, of_step in itertools.groupby(lines, lambda line: line["step"]):
         groups = [list(group) for _, group in itertools.groupby(of_step, lambda line: line["group"])]
         # A kill may have cut a group short.
-        groups = [g for g in groups if len(g) == len(groups[0]) and "columns" in g[0]]
+        groups = [g for g in groups if len(g) == len(groups[0]) and "columns" in g[0] and any(map(_ended_then, g))]
         groups = sorted(groups, key=lambda group: -len({str(line["rewards"]) for line in group}))[:_GROUPS]
         replies = [line | {"failures": failures.get((step, line["text"]), {})} for group in groups for line in group]
         rows = [_row_of(group[0]) for group in groups for _ in group]
         state = {"global_step": step - 1, "max_steps": planned[step] or run.info().recipe.grpo.steps}
         yield from _as_batch(replies, rows, [group[0]["group"] for group in groups for _ in group], prepared, state)
+
+
+def _ended_then(line: Record) -> bool:
+    """Whether a reply has tokens of the step that trained on it. A group with no such reply was scored earlier."""
+    return sum(count for _, count in line.get("ages", ())) < line["length"]
 
 
 def _row_of(line: Record) -> Row:
