@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any, Literal, Self
 
 Row = dict[str, Any]
@@ -16,9 +16,14 @@ StopReason = Literal["finished", "truncated", "max_turns", "failed"]
 """"truncated" is the token budget's doing, and "failed" a broken environment's."""
 ENVIRONMENT = "(environment)"
 """Among the rewards' names in an episode's failures, what stands for its environment."""
+CONTEXT = "context"
+"""The role of a message that shows the request with which an agent began a segment."""
 
 ROUNDING = 1e-9
 """Rewards that are nearer than this are equal."""
+_BY_TOKEN = (
+    "completion_ids", "loss_mask", "sampler_log_probs", "advantages", "ages", "old_log_probs", "reference_log_probs",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Interaction:
     """What the model was told of each call that failed, or could not be read."""
     scores: dict[str, Any] = field(default_factory=dict)
     """The environment's own reward, under its class's name."""
+    is_agent: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,9 @@ class Episode:
     """For each completion token, as the sampler gave it; 0 where the mask is."""
     messages: list[Message] = field(default_factory=list)
     """The turns after the prompt."""
+    forks: list[int] = field(default_factory=list)
+    """Where, among the completion's tokens, each later segment begins with a prompt of its own. A segment sees none
+    of the tokens before it."""
     stop_reason: StopReason | None = None
     """None while the episode goes on."""
     images: tuple[str, ...] = ()
@@ -74,6 +83,27 @@ class Episode:
     old_log_probs: list[float] | None = None
     """The learner's, at the episode's first update. None until that is over."""
     reference_log_probs: list[float] | None = None
+
+    @classmethod
+    def joined(cls, segments: Sequence["Episode"]) -> "Episode":
+        whole = segments[0] if segments else cls([])
+        for segment in segments[1:]:
+            whole = replace(whole, forks=[*whole.forks, len(whole.completion_ids)])
+            whole = whole.with_environment_turn(segment.prompt_ids)
+            whole = whole._with_turn([], segment.completion_ids, segment.loss_mask, segment.sampler_log_probs)
+        return whole
+
+    def segments(self) -> list["Episode"]:
+        """The sequences that the model saw, each as an episode of its own, for the learner."""
+        if not self.forks:
+            return [self]
+        segments = []
+        for start, end in pairwise([0, *self.forks, len(self.completion_ids)]):
+            first = self.loss_mask.index(1, start) if start else 0
+            by_token = {name: values[first:end] for name in _BY_TOKEN if (values := getattr(self, name)) is not None}
+            prompt = self.completion_ids[start:first] if start else self.prompt_ids
+            segments.append(replace(self, prompt_ids=prompt, forks=[], **by_token))
+        return segments
 
     def with_model_turn(self, ids: list[int], log_probs: list[float], message: Message) -> Self:
         return self._with_turn([message], ids, [1] * len(ids), log_probs)

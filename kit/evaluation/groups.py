@@ -45,7 +45,9 @@ def _interactions(groups: Sequence[Group]) -> dict[str, Any]:
         "turns": mean(episode.turns for episode in episodes),
         "stop_reasons": {reason: count / len(episodes) for reason, count in reasons.most_common()},
     }
-    if any(TOOL_SCHEMAS in group.row for group in groups):
+    if has_agent := interactions[0].is_agent:
+        summary["forked"] = mean(bool(episode.forks) for episode in episodes)
+    if any(TOOL_SCHEMAS in group.row for group in groups) or (has_agent and any(i.calls for i in interactions)):
         summary["tool_calls"] = mean(interaction.calls for interaction in interactions)
         summary["tool_errors"] = mean(len(interaction.errors) for interaction in interactions)
     return summary

@@ -1,8 +1,10 @@
 """A recipe's tools and environment classes, read by TRL's conventions."""
 
+import ast
 import functools
 import inspect
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,11 +19,13 @@ Factories = Factory | Mapping[str, Factory]
 """With several, a row's `environment` column names its own."""
 
 MOST_TOOLS = 256
+AGENT = "agent"
+"""The name of the reward that an agent returns."""
 _NOT_TOOLS = ("reset", "step", "get_reward", "close")
 
 
 class OwnReward:
-    """An environment's `get_reward`, as one of the recipe's rewards. It was asked when the episode ended."""
+    """An environment's `get_reward` or an agent's score, as one of the recipe's rewards. It came with the episode."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
@@ -68,7 +72,9 @@ def name_of(tool: Tool) -> str:
     return getattr(tool, "__name__", type(tool).__name__)
 
 
-def own_rewards(environment: Factories | None) -> list[OwnReward]:
+def own_rewards(environment: Factories | None, agent: Any = None) -> list[OwnReward]:
+    if callable(agent):
+        return [OwnReward(AGENT)] if _may_return_a_value(agent) else []
     kinds = map(class_of, factories_of(environment))
     return list(map(OwnReward, dict.fromkeys(kind.__name__ for kind in kinds if hasattr(kind, "get_reward"))))
 
@@ -101,6 +107,24 @@ def require_usable(tools: Sequence[Tool], environment: Factories | None) -> None
             raise UsageError(f"tools.{name_of(tool)} makes a tool when called: write tools.{name_of(tool)}().")
         if isinstance(tool, type):
             raise UsageError(f"{tool.__name__} is a class. Give it as Recipe(environment={tool.__name__}).")
+
+
+def _may_return_a_value(function: Callable[..., Any]) -> bool:
+    """False only where the function's own source has no `return` with a value, which leaves scoring to `rewards`."""
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+    except (AttributeError, OSError, SyntaxError, TypeError):
+        return True
+    if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef) or definition.name != function.__name__:
+        return True
+
+    def returns(node: ast.AST) -> bool:
+        if isinstance(node, ast.Return):
+            return node.value is not None and ast.unparse(node.value) != "None"
+        is_inner = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        return not is_inner and any(map(returns, ast.iter_child_nodes(node)))
+
+    return any(map(returns, definition.body))
 
 
 @functools.cache

@@ -66,12 +66,15 @@ class Recipe(Part):
     data: Data
     """The prompts. An environment whose `reset` gives the task needs none."""
     rewards: Bundle
-    """A bundle, or a list of functions and `(function, weight)` pairs. An environment's `get_reward` is added."""
+    """A bundle, or a list of functions and `(function, weight)` pairs. An environment's or agent's own is added."""
     tools: tuple[Callable[..., Any], ...] = ()
     """Functions that the model may call, with type hints and Google-style docstrings."""
     environment: Any = None
     """A class with `reset`, and either `step` or methods that are tools. A dict of them is chosen from by each
     row's `environment` column."""
+    agent: Callable[..., Any] | None = None
+    """A function, sync or async, that plays an episode through an OpenAI-compatible endpoint. It takes `base_url`,
+    `api_key`, `model` and its row's columns by name, and returns a score, a dict of scores, or None."""
     advantage: Callable[[list[float]], Any] | None = None
     """A function from the list of a group's total rewards to its advantages. None: GRPO's."""
     grpo: GRPO = GRPO()
@@ -87,8 +90,10 @@ class Recipe(Part):
     def __init__(self, **fields: Any) -> None:
         if fields.get("environment") is not None:
             fields.setdefault("data", Data([{"prompt": ""}]))
-        if own := environments.own_rewards(fields.get("environment")):
+        if own := environments.own_rewards(fields.get("environment"), fields.get("agent")):
             fields.setdefault("rewards", [])
+        elif callable(fields.get("agent")) and not fields.get("rewards"):
+            raise UsageError("Nothing scores the agent. Return a score from it, or give Recipe(rewards=...).")
         if isinstance(given := fields.get("rewards"), Bundle | list | tuple) or (own and callable(given)):
             fields["rewards"] = environments.with_own(self._as_bundle(given) if given or not own else None, own)
         super().__init__(**fields)
@@ -123,6 +128,8 @@ class Recipe(Part):
 
     @model_validator(mode="after")
     def _episodes_are_possible(self) -> Self:
+        if self.agent and (self.tools or self.environment is not None):
+            raise UsageError("An agent brings its own tools. Give Recipe(agent=...) without tools or an environment.")
         environments.require_usable(self.tools, self.environment)
         return self
 
@@ -139,7 +146,7 @@ class Recipe(Part):
     @property
     def is_multi_turn(self) -> bool:
         """Whether anything can answer the model."""
-        return bool(self.tools) or self.environment is not None
+        return bool(self.tools or self.agent) or self.environment is not None
 
     @property
     def name(self) -> str:

@@ -60,11 +60,14 @@ class GRPO(Part):
     """Strings that end a completion, beside the model's stop tokens. The string stays in the reply."""
 
     max_turns: Count | None = None
-    """With tools or an environment, the most turns that the model takes. None: until its tokens run out."""
+    """With tools, an environment or an agent, the most turns that the model takes. None: until its tokens run out, and
+    64 calls for an agent."""
     max_tool_tokens: Count | None = None
     """A tool's result or a game's turn is truncated here, and says so. None: half of max_new_tokens."""
     tool_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
     """Seconds after which a call to a tool or an environment counts as hung."""
+    agent_timeout: Annotated[float, Field(gt=0, le=86_400)] = 300
+    """Seconds that an agent may take over an episode, without its waits for the model."""
     tool_workers: Annotated[int, Field(ge=1, le=1024)] = 32
     """How many such calls run at once, in threads. 1 runs them in turn, on the main thread."""
     max_environments: Count | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from kit.core.episodes import CONTEXT
 from kit.data.mapping.prompts import observed
 from kit.rewards.base import question_of
 from kit.support.strict_json import to_json
@@ -22,6 +23,8 @@ def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
     for turn in record.get("messages") or []:
         if turn["role"] == "tool":
             yield Line("tool", f"{turn.get('name', 'tool')} returned", turn["content"])
+        elif turn["role"] == CONTEXT:
+            yield Line("user", "the agent sends", turn["content"])
         elif turn["role"] != "assistant":
             yield Line("user", "environment", turn["content"])
         else:

@@ -8,4 +8,8 @@ from kit.rollouts.single_turn import SingleTurn
 
 
 def rollout_for(recipe: Recipe, chat: ChatFormat) -> Rollout:
+    if recipe.agent:
+        from kit.rollouts.agent import AgentRollout  # the web framework takes a while to import
+
+        return AgentRollout(recipe, chat)
     return MultiTurn(recipe, chat) if recipe.is_multi_turn else SingleTurn(chat)

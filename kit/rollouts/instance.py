@@ -58,7 +58,7 @@ class Instance:
 
         def begin() -> Any:
             self.environment = factory()
-            result = self.environment.reset(**_columns_for(self.environment.reset, self.row)) if reset else None
+            result = self.environment.reset(**arguments_for(self.environment.reset, self.row)) if reset else None
             return resolve(result, self._grpo.tool_timeout) if inspect.isawaitable(result) else result
 
         seed = self.row.get("seed")
@@ -118,15 +118,15 @@ class Instance:
         return Called(error=TimeoutError(f"no answer within {seconds:g} s")) if called.has_hung else called
 
 
-def _columns_for(reset: Callable[..., Any], row: Row) -> Row:
-    """Copies of those that it takes: a group's episodes share one row."""
-    parameters = inspect.signature(reset).parameters.values()
+def arguments_for(function: Callable[..., Any], row: Row) -> Row:
+    """Copies of the columns that a function takes by name: a group's episodes share one row."""
+    parameters = inspect.signature(function).parameters.values()
     columns = {name: copied(value) for name, value in row.items() if name != TOOL_SCHEMAS}
     for p in parameters:
         if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in columns:
             raise UsageError(
-                f"{reset.__qualname__} needs the column {p.name!r}, and the row has: {', '.join(columns)}. "
-                "Rename the parameter, or add the column."
+                f"{getattr(function, '__qualname__', name_of(function))} needs the column {p.name!r}, "
+                f"and the row has: {', '.join(columns)}. Rename the parameter, or add the column."
             )
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return columns

@@ -22,6 +22,8 @@ def record_of(episode: Episode, *, whole: bool = False) -> dict[str, Any]:
         record |= {"stop_reason": episode.stop_reason, "turns": episode.turns}
         record |= {"tool_calls": interaction.calls, "tool_errors": len(interaction.errors)}
         record |= {"observation": interaction.observation} if interaction.observation else {}
+    if episode.forks:
+        record["forks"] = episode.forks
     if episode.ages:
         record["ages"] = [[age, len(list(run))] for age, run in itertools.groupby(episode.ages)]
     if whole:
@@ -33,5 +35,6 @@ def record_of(episode: Episode, *, whole: bool = False) -> dict[str, Any]:
 def episode_from(record: dict[str, Any]) -> Episode:
     fields = {name: record[key] for key, name in _STATE.items()}
     fields |= {name: tuple(fields[name]) for name in ("images", "faults")}
+    fields["forks"] = record.get("forks", [])
     fields["ages"] = [age for age, count in record.get("ages", ()) for _ in range(count)]
     return Episode(**fields, interaction=record["interaction"] and Interaction(**record["interaction"]))

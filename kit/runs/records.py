@@ -97,6 +97,7 @@ class RecipeRecord(_Record):
     rewards: dict[str, RewardRecord]
     tools: dict[str, str] = {}
     environment: dict[str, str] = {}
+    agent: dict[str, str] = {}
     advantage: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of the tools, environments and advantage, by dotted path."""

@@ -25,10 +25,10 @@ _MAY_CHANGE = {
     "grpo.save_minutes", "grpo.keep_checkpoints", "grpo.reward_timeout", "grpo.report_to", "grpo.run_name",
     "eval.every", "data.held_out_source", "data.map", "data.good_reply", "warm_start.data.map",
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
-    "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove",
+    "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove", "grpo.agent_timeout",
     "data.answer", "data.context", "data.decimal", "data.gold_is", "warm_start.data.context",
 }  # fmt: skip
-_FUNCTIONS = ("tools", "environment", "advantage")
+_FUNCTIONS = ("tools", "environment", "agent", "advantage")
 _CODE = {"rewards", "checksums", *_FUNCTIONS}
 EDITED = "its code, or a value that it uses, was edited, and stored replies cannot show that it behaves the same"
 _SOURCE = re.compile(r" \(source \w{8}\)")
@@ -56,8 +56,8 @@ def with_recorded_bits(recipe: Recipe, recorded: ModelRecord | None) -> Recipe:
 def _code(recipe: Recipe) -> dict[str, Any]:
     record: dict[str, Any] = {}
     record["rewards"] = {name: _reward(function, weight, recipe) for name, function, weight in recipe.rewards}
-    for part, functions in {"tools": recipe.tools, "advantage": filter(None, [recipe.advantage])}.items():
-        for function in functions:
+    for part, functions in {"tools": recipe.tools, "agent": [recipe.agent], "advantage": [recipe.advantage]}.items():
+        for function in filter(None, functions):
             record.setdefault(part, {})[name_of(function)] = redact(definition_of(function))
             record.setdefault("checksums", {})[f"{part}.{name_of(function)}"] = Reach(function).checksum
     for factory in factories_of(recipe.environment):
@@ -113,6 +113,8 @@ def differing_paths(recipes: Sequence[Mapping[str, Any]]) -> list[str]:
 def _reward(function: RewardFunction, weight: float, recipe: Recipe) -> dict[str, Any]:
     definition = redact(definition_of(function))  # a judge's URL may hold a key
     record = {"weight": weight, "definition": definition, "compares": compares(function)}
+    if isinstance(function, OwnReward) and recipe.agent:
+        return record | {"checksum": Reach(recipe.agent).checksum}
     if isinstance(function, OwnReward):
         return record | {"checksum": _environment(recipe, function.__name__)}
     is_built_in = all(isinstance(part, Reward) for part in parts_of(function))

@@ -66,6 +66,10 @@ class Objective:
             return sum(e.length for e in micro_batch) / sum(e.length for e in batch if not self.is_masked(e))
         return len(micro_batch) / len(batch)
 
+    def weight(self, segment: Episode, episode: Episode) -> float:
+        """A segment's factor on `share`, so that an episode weighs the same however it is split."""
+        return segment.length / episode.length if self.grpo.loss_type in ("grpo", "gspo") else 1.0
+
     def _advantages(self, groups: list[list[Episode]]) -> list[list[float]]:
         totals = [[episode.reward for episode in group] for group in groups]
         if self.advantage:

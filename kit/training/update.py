@@ -1,5 +1,6 @@
 """One optimiser step on a batch, in micro-batches that shrink when memory runs out."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from kit.training.micro_batches import MicroBatcher
 from kit.training.objective import Objective
 from kit.training.progress import Progress
 from kit.training.schedule import share_of_peak
+from kit.training.segments import Segments
 
 T = TypeVar("T")
 _MOST_BAD_STEPS = 5  # in a row
@@ -79,11 +81,18 @@ class Updater:
         """Take the step that follows `progress`, in a stage of so many steps."""
         contributing = self._contributing(batch)
 
-        def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
-            return [self._learner.backward(each, self.objective.share(each, batch)) for each in micro_batches]
+        segments = Segments(contributing, self._learner)
 
-        losses = self._over_ranks(accumulate, contributing)
-        before = dict(zip(map(id, contributing), (row for part in losses for row in part.log_probs), strict=True))
+        def accumulate(micro_batches: list[list[Episode]]) -> list[Losses]:
+            return [
+                self._learner.backward(alike, weight * self.objective.share(alike, batch))
+                for micro_batch in micro_batches
+                for weight, run in itertools.groupby(micro_batch, lambda s: self.objective.weight(s, segments.owner(s)))
+                if (alike := list(run))
+            ]
+
+        losses = self._over_ranks(accumulate, segments.in_order)
+        before = segments.joined((row for part in losses for row in part.log_probs), with_prompts=False)
         if progress.batches and self._grpo.num_iterations > 1:
             progress = progress.with_batch([g.map(lambda e: _with_old(e, before.get(id(e)))) for g in progress.batch])
         gradient = self._learner.reduce_gradient()
@@ -129,8 +138,9 @@ class Updater:
 
     def _log_probs(self, episodes: list[Episode], of_reference: bool) -> dict[int, list[float]]:
         """Log-probabilities, by each episode's identity."""
-        rows = self._over_ranks(lambda micro_batches: self._learner.log_probs(micro_batches, of_reference), episodes)
-        return {id(episode): row for episode, row in zip(episodes, rows, strict=True)}
+        segments = Segments(episodes, self._learner)
+        rows = self._over_ranks(lambda batches: self._learner.log_probs(batches, of_reference), segments.in_order)
+        return segments.joined(rows, with_prompts=True)
 
     def _over_ranks(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
         """Each rank works on a stretch of the episodes, so that neighbours stay together; all get every result."""

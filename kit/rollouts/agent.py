@@ -1,0 +1,158 @@
+"""The agent rollout: the user's own function plays the episode, and calls the model through an endpoint."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import anyio
+
+from kit.core.episodes import Episode, Row
+from kit.core.protocols import Sampler, SamplingParams
+from kit.execution.calls import Called
+from kit.execution.event_loop import abandon_if_blocked, portal
+from kit.execution.scheduler import Count
+from kit.execution.threads import Strand, finished, in_background
+from kit.recipe import Recipe
+from kit.recipe.environment import AGENT
+from kit.rendering.chat_format import ChatFormat
+from kit.rendering.tool_format import ToolFormat
+from kit.rewards.base import question_of
+from kit.rollouts.conversation import Conversation
+from kit.rollouts.instance import arguments_for
+from kit.serving.chat_api import MODEL, ApiError, ChatRequest, Reply
+from kit.serving.endpoint import Access, Endpoint
+from kit.support.errors import one_line
+from kit.support.outage import is_outage
+from kit.support.text import REDACTED, shorten
+
+_SEATS = 256  # agents at once, each with a thread or a process and two sockets
+_LINGER_SECONDS = 0.5
+_Asked = tuple[ChatRequest, asyncio.Future[Reply | ApiError]]
+
+
+def agent_arguments(agent: Callable[..., Any], row: Row, access: Access) -> Row:
+    """What the agent takes, of the endpoint and its row's columns. `prompt` is text, as it is for a reward."""
+    given = row | {"prompt": question_of(row["prompt"]), "messages": row["prompt"], "model": MODEL} | access._asdict()
+    return arguments_for(agent, given)
+
+
+@functools.cache
+def _endpoint(_: asyncio.AbstractEventLoop) -> Endpoint:
+    return Endpoint()
+
+
+class AgentRollout:
+    def __init__(self, recipe: Recipe, chat: ChatFormat) -> None:
+        assert recipe.agent
+        self._agent, self._grpo, self._chat, self._format = recipe.agent, recipe.grpo, chat, ToolFormat(chat)
+        self._seats = asyncio.Semaphore(recipe.grpo.max_environments or _SEATS)
+        self._starting, self._asked_at = Count(), 0.0
+
+    async def __call__(self, row: Row, sampler: Sampler, params: SamplingParams, seed: int) -> Episode:
+        conversation = Conversation(row, self._chat, self._format, self._grpo)
+        seconds, called = self._grpo.agent_timeout, None
+        async with self._seats, self._running(row) as (events, key):
+            with self._starting.entered():
+                called, seconds = await _next(events, seconds)
+            await self._others_starting()
+            while not isinstance(called, Called):
+                asked, reply = called
+                try:
+                    reply.set_result(await conversation.answer(asked, sampler, params, seed))
+                except ApiError as error:
+                    reply.set_result(error)
+                called, seconds = await _next(events, seconds)
+        if called.has_hung:
+            await finished(in_background(abandon_if_blocked))
+        return self._ended(conversation, called, key)
+
+    async def close(self) -> None:
+        pass
+
+    @contextlib.asynccontextmanager
+    async def _running(self, row: Row) -> AsyncIterator[tuple[asyncio.Queue[_Asked | Called | Exception], str]]:
+        """Run the agent. Its requests, and at last its result, come as events, to be answered one at a time."""
+        events: asyncio.Queue[_Asked | Called | Exception] = asyncio.Queue()
+        replies: list[asyncio.Future[Reply | ApiError]] = []
+        gone = ApiError("This episode has ended.", "invalid_api_key", status=401)
+
+        async def answer(asked: ChatRequest) -> Reply:
+            if playing.done():
+                raise gone
+            replies.append(reply := asyncio.get_running_loop().create_future())
+            events.put_nowait((asked, reply))
+            if isinstance(result := await asyncio.shield(reply), ApiError):
+                raise result
+            return result
+
+        with _endpoint(asyncio.get_running_loop()).letting_in(answer) as access:
+            playing = asyncio.create_task(_play(self._agent, agent_arguments(self._agent, row, access)))
+            playing.add_done_callback(
+                lambda task: task.cancelled() or events.put_nowait(task.exception() or task.result())
+            )  # type: ignore[arg-type]
+            try:
+                yield events, access.api_key
+            finally:
+                playing.cancel()
+                for reply in replies:
+                    if not reply.done():
+                        reply.set_result(gone)
+
+    async def _others_starting(self) -> None:
+        """Hold a first request while the round's other agents come up, so that their first turns are one batch."""
+        self._asked_at = anyio.current_time()
+        while (deadline := self._asked_at + _LINGER_SECONDS) > anyio.current_time():
+            with anyio.CancelScope(deadline=deadline):
+                return await self._starting.none()
+        return None
+
+    def _ended(self, conversation: Conversation, called: Called, key: str) -> Episode:
+        episode = replace(conversation.episode(), instance=SimpleNamespace(environment=None, kind=AGENT))
+        if conversation.problem and not episode.length:
+            return episode.failed(conversation.problem)
+        if called.has_hung:
+            return episode.failed(f"the agent took over {self._grpo.agent_timeout:g} s: raise grpo.agent_timeout")
+        if error := called.error:
+            described = shorten(one_line(error).replace(key, REDACTED), 300)
+            return episode.failed(f"the agent raised {described}", is_outage(error))
+        if not episode.length:
+            return episode.failed("the agent made no call to the model: give its client `base_url` and `api_key`")
+        return episode.noting(scores={AGENT: called.value}).ended(conversation.limit or "finished")
+
+
+async def _next(events: asyncio.Queue[_Asked | Called | Exception], seconds: float) -> tuple[_Asked | Called, float]:
+    """The agent's next event, and the seconds that it has left. Its waits for the model do not count."""
+    started, event = anyio.current_time(), None
+    with anyio.move_on_after(seconds):
+        event = await events.get()
+    if isinstance(event, Exception):
+        raise event
+    return event or Called(error=TimeoutError()), max(seconds - (anyio.current_time() - started), math.ulp(0))
+
+
+async def _play(agent: Callable[..., Any], arguments: Row) -> Called:
+    """Call the agent on a thread of its own. If it is async, it goes on in users' event loop."""
+    with contextlib.closing(Strand()) as strand:
+        call = strand.submit(functools.partial(agent, **arguments))
+        try:
+            called = Called.of(await finished(call))
+        finally:
+            if not call.done():
+                strand.abandon()
+    if not inspect.isawaitable(called.value):
+        return called
+
+    async def awaited() -> Called:
+        try:
+            return Called(await called.value)
+        except (Exception, SystemExit) as error:  # the latter would end the loop
+            return Called(error=error)
+
+    task = await finished(portal("users").start_task_soon(awaited))
+    return Called(error=asyncio.CancelledError()) if task.cancelled() else task.result()

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint: the shapes of chat completions, and the server."""
