@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from types import SimpleNamespace
@@ -27,13 +26,14 @@ from kit.rollouts.conversation import Conversation
 from kit.rollouts.instance import arguments_for
 from kit.serving.chat_api import MODEL, ApiError, ChatRequest, Reply
 from kit.serving.endpoint import Access, Endpoint
-from kit.support.errors import one_line
+from kit.support.errors import UsageError, one_line
 from kit.support.outage import is_outage
 from kit.support.text import REDACTED, shorten
 
 _SEATS = 256  # agents at once, each with a thread or a process and two sockets
 _LINGER_SECONDS = 0.5
 _Asked = tuple[ChatRequest, asyncio.Future[Reply | ApiError]]
+_Events = asyncio.Queue[_Asked | Called | UsageError]
 
 
 def agent_arguments(agent: Callable[..., Any], row: Row, access: Access) -> Row:
@@ -76,9 +76,9 @@ class AgentRollout:
         pass
 
     @contextlib.asynccontextmanager
-    async def _running(self, row: Row) -> AsyncIterator[tuple[asyncio.Queue[_Asked | Called | Exception], str]]:
+    async def _running(self, row: Row) -> AsyncIterator[tuple[_Events, str]]:
         """Run the agent. Its requests, and at last its result, come as events, to be answered one at a time."""
-        events: asyncio.Queue[_Asked | Called | Exception] = asyncio.Queue()
+        events: _Events = asyncio.Queue()
         replies: list[asyncio.Future[Reply | ApiError]] = []
         gone = ApiError("This episode has ended.", "invalid_api_key", status=401)
 
@@ -91,11 +91,14 @@ class AgentRollout:
                 raise result
             return result
 
+        async def play(arguments: Row) -> None:
+            try:
+                events.put_nowait(await _play(self._agent, arguments))
+            except UsageError as error:
+                events.put_nowait(error)
+
         with _endpoint(asyncio.get_running_loop()).letting_in(answer) as access:
-            playing = asyncio.create_task(_play(self._agent, agent_arguments(self._agent, row, access)))
-            playing.add_done_callback(
-                lambda task: task.cancelled() or events.put_nowait(task.exception() or task.result())
-            )  # type: ignore[arg-type]
+            playing = asyncio.create_task(play(agent_arguments(self._agent, row, access)))
             try:
                 yield events, access.api_key
             finally:
@@ -126,14 +129,14 @@ class AgentRollout:
         return episode.noting(scores={AGENT: called.value}).ended(conversation.limit or "finished")
 
 
-async def _next(events: asyncio.Queue[_Asked | Called | Exception], seconds: float) -> tuple[_Asked | Called, float]:
+async def _next(events: _Events, seconds: float) -> tuple[_Asked | Called, float]:
     """The agent's next event, and the seconds that it has left. Its waits for the model do not count."""
     started, event = anyio.current_time(), None
     with anyio.move_on_after(seconds):
         event = await events.get()
-    if isinstance(event, Exception):
+    if isinstance(event, UsageError):
         raise event
-    return event or Called(error=TimeoutError()), max(seconds - (anyio.current_time() - started), math.ulp(0))
+    return event or Called(error=TimeoutError()), seconds - (anyio.current_time() - started)
 
 
 async def _play(agent: Callable[..., Any], arguments: Row) -> Called:
