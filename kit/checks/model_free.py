@@ -1,5 +1,6 @@
 """The model-free checks: is what the prompt asks for rewarded, and nothing else?"""
 
+import inspect
 from collections.abc import Iterator
 
 from kit.checks.environment_check import environment_findings
@@ -21,7 +22,7 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     """Run the checks that need no model. `positions` is the model's context length, if it is known."""
     require_columns(recipe, prompts.columns)
     findings = list(map(warning, prompts.warnings))
-    findings += [*_lengths(recipe, prompts, chat, positions), *_rows(prompts)]
+    findings += [*_lengths(recipe, prompts, chat, positions), *_rows(prompts), *_unsent(recipe)]
     findings += template_findings(recipe, prompts.first(_ROWS), chat)
     findings += environment_findings(recipe, prompts, chat)
     untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
@@ -44,6 +45,14 @@ def _rows(prompts: Prompts) -> Iterator[Finding]:
             yield warning(f"{prompts.dropped[reason]:,} rows were dropped: {reason}.")
     if prompts.proof.error:
         yield Finding("error", None, prompts.proof.error)
+
+
+def _unsent(recipe: Recipe) -> Iterator[Finding]:
+    """The settings that reach an agent only in `messages`."""
+    parameters = inspect.signature(recipe.agent).parameters.values() if recipe.agent else []
+    if recipe.agent and not any(each.name == "messages" or each.kind is each.VAR_KEYWORD for each in parameters):
+        for name in filter(lambda name: getattr(recipe.data, name), ("system", "example")):
+            yield warning(f"The model never sees data.{name}: the agent takes no `messages`. Send those, or unset it.")
 
 
 def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int | None) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ LONG_WORKING = (
     "Step 4: Wait, check that against a rough estimate before going further.\n"
     "Finally, both routes agree, and therefore we can trust this result."
 )
+NEEDS_EPISODES = "needs real episodes"
 FILLER = "blah " * 300
 
 
@@ -63,5 +64,5 @@ def why_untried(recipe: Recipe, function: RewardFunction) -> str | None:
     if any(reward.is_judge for reward in built_ins([function])):
         return "needs its model"
     if recipe.is_multi_turn and not is_built_in(function):
-        return "needs real episodes"
+        return NEEDS_EPISODES
     return None

@@ -49,10 +49,11 @@ class RewardCheck:
         probe.require_columns(rows[0])
 
     def findings(self) -> Iterator[Finding]:
-        if self._form.layout and not self._form.is_shown:
+        is_unsaid = not (self._form.is_shown or self._recipe.agent)  # an agent writes its own prompts
+        if self._form.layout and is_unsaid:
             tags = " ".join(self._form.layout.markers)
             yield warning(f"The prompt never shows {tags}. Use a bundle, or show them in data.system.")
-        elif not self._form.is_shown and self._wants_final and not self._accepts_bare():
+        elif is_unsaid and self._wants_final and not self._accepts_bare():
             yield warning("The prompt never says to put the answer in <answer>, \\boxed{} or after ####.")
         for member in self._bundle:
             yield from self._one_reward(member)

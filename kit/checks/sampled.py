@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kit.checks.findings import PENALTIES, Check, Finding, Level, warning
+from kit.checks.probe_replies import NEEDS_EPISODES
 from kit.checks.watch import NO_CALLS_REMEDY
 from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, episodes_of, varies
 from kit.evaluation.baseline import FEW
@@ -51,6 +52,8 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], recipe: Re
         endings = ", ".join(f"{reason} {share:.0%}" for reason, share in summary["stop_reasons"].items())
         means = ", ".join(f"{summary[key]:.1f} {key.replace('_', ' ')}" for key in _PER_EPISODE if key in summary)
         blocks.append(f"In each episode, on average: {means}. How they ended: {endings}.")
+    if "forked" in summary:
+        blocks.append(f"Forked: {summary['forked']:.0%} of episodes.")
     samples = {end: {"reward": episode.reward, "text": episode.text} for end, episode in ends.items()}
     return Check(findings, summary | samples, blocks)  # type: ignore[arg-type]
 
@@ -69,7 +72,8 @@ def _little_to_learn(groups: Sequence[Group], recipe: Recipe, chat: ChatFormat) 
 
 def _about_episodes(episodes: Sequence[Episode], summary: dict[str, Any]) -> Iterator[Finding]:
     if broken := [episode.failures[ENVIRONMENT] for episode in episodes if episode.has_failed]:
-        message = f"The environment failed in {len(broken)} of {len(episodes)} episodes: {broken[0]}"
+        player = "agent" if episodes[0].is_agent else "environment"
+        message = f"The {player} failed in {len(broken)} of {len(episodes)} episodes: {broken[0]}"
         yield Finding("error" if len(broken) == len(episodes) else "warning", None, message)
     if errors := Counter(error for episode in episodes if episode.interaction for error in episode.interaction.errors):
         share, ((commonest, _),) = summary["tool_errors"] / summary["tool_calls"], errors.most_common(1)
@@ -80,6 +84,8 @@ def _about_episodes(episodes: Sequence[Episode], summary: dict[str, Any]) -> Ite
 
 def _beside(finding: Finding, episodes: Sequence[Episode]) -> Finding | None:
     """Revise a finding by real samples: where they earn more, a warning goes, and an error becomes a warning."""
+    if finding.message.startswith(NEEDS_EPISODES):
+        return None
     scores = [episode.scores.get(finding.reward) if finding.reward else episode.reward for episode in episodes]
     best = max((score for score in scores if score is not None), default=None)
     if finding.disproved_above is None or best is None or best <= finding.disproved_above + ROUNDING:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.commands.loaded_model import load_base_of
+from kit.commands.preflight import require_agent_columns
 from kit.commands.run import RunLike, recorded_recipe
 from kit.core.episodes import ENVIRONMENT, Episode, Message, Row
 from kit.core.protocols import SamplingParams
@@ -68,7 +69,9 @@ class Conversation:
         self._prompt_format, self._takes_tools = PromptFormat.of(folder), info.tools is not None
         if given := recipe or getattr(run, "recipe", None):
             code = load_recipe(given)
-            self._recipe = self._recipe.replace(tools=code.tools, environment=code.environment)
+            self._recipe = self._recipe.replace(tools=code.tools, environment=code.environment, agent=code.agent)
+        elif info.recipe.agent:
+            print("Warning: This is the model without its agent. To run that, add --recipe.", file=sys.stderr)
         elif info.recipe.tools or info.recipe.environment:
             print(
                 "Warning: Nothing will answer the model's calls or moves. To run them, add --recipe.", file=sys.stderr
@@ -116,7 +119,7 @@ class Conversation:
         needs_more = (
             self._prompt_format.columns or has_environment or (self._takes_tools and not self._prompt_format.tools)
         )
-        if isinstance(prompt, str) and needs_more:
+        if isinstance(prompt, str) and (needs_more or self._recipe.agent):
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(given := json.loads(prompt), dict):
                     row = given
@@ -129,7 +132,7 @@ class Conversation:
 
     def _roll_out(self, history: Messages, turn: Message, row: Row) -> Episode:
         recipe, chat = self._recipe, self._policy.chat
-        if chat.is_encoder_decoder or recipe.environment is not None:  # each message starts the environment afresh
+        if chat.is_encoder_decoder or recipe.agent or recipe.environment is not None:  # each message is an episode
             history.clear()
 
         def prompt() -> Messages:
@@ -141,9 +144,14 @@ class Conversation:
             del history[: next(asked, len(history))]  # the oldest exchange makes room
         params, rollout = SamplingParams.of(recipe.grpo, recipe.eval.temperature), rollout_for(recipe, chat)
         start, seed = row | {"prompt": prompt()}, secrets.randbits(32)
+        try:
+            require_agent_columns(recipe, [start])
+        except UsageError as error:
+            needs = str(error).partition(",")[0]
+            raise UsageError(f"{needs}. Give the prompt as a JSON object, with `prompt` and that column.") from None
         episode = in_session(self._sampler, rollout, lambda: rollout(start, self._sampler, params, seed))
         if episode.has_failed:
-            raise KitError(f"The environment failed: {episode.failures[ENVIRONMENT]}")
+            raise KitError(f"The {'agent' if recipe.agent else 'environment'} failed: {episode.failures[ENVIRONMENT]}")
         given = [
             m if m["role"] == "assistant" else m | {"content": chat.as_text(m["content"])} for m in episode.messages
         ]
@@ -168,8 +176,8 @@ def chat(
 ) -> Answer:
     """One answer from the trained model, prompted as in training; with `base`, the old one's too.
 
-    Where `data.template` or an environment needs other columns, `prompt` is a row: a dict, or a JSON object.
-    Tools and an environment run only if `recipe` supplies them, as the Run that `kit.train` returns does.
+    Where `data.template`, an environment or an agent needs other columns, `prompt` is a row: a dict, or a JSON object.
+    Tools, an environment and an agent run only if `recipe` supplies them, as the Run that `kit.train` returns does.
     `image` is a path, bytes or a PIL image, or a list of them.
     """
     return Conversation(run, base, checkpoint, temperature, trust_remote_code, recipe).say(prompt, image)

@@ -7,7 +7,13 @@ from typing import Any
 from kit.commands import run_prompts
 from kit.commands.evaluate_recipe import baseline
 from kit.commands.loaded_model import load_base_of
-from kit.commands.preflight import chat_format_or_guess, require_answers_for_pass_at, resetter, start_judges
+from kit.commands.preflight import (
+    chat_format_or_guess,
+    require_agent_columns,
+    require_answers_for_pass_at,
+    resetter,
+    start_judges,
+)
 from kit.commands.run import Run, RunLike, recorded_recipe
 from kit.core.episodes import Row
 from kit.data.mapping.tool_schemas import with_schemas
@@ -88,7 +94,7 @@ def _evaluate_run(
     code = load_recipe(recipe) if recipe else getattr(run, "recipe", None) or _own_recipe(folder, warnings)
     settings = recorded_recipe(folder, trust_remote_code=True)
     own = {"rewards": code.rewards, "data.map": code.data.map, "eval.metric": code.eval.metric}
-    own |= {"tools": code.tools, "environment": code.environment}
+    own |= {"tools": code.tools, "environment": code.environment, "agent": code.agent}
     _require_same_kind(folder, code)
     if not recipe:  # as it trained, with whatever --set changed then
         own |= {f"rewards.{name}.weight": weight for name, weight in info.recipe.reward_weights.items()}
@@ -105,6 +111,7 @@ def _evaluate_run(
     if not rows:
         raise UsageError(f"{folder.path} held no prompts out. Give some with --data.")
     require_columns(settings, {name for row in rows for name in row})
+    require_agent_columns(settings, rows[:1])
     require_answers_for_pass_at(settings, rows)
 
     later = {"warm_start": folder.warm_start_weights, "after": weights}
@@ -137,7 +144,7 @@ def _evaluate_run(
 
 
 def _require_same_kind(folder: RunFolder, code: Recipe) -> None:
-    for part in ("tools", "environment"):
+    for part in ("tools", "environment", "agent"):
         if getattr(folder.info().recipe, part) and not getattr(code, part):
             raise UsageError(f"{folder.path} was trained with Recipe({part}=...). Give a --recipe that has that too.")
 

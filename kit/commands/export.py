@@ -84,7 +84,7 @@ def export(
     source = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     chat = chat_format(recipe.replace({"model.chat_template": info.chat_template}), base)
     chat = dataclasses.replace(chat, now=info.template_time)
-    if info.tools is not None:
+    if info.tools is not None or info.recipe.agent:  # which may have sent tools
         chat = ToolFormat(chat).chat
     prompt_format, generation = PromptFormat.of(folder), _generation_config(base, recipe, chat)
 

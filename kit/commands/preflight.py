@@ -97,7 +97,20 @@ def proved_prompts(
     """The recipe's rows, less those that fail the rewards' proof. A run that is `resumed` drops what it dropped."""
     prover: Prover = (lambda *_: Proof(resumed.data.unproved)) if resumed else functools.partial(prove, recipe, chat)
     was_same_game = bool(resumed and resumed.data.same_game)
-    return Prompts(recipe, chat, seen=trained, reset=resetter(recipe, chat), was_same_game=was_same_game, prove=prover)
+    reset = resetter(recipe, chat)
+    prompts = Prompts(recipe, chat, seen=trained, reset=reset, was_same_game=was_same_game, prove=prover)
+    if recipe.agent:
+        require_agent_columns(recipe, prompts.first(1))
+    return prompts
+
+
+def require_agent_columns(recipe: Recipe, rows: list[Row]) -> None:
+    """Refuse an agent's parameter that nothing fills, before any model loads."""
+    if recipe.agent:
+        from kit.rollouts.agent import agent_arguments  # the web framework takes a while to import
+
+        for row in rows:
+            agent_arguments(recipe.agent, row, "", "")
 
 
 def resetter(recipe: Recipe, chat: ChatFormat) -> Resetter | None:

@@ -76,7 +76,7 @@ def score(recipe: RecipeLike, completions: Any) -> Rescored:
         turns = [row.pop(_TURNS, None) or [_as_turn(text, row, chat)] for row, text in zip(chunk, texts, strict=True)]
         earned = [row.pop(_EARNED, {}) for row in chunk]
         batch = replace(Batch.of(chunk, texts, ids), turns=turns, is_multi_turn=recipe.is_multi_turn)
-        for scored in scorer(replace(batch, environment_scores=earned if recipe.environment else None)):
+        for scored in scorer(replace(batch, environment_scores=earned if recipe.environment or recipe.agent else None)):
             results.append(
                 {"rewards": scored.scores, "reward": total(recipe.rewards, scored.scores), "failures": scored.failures}
             )

@@ -198,6 +198,15 @@ class Episode:
         """Whether its environment failed through no fault of the model's, which leaves it out of its group."""
         return self.has_failed and not self.faults
 
+    @property
+    def is_agent(self) -> bool:
+        return bool(self.interaction and self.interaction.is_agent)
+
+    @property
+    def broke_agent(self) -> bool:
+        """Whether its agent raised or hung after the model replied, other than in an outage. It has failed the task."""
+        return self.is_agent and ENVIRONMENT in self.faults
+
     def _with_turn(self, messages: list[Message], ids: list[int], mask: list[int], log_probs: list[float]) -> Self:
         return replace(
             self,

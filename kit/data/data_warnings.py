@@ -72,7 +72,7 @@ def _about_tools(
     recipe: Recipe, chat: ChatFormat, reader: Reader, fillers: Mapping[str, str], asked: Asked
 ) -> Iterator[str]:
     column = tools_column(reader.sample)
-    if recipe.is_multi_turn and column and "tools" not in fillers:
+    if recipe.is_multi_turn and not recipe.agent and column and "tools" not in fillers:
         yield f"The model is shown the recipe's own tools, and not those in the column {column!r}."
     elif "tools" in fillers and asked:
         row, question = asked[0]

@@ -102,7 +102,7 @@ class Lesson:
 def lesson_for(recipe: Recipe, chat: ChatFormat, rows: Sequence[Row]) -> Lesson:
     """The first of the worked solutions, `data.good_reply` and the golds that earns the reward, in its best form."""
     if recipe.is_multi_turn:
-        raise NoLesson("an episode with tools or an environment has no one right reply to teach")
+        raise NoLesson("an episode with tools, an environment or an agent has no one right reply to teach")
     unearned, too_long = [], ""
     for lessons in filter(None, _candidates(recipe, chat, rows)):
         first = lessons[0]

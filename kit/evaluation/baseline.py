@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kit.core.episodes import ROUNDING, Group, varies
+from kit.core.episodes import ENVIRONMENT, ROUNDING, Episode, Group, varies
 from kit.evaluation.groups import TRUNCATED_REMEDY, summarise
 from kit.evaluation.pairs import Paired, Reply, headline_of, pair_headline, pair_overall, pair_reward
-from kit.evaluation.results import MEASURES, NO_VERDICT, Result, label_of
+from kit.evaluation.results import MEASURES, NO_VERDICT, Result, about_the_agent, label_of
 from kit.recipe import GRPO
 from kit.rewards.base import PART
 from kit.rewards.scoring import mean
@@ -81,6 +81,7 @@ def baseline_record(
         "overall": overall,
         "groups": _about_groups(groups, marks),
         **_about_solving(marks),
+        **about_the_agent(stage),
     }
     return {"verdict": _verdict(record)} | record
 
@@ -91,9 +92,14 @@ def _level(paired: Paired) -> Level:
 
 def _about_groups(groups: Sequence[Group], marks: Sequence[Scores] | None) -> dict[str, Any]:
     """Statistics of the groups. One with fewer than two scored episodes could not have varied, and is left out."""
-    scored = [group for group in groups if sum(_is_scored(each.scores) for each in group.episodes) > 1]
+    scored = [group for group in groups if sum(map(_is_scored, group.episodes)) > 1]
     summary = summarise(groups)
-    failures = [f"{name}: {why}" for group in groups for each in group.episodes for name, why in each.failures.items()]
+    failures = [
+        why if each.is_agent and name == ENVIRONMENT else f"{name}: {why}"
+        for group in groups
+        for each in group.episodes
+        for name, why in each.failures.items()
+    ]
     return {
         "size": len(groups[0].episodes),
         "varied": level_of([float(not group.is_tied) for group in scored]),
@@ -106,8 +112,8 @@ def _about_groups(groups: Sequence[Group], marks: Sequence[Scores] | None) -> di
     }
 
 
-def _is_scored(scores: Mapping[str, float | None]) -> bool:
-    return any(score is not None for score in scores.values())
+def _is_scored(episode: Episode) -> bool:
+    return episode.broke_agent or any(score is not None for score in episode.scores.values())
 
 
 def _about_solving(marks: Sequence[Scores] | None) -> dict[str, Any]:
@@ -175,7 +181,11 @@ class Baseline(Result):
 
     def _sentences(self) -> list[str]:
         record, groups = self.record, self.record["groups"]
-        sentences = [f"{self.verdict.capitalize()}: {self._reason()}", self._meaning_of_solved()]
+        sentences = [
+            f"{self.verdict.capitalize()}: {self._reason()}",
+            self._meaning_of_solved(),
+            *self._about_the_agent(),
+        ]
         if record["left_out"] and self.verdict != NO_VERDICT:
             sentences.append(
                 f"Left out of the first table's {self._headline}: a reward failed or abstained "
@@ -197,7 +207,7 @@ class Baseline(Result):
         if self.verdict == NO_VERDICT:
             return (
                 f"{record['n'] - varied['n']:,} of {record['n']:,} groups have no scores to compare, because the "
-                "rewards failed or abstained on them or the environment broke."
+                f"rewards failed or abstained on them or the {self._player} broke."
             )
         if self.verdict == SOLVED:
             share = record["solved"]["always"]["mean"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from kit.core.episodes import Group, episodes_of, varies
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
+from kit.recipe.environment import AGENT
 from kit.rewards.scoring import mean
 
 TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and add rewards.overlong."
@@ -14,6 +15,8 @@ TRUNCATED_REMEDY = "Raise grpo.max_new_tokens, or ask for shorter replies and ad
 def summarise(groups: Sequence[Group]) -> dict[str, Any]:
     episodes = episodes_of(groups)
     names = {name: None for episode in episodes for name in episode.scores}
+    if len(names) > 1 and all(e.is_agent and e.scores.get(AGENT) is None and AGENT not in e.failures for e in episodes):
+        names.pop(AGENT, None)  # it left the scoring to the other rewards
     # The mean surprise of the sampled tokens estimates the entropy, and costs nothing on any backend.
     surprises = [
         -log_prob
@@ -22,7 +25,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         if is_own
     ]
     return {
-        "reward": mean(episode.reward for episode in episodes if not episode.has_failed),
+        "reward": mean(e.reward for e in episodes if not e.has_failed or set(e.scores.values()) - {None}),
         "rewards": {name: mean(episode.scores.get(name) for episode in episodes) for name in names},
         "varied": {
             name: mean(varies(e.scores.get(name) for e in group.episodes) for group in groups) for name in names

@@ -1,4 +1,7 @@
-"""Lining up the stages' scores, prompt by prompt. A missing score is never a 0: it is bounded."""
+"""Lining up the stages' scores, prompt by prompt. A missing score is never a 0: it is bounded.
+
+A reply that broke its agent has failed the task, so its score is not missing: it is the worst of the range.
+"""
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,8 +54,9 @@ def pair_overall(stages: Stages, measure: str, weights: Weights | None = None) -
     if measure == "reward":
         return _paired(stages, _totals(stages, weights or {}))
     by_prompt = list(zip(*stages.values(), strict=True))
-    scores = [[None if _broke(reply) else reply[measure] for reply in replies] for replies in by_prompt]
-    return _paired(stages, _bounded(scores, (any(map(_unscored, replies)) for replies in by_prompt)))
+    scores = [[None if _is_void(reply) else reply[measure] for reply in replies] for replies in by_prompt]
+    failed = (any(_unscored(reply) and not broke_agent(reply) for reply in replies) for replies in by_prompt)
+    return _paired(stages, _bounded(scores, failed))
 
 
 def pair_reward(stages: Stages, name: str) -> Paired:
@@ -86,18 +90,27 @@ def _bounded(scores: Sequence[Sequence[float | None]], has_failed: Iterable[bool
     ]
 
 
-def _reward(stages: Stages, name: str) -> _Rows:
+def _reward(stages: Stages, name: str, is_cost: bool = False) -> _Rows:
+    """Bounds on a reward's scores. The worst of one that `is_cost`, by its negative weight, is its highest."""
     by_prompt, causes = list(zip(*stages.values(), strict=True)), {name.partition(PART)[0], ENVIRONMENT}
     scores = [
         [None if _broke(reply) else score_named(name, reply["rewards"], reply.get("failures", ())) for reply in replies]
         for replies in by_prompt
     ]
-    rows = _bounded(scores, (any(causes.intersection(r.get("failures", ())) for r in replies) for replies in by_prompt))
+    known = [score for row in scores for score in row if score is not None]
+    for row, replies in zip(scores, by_prompt, strict=True):
+        # Where the other stages all abstain, the reward is not for this prompt.
+        if known and (any(score is not None for score in row) or all(map(broke_agent, replies))):
+            for stage in (stage for stage, reply in enumerate(replies) if broke_agent(reply)):
+                row[stage] = _range_of(known)[is_cost]
+    failed = (any(causes.intersection(r.get("failures", ())) for r in rs if not broke_agent(r)) for rs in by_prompt)
+    rows = _bounded(scores, failed)
     for part in {key for replies in by_prompt for r in replies for key in r["rewards"] if key.startswith(name + PART)}:
         # A sum of parts counted one that abstained as 0.
-        for row, of_part, replies in zip(rows, _reward(stages, part), by_prompt, strict=True):
+        for row, of_part, replies in zip(rows, _reward(stages, part, is_cost), by_prompt, strict=True):
             for stage, reply in enumerate(replies):
-                if row and of_part and reply["rewards"].get(part, 0) is None and reply["rewards"][name] is not None:
+                is_counted = reply["rewards"].get(name) is not None and not broke_agent(reply)
+                if row and of_part and is_counted and reply["rewards"].get(part, 0) is None:
                     row[stage] = (row[stage][0] + of_part[stage][0], row[stage][1] + of_part[stage][1])
     return rows
 
@@ -105,7 +118,7 @@ def _reward(stages: Stages, name: str) -> _Rows:
 def _totals(stages: Stages, weights: Weights) -> _Rows:
     """Bounds on total rewards. A stored total has 0 for a missing term, which is bounded by its range and weight."""
     names = {name: None for replies in stages.values() for reply in replies for name in reply["rewards"]}
-    terms = {name: _reward(stages, name) for name in names if PART not in name}
+    terms = {name: _reward(stages, name, weights.get(name, 1.0) < 0) for name in names if PART not in name}
     rows: _Rows = []
     for prompt, replies in enumerate(zip(*stages.values(), strict=True)):
         own = {name: row for name, term in terms.items() if (row := term[prompt])}
@@ -115,7 +128,7 @@ def _totals(stages: Stages, weights: Weights) -> _Rows:
             ends = [
                 [weights.get(name, 1.0) * (end - (counted.get(name) or 0.0)) for end in row[stage]]
                 for name, row in own.items()
-                if row[stage][0] != row[stage][1]
+                if row[stage][0] != row[stage][1] or broke_agent(reply)
             ]
             totals.append((known + sum(map(min, ends)), known + sum(map(max, ends))))
         rows.append(totals if own else None)
@@ -124,6 +137,14 @@ def _totals(stages: Stages, weights: Weights) -> _Rows:
 
 def _broke(reply: Reply) -> bool:
     return ENVIRONMENT in reply.get("failures", ())
+
+
+def broke_agent(reply: Reply) -> bool:
+    return bool(reply.get("broke_agent"))
+
+
+def _is_void(reply: Reply) -> bool:
+    return _broke(reply) and not broke_agent(reply)
 
 
 def _unscored(reply: Reply) -> bool:

@@ -81,6 +81,7 @@ def _require_part(metric: str | None, replies: Sequence[Reply]) -> None:
 def _passed(groups: Sequence[Group], metric: str) -> list[Any]:
     """For each group, whether any of its replies has full marks."""
     scores = scores_in(groups, metric)
+    scores = [[0.0] if all(e.broke_agent for e in g.episodes) else own for g, own in zip(groups, scores, strict=True)]
     return [_any_right([None if each is None else float(each >= 1 - ROUNDING) for each in group]) for group in scores]
 
 

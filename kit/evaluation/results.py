@@ -10,7 +10,16 @@ import numpy as np
 
 from kit.evaluation.halves import PickedOn, half_of
 from kit.evaluation.intervals import paired_interval, span_of
-from kit.evaluation.pairs import Paired, Stages, Weights, headline_of, pair_headline, pair_overall, pair_reward
+from kit.evaluation.pairs import (
+    Paired,
+    Stages,
+    Weights,
+    broke_agent,
+    headline_of,
+    pair_headline,
+    pair_overall,
+    pair_reward,
+)
 from kit.recipe import Recipe
 from kit.recipe.advice import lower_rate
 from kit.rewards.measure import metric_of
@@ -53,7 +62,13 @@ def compare_replies(
         "metric": metric,
         "metrics": {name: _change(pair_reward(stages, name)) for name in [*names, *filter(None, [metric])]},
         "overall": overall,
-    }
+    } | about_the_agent(stages)
+
+
+def about_the_agent(stages: Stages) -> dict[str, Any]:
+    """How many of each stage's replies broke the agent, where there is one."""
+    counts = {stage: sum(map(broke_agent, replies)) for stage, replies in stages.items()}
+    return {"broke_agent": counts} if "broke_agent" in next(iter(stages.values()))[0] else {}
 
 
 def evaluation_record(stages: Stages, recipe: Recipe, picked_on: PickedOn) -> dict[str, Any]:
@@ -199,13 +214,24 @@ class Result(Shown):
     def as_json(self) -> Mapping[str, Any]:
         return self.record
 
+    @property
+    def _player(self) -> str:
+        return "agent" if "broke_agent" in self.record else "environment"
+
+    def _about_the_agent(self) -> list[str]:
+        if not any((counts := self.record.get("broke_agent", {})).values()):
+            return []
+        when = {"now": "", "warm_start": " after the warm start", "before": " before", "after": " after"}
+        times = ", ".join(f"{count:,} of {self.record['n']:,}{when[stage]}" for stage, count in counts.items())
+        return [f"Episodes in which the agent raised or timed out on a reply count as the worst score: {times}."]
+
 
 class Evaluation(Result):
     """A run's evaluation, with the record that eval.json holds."""
 
     def _sentences(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
-        sentences += self._about_a_loss_to_grpo()
+        sentences += self._about_a_loss_to_grpo() + self._about_the_agent()
         if self.record.get("same_game"):
             sentences.append(
                 "This verdict is on new plays of the same game, and not on new tasks: held-out episodes may open "
@@ -230,8 +256,8 @@ class Evaluation(Result):
             return ["No verdict: these may not be new prompts. For one, leave out --data, or train the run again."]
         return [
             f"No verdict: {record['left_out']:,} of {record['n']:,} held-out prompts were left out, because a reward "
-            "failed or abstained on them or the environment broke, and the result may turn on how they would have "
-            "come out.",
+            f"failed or abstained on them or the {self._player} broke, and the result may turn on how they would "
+            "have come out.",
             "Fix that, and run `kit eval`. A run's events.jsonl has each failure.",
         ]
 

@@ -79,6 +79,11 @@ def own_rewards(environment: Factories | None, agent: Any = None) -> list[OwnRew
     return list(map(OwnReward, dict.fromkeys(kind.__name__ for kind in kinds if hasattr(kind, "get_reward"))))
 
 
+def has_other_rewards(given: Any) -> bool:
+    functions = given.functions if isinstance(given, Bundle) else [given] if given else []
+    return not all(isinstance(function, OwnReward) for function in functions)
+
+
 def with_own(given: Bundle | None, own: Sequence[OwnReward]) -> Bundle:
     """The rewards with this environment's own, at the weights that they have had, and with no other environment's."""
     members = list(given or ())

@@ -92,7 +92,7 @@ class Recipe(Part):
             fields.setdefault("data", Data([{"prompt": ""}]))
         if own := environments.own_rewards(fields.get("environment"), fields.get("agent")):
             fields.setdefault("rewards", [])
-        elif callable(fields.get("agent")) and not fields.get("rewards"):
+        elif callable(fields.get("agent")) and not environments.has_other_rewards(fields.get("rewards")):
             raise UsageError("Nothing scores the agent. Return a score from it, or give Recipe(rewards=...).")
         if isinstance(given := fields.get("rewards"), Bundle | list | tuple) or (own and callable(given)):
             fields["rewards"] = environments.with_own(self._as_bundle(given) if given or not own else None, own)

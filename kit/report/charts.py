@@ -18,6 +18,7 @@ _HEALTH = {
     "turns": "turns per episode",
     "tool_calls": "tool calls per episode",
     "tool_errors": "tool errors per episode",
+    "forked": "share of episodes that forked",
     "kl": "KL",
     "learning_rate": "learning rate",
     "entropy": "entropy",

@@ -74,7 +74,14 @@ def model_card(
         )
     if recipe.environment:
         parts.append("It was trained in an environment, which is not part of this export.")
-    if info.system_prompt:
+    if recipe.agent:
+        parts.append(
+            "It was trained inside an agent, whose prompts and tools are not part of this export. The results are the "
+            "agent's: serve the model behind an OpenAI-compatible endpoint, and give the agent that base URL."
+        )
+    if info.system_prompt and recipe.agent:
+        parts += ["The agent's `messages` began with this system prompt:", _fenced(info.system_prompt)]
+    elif info.system_prompt:
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info.system_prompt)]
     settings = []
     for path, value in recipe.settings().items():

@@ -15,6 +15,7 @@ import jinja2
 from kit.evaluation.results import Evaluation
 from kit.report import charts, time_spent
 from kit.report.transcript import ending_of, lines_of, question_in
+from kit.rewards.scoring import mean
 from kit.runs import files, outputs
 from kit.runs.folder import Record, RunFolder
 from kit.runs.images import thumbnails_of
@@ -59,6 +60,8 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
         shown_count=sum(len(json.loads(group)["rollouts"]) for group in groups),
         rollout_count=rollout_count,
         stride=stride,
+        forked=mean(line.get("forked") for line in metrics),
+        player="agent" if info.recipe.agent else "environment",
         longest_text=_LONGEST_TEXT,
         settings=list(info.recipe.settings().items()),
         script=script,

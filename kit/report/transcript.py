@@ -20,13 +20,15 @@ class Line(NamedTuple):
 
 def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
     """The transcript of a rollout or a held-out reply. It has no lines where the text says it all."""
-    for turn in record.get("messages") or []:
+    for place, turn in enumerate(record.get("messages") or []):
         if turn["role"] == "tool":
             yield Line("tool", f"{turn.get('name', 'tool')} returned", turn["content"])
         elif turn["role"] == CONTEXT:
-            yield Line("user", "the agent sends", turn["content"])
+            yield Line(
+                "user", "fork: the agent sends a new conversation" if place else "the agent sends", turn["content"]
+            )
         elif turn["role"] != "assistant":
-            yield Line("user", "environment", turn["content"])
+            yield Line("user", "the agent sends" if "forks" in record else "environment", turn["content"])
         else:
             parts = [turn.get("reasoning_content") or turn.get("thinking"), turn["content"]]
             if any(parts) or not turn.get("tool_calls"):
@@ -36,6 +38,8 @@ def lines_of(record: Mapping[str, Any]) -> Iterator[Line]:
 
 
 def ending_of(record: Mapping[str, Any]) -> str:
+    if "forks" in record and record["stop_reason"] == "failed":
+        return "broke the agent" if record.get("broke_agent") else "agent failed"
     return ENDINGS.get(record.get("stop_reason") or ("truncated" if record.get("cut_off") else ""), "")
 
 

@@ -18,7 +18,7 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from kit.recipe.bundle import RewardFunction
-from kit.recipe.environment import OwnReward
+from kit.recipe.environment import AGENT, OwnReward
 from kit.rewards.base import Reward
 from kit.support.text import is_key, redact, secret_values
 
@@ -37,7 +37,7 @@ def definition_of(function: RewardFunction) -> str:
     if isinstance(function, Reward):
         return repr(function)
     if isinstance(function, OwnReward):
-        return "the environment's get_reward"
+        return "the agent's score" if function.__name__ == AGENT else "the environment's get_reward"
     if getattr(function, "__module__", None) == "kit.tools":  # whose source may change between releases
         return f"tools.{function.__name__}"
     if isinstance(function, functools.partial):

@@ -64,4 +64,5 @@ def grades_in(recipe: Recipe, groups: Sequence[Group], lenient: bool) -> list[li
     signs = [group.row.get(DECIMAL_SIGN) for group in groups for _ in range(size)]
     graded = zip(episodes_of(groups), grade(texts, golds, signs=signs, bare=bare, lenient=lenient), strict=True)
     grades = [score if isinstance(score, float) and not episode.has_failed else None for episode, score in graded]
+    grades = [0.0 if each.broke_agent else mark for each, mark in zip(episodes_of(groups), grades, strict=True)]
     return [grades[i : i + size] for i in range(0, len(grades), size)]

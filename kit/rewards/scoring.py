@@ -92,8 +92,8 @@ class Scorer:
         self._failing[ENVIRONMENT] = self._failing[ENVIRONMENT] + 1 if is_broken else 0
         if self._failing[ENVIRONMENT] >= _FAILING_BATCHES:
             raise KitError(
-                f"The environment failed in every episode of {_FAILING_BATCHES} batches in a row; "
-                f"last, {failures[-1][ENVIRONMENT]}"
+                f"The {'agent' if episodes[-1].is_agent else 'environment'} failed in every episode of "
+                f"{_FAILING_BATCHES} batches in a row; last, {failures[-1][ENVIRONMENT]}"
             )
         for name, _, _ in self.bundle:
             reasons = [failed[name] for failed in failures if name in failed]

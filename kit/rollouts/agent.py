@@ -36,10 +36,10 @@ _Asked = tuple[ChatRequest, asyncio.Future[Reply | ApiError]]
 _Events = asyncio.Queue[_Asked | Called | UsageError]
 
 
-def agent_arguments(agent: Callable[..., Any], row: Row, access: Access) -> Row:
+def agent_arguments(agent: Callable[..., Any], row: Row, base_url: str, api_key: str) -> Row:
     """What the agent takes, of the endpoint and its row's columns. `prompt` is text, as it is for a reward."""
-    given = row | {"prompt": question_of(row["prompt"]), "messages": row["prompt"], "model": MODEL} | access._asdict()
-    return arguments_for(agent, given)
+    given = row | {"prompt": question_of(row["prompt"]), "messages": row["prompt"], "model": MODEL}
+    return arguments_for(agent, given | {"base_url": base_url, "api_key": api_key})
 
 
 @functools.cache
@@ -57,7 +57,7 @@ class AgentRollout:
     async def __call__(self, row: Row, sampler: Sampler, params: SamplingParams, seed: int) -> Episode:
         conversation = Conversation(row, self._chat, self._format, self._grpo)
         seconds, called = self._grpo.agent_timeout, None
-        async with self._seats, self._running(row) as (events, key):
+        async with self._seats, self._running(row) as (events, access):
             with self._starting.entered():
                 called, seconds = await _next(events, seconds)
             await self._others_starting()
@@ -70,13 +70,13 @@ class AgentRollout:
                 called, seconds = await _next(events, seconds)
         if called.has_hung:
             await finished(in_background(abandon_if_blocked))
-        return self._ended(conversation, called, key)
+        return self._ended(conversation, called, access)
 
     async def close(self) -> None:
         pass
 
     @contextlib.asynccontextmanager
-    async def _running(self, row: Row) -> AsyncIterator[tuple[_Events, str]]:
+    async def _running(self, row: Row) -> AsyncIterator[tuple[_Events, Access]]:
         """Run the agent. Its requests, and at last its result, come as events, to be answered one at a time."""
         events: _Events = asyncio.Queue()
         replies: list[asyncio.Future[Reply | ApiError]] = []
@@ -98,9 +98,9 @@ class AgentRollout:
                 events.put_nowait(error)
 
         with _endpoint(asyncio.get_running_loop()).letting_in(answer) as access:
-            playing = asyncio.create_task(play(agent_arguments(self._agent, row, access)))
+            playing = asyncio.create_task(play(agent_arguments(self._agent, row, *access)))
             try:
-                yield events, access.api_key
+                yield events, access
             finally:
                 playing.cancel()
                 for reply in replies:
@@ -115,15 +115,16 @@ class AgentRollout:
                 return await self._starting.none()
         return None
 
-    def _ended(self, conversation: Conversation, called: Called, key: str) -> Episode:
+    def _ended(self, conversation: Conversation, called: Called, access: Access) -> Episode:
         episode = replace(conversation.episode(), instance=SimpleNamespace(environment=None, kind=AGENT))
         if conversation.problem and not episode.length:
             return episode.failed(conversation.problem)
         if called.has_hung:
             return episode.failed(f"the agent took over {self._grpo.agent_timeout:g} s: raise grpo.agent_timeout")
         if error := called.error:
-            described = shorten(one_line(error).replace(key, REDACTED), 300)
-            return episode.failed(f"the agent raised {described}", is_outage(error))
+            gave_up = type(error).__name__ == "APITimeoutError"  # its client, on a sampler that was busy
+            described = one_line(error).replace(access.api_key, REDACTED).replace(access.base_url, "<base_url>")
+            return episode.failed(f"the agent raised {shorten(described, 300)}", gave_up or is_outage(error))
         if not episode.length:
             return episode.failed("the agent made no call to the model: give its client `base_url` and `api_key`")
         return episode.noting(scores={AGENT: called.value}).ended(conversation.limit or "finished")

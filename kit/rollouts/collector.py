@@ -22,7 +22,7 @@ from kit.recipe.bundle import Member
 from kit.rewards.base import PART, Batch
 from kit.rewards.calling import Scope, scope_of
 from kit.rewards.scoring import Scorer
-from kit.rewards.totals import group_totals
+from kit.rewards.totals import group_totals, with_worst_scores
 from kit.rollouts.single_turn import SingleTurn
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ class Collector:
             ordered = sorted(scores, key=lambda name: names.index(name if name in names else name.partition(PART)[0]))
             return replace(episode, scores={name: scores[name] for name in ordered}, instance=None)
 
-        episodes = list(map(settled, group.episodes))
+        episodes = with_worst_scores(self.scorer.bundle, list(map(settled, group.episodes)))
         totals = zip(episodes, group_totals(self.scorer.bundle, episodes), strict=True)
         return Group(group.row, [replace(episode, reward=total) for episode, total in totals])
 

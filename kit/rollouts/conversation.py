@@ -10,6 +10,7 @@ from typing import Any
 
 import jsonschema
 import referencing
+from jinja2 import TemplateError
 
 from kit.core.episodes import CONTEXT, Episode, Interaction, Message, Row, StopReason
 from kit.core.protocols import Request, Sample, Sampler, SamplingParams
@@ -64,8 +65,11 @@ class Conversation:
         if len(json.dumps([added, [] if segment else tools])) > self._grpo.context * _LONGEST_TOKEN:
             return self._out_of_room(f"over {self._grpo.context:,}")
 
-        so_far, opening = self._extended(segment, _with_format(added, asked), tools)
-        forced = self._forced(asked, tools)
+        try:
+            so_far, opening = self._extended(segment, _with_format(added, asked), tools)
+            forced = self._forced(asked, tools)
+        except (UsageError, TemplateError) as error:
+            raise ApiError(str(error), "invalid_value", "messages") from None
         so_far = so_far.with_environment_turn(forced)
         others = sum(len(each.episode.completion_ids) for each in self._segments if each is not segment)
         room = min(
@@ -95,18 +99,14 @@ class Conversation:
     def _extended(self, segment: _Segment | None, added: list[Message], tools: list[Schema]) -> tuple[Episode, str]:
         """The tokens up to the model's turn, and the text that those open it with."""
         chat = self._chat
-        try:
-            if segment:
-                ids = self._format.between(segment.episode.completion_ids[-1], added, tools)
-                is_opened = chat.decode_continuation(ids).endswith(chat.opening)
-                return segment.episode.with_environment_turn(ids), chat.opening if is_opened else ""
-            turns = [turn | {"content": chat.as_text(turn["content"])} for turn in added]
-            has_calls = tools or any("tool_calls" in turn for turn in turns)
-            return Episode((self._format.chat if has_calls else chat).encode(turns, tools or None)), chat.opening_of(
-                turns
-            )
-        except UsageError as error:
-            raise ApiError(str(error), "invalid_value", "messages") from None
+        if segment:
+            ids = self._format.between(segment.episode.completion_ids[-1], added, tools)
+            is_opened = chat.decode_continuation(ids).endswith(chat.opening)
+            return segment.episode.with_environment_turn(ids), chat.opening if is_opened else ""
+        turns = [turn | {"content": chat.as_text(turn["content"])} for turn in added]
+        has_calls = tools or any("tool_calls" in turn for turn in turns)
+        ids = (self._format.chat if has_calls else chat).encode(turns, tools or None)
+        return Episode(ids), chat.opening_of(turns)
 
     def _forced(self, asked: ChatRequest, tools: list[Schema]) -> list[int]:
         """The tokens that open a call or a JSON object for the model, where one is asked for. They are not trained."""

@@ -22,8 +22,8 @@ def record_of(episode: Episode, *, whole: bool = False) -> dict[str, Any]:
         record |= {"stop_reason": episode.stop_reason, "turns": episode.turns}
         record |= {"tool_calls": interaction.calls, "tool_errors": len(interaction.errors)}
         record |= {"observation": interaction.observation} if interaction.observation else {}
-    if episode.forks:
-        record["forks"] = episode.forks
+    if episode.is_agent:
+        record |= {"forks": episode.forks, "broke_agent": episode.broke_agent}
     if episode.ages:
         record["ages"] = [[age, len(list(run))] for age, run in itertools.groupby(episode.ages)]
     if whole:

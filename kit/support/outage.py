@@ -5,7 +5,7 @@ _BUSY_OR_DOWN = (429, 502, 503, 504)  # a 500 may be the server choking on the r
 _NO_CONNECTION = {
     "builtins.ConnectionError", "socket.gaierror", "requests.ConnectionError", "requests.RetryError",
     "urllib3.MaxRetryError", "httpx.NetworkError", "httpx.ConnectTimeout", "httpx.RemoteProtocolError",
-    "aiohttp.ClientConnectionError",
+    "httpx2.NetworkError", "httpx2.ConnectTimeout", "httpx2.RemoteProtocolError", "aiohttp.ClientConnectionError",
 }  # fmt: skip
 
 

@@ -80,6 +80,11 @@ def twice(base_url, api_key, messages):
     return len(ask(base_url, api_key, messages)["content"])
 
 
+def forking(base_url, api_key, messages):
+    ask(base_url, api_key, messages, max_tokens=2)
+    ask(base_url, api_key, [user("2 + 2")], max_tokens=5)
+
+
 def test_an_agent_that_only_appends_trains_as_the_same_class_does(train, script):
     changes = {"grpo.steps": 2, "grpo.group_size": 4}
     rows = [row | {"seed": 0} for row in ROWS]

@@ -19,7 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 PLAYED = ("tools", "environments")
 EVERY_PAGE = sorted([*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")])
 WITH_A_RECIPE = [page for page in EVERY_PAGE if "\nrecipe = Recipe(" in page.read_text(encoding="utf-8")]
-PAGES = [page for page in WITH_A_RECIPE if page.stem not in (*PLAYED, "images")]  # test_images.py has that one
+PAGES = [page for page in WITH_A_RECIPE if page.stem not in (*PLAYED, "images", "agents")]  # tested elsewhere
 SHIPPED = [
     "demo-extract",
     "qwen-countdown",

@@ -70,7 +70,8 @@ class Recorder:
         see = "events.jsonl has each one."
         if reason := failures.get(ENVIRONMENT):
             self._run.add_event("environment_failure", self.step, reason=reason, prompt=prompt, text=text)
-            self.warn(f"The environment failed in an episode: {reason}. {see}", "failed:environment")
+            player = "agent" if self._recipe.agent else "environment"
+            self.warn(f"The {player} failed in an episode: {reason}. {see}", "failed:environment")
             return
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self.step, reward=name, reason=reason, prompt=prompt, text=text)

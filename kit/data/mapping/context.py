@@ -56,14 +56,15 @@ def joined(asked: str, context: Mapping[str, str], may_be_cut: bool) -> str:
 
 def gets_whole_rows(recipe: Recipe) -> bool:
     """Whether the user's own code makes the prompt, and may show any column."""
-    return recipe.environment is not None
+    parameters = inspect.signature(recipe.agent).parameters.values() if recipe.agent else []
+    return recipe.environment is not None or any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def columns_read(recipe: Recipe) -> set[str]:
     """Names that may be columns which the rewards, the check or the warm start read."""
     names = {name for function in recipe.rewards.functions for name in columns_needed(function)}
     readers = [part for function in recipe.rewards.functions for part in parts_of(function)]
-    others = [recipe.data.good_reply, getattr(recipe.warm_start, "working", "")]
+    others = [recipe.agent, recipe.data.good_reply, getattr(recipe.warm_start, "working", "")]
     return names | {name for reader in [*readers, *others] if reader for name in _names_in(reader)}
 
 
