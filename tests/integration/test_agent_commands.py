@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx2
 import openai
 import pytest
 
@@ -128,6 +129,17 @@ def test_a_wrapper_that_returns_nothing_raises_no_alarm(task):
     assert not kit.check(recipe, groups=2).findings
     run = kit.train(recipe, "run", check=False)
     assert (run.evaluation.verdict, list(run.metrics[0]["varied"])) == ("better", ["agrees"])
+
+
+@pytest.mark.parametrize("cause", [httpx2.ConnectError("refused"), None], ids=["outage", "the client's time-out"])
+def test_a_client_that_gets_no_answer_is_not_the_models_fault(task, cause):
+    def agent(base_url, api_key, prompt):
+        if ask(base_url, api_key, [user(prompt)])["content"] == "yes":
+            return 1
+        raise (openai.APIConnectionError if cause else openai.APITimeoutError)(request=None) from cause
+
+    record = kit.evaluate(task.replace(agent=agent)).record
+    assert (record["verdict"], record["left_out"], record["broke_agent"]) == ("no verdict", 8, {"now": 0})
 
 
 def reply(score, weight):
