@@ -186,7 +186,8 @@ class Baseline(Result):
             self._meaning_of_solved(),
             *self._about_the_agent(),
         ]
-        if record["left_out"] and self.verdict != NO_VERDICT:
+        all_broke = record.get("broke_agent") == {"now": record["n"]}  # which leaves no range to be the worst of
+        if record["left_out"] and self.verdict != NO_VERDICT and not all_broke:
             sentences.append(
                 f"Left out of the first table's {self._headline}: a reward failed or abstained "
                 f"({record['left_out']:,} of {record['n']:,} prompts). A judge that compares scores only groups."

@@ -98,11 +98,11 @@ def _reward(stages: Stages, name: str, is_cost: bool = False) -> _Rows:
         for replies in by_prompt
     ]
     known = [score for row in scores for score in row if score is not None]
-    for row, replies in zip(scores, by_prompt, strict=True):
+    worst = _range_of(known)[is_cost]
+    for own, replies in zip(scores, by_prompt, strict=True):
         # Where the other stages all abstain, the reward is not for this prompt.
-        if known and (any(score is not None for score in row) or all(map(broke_agent, replies))):
-            for stage in (stage for stage, reply in enumerate(replies) if broke_agent(reply)):
-                row[stage] = _range_of(known)[is_cost]
+        if known and (any(score is not None for score in own) or all(map(broke_agent, replies))):
+            own[:] = [worst if broke_agent(reply) else score for score, reply in zip(own, replies, strict=True)]
     failed = (any(causes.intersection(r.get("failures", ())) for r in rs if not broke_agent(r)) for rs in by_prompt)
     rows = _bounded(scores, failed)
     for part in {key for replies in by_prompt for r in replies for key in r["rewards"] if key.startswith(name + PART)}:

@@ -136,9 +136,11 @@ def test_a_client_that_gets_no_answer_is_not_the_models_fault(task, cause):
     def agent(base_url, api_key, prompt):
         if ask(base_url, api_key, [user(prompt)])["content"] == "yes":
             return 1
-        raise (openai.APIConnectionError if cause else openai.APITimeoutError)(request=None) from cause
+        kind = openai.APIConnectionError if cause else openai.APITimeoutError
+        raise kind(request=httpx2.Request("POST", base_url)) from cause
 
     record = kit.evaluate(task.replace(agent=agent)).record
+    assert record["groups"]["first_failure"].startswith("the agent raised API")
     assert (record["verdict"], record["left_out"], record["broke_agent"]) == ("no verdict", 8, {"now": 0})
 
 
