@@ -6,6 +6,7 @@ from typing import Any
 
 from kit.core.episodes import ROUNDING, Group, Row
 from kit.core.protocols import SamplingParams
+from kit.data.mapping.prompts import observed
 from kit.evaluation.pairs import Reply, Stages
 from kit.recipe import Bundle, Recipe
 from kit.rewards.base import PART, Batch
@@ -54,7 +55,10 @@ def side_by_side(stages: Stages, recipe: Recipe, rows: Sequence[Row]) -> Stages:
     by_prompt = [[dict(reply) for reply in replies] for replies in zip(*stages.values(), strict=True)]
     flat = [reply for replies in by_prompt for reply in replies]
     texts, ids = [reply["text"] for reply in flat], [[0] * reply["length"] for reply in flat]
-    batch = Batch.of([row for row in rows for _ in stages], texts, ids)
+    asked = zip((row for row in rows for _ in stages), flat, strict=True)
+    shown = [row | {"prompt": observed(row["prompt"], reply.get("observation", ""))} for row, reply in asked]
+    turns = [reply.get("messages") or [{"role": "assistant", "content": reply["text"]}] for reply in flat]
+    batch = replace(Batch.of(shown, texts, ids), turns=turns)
     scorer = Scorer(Bundle(comparing), recipe.grpo.reward_timeout)
     names = dict(zip((member.name for member in scorer.bundle), (member.name for member in comparing), strict=True))
     for reply, scored in zip(
