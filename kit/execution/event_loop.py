@@ -56,7 +56,7 @@ class Queued:
                 self._held_up += 1
 
 
-def portal(whose: Literal["kit", "users", "nested"]) -> BlockingPortal:
+def portal(whose: Literal["kit", "users", "nested", "mcp"]) -> BlockingPortal:
     """The way into a loop. It lasts, since async clients stay bound to the loop that first ran them.
 
     Users' coroutines have one apart from the kit's: they may block it, and the time limits must still run.

@@ -103,10 +103,13 @@ def require_usable(tools: Sequence[Tool], environment: Factories | None) -> None
         if len(names) > MOST_TOOLS:
             raise UsageError(f"A recipe may have up to {MOST_TOOLS} tools; this one has {len(names)}.")
         for name, count in Counter(names).items():
-            if not re.fullmatch(r"\w+", name):
-                raise UsageError(f"A tool needs a name that the model can call; got {name}. Define it with def.")
+            if not re.fullmatch(r"[\w./-]+", name):
+                raise UsageError(
+                    f"A tool needs a name that the model can call; got {name}. Define it with def, "
+                    "or give its schema a name of letters, digits and _-./ alone."
+                )
             if count > 1:
-                raise UsageError(f"Two tools are called {name}. Rename one.")
+                raise UsageError(f"Two tools are called {name}. Rename one, or pick a server's with only=.")
     for tool in tools:
         if getattr(tool, "__module__", None) == "kit.tools" and "<locals>" not in tool.__qualname__:
             raise UsageError(f"tools.{name_of(tool)} makes a tool when called: write tools.{name_of(tool)}().")

@@ -13,6 +13,7 @@ from kit.recipe.frozen import Part
 from kit.recipe.grpo import GRPO
 from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.recipe.model import Model
+from kit.recipe.schema_tool import as_tools
 from kit.support.errors import UsageError, did_you_mean
 
 
@@ -68,7 +69,8 @@ class Recipe(Part):
     rewards: Bundle
     """A bundle, or a list of functions and `(function, weight)` pairs. An environment's or agent's own is added."""
     tools: tuple[Callable[..., Any], ...] = ()
-    """Functions that the model may call, with type hints and Google-style docstrings."""
+    """What the model may call: functions with type hints and Google-style docstrings, `(JSON schema, function)`
+    pairs, and `tools.mcp(...)`."""
     environment: Any = None
     """A class with `reset`, and either `step` or methods that are tools. A dict of them is chosen from by each
     row's `environment` column."""
@@ -124,7 +126,7 @@ class Recipe(Part):
     @field_validator("tools", mode="before")
     @classmethod
     def _as_tools(cls, tools: Any) -> Any:
-        return (tools,) if callable(tools) else tools or ()
+        return as_tools(tools or ())
 
     @model_validator(mode="after")
     def _episodes_are_possible(self) -> Self:

@@ -44,6 +44,8 @@ def parse(text: str, schemas: Any, template: Template) -> dict[str, Any] | str:
     """Parse a turn by a response template: its message, or else what is wrong with it."""
     from transformers.utils.chat_parsing import parse_response
 
+    # Gemma 4's and LFM2's read only a Python name, and MCP servers' tools have dashes and dots.
+    template = json.loads(json.dumps(template).replace(r"(?P<name>\\w+)", r"(?P<name>[\\w./-]+)"))
     verbatim = _verbatim(template)
     try:
         message = parse_response(text, verbatim or template, prefix="", tools=None if verbatim else schemas)

@@ -19,6 +19,7 @@ from typing import Any
 
 from kit.recipe.bundle import RewardFunction
 from kit.recipe.environment import AGENT, OwnReward
+from kit.recipe.schema_tool import SchemaTool
 from kit.rewards.base import Reward
 from kit.support.text import is_key, redact, secret_values
 
@@ -40,6 +41,8 @@ def definition_of(function: RewardFunction) -> str:
         return "the agent's score" if function.__name__ == AGENT else "the environment's get_reward"
     if getattr(function, "__module__", None) == "kit.tools":  # whose source may change between releases
         return f"tools.{function.__name__}"
+    if isinstance(function, SchemaTool):
+        return definition_of(function.function)
     if isinstance(function, functools.partial):
         return definition_of(function.func)
     definition = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)

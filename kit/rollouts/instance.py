@@ -17,6 +17,7 @@ from kit.execution.randomness import OwnRandomness
 from kit.execution.threads import Strand
 from kit.recipe import Recipe
 from kit.recipe.environment import class_of, is_game, methods_of, name_of
+from kit.recipe.schema_tool import SchemaTool
 from kit.rendering.tool_signatures import converted
 from kit.rewards.calling import copied, place_of
 from kit.support.errors import ToolError, UsageError, one_line
@@ -79,11 +80,18 @@ class Instance:
             return Called(error=ToolError(f"there is no tool {name!r}. The tools are: {known}."))
 
         def work() -> Any:
-            result = tool(**converted(tool, copied(arguments)))
+            given = copied(arguments)
+            result = tool(**(given if isinstance(tool, SchemaTool) else converted(tool, given)))
             return list(result) if inspect.isgenerator(result) else result
 
+        definition, ready = (tool.function, tool.ready) if isinstance(tool, SchemaTool) else (tool, None)
         async with self._in_order if name in methods else contextlib.nullcontext(), self._workers:
-            return await self._run(name, tool, work, self._strand if name in methods else None)
+            if ready:
+                await ready(False)
+            called = await self._run(name, definition, work, self._strand if name in methods else None)
+            if ready and isinstance(called.error, TimeoutError):
+                await ready(True)
+            return called
 
     async def close(self) -> None:
         with contextlib.closing(self._strand):

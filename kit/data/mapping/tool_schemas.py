@@ -12,6 +12,7 @@ from kit.data.mapping.columns import cell, first_of
 from kit.data.mapping.messages import plain
 from kit.recipe import Recipe
 from kit.recipe.environment import Factory, Tool, class_of, factories_of, methods_of, name_of
+from kit.recipe.schema_tool import SchemaTool
 from kit.rendering import tool_worker
 from kit.rendering.tool_format import WORKER, Schema
 from kit.rendering.tool_signatures import doc_of, own_schema, signature_of
@@ -96,6 +97,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _schema(name: str, tool: Tool) -> Schema:
+    if isinstance(tool, SchemaTool):
+        return tool.schema
     try:
         return _described(name, doc_of(tool), signature_of(tool))
     except (KitError, NameError, TypeError, ValueError) as error:
