@@ -36,7 +36,7 @@ _EPISODES = (
     "Long episodes are shortened, which is no fault. "
 )
 _LONGEST_FIELD = 8000  # characters shown to a judge
-_LONGEST_EPISODE = 32_000  # at an endpoint. A local judge's memory is planned for no more than a field
+_LONGEST_EPISODE = 32_000  # at an endpoint. A local judge shares the GPU, and gets as much as for one reply
 _TOO_LONG = re.compile(r"context|too (?:long|large|many tokens)|token count|code: 413", re.IGNORECASE)
 _LOCAL_BATCH = 16  # requests in one call of a local model's worker
 
