@@ -135,11 +135,17 @@ def test_a_server_over_http(recipe, monkeypatch, tmp_path):
         ]
         hasty = recipe.replace({"grpo.tool_timeout": 0.1})
         assert outcomes(hasty, ("act", {"how": "wait"})) == ["Error: no answer within 0.1 s"]
-        for trouble in ("busy", "die"):
-            assert outcomes(recipe, ("maths.add-x", {"a": {"x": 2}, "b": None})) == ["3"]
-            (tmp_path / trouble).touch()
-            with pytest.raises(ServerLost, match="stopped answering"):
-                outcomes(recipe, ("act", {}))
+        (tmp_path / "busy").touch()
+        with pytest.raises(ServerLost, match="stopped answering"):
+            outcomes(recipe, ("act", {}))
+        assert outcomes(recipe, ("maths.add-x", {"a": {"x": 2}, "b": None})) == ["3"]
+
+        quick = hasty.replace(tools=kit.tools.mcp(url, headers={"X-Api-Key": KEY}, timeout=2))
+        with pytest.raises(ServerLost, match=r"stopped answering \(no answer within its timeout"):
+            outcomes(quick, ("act", {"how": "freeze"}))
+        server.kill()
+        with pytest.raises(ServerLost, match="stopped answering"):
+            outcomes(recipe, ("act", {}))
     finally:
         server.kill()
         server.wait()

@@ -204,3 +204,18 @@ def test_transformers_renders_the_plain_format_from_the_exported_template(plain,
     ids = tokenizer.apply_chat_template(turns, tools=TOOLS, add_generation_prompt=True)["input_ids"]
     written = plain.write(CALLING, TOOLS)
     assert ids == plain.encode(QUESTION, TOOLS) + written + plain.between(written[-1], turns[-1:], TOOLS)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("gemma4_template", "<|tool_call>call:maths.add-x{a:1}<tool_call|>"),
+        ("lfm2_2_5_template", "<|tool_call_start|>[maths.add-x(a=1)]<|tool_call_end|>"),
+    ],
+)
+def test_a_name_with_dots_and_dashes_is_read(template, text):
+    from kit.rendering import tool_worker
+
+    (call,) = tool_worker.parse(text, None, tool_worker.shipped_templates()[template])["tool_calls"]
+    assert call["function"] == {"name": "maths.add-x", "arguments": {"a": 1}}
