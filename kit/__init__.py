@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kit import rewards, tools
+    from kit import rewards, tasks, tools
     from kit.commands.chat import chat
     from kit.commands.check import check
     from kit.commands.compare import compare
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
     "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "preview", "rewards",
-    "score", "sweep", "tools", "train",
+    "score", "sweep", "tasks", "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
@@ -51,7 +51,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'kit' has no attribute {name!r}")
-    if name in ("rewards", "tools"):
+    if name in ("rewards", "tasks", "tools"):
         return importlib.import_module(f"kit.{name}")
     return getattr(importlib.import_module(f"kit.{_HOMES.get(name, 'recipe')}"), name)
 

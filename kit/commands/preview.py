@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kit.commands.preflight import chat_format_or_guess, proved_prompts
-from kit.core.episodes import Row
+from kit.core.episodes import ENVIRONMENT, Row
 from kit.data.mapping.prompts import observed
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.recipe import Recipe
@@ -57,8 +57,9 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     chat, warnings = chat_format_or_guess(recipe)
     prompts = proved_prompts(recipe, chat)
     shown, tool_format = [], ToolFormat(chat)
+    failures: list[str] = []
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):
-        asked = _as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)
+        asked = _as_started(recipe, chat, row, failures), row.get(TOOL_SCHEMAS)
         details = {
             "rendered": tool_format.render(*asked),
             "tokens": tool_format.length(*asked),
@@ -66,19 +67,22 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
         }
         shown.append({"prompt": row["prompt"], "answer": row.get("answer"), **details})
     sample = prompts.first(_LENGTH_SAMPLE if recipe.environment is None else _RESETS)
-    lengths = [tool_format.length(_as_started(recipe, chat, row), row.get(TOOL_SCHEMAS)) for row in sample]
+    lengths = [tool_format.length(_as_started(recipe, chat, row, failures), row.get(TOOL_SCHEMAS)) for row in sample]
     return Preview(
         shown,
         dict(+prompts.dropped),
-        [*warnings, *prompts.warnings, *filter(None, [prompts.proof.error])],
+        [*warnings, *prompts.warnings, *filter(None, [prompts.proof.error]), *failures[:1]],
         {"train": prompts.training_size, "held_out": len(prompts.held_out)},
         {"shortest": min(lengths), "median": statistics.median(lengths), "longest": max(lengths)},
         prompts.proof.tried,
     )
 
 
-def _as_started(recipe: Recipe, chat: ChatFormat, row: Row) -> Messages:
-    """The prompt with whatever the environment's `reset` adds."""
+def _as_started(recipe: Recipe, chat: ChatFormat, row: Row, failures: list[str]) -> Messages:
+    """The prompt with whatever the environment's `reset` adds. If that fails, the reason joins `failures`."""
     if recipe.environment is None:
         return row["prompt"]
-    return observed(row["prompt"], MultiTurn(recipe, chat).at_start(row, lambda episode: episode.observation))
+    episode = MultiTurn(recipe, chat).at_start(row, lambda episode: episode)
+    if episode.has_failed:
+        failures.append(f"The environment failed to start an episode: {episode.failures[ENVIRONMENT]}")
+    return observed(row["prompt"], episode.observation)

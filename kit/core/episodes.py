@@ -10,6 +10,8 @@ Row = dict[str, Any]
 """A row of data: `prompt`, `answer` if there is a gold, and the source's other columns."""
 Message = dict[str, Any]
 """A turn, with a `role` and a `content`. Each of its `images`, if it has any, is a `file` `at` a place in that."""
+Observation = str | list[Message]
+"""What an environment opens an episode with: text, or messages that end with a user turn."""
 Scores = dict[str, float | None]
 """One episode's unweighted score from each reward; None is an abstention."""
 StopReason = Literal["finished", "truncated", "max_turns", "failed"]
@@ -30,7 +32,7 @@ _BY_TOKEN = (
 class Interaction:
     """What passed between the model and its tools or environment, beside the messages."""
 
-    observation: str = ""
+    observation: Observation = ""
     """What `reset` added to the prompt."""
     calls: int = 0
     errors: list[str] = field(default_factory=list)
@@ -172,7 +174,7 @@ class Episode:
         return self.messages != [{"role": "assistant", "content": self.text}]
 
     @property
-    def observation(self) -> str:
+    def observation(self) -> Observation:
         return self.interaction.observation if self.interaction else ""
 
     @property

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection
 
-from kit.core.episodes import Row, images_in
+from kit.core.episodes import Observation, Row, images_in
 from kit.data.keys import Key
 from kit.data.mapping.prompts import system_prompt
 from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
@@ -60,6 +60,6 @@ class RowTable:
     def seeded(self, row: Row, seed: int) -> Row:
         return row | {"seed": seed} if self.adds_seeds else row
 
-    def is_new(self, row: Row, observation: str | None = None) -> bool:
+    def is_new(self, row: Row, observation: Observation | None = None) -> bool:
         """Whether the starting weights were never trained on a row."""
         return not (self.seen and self.seen.include(row, self._prompt_format, observation))

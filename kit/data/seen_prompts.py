@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kit.core.episodes import Row
+from kit.core.episodes import Observation, Row
 from kit.data.conversations import before_the_first_reply
 from kit.data.keys import ADDED_COLUMNS, hash_of
 from kit.data.mapping import prompt_template
@@ -64,7 +64,7 @@ class SeenPrompts:
             self._by_names[tuple(signature.columns)].append(signature)
         self._indexes: dict[tuple[tuple[str, ...], ...], set[tuple[str, ...]]] = {}
 
-    def include(self, row: Row, prompt_format: RecipePromptFormat, observation: str | None = None) -> bool:
+    def include(self, row: Row, prompt_format: RecipePromptFormat, observation: Observation | None = None) -> bool:
         """Whether a row's prompt was seen; given `reset`'s `observation`, its task, whatever its seed or columns."""
         turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
         if observation is not None:
@@ -90,7 +90,9 @@ class SeenPrompts:
         return self._indexes[names, shared]
 
 
-def signatures_of(row: Row, prompt_format: RecipePromptFormat, observation: str = "") -> Iterator[PromptSignature]:
+def signatures_of(
+    row: Row, prompt_format: RecipePromptFormat, observation: Observation = ""
+) -> Iterator[PromptSignature]:
     """A prompt's signatures. The less text one holds, the more columns must agree, or "Summarise." would be any row."""
     turns, columns = _own_turns(row, prompt_format), _hashed_columns(row, prompt_format)
     always = {_SYSTEM, *(_HIDDEN if prompt_format.has_environment else ())}

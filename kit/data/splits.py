@@ -146,6 +146,11 @@ class Prompts:
             raise UsageError(f"No row is left to evaluate on. Dropped: {self._source.losses()}")
         return list(rows.values())
 
+    @property
+    def failed_starts(self) -> tuple[list[Row], int]:
+        """The rows that an environment failed to start as its tasks were counted, and the number tried."""
+        return self._tasks.failing, self._tasks.tried
+
     def first(self, count: int) -> list[Row]:
         """Some training rows, evenly spread, without advancing a generator."""
         places = self._train[:: max(len(self._train) // count, 1)][:count]

@@ -22,6 +22,9 @@ class TaskSplit:
         self.held: list[Start] = []
         self.is_same_game = False
         self.reset = reset
+        self.failing: list[Row] = []
+        """The seeded rows that failed to start as the tasks were counted."""
+        self.tried = 0
         self._rows, self._seed, self._warn = rows, seed, warn
         self._safe: list[Start] = []
         """Episodes that are known to open on no held-out task."""
@@ -59,6 +62,8 @@ class TaskSplit:
         if tells_all:  # no two rows share a prompt, so no `reset` can make them one task
             self.reset = lambda row: Reset()
         wanted, survey = len(episodes), self._survey(episodes, size, are_replays)
+        if not tells_all:
+            self.tried = survey.failures + len(survey.starts)
         if not survey.is_reproducible(lambda place, seed: self.start(place, seed, is_fresh=True)):
             self.reset, self._known = lambda row: Reset(state=str(row["seed"])), {}  # only the prompts can be told
             survey = self._survey(episodes, size, are_replays)
@@ -107,6 +112,7 @@ class TaskSplit:
             return self._known[place]
         row = self._rows.seeded(row or self._rows[place or 0], seed)
         if (reset := self.reset(row)) is None:
+            self.failing += [] if self.tried else [row]
             return None
         hidden = self._rows.key({name: value for name, value in row.items() if name != "seed"}).question.hex()
         task = self._rows.task_of(opened(row, reset))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kit.core.episodes import Row
+from kit.core.episodes import Observation, Row
 from kit.data.keys import Key, KeySet
 from kit.data.mapping.prompts import observed
 
@@ -22,7 +22,7 @@ _REOPENED = 8
 class Reset(NamedTuple):
     """The result of an environment's `reset`."""
 
-    observation: str = ""
+    observation: Observation = ""
     state: str = ""
     """A digest of what the instance then held, shown or not."""
 

@@ -14,6 +14,7 @@ from kit.recipe.grpo import GRPO
 from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.recipe.model import Model
 from kit.recipe.schema_tool import as_tools
+from kit.recipe.step_rewards import step_rewards
 from kit.support.errors import UsageError, did_you_mean
 
 
@@ -92,7 +93,8 @@ class Recipe(Part):
     def __init__(self, **fields: Any) -> None:
         if fields.get("environment") is not None:
             fields.setdefault("data", Data([{"prompt": ""}]))
-        if own := environments.own_rewards(fields.get("environment"), fields.get("agent")):
+        own = environments.own_rewards(fields.get("environment"), fields.get("agent"))
+        if own := own + step_rewards(fields.get("environment")):
             fields.setdefault("rewards", [])
         elif callable(fields.get("agent")) and not environments.has_other_rewards(fields.get("rewards")):
             raise UsageError("Nothing scores the agent. Return a score from it, or give Recipe(rewards=...).")

@@ -3,27 +3,33 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, TypeVar
 
 import anyio
+import numpy as np
 
-from kit.core.episodes import Episode, Interaction, Message, Row, images_in
+from kit.core.episodes import Episode, Interaction, Message, Observation, Row, images_in
 from kit.core.protocols import Request, Sample, Sampler, SamplingParams
 from kit.data.mapping.prompts import observed
 from kit.execution.calls import Called
 from kit.execution.event_loop import LoopBlocked
 from kit.execution.scheduler import gather, run
 from kit.recipe import Recipe
+from kit.recipe.step_rewards import pays_steps
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.instance import Instance
-from kit.support.errors import ToolError
-from kit.support.outage import is_outage
+from kit.support.errors import ToolError, UsageError
+from kit.support.outage import ServerFull, is_outage
 from kit.support.text import message_of, shorten
 
 T = TypeVar("T")
+_ROLES = ("system", "user", "assistant")
 _LONGEST_TOKEN = 200  # characters, so that a huge result is cut before it is tokenised
 
 
@@ -33,20 +39,21 @@ class MultiTurn:
         self._workers = asyncio.Semaphore(recipe.grpo.tool_workers)
         self._seats = asyncio.Semaphore(seats) if (seats := recipe.grpo.max_environments) else None
         self._open: list[Instance] = []
+        self._line = _Line()
 
     async def __call__(self, row: Row, sampler: Sampler, params: SamplingParams, seed: int) -> Episode:
-        async with self._seats or contextlib.nullcontext():
+        async with self._seats or contextlib.nullcontext(), self._line.joined():
             episode = await self._start(row)
             while episode.stop_reason is None:
                 sample = await sampler.generate(Request.of(episode, params, seed))
                 episode = _within_budget(await self._answered(episode, sample), params.max_new_tokens)
             episode = await _with_own_reward(episode)
-            if self._seats:
+            if self._seats or (episode.has_failed and self._line.waiting):
                 await episode.instance.close()
         return episode
 
     async def close(self) -> None:
-        instances, self._open = self._open, []
+        instances, self._open, self._line = self._open, [], _Line()
         await gather(instance.close() for instance in instances)
 
     def at_start(self, row: Row, look: Callable[[Episode], T]) -> T:
@@ -66,13 +73,19 @@ class MultiTurn:
         self._open.append(instance)
         episode, prompt = Episode([], interaction=Interaction(), instance=instance), row["prompt"]
         if instance.kind:
-            observation, error = await instance.reset()
+            result, error = await instance.reset()
+            while isinstance(error, ServerFull) and await self._line.wait():
+                result, error = await instance.reset()
             if error:
                 return _broken(episode, "reset", error)
-            if not isinstance(observation, str | None):  # Gymnasium's pair would show the model its `info`
-                return episode.failed(f"its reset returned {shorten(repr(observation), 60)}: return text, or None")
-            episode = episode.noting(observation=_as_text(observation or ""))
-            prompt = observed(prompt, self._chat.as_text(episode.observation))
+            if (observation := _observation_in(result)) is None:
+                return episode.failed(
+                    f"its reset returned {shorten(repr(result), 60)}: return text, None, (observation, info), "
+                    "or messages of text that end with a user turn"
+                )
+            scores = {instance.kind.__name__: 0.0} if pays_steps(instance.kind) else {}
+            episode = episode.noting(observation=observation, scores=scores)
+            prompt = observed(prompt, self._escaped(observation))
             if not (prompt[-1]["content"].strip() or images_in(prompt)):
                 return episode.failed("its reset returned no text, and the row has no prompt")
         # The model-free check may have no tokenizer.
@@ -113,11 +126,35 @@ class MultiTurn:
         text, error = await instance.ask("step", turn.message["content"])
         if error:
             return _broken(episode, "step", error)
+        if isinstance(text, tuple) and len(text) in (4, 5) and isinstance(text[-1], dict):
+            return self._stepped(episode, *text[:-1])
         if text is None:
             return episode.ended("finished")
         if not isinstance(text, str):
-            return episode.failed(f"its step returned {shorten(repr(text), 60)}: return text, or None to end")
+            return episode.failed(
+                f"its step returned {shorten(repr(text), 60)}: return text, or None to end, "
+                "or (observation, reward, terminated, truncated, info)"
+            )
         return self._continued(episode, [{"role": "user", "content": self._capped(_as_text(text))}])
+
+    def _stepped(self, episode: Episode, seen: Any, reward: Any, terminated: Any, truncated: Any = False) -> Episode:
+        """The episode after a Gymnasium step, whose reward adds to its score."""
+        instance, name = episode.instance, episode.instance.kind.__name__
+        if not instance.has("get_reward"):
+            if not pays_steps(instance.kind):
+                raise UsageError(f"{name}.step returns rewards that nothing counts. Annotate it with `-> tuple`.")
+            if not (isinstance(reward, Real) and math.isfinite(reward)):
+                return episode.failed(f"its step gave the reward {shorten(repr(reward), 60)}: give a finite number")
+            assert episode.interaction
+            episode = episode.noting(scores={name: episode.interaction.scores[name] + float(reward)})
+        if terminated or truncated:
+            return episode.ended("finished" if terminated else "max_turns")
+        return self._continued(episode, [{"role": "user", "content": self._capped(_as_text(seen))}])
+
+    def _escaped(self, observation: Observation) -> Observation:
+        if isinstance(observation, str):
+            return self._chat.as_text(observation)
+        return [turn | {"content": self._chat.as_text(turn["content"])} for turn in observation]
 
     def _continued(self, episode: Episode, replies: Sequence[Message]) -> Episode:
         if episode.instance.is_done:
@@ -142,6 +179,45 @@ class MultiTurn:
         if (excess := self._chat.count([head])[0] - limit) > 0:
             head = self._chat.cut(head, excess)
         return text if head == text else f"{head}\n[truncated: {len(text) - len(head):,} more characters]"
+
+
+class _Line:
+    """The episodes that found their server full. Each that ends lets one of them try again."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[asyncio.Event] = deque()
+        self._members = 0
+
+    @contextlib.asynccontextmanager
+    async def joined(self) -> AsyncIterator[None]:
+        self._members += 1
+        try:
+            yield
+        finally:
+            self._members -= 1
+            if self.waiting:
+                self.waiting.popleft().set()
+
+    async def wait(self) -> bool:
+        """False, at once, if no other episode is under way: then somebody else has the server's sessions."""
+        if self._members - len(self.waiting) < 2:
+            return False
+        self.waiting.append(turn := asyncio.Event())
+        return await turn.wait()
+
+
+def _observation_in(result: Any) -> Observation | None:
+    """The observation in `reset`'s result, or None if it has no known form. Gymnasium's `info` is left out."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    value = result[0] if is_pair else result
+    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        are_text = all(turn["role"] in _ROLES and isinstance(turn.get("content"), str) for turn in value)
+        if not are_text or value[-1]["role"] != "user" or any(turn.get("tool_calls") for turn in value):
+            return None
+        return [{"role": turn["role"], "content": _as_text(turn["content"])} for turn in value]
+    if value is None:
+        return ""
+    return _as_text(value) if is_pair or isinstance(value, str) else None
 
 
 async def _with_own_reward(episode: Episode) -> Episode:
@@ -169,7 +245,8 @@ def _within_budget(episode: Episode, budget: int) -> Episode:
 
 
 def _as_text(value: Any) -> str:
-    """A list or a dict is shown as JSON, where it has a spelling in that."""
+    """A list or a dict is shown as JSON, where it has a spelling in that. So is an array, with no item left out."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     try:
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
     except (TypeError, ValueError, RecursionError):

@@ -9,6 +9,10 @@ _NO_CONNECTION = {
 }  # fmt: skip
 
 
+class ServerFull(ConnectionError):
+    """A server has no session free. An episode whose `reset` raises this waits for another to end."""
+
+
 def is_outage(error: BaseException) -> bool:
     """Whether a server could not be reached, or said that it is busy or down.
 

@@ -435,7 +435,7 @@ def test_a_mistake_in_the_recipe_names_its_fix(recipe, fields, told):
 
 @pytest.mark.parametrize(("reset", "told"), [
     (lambda self: str(time.perf_counter_ns()), "two different texts"),
-    (lambda self: ("Room 1.", {"exit": 2}), "return text, or None"),
+    (lambda self: ("Room 1.", "Room 2."), "return text, None, (observation, info)"),
     (lambda self: "Always this.", "the same way under every seed"),
 ])  # fmt: skip
 def test_the_check_notices_a_reset_that_is_wrong(game, reset, told):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from kit.core.episodes import Row, images_in
+from kit.core.episodes import Observation, Row, images_in
 from kit.data.conversations import TURNS
 from kit.data.mapping import prompt_template
 from kit.data.mapping.columns import TOKEN_COLUMNS, cell, first_of, overlap, path_named
@@ -46,10 +46,17 @@ def frame(turns: Messages, system: str, example: Sequence[str] | None) -> Messag
     ]
 
 
-def observed(prompt: Messages, observation: str) -> Messages:
-    """A prompt with the text of an environment's `reset`. As in TRL, that ends the last turn."""
+def observed(prompt: Messages, observation: Observation) -> Messages:
+    """A prompt with what an environment's `reset` gave. Its text, or its first user turn, ends the last turn."""
     if not observation:
         return prompt
+    if not isinstance(observation, str):
+        turns = [turn for turn in observation if turn["role"] != "system"]
+        if turns[0]["role"] == "user":
+            prompt = observed(prompt, turns.pop(0)["content"])
+        elif not (prompt[-1]["content"] or images_in(prompt[-1:])):
+            prompt = prompt[:-1]
+        return frame([*prompt, *(turn for turn in observation if turn["role"] == "system"), *turns], "", None)
     asked = prompt[-1]["content"]
     gap = "\n\n" if asked and not observation[0].isspace() else ""
     return [*prompt[:-1], prompt[-1] | {"content": asked + gap + observation}]
