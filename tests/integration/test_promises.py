@@ -27,7 +27,7 @@ def surface():
         return [p.name if p.kind is p.KEYWORD_ONLY else f"{i}:{p.name}" for i, p in enumerate(listed)]
 
     found = {}
-    for module in (kit, kit.rewards, kit.rewards.bundles, kit.tools):
+    for module in (kit, kit.rewards, kit.rewards.bundles, kit.tasks, kit.tools):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isfunction(value):
