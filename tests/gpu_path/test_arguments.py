@@ -95,7 +95,7 @@ def test_a_shipped_recipe_reaches_trl_and_vllm_unchanged(name, gpu, plug_in):
     assert accepted.max_model_len == recipe.grpo.context
     assert accepted.enable_sleep_mode and accepted.max_lora_rank >= recipe.model.lora.rank
     assert accepted.gpu_memory_utilization == pytest.approx(setup.memory_share, abs=0.03)
-    assert accepted.max_num_seqs >= recipe.grpo.completions_per_step  # one wave
+    assert accepted.max_num_seqs >= plan.recipe.grpo.completions_per_step  # one wave
 
 
 @pytest.mark.only_on("t4")
@@ -144,7 +144,7 @@ def test_the_plan_never_fits_where_unsloth_would_cut_the_context(plug_in):
         weights = plug_in(gpus[0]).vllm_weights_memory_usage(config, load_in_4bit=bits == 4)
         for gpu, context, rank, share in itertools.product(gpus, (512, 2048, 16384), (8, 128), (None, 0.6)):
             model = kit.Model("x", bits=bits, lora=kit.Lora(rank=rank), memory_share=share)
-            grpo = kit.GRPO(max_prompt_tokens=context // 2, max_new_tokens=context // 2)
+            grpo = kit.GRPO(prompts_per_step=2, max_prompt_tokens=context // 2, max_new_tokens=context // 2)
             planned = unsloth_gpu.UnslothVllm(gpu).budget(model, grpo, shape)
             tokens = plug_in(gpu).approximate_vllm_memory_usage(
                 config, bits == 4, False, context, planned.setup.memory_share, max_lora_rank=rank, weight_bytes=weights
