@@ -13,20 +13,14 @@ COLOURS = "red blue green black white pink grey brown".split()
 OWNED = {name: dict(zip(THINGS, random.Random(name).sample(COLOURS, 8), strict=True)) for name in NAMES}
 
 
-def closeness(reply: str, wanted: str) -> float:
-    """1 for the word alone, and a little for a reply that holds it."""
-    words = re.findall(r"\w+", reply.lower())
-    return 1.0 if words == [wanted.lower()] else 0.5 / len(words) if wanted.lower() in words else 0.0
-
-
 def agent(base_url: str, api_key: str, model: str, owner: str, thing: str) -> dict:
     """Ask the model whose record to open, show it that record, and ask for the answer."""
     client = OpenAI(base_url=base_url, api_key=api_key)
-    messages = [{"role": "system", "content": "Reply with one word."}]
+    messages = [{"role": "system", "content": "Be brief."}]
 
     def ask(text: str) -> str:
         messages.append({"role": "user", "content": text})
-        reply = client.chat.completions.create(model=model, messages=messages, max_tokens=10).choices[0].message
+        reply = client.chat.completions.create(model=model, messages=messages, max_tokens=8).choices[0].message
         messages.append({"role": "assistant", "content": reply.content})
         return reply.content
 
@@ -34,8 +28,8 @@ def agent(base_url: str, api_key: str, model: str, owner: str, thing: str) -> di
     opened = next((name for name in NAMES if name in query), None)
     shown = sorted([thing, THINGS[THINGS.index(thing) - 3]])
     record = " ".join(f"The {each} is {OWNED[opened][each]}." for each in shown) if opened else "There is no record."
-    answer = closeness(ask(f"{record} What colour is the {thing}?"), OWNED[owner][thing])
-    return {"score": closeness(query, owner) + answer, "solved": float(opened == owner and answer == 1)}
+    named = re.findall(rf"\b({'|'.join(COLOURS)})\b", ask(f"{record} What colour is the {thing}?").lower())
+    return {"opened": float(opened == owner), "solved": float(opened == owner and named == [OWNED[owner][thing]])}
 
 
 TASKS = [{"prompt": f"{name}'s {thing}", "owner": name, "thing": thing} for name in NAMES for thing in THINGS]
@@ -44,6 +38,6 @@ recipe = Recipe(
     model=Model("HuggingFaceTB/SmolLM2-135M-Instruct", bits=16, lora=Lora(rank=16, alpha=32)),
     data=Data(TASKS, held_out=48),
     agent=agent,
-    grpo=GRPO(steps=24, group_size=8, prompts_per_step=3, max_prompt_tokens=64, max_new_tokens=80),
+    grpo=GRPO(steps=16, group_size=8, prompts_per_step=2, max_prompt_tokens=64, max_new_tokens=80),
     eval=Eval(metric="agent/solved"),
 )
