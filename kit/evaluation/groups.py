@@ -25,7 +25,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, Any]:
         if is_own
     ]
     return {
-        "reward": mean(e.reward for e in episodes if not e.has_failed or set(e.scores.values()) - {None}),
+        "reward": mean(e.reward for e in episodes if set(e.scores.values()) - {None}),
         "rewards": {name: mean(episode.scores.get(name) for episode in episodes) for name in names},
         "varied": {
             name: mean(varies(e.scores.get(name) for e in group.episodes) for group in groups) for name in names

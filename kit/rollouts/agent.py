@@ -120,13 +120,18 @@ class AgentRollout:
         if conversation.problem and not episode.length:
             return episode.failed(conversation.problem)
         if called.has_hung:
-            return episode.failed(f"the agent took over {self._grpo.agent_timeout:g} s: raise grpo.agent_timeout")
+            fix = "raise grpo.agent_timeout"
+            if inspect.iscoroutinefunction(self._agent):
+                fix += "; or, if it blocks, as on a sync client, make it a plain def, which gets a thread"
+            return episode.failed(f"the agent took over {self._grpo.agent_timeout:g} s: {fix}")
         if error := called.error:
             gave_up = type(error).__name__ == "APITimeoutError"  # its client, on a sampler that was busy
             described = one_line(error).replace(access.api_key, REDACTED).replace(access.base_url, "<base_url>")
             return episode.failed(f"the agent raised {shorten(described, 300)}", gave_up or is_outage(error))
         if not episode.length:
-            return episode.failed("the agent made no call to the model: give its client `base_url` and `api_key`")
+            return episode.failed(
+                "the agent made no call to the model: give its client each episode's `base_url` and `api_key`"
+            )
         return episode.noting(scores={AGENT: called.value}).ended(conversation.limit or "finished")
 
 
@@ -158,5 +163,7 @@ async def _play(agent: Callable[..., Any], arguments: Row) -> Called:
         except (Exception, SystemExit) as error:  # the latter would end the loop
             return Called(error=error)
 
-    task = await finished(portal("users").start_task_soon(awaited))
+    # Not from this loop, which would wait for that one: an agent with a sync client holds it until it is answered.
+    started = await finished(in_background(lambda: portal("users").start_task_soon(awaited)))
+    task = await finished(started.result())
     return Called(error=asyncio.CancelledError()) if task.cancelled() else task.result()

@@ -149,7 +149,9 @@ class MultiTurn:
             episode = episode.noting(scores={name: episode.interaction.scores[name] + float(reward)})
         if terminated or truncated:
             return episode.ended("finished" if terminated else "max_turns")
-        return self._continued(episode, [{"role": "user", "content": self._capped(_as_text(seen))}])
+        return self._continued(
+            episode, [{"role": "user", "content": self._capped(_as_text("" if seen is None else seen))}]
+        )
 
     def _escaped(self, observation: Observation) -> Observation:
         if isinstance(observation, str):
@@ -246,9 +248,13 @@ def _within_budget(episode: Episode, budget: int) -> Episode:
 
 def _as_text(value: Any) -> str:
     """A list or a dict is shown as JSON, where it has a spelling in that. So is an array, with no item left out."""
+
+    def as_json(inner: Any) -> Any:
+        return inner.tolist() if isinstance(inner, np.ndarray | np.generic) else str(inner)
+
     value = value.tolist() if isinstance(value, np.ndarray) else value
     try:
-        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+        text = json.dumps(value, ensure_ascii=False, default=as_json) if isinstance(value, list | dict) else str(value)
     except (TypeError, ValueError, RecursionError):
         text = shorten(repr(type(value)), 100) if isinstance(value, int) else str(value)
     return text.encode(errors="replace").decode()

@@ -247,6 +247,15 @@ def test_an_episode_that_breaks_its_agent_ranks_last(train, script, fault):
     assert not any(b"sk-" in file.read_bytes() for file in run.path.glob("*.jsonl"))
 
 
+def test_an_async_agent_may_use_a_sync_client_and_an_abstention_is_no_zero(train):
+    async def agent(base_url, api_key, messages, answer):
+        ask(base_url, api_key, messages)
+        return 1 if answer == "0" else None
+
+    (metrics,) = train(agent, {"grpo.prompts_per_step": 2, "data.shuffle": False}).metrics
+    assert (metrics["stop_reasons"], metrics["reward"]) == ({"finished": 1}, 1)
+
+
 def test_an_agent_with_no_score_leaves_that_to_the_rewards(train):
     def agent(base_url, api_key, prompt):
         def inner():

@@ -10,10 +10,12 @@ import threading
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pytest
 from websockets.sync.server import serve
 
 import kit
+from kit.rollouts.multi_turn import _as_text
 from kit.runs.folder import RunFolder
 from kit.support.outage import is_outage
 from kit.tasks import reasoning, remote
@@ -69,6 +71,11 @@ def test_gymnasiums_step_rewards_add_up_and_its_info_is_never_shown(script, play
     assert (first(run)["rewards"], first(run)["stop_reason"]) == ({kind.__name__: score}, reason)
     assert "room" in json.loads(first(run)["observation"]) and results(run)[0] == "[1, 2]"
     assert "hidden" not in json.dumps(first(run))
+
+
+def test_numpy_values_are_shown_whole_and_as_json():
+    seen = {"board": np.eye(2, dtype=int), "hp": np.int64(3), "alive": np.False_, "big": np.arange(1200)}
+    assert json.loads(_as_text(seen)) == {"board": [[1, 0], [0, 1]], "hp": 3, "alive": False, "big": [*range(1200)]}
 
 
 def test_step_rewards_that_cannot_be_foreseen_stop_the_run(script, playing):
