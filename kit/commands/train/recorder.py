@@ -71,7 +71,7 @@ class Recorder:
         if reason := failures.get(ENVIRONMENT):
             self._run.add_event("environment_failure", self.step, reason=reason, prompt=prompt, text=text)
             player = "agent" if self._recipe.agent else "environment"
-            self.warn(f"The {player} failed in an episode: {reason}. {see}", "failed:environment")
+            self.warn(f"The {player} failed in an episode: {reason.rstrip('.')}. {see}", "failed:environment")
             return
         for name, reason in failures.items():
             self._run.add_event("reward_failure", self.step, reward=name, reason=reason, prompt=prompt, text=text)
