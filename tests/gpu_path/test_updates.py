@@ -1,5 +1,6 @@
 """Whole runs on Unsloth's loader, kernels and loss, against the formulas."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from kit.training.rate import target_kl
 from tests import formulas, scripted
 from tests.support import advantages, tiny
 from tests.support.marks import slow, slow_but
+from tests.support.workers import ModuleWorker
 
 t4 = pytest.mark.only_on("t4")  # float16 rounds the least, so it tells a fault from rounding best
 TWO_STEPS = formulas.SGD | {"grpo.steps": 2}
@@ -222,3 +224,14 @@ def test_offloaded_checkpoints_give_the_same_gradient(recipe, replay, close, mon
     monkeypatch.setattr("kit.backends.sizing.estimates.without_checkpointing", lambda *_: None)
     changes = {"model.sampler": "transformers", "grpo.max_prompt_tokens": 600}  # it offloads from a context of 512
     assert replay(*train(recipe, changes))[0] < close and offloads
+
+
+@pytest.mark.slow
+@t4
+def test_qwen3_trains_in_float16_once_the_scaler_has_found_its_level(recipe, replay):
+    with contextlib.closing(ModuleWorker("tests.support.families")) as builder:
+        model = builder.call("build", Path("model").resolve(), "qwen3")
+    changes = {"model.name": model, "model.sampler": "transformers", "grpo.steps": 8, "grpo.learning_rate": 0.05}
+    run, recipe = train(recipe, changes | {"grpo.max_new_tokens": 4})
+    assert run.metrics[-1]["grad_norm"], [line["grad_norm"] for line in run.metrics]
+    assert replay(run, recipe)[0] < 0.1
