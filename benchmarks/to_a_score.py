@@ -37,8 +37,6 @@ class Race:
     completions: int = 0
     tied: list[float] = field(default_factory=list)
     """The share of each step's groups."""
-    clipped: list[float] = field(default_factory=list)
-    """The share of each step's tokens."""
     score: float = 0.0
     cpu_mark: float = 0.0
 
@@ -77,7 +75,6 @@ def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
     with contextlib.suppress(sides.Enough):
         for step in steps:
             race.tied.append(sum(group.is_tied for group in step.groups) / len(step.groups))
-            race.clipped.append(step.update.clipped)
             completions = step.collected.stats.completions if step.collected else 0
             race.after_step(step.seconds, completions, lambda: scoring(model.policy.model, prepared))
     return race
