@@ -14,9 +14,20 @@ import openai
 import kit
 from benchmarks.default_tasks import Doors, game
 
+SHARED = openai.OpenAI(base_url="http://127.0.0.1", api_key="unset")
+
 
 def agent(base_url: str, api_key: str, model: str, messages: list[dict], seed: int) -> float:
-    client, doors = openai.OpenAI(base_url=base_url, api_key=api_key), Doors()
+    client = SHARED.with_options(base_url=base_url, api_key=api_key)
+    return played(client, model, messages, seed)
+
+
+def with_a_new_client(base_url: str, api_key: str, model: str, messages: list[dict], seed: int) -> float:
+    return played(openai.OpenAI(base_url=base_url, api_key=api_key), model, messages, seed)
+
+
+def played(client: openai.OpenAI, model: str, messages: list[dict], seed: int) -> float:
+    doors = Doors()
     messages, said = messages[:1], doors.reset(seed)
     while said is not None:
         messages.append({"role": "user", "content": said})
@@ -47,8 +58,10 @@ def steps_of(fields: dict, steps: int) -> tuple[float, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
-    steps = parser.parse_args().steps
-    sides = {"a class": steps_of({"environment": Doors}, steps), "an agent": steps_of({"agent": agent}, steps)}
+    parser.add_argument("--new-clients", action="store_true", help="make a client for each episode")
+    options = parser.parse_args()
+    steps, playing = options.steps, with_a_new_client if options.new_clients else agent
+    sides = {"a class": steps_of({"environment": Doors}, steps), "an agent": steps_of({"agent": playing}, steps)}
     for name, (wall, cpu, tokens) in sides.items():
         print(f"As {name}: {wall:.1f} s a step, {cpu:.1f} s of CPU; {tokens:,} tokens sampled.")
     theirs, ours = sides.values()
