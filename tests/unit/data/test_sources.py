@@ -138,7 +138,7 @@ def test_golds_keep_their_types_and_decimal_commas_are_said(look):
     ("a.csv", b"PK\x03\x04", "spreadsheet"),
     ("./a.docx", b"PK", "Save it as"),
     ("a.xlsx", b"PK", "as a workbook"),
-    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "not a whole gzip"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "not a whole gzip"),
     ("a.jsonl.gz", JSONL.encode(), "take .gz off"),
     ("a.parquet.gz", b"PAR1", "Save it as"),
     ("a.csv", "question,answer\nCafé,1\n".encode() + b"Caf\xe9,2\n", "line 3.*data.encoding"),
