@@ -92,11 +92,9 @@ class Collector:
             nonlocal sampled_at, tokens
             episode = group.episodes[member] if member < len(group.episodes) else Episode([])
             if not episode.stop_reason:
-                begun, episode = (
-                    episode,
-                    await self._rolled_out(group.row, episode, params, episode_seed(seed, number, member)),
-                )
-                sampled_at, tokens = time.perf_counter(), tokens + episode.length - begun.length
+                carried = episode.length
+                episode = await self._rolled_out(group.row, episode, params, episode_seed(seed, number, member))
+                sampled_at, tokens = time.perf_counter(), tokens + episode.length - carried
                 if not episode.stop_reason:
                     return episode
                 sampled.append(episode)

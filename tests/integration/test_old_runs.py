@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import kit
 from kit.commands.run import recorded_recipe
-from kit.commands.train.run_setup import _rates_kept
+from kit.commands.train.run_setup import _defaults_kept
 from kit.runs.folder import RunFolder
 from kit.runs.migrate import recipe_in, redaction_warning, with_its_context
 from kit.runs.snapshot import differences, snapshot
@@ -78,7 +78,7 @@ def test_a_run_of_episodes_opens_whole():
 def test_the_record_and_the_recipe_file_still_mean_the_same(name):
     folder = RunFolder.open(FIXTURES / name)
     recipe = recipe_in(folder.recipe_file, folder.path)
-    recipe = recipe.replace(_rates_kept(recipe, folder.info().recipe))
+    recipe = recipe.replace(_defaults_kept(recipe, folder.info().recipe))
     if recipe.grpo.prompts_per_step == "auto":  # the default of its day, which a resume takes from the record
         recipe = recipe.replace({"grpo.prompts_per_step": 2})
     assert recorded_recipe(folder, trust_remote_code=False).grpo == recipe.grpo

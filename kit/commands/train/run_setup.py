@@ -74,7 +74,7 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     inherited, notes = changes_to_fit(parent, asked) if parent else ({}, [])
     fitted = asked.replace(inherited)
     if resumed and resumed.predates_auto:
-        fitted = with_its_context(fitted.replace(_rates_kept(fitted, resumed.recipe)), resumed)
+        fitted = with_its_context(fitted.replace(_defaults_kept(fitted, resumed.recipe)), resumed)
     unsettled = snapshot(fitted)  # before any of the user's code is called
     fitted = with_recorded_bits(fitted, resumed.recipe.model if resumed else parent.model if parent else None)
     if resumed and fitted.grpo.prompts_per_step == "auto":  # a fork is a new run, and settles its own
@@ -91,7 +91,7 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     return RunSetup(prepared, recorded, settled, parent, notes)
 
 
-def _rates_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
+def _defaults_kept(recipe: Recipe, recorded: RecipeRecord) -> dict[str, Any]:
     """A run that began with a default that is now "auto" goes on with that number."""
     paths = ["grpo.learning_rate", "warm_start.learning_rate", "grpo.steps_per_sample"]
     now, then = snapshot(recipe).settings(), recorded.settings()
