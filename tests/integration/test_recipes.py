@@ -86,7 +86,8 @@ def test_a_recipes_data_is_found_beside_it_and_its_prints_stay_out_of_json(cli, 
 
 
 @pytest.mark.parametrize("parent", ["qwen-gsm8k", "llama-gsm8k"])
-def test_a_new_recipe_is_listed_and_is_a_make_target(cli, parent):
+def test_a_new_recipe_is_listed_and_is_a_make_target(cli, parent, monkeypatch):
+    monkeypatch.delenv("MAKEFLAGS", raising=False)  # it holds the VENV of the make that runs this test
     assert cli("new", "my-task", "--from", parent, "--model", 'odd/"name').code == 0
     assert kit.load_recipe("my-task").model.name == 'odd/"name'
     assert "my-task" in cli("recipes").out
