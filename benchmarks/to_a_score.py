@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks import sides
 from kit.commands.loaded_model import load_model
+from kit.commands.loaded_teacher import LoadedTeacher
 from kit.commands.preflight import Prepared, prepare
 from kit.planning.planner import plan_to_run
 from kit.recipe import Recipe
@@ -64,13 +65,16 @@ class Race:
 
 
 def on_the_kit(recipe: Recipe, scoring: Scoring, race: Race) -> Race:
-    prepared, grpo = prepare(plan_to_run(recipe)), recipe.grpo
+    prepared = prepare(plan_to_run(recipe))
+    recipe, grpo = prepared.recipe, prepared.recipe.grpo
     model, setup = load_model(prepared.plan, prepared.chat), prepared.plan.budget.setup
     learner = model.learner(grpo, model.policy.initial, Path("trainer"))
     objective = Objective(grpo, [*recipe.rewards], recipe.advantage)
     ceiling = ceiling_for(recipe.model.lora, prepared.plan.shape.hidden, is_trained=False)
     updater = Updater(learner, model.policy.ranks, objective, setup.micro_batch, print, ceiling=ceiling)
-    steps = grpo_steps(prepared.prompts, model.collector(recipe), updater, grpo, setup.steps_per_sample, Progress())
+    teacher = recipe.teacher and LoadedTeacher(model, recipe.teacher, model.policy.initial).distillation(learner, print)
+    collector, held = model.collector(recipe), setup.steps_per_sample
+    steps = grpo_steps(prepared.prompts, collector, updater, grpo, held, Progress(), distillation=teacher)
     race.cpu_mark = time.process_time()
     with contextlib.suppress(sides.Enough):
         for step in steps:

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
     from kit.commands.score import score
     from kit.commands.train.command import train
     from kit.planning.doctor import doctor
-    from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, load_recipe
+    from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, Teacher, WarmStart, load_recipe
     from kit.sandbox import Sandbox
     from kit.support.errors import KitError
     from kit.sweeps.sweep import sweep
 
 __all__ = [
-    "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "WarmStart", "chat",
-    "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "preview", "rewards",
-    "score", "sweep", "tasks", "tools", "train",
+    "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "Teacher", "WarmStart",
+    "chat", "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "preview",
+    "rewards", "score", "sweep", "tasks", "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.

@@ -63,6 +63,10 @@ def with_images(model, messages, ids):
 
 
 def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
+    return distributions(model, tokenizer, messages, ids, temperature, top_k)[range(len(ids)), ids]
+
+
+def distributions(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
     if any("images" in turn for turn in messages):
         inputs = with_images(model, messages, ids)
     elif model.config.is_encoder_decoder:
@@ -77,7 +81,7 @@ def log_probs(model, tokenizer, messages, ids, temperature=1.0, top_k=None):
     logits = model(**{name: torch.as_tensor(value) for name, value in inputs.items()}).logits[0, -len(ids) - 1 : -1]
     if top_k:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
-    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids]
+    return (logits / temperature).log_softmax(-1)
 
 
 def gdpo(lines, grpo, weights):
@@ -90,6 +94,8 @@ def gdpo(lines, grpo, weights):
 
 def advantages(lines, grpo, rule=None):
     """`rule` is None for GRPO's, "maxrl", or GDPO's weights by their rewards' names."""
+    if rule == "alone":
+        return [0.0] * len(lines)
     if isinstance(rule, dict):
         return gdpo(lines, grpo, rule)
     scores = torch.tensor([line["rewards"]["low_tokens"] for line in lines], dtype=torch.float64).view(
@@ -150,10 +156,23 @@ def importance(policies, tokenizer, line, grpo, differs):
     return ratios.clamp(max=cap) if action == "truncate" else ratios * (ratios <= cap)
 
 
-def loss(model, policies, reference, tokenizer, lines, grpo, differs, rule=None, bonus=None):
+def taught(teacher, settings, model, tokenizer, line, grpo):
+    """For each token: the teacher's log-probability, and the KL to its top k. A hint ends the user's turn."""
+    *earlier, asked = line["prompt"]
+    ids, hint = line["logged"]["ids"], f"\n\n{line['logged']['hint']}" if settings.hint else ""
+    theirs = distributions(
+        teacher, tokenizer, [*earlier, asked | {"content": asked["content"] + hint}], ids, grpo.temperature
+    )
+    log_q, top = theirs.topk(settings.top_k)
+    log_p = distributions(model, tokenizer, line["prompt"], ids, grpo.temperature).gather(1, top)
+    return theirs[range(len(ids)), ids], (log_q.exp() * (log_q - log_p) - log_q.exp() + log_p.exp()).sum(1)
+
+
+def loss(model, policies, reference, tokenizer, lines, grpo, differs, rule=None, bonus=None, teacher=None):
     """The batch's loss, and how many of its tokens were clipped. `policies` has the policy before each step so far.
 
     `bonus` is what a test added to each token's advantage: "own" for its `mismatch`, or "mean" for its reply's mean.
+    `teacher` is its model and its settings. With the rule "alone", the rewards have no say.
     """
     terms, clipped = [], 0
     for line, value in zip(lines, advantages(lines, grpo, rule), strict=True):
@@ -168,10 +187,14 @@ def loss(model, policies, reference, tokenizer, lines, grpo, differs, rule=None,
         new, old, base = (
             log_probs(m, tokenizer, line["prompt"], ids, grpo.temperature)[own] for m in (model, first, reference)
         )
+        distance = 0.0
+        if teacher and (rule == "alone" or not teacher[1].hint or line["reward"] < 1):
+            theirs, to_top = (teacher[1].weight * each[own] for each in taught(*teacher, model, tokenizer, line, grpo))
+            distance, advantage = to_top, advantage + (0 if teacher[1].top_k else theirs - teacher[1].weight * old)
         ratio, weights = (new - old).exp(), importance(policies, tokenizer, line, grpo, differs)[own]
         if grpo.loss_type == "gspo":
             ratio = (new - old).mean().expand_as(new).exp()
-            if bonus:  # GSPO-token
+            if bonus or teacher:  # GSPO-token
                 ratio, weights = ratio.detach() * (new - new.detach()).exp(), weights.mean()
         if grpo.loss_type == "cispo":  # as MiniMax-M1 states it, with no lower bound
             bounded = ratio.clamp(max=1 + (grpo.epsilon_high or 4))
@@ -181,16 +204,22 @@ def loss(model, policies, reference, tokenizer, lines, grpo, differs, rule=None,
             objective = torch.minimum(ratio * advantage, bounded * advantage)
         clipped += int((bounded * advantage < ratio * advantage).sum())
         kl = ((base - new).exp() - (base - new) - 1).clamp(max=10)
-        terms.append(-weights * objective + grpo.beta * kl)
+        terms.append(-weights * objective + grpo.beta * kl + distance)
     if grpo.loss_type in ("grpo", "gspo"):
         return sum(term.mean() for term in terms) / len(lines), clipped
     tokens = sum(map(len, terms)) if grpo.loss_type != "dr_grpo" else len(lines) * grpo.max_new_tokens
     return sum(term.sum() for term in terms) / tokens, clipped
 
 
-def replay(run, recipe, adapter=None, differs=None, **options):
-    """How far the kit's weights are from the formulas', as a share of the update; and the clipped tokens."""
+def replay(run, recipe, adapter=None, differs=None, teacher=None, **options):
+    """How far the kit's weights are from the formulas', as a share of the update; and the clipped tokens.
+
+    `teacher` is the folders of its base and of its adapter, if it has one.
+    """
     grpo = recipe.grpo
+    if teacher:
+        base = recipe.replace({"model.name": teacher[0], "model.lora": None, "model.bits": 16})
+        options["teacher"] = _frozen(start(base, teacher[1])[0]), recipe.teacher
     model, tokenizer = start(recipe, adapter)
     first = reference = _frozen(model)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad])

@@ -1,5 +1,6 @@
 """A backend with no torch, whose Sampler and Learner do as a test says; and other parts that tests put in."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -44,6 +45,8 @@ class Script:
     requests: list = field(default_factory=list)
     backwards: list = field(default_factory=list)
     """For each step, its micro-batches and their shares."""
+    graded: list = field(default_factory=list)
+    """The segments that a teacher was shown."""
     reported: list = field(default_factory=list)
 
 
@@ -57,6 +60,14 @@ class Policy:
 
     def copy_weights(self):
         return self.weight
+
+    @contextlib.contextmanager
+    def using(self, weight):
+        own, self.weight = self.weight, weight
+        try:
+            yield
+        finally:
+            self.weight = own
 
     def save(self, folder):
         folder.mkdir(exist_ok=True)
@@ -120,6 +131,8 @@ class Sampler(BatchingSampler):
 class Learner:
     """Each log-probability that it gives is the weight, so a test can tell which weights gave it."""
 
+    has_top_k = True
+
     def __init__(self, policy, grpo, reference, script):
         self.policy, self.reference, self.script = policy, reference, script
         self.steps_taken, self.has_other_terms, self.pending = 0, bool(grpo.beta), []
@@ -140,6 +153,11 @@ class Learner:
     def log_probs(self, micro_batches, of_reference):
         value = self.reference if of_reference else self.policy.weight
         return [[value] * len(episode.completion_ids) for episodes in micro_batches for episode in episodes]
+
+    def grades(self, micro_batches, top_k):
+        self.script.graded += [episode for episodes in micro_batches for episode in episodes]
+        top = [(i, -1.0) for i in range(top_k)]
+        return [[(value, top) for value in row] for row in self.log_probs(micro_batches, False)]
 
     def refresh_reference(self):
         self.reference = self.policy.weight
@@ -163,7 +181,7 @@ class Learner:
         for episodes, share in self.pending:
             for episode in episodes:
                 seen = [*(episode.old_log_probs or []), *(episode.reference_log_probs or []), *episode.completion_ids]
-                seen += episode.ages
+                seen += [*episode.ages, *(episode.teacher_log_probs or [])]
                 self.policy.weight += size * share * (1 + episode.advantage * sum(seen) % 1)
         self.script.backwards.append(self.pending)
         self.pending, self.steps_taken = [], self.steps_taken + 1

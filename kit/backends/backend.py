@@ -33,6 +33,8 @@ class Backend(ABC):
 
     sampler_name: ClassVar[str] = "transformers"
     """As `model.sampler` spells it."""
+    is_unsloth_gpu: ClassVar[bool] = False
+    """Whether it loads Unsloth's mirrors, and holds unquantised weights in 16 bits."""
 
     # Before any download.
 
@@ -47,6 +49,10 @@ class Backend(ABC):
     def repository(self, model: Model) -> str:
         """The repository that this backend loads for the model's name."""
         return model.name
+
+    def without_vllm(self) -> "Backend":
+        """The backend for a second model in this process, or for weights that vLLM cannot take."""
+        return self
 
     def optimizer(self, grpo: GRPO) -> str:
         if self.gpu:

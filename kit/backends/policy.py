@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +19,14 @@ from kit.backends.image_inputs import ImageInputs
 from kit.backends.loading import cpu_linear
 from kit.backends.loading.lora_layers import has_vision
 from kit.backends.loading.saved_adapter import FROZEN_FILE
-from kit.backends.memory import PeakMeter
+from kit.backends.memory import PeakMeter, guarded, release
 from kit.backends.tensors import core_of
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.vision import configured
 from kit.support.errors import UsageError
 
 Weights = list[torch.Tensor]
+_UP = re.compile(r"\.lora_(embedding_)?B\b")
 
 
 class Policy:
@@ -75,7 +77,10 @@ class Policy:
     @torch.no_grad()
     def set_weights(self, weights: Weights) -> None:
         for parameter, value in zip(self.parameters, weights, strict=True):
-            parameter.copy_(value)
+            if parameter.shape == value.shape:
+                parameter.copy_(value)
+            else:  # a teacher's adapter, of another rank
+                parameter.data = value.to(parameter, copy=True)
 
     @torch.no_grad()
     def perturb(self, spread: float) -> None:
@@ -94,6 +99,45 @@ class Policy:
             yield
         finally:
             self.set_weights(current)
+
+    def adapter_in(self, folder: Path) -> Weights:
+        """Another adapter for this base, for `using`. It may have any rank and alpha, and adapt fewer layers."""
+        saved = load_file(folder / "adapter_model.safetensors")
+        theirs, ours = json.loads((folder / "adapter_config.json").read_bytes()), self.model.peft_config["default"]
+        scale = theirs["lora_alpha"] / theirs["r"] / (ours.lora_alpha / ours.r)
+        own = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
+        if unknown := saved.keys() - own.keys():
+            raise UsageError(
+                f"The adapter in {folder} has {min(unknown)}, which this run does not adapt. Give model.lora its "
+                "targets, or merge it with `kit export --format merged` and name that folder."
+            )
+        by_address = {
+            own[name].data_ptr(): value * scale if _UP.search(name) else value for name, value in saved.items()
+        }
+        return [by_address.get(p.data_ptr(), unused) for p, unused in zip(self.parameters, self.initial, strict=True)]
+
+    def has_shapes_of(self, weights: Weights) -> bool:
+        return all(ours.shape == theirs.shape for ours, theirs in zip(self.parameters, weights, strict=True))
+
+    def park(self) -> None:
+        """Move the weights to RAM, for a model that is only read, and only while `visiting`."""
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.cpu()
+        release()
+
+    @contextlib.contextmanager
+    def visiting(self) -> Iterator[None]:
+        """Copy a parked model to its device for a while. Nothing changes it, so nothing is copied back."""
+        parked = [(parameter, parameter.data) for parameter in self.model.parameters()]
+        try:
+            with guarded("moving the teacher to the GPU"):
+                for parameter, data in parked:
+                    parameter.data = data.to(self.ranks.device)
+            yield
+        finally:
+            for parameter, data in parked:
+                parameter.data = data
+            release()
 
     def as_reference(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
         is_base = self.has_adapter and weights is self.initial

@@ -74,7 +74,8 @@ class ServedGpu(Served, UnslothGpu):
 
 @dataclass(frozen=True)
 class ServedCpu(Served, UnslothCpu):
-    pass
+    def without_vllm(self) -> Backend:
+        return UnslothCpu(None, self.world_size)
 
 
 def _why_not(model: Model, shape: Shape) -> str | None:

@@ -43,6 +43,8 @@ class UnslothGpu(Backend):
 
     gpu: GPU
 
+    is_unsloth_gpu: ClassVar[bool] = True
+
     @property
     def precision(self) -> Precision:
         return "bfloat16" if self.gpu.has_bfloat16 else "float16"
@@ -63,6 +65,9 @@ class UnslothGpu(Backend):
     def repository(self, model: Model) -> str:
         """Unsloth's mirror may have a corrected template, and needs no token where the original is gated."""
         return model.name if model.revision else unsloth_tables.mirror(model.name, model.settled_bits)
+
+    def without_vllm(self) -> Backend:
+        return UnslothGpu(self.gpu, self.world_size)
 
     def budget(self, model: Model, grpo: GRPO, shape: Shape, judges: float = 0) -> Budget:
         checkpointed = super().budget(model, grpo, shape, judges)
@@ -172,16 +177,18 @@ class UnslothVllm(UnslothGpu):
 
     def load(self, model: Model, grpo: GRPO, setup: Setup, chat: ChatFormat, like: Path | None = None) -> "Policy":
         def key(name: str) -> str:
-            return repr((located(name), model.bits, model.lora, grpo.context, grpo.seed))
+            return repr((located(name), model.bits, model.lora, grpo.seed))
 
         if not _resident:
             policy = super().load(model, grpo, setup, chat, like)
             _resident[key(model.name)] = _resident[key(policy.repository)] = policy  # a run records the latter
-        if key(model.name) not in _resident or not _has_layers(_resident[key(model.name)], model, like):
+        held = _resident.get(key(model.name))
+        if not (held and _has_layers(held, model, like) and _context_of(held.model) >= grpo.context):
             raise KitError(
-                f"This process already holds a vLLM engine for another model, LoRA, context or seed. {RESTART}"
+                f"This process already holds a vLLM engine for another model, LoRA or seed, or a shorter context. "
+                f"{RESTART}"
             )
-        return _resident[key(model.name)].renewed(chat)
+        return held.renewed(chat)
 
     def sampler(self, policy: "Policy", setup: Setup) -> Sampler:
         from kit.backends.sampling.vllm_engine import VllmSampler
@@ -200,13 +207,16 @@ class UnslothVllm(UnslothGpu):
             raise KitError(
                 f"Unsloth loaded {model.name} without vLLM. Run `kit doctor`, or set model.sampler=transformers."
             )
-        context = network.vllm_engine.llm_engine.model_config.max_model_len
-        if context < grpo.context:
+        if (context := _context_of(network)) < grpo.context:
             raise KitError(
                 f"vLLM's context was cut to {context} tokens, and the recipe needs {grpo.context}. Close other "
                 "programs on the GPU, raise model.memory_share, or take a change from `kit plan`."
             )
         return network, processing
+
+
+def _context_of(network: Any) -> int:
+    return int(network.vllm_engine.llm_engine.model_config.max_model_len)
 
 
 def _has_layers(policy: "Policy", model: Model, like: Path | None) -> bool:

@@ -10,7 +10,7 @@ from kit.checks.reward_check import RewardCheck
 from kit.checks.template_check import template_findings
 from kit.core.episodes import Row
 from kit.data.splits import Prompts
-from kit.recipe import Recipe
+from kit.recipe import Bundle, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.builtin.tool_calls import gold_calls
 from kit.rewards.calling import built_ins, require_columns
@@ -28,6 +28,8 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
     findings += [Finding("warning", name, f"{why}, so it was not tried.", True) for name, why in untried.items()]
     if rest := [member for member in recipe.rewards if member.name not in untried]:
+        if recipe.is_taught_alone:  # they must still tell junk from a good reply, for the verdict
+            rest = [*Bundle([member.function for member in rest], recipe.rewards.layout)]
         findings += RewardCheck(recipe, rest, _telling_rows(recipe, prompts), chat).findings()
     return findings
 

@@ -30,10 +30,10 @@ def with_samples(earlier: Sequence[Finding], groups: Sequence[Group], recipe: Re
         if reasons := [episode.failures[name] for episode in episodes if name in episode.failures]:
             level: Level = "warning" if summary["rewards"][name] is not None else "error"
             findings.append(Finding(level, name, f"failed on {len(reasons)} of {len(episodes)} samples: {reasons[0]}"))
-        elif not share and not name.startswith(PENALTIES) and PART not in name:
+        elif not (share or recipe.teacher) and not name.startswith(PENALTIES) and PART not in name:
             findings.append(warning("did not vary within any group, so it teaches nothing yet.", name))
     findings += _about_episodes(episodes, summary)
-    findings += _little_to_learn(groups, recipe, chat)
+    findings += [] if recipe.teacher else _little_to_learn(groups, recipe, chat)  # it grades tied groups too
     if summary["cut_off"] > 0.5:
         findings.append(warning(f"{summary['cut_off']:.0%} of samples were truncated. {TRUNCATED_REMEDY}"))
 

@@ -78,14 +78,15 @@ class Watch:
         if len(self._recent) < WINDOW:
             return
         latest, slow_down = self._recent[-1], lower_rate(self._now("learning_rate"))
-        for name in latest["varied"]:
+        is_taught = bool(self._now("distilled"))  # a teacher grades tied groups too
+        for name in () if is_taught else latest["varied"]:
             if name not in self._has_varied and not name.startswith(PENALTIES) and PART not in name:
                 yield (
                     f"flat:{name}",
                     f"The reward {name} has not varied within any group in {latest['step']} steps, so it has "
                     "taught nothing. `kit check` shows whether it can fire.",
                 )
-        if (tied := self._now("tied")) > 0.6:
+        if (tied := self._now("tied")) > 0.6 and not is_taught:
             yield "tied", f"{tied:.0%} of recent groups are tied, and a tied group teaches nothing."
         if (cut := self._now("cut_off")) > 0.5:
             yield "cut_off", f"{cut:.0%} of recent completions are truncated before they end. {TRUNCATED_REMEDY}"

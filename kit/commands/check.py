@@ -7,7 +7,9 @@ from kit.checks.model_free import model_free
 from kit.checks.sampled import with_samples
 from kit.commands.loaded_model import load_model
 from kit.commands.preflight import chat_format_or_guess, prepare, proved_prompts, start_judges
+from kit.commands.teacher_check import with_teacher
 from kit.core.protocols import SamplingParams
+from kit.data import hints
 from kit.data.examples import notes_on, worked_examples
 from kit.data.splits import Prompts
 from kit.planning.planner import plan_to_run
@@ -35,6 +37,8 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
             positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
         prompts = proved_prompts(recipe, chat)
+        if recipe.teacher and recipe.teacher.hint:
+            prompts.warnings += hints.survey(recipe, chat, prompts)[1]
         return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
     with metering() as meter:
@@ -50,7 +54,8 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
             meter.phase(f"Sampling {len(rows)} groups", len(rows) * grpo.group_size)
             collector = meter.counting(loaded.collector(recipe))
             sampled = collector.collect(rows, grpo.group_size, SamplingParams.of(grpo), grpo.seed).groups
-    return with_samples(findings, sampled, recipe, prepared.chat)
+            found = with_samples(findings, sampled, recipe, prepared.chat)
+            return with_teacher(found, loaded, prepared.prompts, sampled, meter)
 
 
 def _about_examples(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> list[Finding]:

@@ -25,6 +25,8 @@ class LoadedModel:
     plan: Plan
     policy: "Policy"
     sampler: Sampler
+    teacher_policy: "Policy | None" = None
+    """A teacher that is on another base."""
 
     def collector(self, recipe: Recipe) -> Collector:
         scorer = Scorer(recipe.rewards, recipe.grpo.reward_timeout)
@@ -39,14 +41,30 @@ class LoadedModel:
 
 def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> LoadedModel:
     """Load the plan's model. With `like`, a folder of weights to be loaded, it trains the layers that those did."""
-    policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo, plan.budget.setup, chat, like)
-    return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup))
+    teacher = _load_teacher(plan, chat)  # first, since vLLM takes its share of the memory that is free
+    policy = plan.backend.load(plan.recipe.model, plan.recipe.grpo_with_hints, plan.budget.setup, chat, like)
+    return LoadedModel(plan, policy, plan.backend.sampler(policy, plan.budget.setup), teacher)
+
+
+def _load_teacher(plan: Plan, chat: ChatFormat) -> "Policy | None":
+    if not (plan.teacher and (model := plan.teacher.model)):
+        return None
+    plan.backend.start()
+    setup, adapter = dataclasses.replace(plan.budget.setup, offload_embedding=False), plan.teacher.adapter
+    policy = plan.backend.without_vllm().load(model, plan.recipe.grpo_with_hints, setup, chat, adapter)
+    if adapter:
+        policy.load(adapter)
+    if plan.teacher.is_parked:
+        policy.park()
+    return policy
 
 
 def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     """The model that the run started from, with the chat template that it trained with unless another is set."""
     info, gpu = run.info(), gpu_for(recipe)
     recipe = with_recorded_bits(recipe, info.recipe.model)
+    if recipe.teacher:  # which may be gone, and has no part in answering
+        recipe = recipe.replace(teacher=None, rewards=[*recipe.rewards] or [lambda completion: None])
     if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
     plan = make_plan(recipe, gpu)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kit.commands import plan_measure
 from kit.commands.preflight import chat_format_or_guess
+from kit.data import hints
 from kit.data.splits import Prompts
 from kit.planning.planner import Plan, gpu_for, make_plan, require_a_prompt_each
 from kit.recipe.loading import RecipeLike, load_recipe
@@ -24,7 +25,7 @@ def plan(
     gpus: int | None = None,
 ) -> Plan:
     """Whether a recipe fits this machine, a GPU by name, or so many GiB. It needs only config.json, and
-    with `grpo.epochs` the data.
+    with `grpo.epochs` or a hint the data.
 
     `measure` also runs one worst-case step here, with random weights and at most that much memory.
     With `gpus`, the figures are for each of that many, with a training process on each.
@@ -39,6 +40,10 @@ def plan(
     require_a_prompt_each(recipe, gpus or 1)
     wanted = named_gpu(gpu) if gpu else GPU("a GPU", vram) if vram else None
     planned = make_plan(recipe, wanted or gpu_for(recipe), gpus)
-    if recipe.grpo.epochs:  # the hours depend on how much data there is
-        planned = planned.for_data(Prompts(recipe, chat_format_or_guess(recipe)[0]).training_size)
+    has_hints = recipe.teacher and recipe.teacher.hint and recipe.teacher.hint_tokens == "auto"
+    if recipe.grpo.epochs or has_hints:  # the hours depend on how much data there is, and the memory on the hints
+        prompts = Prompts(recipe, chat := chat_format_or_guess(recipe)[0])
+        if has_hints:
+            planned = planned.with_room_for_hints(hints.survey(recipe, chat, prompts)[0])
+        planned = planned.for_data(prompts.training_size)
     return replace(planned, measured=plan_measure.measure(planned.recipe, wanted)) if measure else planned

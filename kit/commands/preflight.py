@@ -11,13 +11,15 @@ from kit.backends.loading.unsloth_tables import mirror
 from kit.backends.served import NO_IMAGES
 from kit.checks.findings import Finding
 from kit.checks.model_free import model_free
+from kit.checks.teacher_fit import require_fit
 from kit.core.episodes import Episode, Row
+from kit.data import hints
 from kit.data.examples import worked_examples
 from kit.data.proof import Proof, Prover, prove
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
 from kit.data.tasks import Reset, Resetter, state_of
-from kit.planning.planner import Plan
+from kit.planning.planner import Plan, fitting
 from kit.recipe import Model, Recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.jinja import BadTemplate, template_text
@@ -72,8 +74,17 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
     prompts = proved_prompts(recipe, chat, resumed, trained)
+    if recipe.teacher and recipe.teacher.hint:
+        room, warnings = hints.survey(recipe, chat, prompts)
+        prompts.warnings += warnings
+        plan = plan.with_room_for_hints(room)
     plan = plan.for_data(prompts.training_size)
     settled = plan.recipe
+    if plan.teacher:
+        require_fit(plan, chat, bool(prompts.most_images))
+        fitting(plan)
+        if plan.teacher.model:
+            settled = settled.replace({"teacher.bits": plan.teacher.model.bits})
     if prompts.context:  # recorded, so that the model is prompted alike later
         settled = settled.replace({"data.context": prompts.context})
     require_columns(recipe, prompts.columns)

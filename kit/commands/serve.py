@@ -135,7 +135,7 @@ def _model_options(plan: Plan, gpu: GPU) -> list[str]:
     assert model.lora
     options = [
         f"--dtype={'bfloat16' if gpu.has_bfloat16 else 'float16'}",
-        f"--max-model-len={plan.recipe.grpo.context}",
+        f"--max-model-len={plan.recipe.grpo_with_hints.context}",
         f"--max-num-seqs={MOST_SEQUENCES}",
         "--enable-lora",
         f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= model.lora.rank)}",

@@ -50,7 +50,7 @@ class Budget:
     activations: float
     logits: float
     other: float
-    """The runtime itself, and any judge."""
+    """The runtime itself, and any judge or teacher that stays on the device."""
     sampling_peak: float
     group_tokens: int
     holds_context: bool
@@ -58,11 +58,17 @@ class Budget:
     """Whether the KV cache stays during the update, as vLLM's does without standby."""
     is_over_cap: bool = False
     """Whether vLLM's share is above Unsloth's own cap, which leaves room for the engine to wake."""
+    teacher_visit: float = 0
+    """What a teacher takes only while it works, when nothing else does."""
 
     @property
     def update_peak(self) -> float:
         resident = self.weights + self.adapter + self.training_state + self.optimiser + self.other
-        return resident + self.activations + self.logits + (self.kv_cache if self.keeps_cache else 0)
+        return (
+            resident
+            + max(self.activations + self.logits, self.teacher_visit)
+            + (self.kv_cache if self.keeps_cache else 0)
+        )
 
     @property
     def peak(self) -> float:

@@ -14,6 +14,8 @@ Observation = str | list[Message]
 """What an environment opens an episode with: text, or messages that end with a user turn."""
 Scores = dict[str, float | None]
 """One episode's unweighted score from each reward; None is an abstention."""
+Top = list[tuple[int, float]]
+"""The likeliest tokens at one place, each with its log-probability."""
 StopReason = Literal["finished", "truncated", "max_turns", "failed"]
 """"truncated" is the token budget's doing, and "failed" a broken environment's."""
 ENVIRONMENT = "(environment)"
@@ -25,6 +27,7 @@ ROUNDING = 1e-9
 """Rewards that are nearer than this are equal."""
 _BY_TOKEN = (
     "completion_ids", "loss_mask", "sampler_log_probs", "advantages", "ages", "old_log_probs", "reference_log_probs",
+    "teacher_log_probs", "teacher_top",
 )  # fmt: skip
 
 
@@ -85,6 +88,11 @@ class Episode:
     old_log_probs: list[float] | None = None
     """The learner's, at the episode's first update. None until that is over."""
     reference_log_probs: list[float] | None = None
+    teacher_log_probs: list[float] | None = None
+    """None where no teacher grades the episode."""
+    teacher_top: list[Top] | None = None
+    """With `teacher.top_k`: for each completion token, the teacher's likeliest at that place."""
+    teacher_weight: float = 0.0
 
     @classmethod
     def joined(cls, segments: Sequence["Episode"]) -> "Episode":
@@ -186,6 +194,11 @@ class Episode:
     def advantage(self) -> float:
         """The mean over the model's tokens."""
         return statistics.mean(list(compress(self.advantages, self.loss_mask)) or [0.0])
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether a reward or a teacher pulls on any token."""
+        return bool(self.teacher_weight) or any(self.advantages)
 
     @property
     def is_truncated(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from kit.core.episodes import Episode, Row
+from kit.core.episodes import Episode, Row, Top
 from kit.recipe import GRPO
 
 
@@ -125,6 +125,8 @@ class Learner(Protocol):
     """None while the optimiser is changing the weights."""
     has_other_terms: bool
     """Whether the loss holds anything, such as KL or entropy, that does not vanish with the advantage."""
+    has_top_k: bool
+    """Whether it can give, and learn from, the likeliest tokens at a place."""
     corrects_for_sampler: bool
     """Whether each fresh token is weighed by the learner's probability over the sampler's. A stale one always is."""
 
@@ -142,6 +144,9 @@ class Learner(Protocol):
 
     def log_probs(self, micro_batches: Sequence[Sequence[Episode]], of_reference: bool) -> list[list[float]]:
         """The log-probabilities of each episode's completion, under the current policy or the KL reference."""
+
+    def grades(self, micro_batches: Sequence[Sequence[Episode]], top_k: int) -> list[list[tuple[float, Top]]]:
+        """For a teacher: each completion token's log-probability, and the `top_k` likeliest tokens at its place."""
 
     def refresh_reference(self) -> None:
         """Make the current policy the KL reference."""

@@ -47,6 +47,7 @@ def _options(recipe: Recipe, on_gpu: bool) -> list[list[Option]]:
         weights.append((2, {"model.name": plain} | in_4_bits))
     return [
         weights,
+        [(1, {"teacher.bits": 4})] if recipe.teacher and recipe.teacher.bits == 16 else [],
         halvings("model.lora.rank", model.lora.rank, 8, 1) if model.lora else [],
         halvings("grpo.max_prompt_tokens", grpo.max_prompt_tokens, 128, 1.1),
         halvings("grpo.max_new_tokens", grpo.max_new_tokens, 128, 1.2),

@@ -56,7 +56,8 @@ def step_seconds(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> t
     if setup.memory_share:  # vLLM's engine computes the groups that are carried over again, about half written
         sampling += timing.of_passes((held - 1) * prompts * (prompt + grpo.group_size * reply / 2) / gpus)
 
-    passes = _passes(budget) + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
+    passes: float = _passes(budget) + sum([bool(grpo.beta), recipe.model.lora is None, not timing.at_best])
+    passes += timing.teacher_passes
     copies = 1 if timing.at_best else grpo.group_size  # of a prompt; not every model can share it
     update = timing.of_passes(passes * prompts * (copies * prompt + grpo.group_size * reply) / gpus)
     return sampling / grpo.num_iterations, update

@@ -18,6 +18,7 @@ from kit.planning.measurement import Measurement
 from kit.planning.shapes import is_named_as_quantised, known_shape, shape_of
 from kit.planning.speeds import Timing, speed_of
 from kit.planning.step_size import least_prompts, prompts_for
+from kit.planning.teacher_plan import TeacherPlan, with_teacher
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
 from kit.support.display import Block, Note, Shown, Table
@@ -40,6 +41,7 @@ class Plan(Shown):
     backend: Backend
     why_not_vllm: str | None = None
     """On a GPU, why `model.sampler="auto"` goes without vLLM."""
+    teacher: TeacherPlan | None = None
     measured: Measurement | None = None
     why_these_bits: str | None = None
     """Why `model.bits="auto"` came out as it did."""
@@ -52,6 +54,10 @@ class Plan(Shown):
         if self.why_these_prompts:  # an environment's row is a new task under each seed
             plan = self._with_settled_prompts(None if self.recipe.environment and not self.recipe.grpo.epochs else rows)
         return replace(plan, recipe=plan.recipe.replace(grpo=plan.recipe.grpo.in_steps(rows)))
+
+    def with_room_for_hints(self, tokens: int) -> "Plan":
+        plan = self._for(self.recipe.replace({"teacher.hint_tokens": tokens}))
+        return replace(plan, why_these_bits=self.why_these_bits, why_these_prompts=self.why_these_prompts)
 
     def _with_settled_prompts(self, rows: int | None) -> "Plan":
         gpus = self.backend.world_size
@@ -119,7 +125,10 @@ class Plan(Shown):
 
     def _timing(self, at_best: bool) -> Timing:
         assert self.backend.gpu
-        return Timing(self.backend.gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers", at_best)
+        teacher = self.teacher.shape.weights / self.shape.weights if self.teacher else 0
+        return Timing(
+            self.backend.gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers", at_best, teacher
+        )
 
     @functools.cached_property
     def faster_in_16_bits(self) -> bool:
@@ -142,7 +151,12 @@ class Plan(Shown):
             is_sure = self.verdict == self.budget.verdict == "does not fit"
             return f"{'It would fit with' if is_sure else 'For more room'}: {settings}"
         if self.verdict == self.budget.verdict == "does not fit":
-            return "No setting makes it fit. Choose a smaller model or a larger GPU."
+            if (teacher := self.recipe.teacher) and teacher.hint and teacher.hint_tokens != "auto":
+                return (
+                    f"Hints take up to {teacher.hint_tokens:,} tokens: lower teacher.hint_tokens, or use a larger GPU."
+                )
+            smaller = "model or teacher," if self.teacher and self.teacher.model else "model"
+            return f"No setting makes it fit. Choose a smaller {smaller} or a larger GPU."
         return "If memory runs out, close other programs on the device, or lower grpo.max_new_tokens."
 
     def as_json(self) -> dict[str, Any]:
@@ -157,7 +171,7 @@ class Plan(Shown):
             "logits": budget.logits,
             "update_peak": budget.update_peak,
             "device": budget.capacity,
-        }
+        } | ({"teacher": self.teacher.size} if self.teacher else {})
         return {
             "fits": self.fits,
             "verdict": self.verdict,
@@ -247,7 +261,7 @@ class Plan(Shown):
         sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
         if setup.memory_share:
             sampling += f", memory share {setup.memory_share}"
-        gpus = self.backend.world_size
+        gpus, teacher = self.backend.world_size, self.teacher
         rows = [
             ("weights", budget.weights, f"{self.backend.repository(model)}, {self._held_in()}"),
             ("adapter" if model.lora else "gradients", budget.adapter + budget.training_state, "with all its copies"),
@@ -255,7 +269,8 @@ class Plan(Shown):
             ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, {kept}"),
             ("activations", budget.activations, micro_batch),
             ("logits", budget.logits, ""),
-            ("runtime and judges", budget.other, ""),
+            *([("teacher", teacher.size, teacher.held_as)] if teacher else []),
+            ("runtime and judges", budget.other - (teacher.resident if teacher else 0), ""),
             ("peak while sampling", budget.sampling_peak, sampling),
             ("peak while updating", budget.update_peak, "an estimate; runs record the real peak in run.json"),
         ]
@@ -323,8 +338,15 @@ def make_plan(recipe: Recipe, gpu: GPU | None, gpus: int | None = None) -> Plan:
     backend, why_not_vllm = choose_backend(model, shape, gpu)
     backend = replace(backend, world_size=gpus or world_size())
     judges = [reward.local_model for reward in built_ins(recipe.rewards.functions) if reward.local_model]
-    budget = backend.budget(model, recipe.grpo, shape, sum(_judge_bytes(name, gpu) for name in judges))
-    return Plan(recipe, shape, budget, backend, why_not_vllm)
+    taken = sum(_judge_bytes(name, gpu) for name in judges)
+
+    def budget_beside(teacher: float) -> Budget:
+        return backend.budget(model, recipe.grpo_with_hints, shape, taken + teacher)
+
+    if not recipe.teacher:
+        return Plan(recipe, shape, budget_beside(0), backend, why_not_vllm)
+    teacher, budget = with_teacher(recipe, backend, shape, budget_beside)
+    return Plan(recipe, shape, budget, backend, why_not_vllm, teacher)
 
 
 def _with_settled_bits(recipe: Recipe, gpu: GPU | None, gpus: int | None) -> Plan:
@@ -363,9 +385,13 @@ def plan_to_run(recipe: Recipe) -> Plan:
     gpu = gpu_for(recipe)
     if gpu is None:
         require_small_on_a_cpu(recipe)
-    plan = make_plan(recipe, gpu)
+    return fitting(make_plan(recipe, gpu))
+
+
+def fitting(plan: Plan) -> Plan:
     if plan.verdict == "does not fit":
-        raise KitError(f"{recipe.name} does not fit {gpu.name if gpu else 'in memory'}. {plan.advice}")
+        gpu = plan.backend.gpu
+        raise KitError(f"{plan.recipe.name} does not fit {gpu.name if gpu else 'in memory'}. {plan.advice}")
     return plan
 
 

@@ -47,6 +47,8 @@ class Timing:
     in_4_bits: bool
     with_vllm: bool
     at_best: bool
+    teacher_passes: float = 0
+    """A teacher's forward pass, in passes of the student."""
 
     def of_iteration(self, sequences: int, length: float) -> float:
         """Seconds to add a token to each sequence, which go on reading the weights and the KV cache."""

@@ -7,5 +7,6 @@ from kit.recipe.grpo import GRPO
 from kit.recipe.layout import Layout
 from kit.recipe.loading import load_recipe
 from kit.recipe.model import Lora, Model
+from kit.recipe.teacher import Teacher
 
-__all__ = ["GRPO", "Bundle", "Data", "Eval", "Layout", "Lora", "Model", "Recipe", "WarmStart", "load_recipe"]
+__all__ = ["GRPO", "Bundle", "Data", "Eval", "Layout", "Lora", "Model", "Recipe", "Teacher", "WarmStart", "load_recipe"]

@@ -46,8 +46,6 @@ class Bundle:
                 pairs += [(member.function, member.weight) for member in inner]
             else:
                 pairs.append(_with_weight(entry))
-        if not pairs:
-            raise UsageError("A recipe needs at least one reward, such as rewards=[rewards.correctness()].")
         members: dict[str, Member] = {}
         for function, weight in pairs:
             stem = name = _name_of(function)

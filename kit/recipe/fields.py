@@ -15,6 +15,7 @@ from kit.recipe.kinds import Count, NonNegative, Positive
 from kit.recipe.model import Model
 from kit.recipe.schema_tool import as_tools
 from kit.recipe.step_rewards import step_rewards
+from kit.recipe.teacher import Teacher
 from kit.support.errors import UsageError, did_you_mean
 
 
@@ -68,7 +69,8 @@ class Recipe(Part):
     data: Data
     """The prompts. An environment whose `reset` gives the task needs none."""
     rewards: Bundle
-    """A bundle, or a list of functions and `(function, weight)` pairs. An environment's or agent's own is added."""
+    """A bundle, or a list of functions and `(function, weight)` pairs. An environment's or agent's own is added.
+    A teacher needs none."""
     tools: tuple[Callable[..., Any], ...] = ()
     """What the model may call: functions with type hints and Google-style docstrings, `(JSON schema, function)`
     pairs, and `tools.mcp(...)`."""
@@ -80,6 +82,8 @@ class Recipe(Part):
     `api_key`, `model` and its row's columns by name, and returns a score, a dict of scores, or None."""
     advantage: Callable[[list[float]], Any] | None = None
     """A function from the list of a group's total rewards to its advantages. None: GRPO's."""
+    teacher: Teacher | None = None
+    """A model, or a hint, that grades every token, beside the rewards or alone."""
     grpo: GRPO = GRPO()
     """The training settings."""
     eval: Eval = Eval()
@@ -94,7 +98,7 @@ class Recipe(Part):
         if fields.get("environment") is not None:
             fields.setdefault("data", Data([{"prompt": ""}]))
         own = environments.own_rewards(fields.get("environment"), fields.get("agent"))
-        if own := own + step_rewards(fields.get("environment")):
+        if (own := own + step_rewards(fields.get("environment"))) or fields.get("teacher"):
             fields.setdefault("rewards", [])
         elif callable(fields.get("agent")) and not environments.has_other_rewards(fields.get("rewards")):
             raise UsageError("Nothing scores the agent. Return a score from it, or give Recipe(rewards=...).")
@@ -108,6 +112,12 @@ class Recipe(Part):
         if isinstance(rewards, Bundle):
             return rewards
         return Bundle(rewards if isinstance(rewards, list | tuple) else [rewards])
+
+    @model_validator(mode="after")
+    def _something_teaches(self) -> Self:
+        if not (self.rewards.functions or self.teacher):
+            raise UsageError("A recipe needs at least one reward, such as rewards=[rewards.correctness()].")
+        return self
 
     @model_validator(mode="after")
     def _metric_is_a_reward(self) -> Self:
@@ -146,6 +156,17 @@ class Recipe(Part):
     def fixed_warm_start(self) -> WarmStart | None:
         """The warm start, unless the run decides on it."""
         return None if self.warm_start == "auto" else self.warm_start
+
+    @property
+    def is_taught_alone(self) -> bool:
+        """Whether the teacher gives the whole gradient, and any rewards only measure."""
+        return bool(self.teacher) and not any(self.rewards.weights)
+
+    @property
+    def grpo_with_hints(self) -> GRPO:
+        """The lengths that memory and contexts are sized for."""
+        room = self.teacher.hint_tokens if self.teacher and self.teacher.hint else "auto"
+        return self.grpo if room == "auto" else self.grpo.replace(max_prompt_tokens=self.grpo.max_prompt_tokens + room)
 
     @property
     def is_multi_turn(self) -> bool:

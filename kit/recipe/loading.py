@@ -17,7 +17,7 @@ from kit.support.env_vars import ready_for_unsloth
 from kit.support.errors import UsageError, did_you_mean, one_line
 from kit.support.listing import recipe_files, source_of
 
-_NAME_FIELDS = ("model.name", "model.adapter")
+_NAME_FIELDS = ("model.name", "model.adapter", "teacher.model")
 _TEXT_OR_PATH_FIELDS = ("data.system", "model.chat_template")
 _SOURCE_FIELDS = ("data.source", "data.held_out_source", "warm_start.data.source")
 MODULE_PREFIX = "kit_recipe_"

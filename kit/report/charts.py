@@ -20,6 +20,8 @@ _HEALTH = {
     "tool_errors": "tool errors per episode",
     "forked": "share of episodes that forked",
     "kl": "KL",
+    "teacher_kl": "KL to the teacher",
+    "distilled": "share graded by the teacher",
     "learning_rate": "learning rate",
     "entropy": "entropy",
     "tokens_per_second": "sampled tokens per second",
@@ -68,7 +70,7 @@ def overlaid(settings: Sequence[tuple[str, Sequence[Metrics]]], by_time: bool) -
     names = list({name: None for _, metrics in runs[::-1] for line in metrics for name in line.get("rewards", {})})
     panels = [("total reward", of_key("reward")), (_HEALTH["held_out"], of_key("held_out"))]
     panels += [(name, of_reward(name)) for name in names[:_MOST_REWARDS] if len(names) > 1]
-    panels += [(_HEALTH[key], of_key(key)) for key in ("tied", "length", "cut_off", "kl", "entropy")]
+    panels += [(_HEALTH[key], of_key(key)) for key in ("tied", "length", "cut_off", "kl", "teacher_kl", "entropy")]
     panels = [(title, values) for title, values in panels if any(v is not None for run in values for v in run)]
 
     figure, grid = _grid([shorten(title, 40) for title, _ in panels], height=2.8, top=0.11, bottom=0.16)

@@ -135,6 +135,7 @@ class View:
             "tool_calls": "calls {:.1f}",
             "tool_errors": "errors {:.1f}",
             "kl": "KL {:.4f}",
+            "teacher_kl": "KL to the teacher {:.3f}",
             "tokens_per_second": "{:,.0f} tokens/s",
             "memory_gib": "memory {:.1f} GiB",
             "held_out": "held-out {:.3f}",

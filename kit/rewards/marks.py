@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kit.core.episodes import Episode, Group, Row, episodes_of
+from kit.core.episodes import ROUNDING, Episode, Group, Row, episodes_of
 from kit.recipe import Recipe
 from kit.rewards.answers.grading import DECIMAL_SIGN, final_gold, grade
 from kit.rewards.base import Reward
@@ -38,6 +38,13 @@ def task_scores(groups: Sequence[Group], recipe: Recipe) -> list[list[float | No
         return sum(parts) if parts else None
 
     return [list(map(score, group.episodes)) for group in groups]
+
+
+def failures_in(group: Group, recipe: Recipe) -> list[bool]:
+    """Which samples failed the task: those with no score, or one below 1 or below another's."""
+    (scores,) = task_scores([group], recipe)
+    best = max([1.0, *(score for score in scores if score is not None)])
+    return [score is None or score < best - ROUNDING for score in scores]
 
 
 def full_marks(recipe: Recipe, rows: Sequence[Row]) -> float | None:

@@ -3,6 +3,7 @@
 from kit.recipe import Recipe
 from kit.rewards.base import Reward
 from kit.rewards.calling import built_ins
+from kit.support.errors import UsageError
 
 
 def metric_of(recipe: Recipe) -> str | None:
@@ -12,6 +13,10 @@ def metric_of(recipe: Recipe) -> str | None:
     if any(reward.gold == "final" for reward in built_ins(recipe.rewards.functions)):
         return None
     tasks = [name for name, function, _ in recipe.rewards if isinstance(function, Reward) and function.is_task]
+    if recipe.is_taught_alone and len(tasks) != 1:  # the total is then always 0
+        tasks = [name for name, _, _ in recipe.rewards]
+        if len(tasks) > 1:
+            raise UsageError(f"Every reward has weight 0. Name the verdict's in eval.metric: {', '.join(tasks)}.")
     return tasks[0] if len(tasks) == 1 else None
 
 

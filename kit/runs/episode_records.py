@@ -11,6 +11,7 @@ _STATE = {
     "stop_reason": "stop_reason", "images": "images", "rewards": "scores", "reward": "reward", "failures": "failures",
     "faults": "faults", "logged": "logged",
 }  # fmt: skip
+_TEACHER = ("teacher_weight", "teacher_log_probs", "teacher_top")
 
 
 def record_of(episode: Episode, *, whole: bool = False) -> dict[str, Any]:
@@ -24,10 +25,13 @@ def record_of(episode: Episode, *, whole: bool = False) -> dict[str, Any]:
         record |= {"observation": interaction.observation} if interaction.observation else {}
     if episode.is_agent:
         record |= {"forks": episode.forks, "broke_agent": episode.broke_agent}
+    if episode.teacher_weight:
+        record["distilled"] = True
     if episode.ages:
         record["ages"] = [[age, len(list(run))] for age, run in itertools.groupby(episode.ages)]
     if whole:
         record |= {key: getattr(episode, name) for key, name in _STATE.items()}
+        record |= {name: getattr(episode, name) for name in _TEACHER if episode.teacher_weight}
         record["interaction"] = interaction and vars(interaction) | {"scores": {}}  # they are the episode's by now
     return record
 
@@ -36,5 +40,6 @@ def episode_from(record: dict[str, Any]) -> Episode:
     fields = {name: record[key] for key, name in _STATE.items()}
     fields |= {name: tuple(fields[name]) for name in ("images", "faults")}
     fields["forks"] = record.get("forks", [])
+    fields |= {name: record[name] for name in _TEACHER if name in record}
     fields["ages"] = [age for age, count in record.get("ages", ()) for _ in range(count)]
     return Episode(**fields, interaction=record["interaction"] and Interaction(**record["interaction"]))

@@ -49,8 +49,9 @@ def require_apart(run: Path, recipe: Recipe) -> None:
     parts = [recipe.data, *([stage.data] if stage and stage.data else [])]
     sources = [recorded(source) for data in parts for source in (data.source, data.held_out_source)]
     names = [name for source in sources for name in (source if isinstance(source, list) else [source])]
-    for name in filter(None, [recipe.model.name, recipe.model.adapter, *names]):
-        if Path(name).exists() and run_owning(Path(name)) == run.resolve():
+    teacher = recipe.teacher and recipe.teacher.model
+    for name in filter(None, [recipe.model.name, recipe.model.adapter, teacher, *names]):
+        if Path(name).exists() and run.resolve() in (run_owning(Path(name)), name is teacher and Path(name).resolve()):
             raise UsageError(f"The recipe reads {name}, which training in {run} would replace. Use another --out.")
 
 

@@ -76,6 +76,12 @@ class WarmStartRecord(_Record):
     steps: int
 
 
+class TeacherRecord(_Record):
+    model: str | None
+    hint: str | None
+    bits: int | Literal["auto"]
+
+
 class RewardRecord(_Record):
     weight: float
     definition: str
@@ -99,8 +105,9 @@ class RecipeRecord(_Record):
     environment: dict[str, str] = {}
     agent: dict[str, str] = {}
     advantage: dict[str, str] = {}
+    teacher: TeacherRecord | None = None
     checksums: dict[str, str] = {}
-    """Of the tools, environments and advantage, by dotted path."""
+    """Of the tools, environments, advantage and teacher, by dotted path."""
 
     @property
     def fixed_warm_start(self) -> WarmStartRecord | None:
@@ -227,6 +234,8 @@ class RunRecord(_Record):
     loaded_repository: str | None = None
     picked: PickedRecord | None = None
     auto_warm_start: AutoWarmStartRecord | None = None
+    teacher_gap: dict[str, Any] | None = None
+    """The teacher's score beside the student's, as GRPO began."""
     won_sweep: bool = False
     memory: MemoryRecord | None = None
     clock: ClockRecord | None = None

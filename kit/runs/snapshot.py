@@ -15,6 +15,7 @@ from kit.rewards.base import Reward
 from kit.rewards.calling import compares, parts_of
 from kit.rewards.definition import Reach, definition_of
 from kit.runs.records import ModelRecord, RecipeRecord, flatten
+from kit.runs.teacher_source import TeacherSource
 from kit.support.strict_json import to_json
 from kit.support.text import redact, shorten
 
@@ -36,10 +37,15 @@ _SOURCE = re.compile(r" \(source \w{8}\)")
 
 def snapshot(recipe: Recipe, earlier: RecipeRecord | None = None) -> RecipeRecord:
     """Record a recipe. Its functions are as an `earlier` snapshot found them, since a call may change their state."""
-    record = recipe.model_dump(exclude=dict.fromkeys(("data", "rewards", *_FUNCTIONS), True) | {"warm_start": {"data"}})
+    record = recipe.model_dump(
+        exclude=dict.fromkeys(("data", "rewards", "teacher", *_FUNCTIONS), True) | {"warm_start": {"data"}}
+    )
     record["data"] = _data(recipe.data)
     if stage := recipe.fixed_warm_start:
         record["warm_start"]["data"] = stage.data and _data(stage.data)
+    if teacher := recipe.teacher:
+        record["teacher"] = teacher.model_dump(exclude={"hint"}) | {"model": _absolute(teacher.model)}
+        record["teacher"]["hint"] = f"{name_of(teacher.hint)}(row)" if callable(teacher.hint) else teacher.hint
     for field in ("name", "adapter"):
         record["model"][field] = _absolute(record["model"][field])
     record["model"]["chat_template"] = template_text(recipe.model.chat_template)
@@ -60,6 +66,10 @@ def _code(recipe: Recipe) -> dict[str, Any]:
         for function in filter(None, functions):
             record.setdefault(part, {})[name_of(function)] = redact(definition_of(function))
             record.setdefault("checksums", {})[f"{part}.{name_of(function)}"] = Reach(function).checksum
+    if (teacher := recipe.teacher) and callable(teacher.hint):
+        record.setdefault("checksums", {})["teacher.hint"] = Reach(teacher.hint).checksum
+    if teacher and teacher.model and (digest := TeacherSource.of(teacher.model, recipe.model).digest):
+        record.setdefault("checksums", {})["teacher.model"] = digest
     for factory in factories_of(recipe.environment):
         kind = class_of(factory)
         definitions = dict.fromkeys([definition_of(factory), definition_of(kind)])
@@ -74,7 +84,7 @@ def changes_since(old: RecipeRecord, new: RecipeRecord) -> list[str]:
     for path in filter(then.get, new.checksums):
         evidence = f"checksums.{path}" if path in old.checksums else path  # without a checksum, its definition
         if then[evidence] != now[evidence]:
-            changes.append(f"{path}: {EDITED}")
+            changes.append(f"{path}: {'its weights have changed' if path == 'teacher.model' else EDITED}")
     return changes
 
 

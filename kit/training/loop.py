@@ -13,6 +13,7 @@ from kit.recipe import GRPO
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.tool_format import ToolFormat
 from kit.rollouts.collector import Collector, RolloutBatch
+from kit.training.distillation import Distillation
 from kit.training.learnable import Learnable
 from kit.training.progress import Progress
 from kit.training.uniform import Uniform
@@ -39,12 +40,14 @@ def grpo_steps(
     steps_per_sample: int,
     progress: Progress,
     planned_steps: Callable[[], int] | None = None,
+    distillation: Distillation | None = None,
 ) -> Iterator[Step]:
     """One round of sampling feeds up to `steps_per_sample` batches, and each is used `grpo.num_iterations` times.
 
     `planned_steps` stands for `grpo.steps`, and is asked before each step.
     """
     objective, kind = updater.objective, Learnable if grpo.select == "learnable" else Uniform
+    objective = replace(objective, is_graded=distillation.grades) if distillation else objective
     selector = kind(prompts, collector, objective, steps_per_sample, progress)
 
     while (step := progress.step) < (steps := planned_steps() if planned_steps else grpo.steps):
@@ -58,6 +61,7 @@ def grpo_steps(
             collected, progress = selector.next_round(min(steps_per_sample, batches_left) * size, progress)
             scored = collected.groups
             batches = [objective.with_advantages(scored[i : i + size]) for i in range(0, len(scored), size)]
+            batches = distillation.graded(batches) if distillation else batches
             collected = replace(collected, groups=list(itertools.chain(*batches)))
             progress = replace(progress, batches=updater.with_reference(batches))
 

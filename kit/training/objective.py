@@ -1,12 +1,15 @@
 """The objective: from scored groups to an advantage for each token, and the loss that those go into.
 
     A = (reward - group mean) / (std + 1e-4)      or the recipe's `advantage`, or GDPO's
+        + c (log p_teacher - log p_old)           for each token that a teacher grades
     r = p / p_old                                 p_old is from the batch's first update. gspo: r's geometric mean
     w = min(p_old / p_sampler, 3)                 corrects for the sampler's rounding, and for a token's age
 
     token loss = -w min(r A, clip(r, 1 - epsilon, 1 + epsilon_high) A) + beta KL
          cispo:  -w stop_gradient(min(r, cap)) A log p + beta KL
     KL = min(exp(d) - d - 1, 10), where d = log p_reference - log p
+
+    with teacher.top_k, in place of A's second term: + c sum(q log(q / p) - q + p) over the teacher's top k, q
 
     loss = the sum over the model's own tokens, over
         dapo, cispo:  the batch's unmasked tokens
@@ -40,6 +43,8 @@ class Objective:
     grpo: GRPO
     rewards: Sequence[Member] = ()
     advantage: Callable[[list[float]], Any] | None = None
+    is_graded: Callable[[Group], bool] = lambda group: False
+    """Whether a teacher grades any of a group's episodes."""
 
     def with_advantages(self, batch: Sequence[Group]) -> list[Group]:
         """Give every token its episode's advantage. A void episode's is 0, and it has no part in the others'."""
@@ -50,7 +55,7 @@ class Objective:
     def is_tied(self, group: Group) -> bool:
         """Whether selection may drop a group. A screened one is judged as a whole group of such episodes."""
         whole = Group(group.row, (group.episodes * self.grpo.group_size)[: self.grpo.group_size])
-        return group.is_tied and self.with_advantages([whole])[0].is_tied
+        return group.is_tied and self.with_advantages([whole])[0].is_tied and not self.is_graded(group)
 
     def is_masked(self, episode: Episode) -> bool:
         return episode.is_void or (episode.is_truncated and self.grpo.mask_truncated_completions)
@@ -58,7 +63,7 @@ class Objective:
     def contributing(self, episodes: Sequence[Episode], has_other_terms: bool) -> list[Episode]:
         """The episodes that can change the gradient. KL and entropy terms do not vanish with the advantage."""
         keeps_zeros = has_other_terms or not self.grpo.skip_zero_advantage
-        return [e for e in episodes if not self.is_masked(e) and (keeps_zeros or any(e.advantages))]
+        return [e for e in episodes if not self.is_masked(e) and (keeps_zeros or e.has_signal)]
 
     def share(self, micro_batch: Sequence[Episode], batch: Sequence[Episode]) -> float:
         """The loss's normaliser, as a micro-batch's weight. Skipped episodes still count in the batch."""

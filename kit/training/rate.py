@@ -62,13 +62,15 @@ class Steered(NamedTuple):
     sensitivity: Sensitivity
 
 
-def target_kl(length: float, steps: int) -> float:
+def target_kl(length: float | None, steps: int) -> float:
     """The KL for each token that an update should make, for replies of this length in a run of so many steps.
 
     A reply has one reward however long it is, so each token of a long one is told less. A longer run adds up more
-    batches' noise, so its rate falls with the square root of its steps, as in SGD.
+    batches' noise, so its rate falls with the square root of its steps, as in SGD. No `length` stands for a
+    loss that tells every token what it should have been, as a teacher's top k alone does.
     """
-    return min(_RUN_KL / max(steps, _SHORT_RUN) / max(length, 1) ** _LENGTH_POWER, _MOST_KL)
+    each = _RUN_KL / max(steps, _SHORT_RUN)
+    return each if length is None else min(each / max(length, 1) ** _LENGTH_POWER, _MOST_KL)
 
 
 def supervised_rate(lora: Lora | None, hidden: int) -> float:
@@ -94,7 +96,7 @@ def highest_rate(ceiling: float, steps: int) -> float:
 
 def measured_part(trained: Sequence[Episode]) -> list[Episode]:
     """The episodes to measure a step on: some of those that have an advantage, spread over the batch."""
-    moved = [episode for episode in trained if any(episode.advantages)]
+    moved = [episode for episode in trained if episode.has_signal]
     count = min(len(moved), max(round(_MEASURED_SHARE * len(moved)), 2))
     return [moved[(2 * i + 1) * len(moved) // (2 * count)] for i in range(count)]
 

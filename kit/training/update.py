@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from kit.core.episodes import Episode, Group, episodes_of
 from kit.core.protocols import Gradient, Learner, Losses
@@ -12,13 +11,13 @@ from kit.core.ranks import Ranks
 from kit.recipe.advice import lower_rate
 from kit.support.errors import KitError
 from kit.training import rate
-from kit.training.micro_batches import MicroBatcher
+from kit.training.distillation import teacher_kl
 from kit.training.objective import Objective
+from kit.training.passes import Passes
 from kit.training.progress import Progress
 from kit.training.schedule import share_of_peak
 from kit.training.segments import Segments
 
-T = TypeVar("T")
 _MOST_BAD_STEPS = 5  # in a row
 
 
@@ -28,6 +27,8 @@ class Update:
     clipped: float
     kl: float | None
     """None when the loss has no KL term."""
+    teacher_kl: float | None
+    """log p - log p_teacher, for each token that a teacher graded. None when there was none."""
     sampler_gap: float | None
     """The sampler's log-probabilities against the learner's, for tokens that these weights sampled: the mean
     absolute difference. None when there was none."""
@@ -56,13 +57,13 @@ class Updater:
         """`part` is that of the recipe which holds this stage's learning rate. `ceiling` bounds "auto"."""
         self._ceiling = math.inf if "sgd" in str(objective.grpo.optim) else ceiling  # SGD's rate is no step's size
         self.objective = objective
-        self._batcher = MicroBatcher(learner, micro_batch, bool(objective.grpo.micro_batch), warn)
+        self._passes = Passes(learner, ranks, micro_batch, bool(objective.grpo.micro_batch), warn)
         self._learner, self._ranks, self._grpo, self._warn = learner, ranks, objective.grpo, warn
         self._bad_steps, self._last_rate, self._part = 0, 0.0, part
 
     @property
     def micro_batch(self) -> int:
-        return self._batcher.size
+        return self._passes.batcher.size
 
     def begin(self, step: int) -> None:
         """Seed, and refresh the reference, before sampling for the step that follows `step` finished ones."""
@@ -74,7 +75,7 @@ class Updater:
     def with_reference(self, batches: Sequence[list[Group]]) -> list[list[Group]]:
         """A fresh round with the KL reference's log-probabilities, if the loss needs them."""
         episodes = [episode for batch in batches for episode in episodes_of(batch)]
-        known = self._log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
+        known = self._passes.log_probs(self._contributing(episodes), of_reference=True) if self._grpo.beta else {}
         return [[g.map(lambda e: replace(e, reference_log_probs=known.get(id(e)))) for g in batch] for batch in batches]
 
     def update(self, batch: Sequence[Episode], progress: Progress, steps: int) -> tuple[Update, Progress]:
@@ -91,7 +92,7 @@ class Updater:
                 if (alike := list(run))
             ]
 
-        losses = self._over_ranks(accumulate, segments.in_order)
+        losses = self._passes.over_ranks(accumulate, segments.in_order)
         before = segments.joined((row for part in losses for row in part.log_probs), with_prompts=False)
         if progress.batches and self._grpo.num_iterations > 1:
             progress = progress.with_batch([g.map(lambda e: _with_old(e, before.get(id(e)))) for g in progress.batch])
@@ -100,7 +101,8 @@ class Updater:
         tokens, share = sum(episode.length for episode in contributing), share_of_peak(self._grpo, progress.step, steps)
         if self._grpo.learning_rate == "auto":
             measure = self._measure(contributing, before) if gradient.norm else None
-            target = rate.target_kl(sum(episode.length for episode in batch) / len(batch), steps)
+            is_dense = any(e.teacher_top for e in batch) and not any(m.weight for m in self.objective.rewards)
+            target = rate.target_kl(None if is_dense else sum(e.length for e in batch) / len(batch), steps)
             highest = rate.highest_rate(self._ceiling, steps)
             taken = rate.steer(self._learner, progress.sensitivity, share, target, measure, highest)
         else:
@@ -112,6 +114,7 @@ class Updater:
             loss=sum(part.loss for part in losses),
             clipped=sum(part.clipped for part in losses),
             kl=sum(part.kl for part in losses) if self._grpo.beta else None,
+            teacher_kl=teacher_kl(contributing, [before[id(episode)] for episode in contributing]),
             sampler_gap=sum(part.sampler_gap for part in losses) / fresh if fresh else None,
             grad_norm=gradient.norm,
             learning_rate=taken.learning_rate,
@@ -128,26 +131,13 @@ class Updater:
         part = rate.measured_part(trained)
 
         def measure() -> float:
-            after = self._log_probs(part, of_reference=False)
+            after = self._passes.log_probs(part, of_reference=False)
             return rate.kl_between(part, [before[id(e)] for e in part], [after[id(e)] for e in part])
 
         return measure if part else None
 
     def _contributing(self, episodes: Sequence[Episode]) -> list[Episode]:
         return self._learner.in_order(self.objective.contributing(episodes, self._learner.has_other_terms))
-
-    def _log_probs(self, episodes: list[Episode], of_reference: bool) -> dict[int, list[float]]:
-        """Log-probabilities, by each episode's identity."""
-        segments = Segments(episodes, self._learner)
-        rows = self._over_ranks(lambda batches: self._learner.log_probs(batches, of_reference), segments.in_order)
-        return segments.joined(rows, with_prompts=True)
-
-    def _over_ranks(self, work: Callable[[list[list[Episode]]], list[T]], episodes: list[Episode]) -> list[T]:
-        """Each rank works on a stretch of the episodes, so that neighbours stay together; all get every result."""
-        size = math.ceil(len(episodes) / self._ranks.world_size)
-        mine = episodes[self._ranks.rank * size : (self._ranks.rank + 1) * size]
-        results = self._batcher.run(work, mine) if mine else []
-        return [result for theirs in self._ranks.all_gather(results) for result in theirs]
 
     def _stop_if_diverged(self, gradient: Gradient) -> None:
         if gradient.norm is not None:

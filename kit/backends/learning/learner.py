@@ -17,7 +17,7 @@ from kit.backends.learning.trainer import Trainer
 from kit.backends.policy import Policy, Weights
 from kit.backends.tensors import padded
 from kit.core.budget import Setup
-from kit.core.episodes import Episode
+from kit.core.episodes import Episode, Top
 from kit.core.protocols import Gradient, Losses
 from kit.recipe import GRPO
 from kit.support.errors import UsageError, one_line
@@ -36,6 +36,7 @@ class Seen(NamedTuple):
 
 class TrainerLearner(ABC):
     _has_loss_on_host = False
+    has_top_k = False
 
     def __init__(self, policy: Policy, grpo: GRPO, setup: Setup, reference: Weights, folder: Path) -> None:
         self._policy, self._reference = policy, reference
@@ -84,6 +85,14 @@ class TrainerLearner(ABC):
         weights = self._policy.as_reference(self._reference) if of_reference else contextlib.nullcontext()
         with memory.guarded("updating"), weights, self._trainer.alone():
             return [row for episodes in micro_batches for row in self._log_probs(episodes)]
+
+    @torch.no_grad()
+    def grades(self, micro_batches: Sequence[Sequence[Episode]], top_k: int) -> list[list[tuple[float, Top]]]:
+        with memory.guarded("grading"), self._trainer.alone():
+            return [row for episodes in micro_batches for row in self._grades(episodes, top_k)]
+
+    def _grades(self, episodes: Sequence[Episode], top_k: int) -> list[list[tuple[float, Top]]]:
+        return [[(value, []) for value in row] for row in self._log_probs(episodes)]
 
     def backward(self, episodes: Sequence[Episode], share: float) -> Losses:
         trainer = self._trainer
@@ -205,6 +214,9 @@ class TrainerLearner(ABC):
         add("ages", [[*map(float, e.ages)] for e in episodes], starts)
         add("old_per_token_logps", [e.old_log_probs for e in episodes], starts)
         add("ref_per_token_logps", [e.reference_log_probs for e in episodes], starts)
+        if any(episode.teacher_weight and not episode.teacher_top for episode in episodes):
+            add("teacher_weights", [[e.teacher_weight * own for own in e.loss_mask] for e in episodes], starts)
+            add("teacher_log_probs", [e.teacher_log_probs or [] for e in episodes], starts)
         # For off_policy_mask_threshold. The loss moves these into place itself.
         add("sampling_per_token_logps", [e.sampler_log_probs for e in episodes], [0] * len(episodes))
         return inputs
@@ -219,6 +231,9 @@ class TrainerLearner(ABC):
         `current` is the loss's own log-probabilities, and `own` marks the model's tokens in that table.
         """
         old, own, args = inputs.get("old_per_token_logps", current).float(), own.bool(), self._trainer.args
+        advantages = inputs["advantages"]
+        if (teacher := inputs.get("teacher_log_probs")) is not None:
+            advantages = advantages + torch.where(own, inputs["teacher_weights"] * (teacher - old), 0.0)
         given = inputs["sampling_per_token_logps"][inputs.get("tool_mask", inputs["completion_mask"]).bool()]
         sampled = torch.zeros_like(old).masked_scatter(own, given)
         was_sampled = sampled.any(1, keepdim=True)  # a warm start's examples were not, and hold zeros
@@ -235,7 +250,7 @@ class TrainerLearner(ABC):
             weights, drift = (x.where(own, 0.0).sum(1, True) / own.sum(1, True) for x in (weights, current - old))
             old = current - drift
         seen = Seen(current.detach()[own].float(), gaps.abs().where(~is_stale, 0.0).sum())
-        return inputs["advantages"] * weights, old.detach(), seen
+        return advantages * weights, old.detach(), seen
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

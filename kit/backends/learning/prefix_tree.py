@@ -4,7 +4,8 @@ The rows of a micro-batch are laid out as one prefix tree, so whatever they shar
 group's prompt, the first words of its replies) is computed once, and nothing is padding.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ _LOGITS_AT_ONCE = 1 << 22
 _WINDOWS = ("sliding_window", "attention_chunk_size", "original_max_position_embeddings")
 # In these, an image's tokens are placed and attended to as any others are. Not so in Qwen's or Gemma's.
 _IMAGES_FIT_A_TREE = ("idefics3", "smolvlm")
+
+Reader = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From logits and target ids to the columns of `LogProbs`."""
 
 
 class Pair(NamedTuple):
@@ -51,16 +55,27 @@ class LogProbs:
         self._window = min(getattr(text, name, None) or float("inf") for name in _WINDOWS)
         self.can_share = not core.config.is_encoder_decoder and only_attends(core.config) and self._tree_is_exact()
 
-    def __call__(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool = False) -> torch.Tensor:
-        """Shape (2, tokens): each completion token's log-probability and entropy, row after row."""
+    def __call__(
+        self,
+        pairs: Sequence[Pair],
+        temperature: float,
+        with_entropy: bool = False,
+        others: torch.Tensor | None = None,
+        top_k: int = 0,
+    ) -> torch.Tensor:
+        """A column for each completion token, row after row: its log-probability and entropy; the log-probabilities
+        of the `others` at its place; and those of the `top_k` likeliest there, followed by their ids."""
+        targets = _targets(pairs)
+        targets = (targets if others is None else torch.cat([targets, others], 1)).to(self._core.device)
+        read = functools.partial(select, temperature=temperature, with_entropy=with_entropy, top_k=top_k)
         if self._core.config.is_encoder_decoder:
-            return self._encoder_decoder(pairs, temperature, with_entropy)
+            return self._encoder_decoder(pairs, targets, read)
         images_fit = self._core.config.model_type in _IMAGES_FIT_A_TREE or not any(pair.images for pair in pairs)
         if self.can_share and images_fit and max(len(pair.prompt) + len(pair.ids) for pair in pairs) <= self._window:
-            return self._as_tree(pairs, temperature, with_entropy)
-        return self._row_by_row(pairs, temperature, with_entropy)
+            return self._as_tree(pairs, targets, read)
+        return self._row_by_row(pairs, targets, read)
 
-    def _as_tree(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool) -> torch.Tensor:
+    def _as_tree(self, pairs: Sequence[Pair], targets: torch.Tensor, read: Reader) -> torch.Tensor:
         core, tree = self._core, _tree_of(pairs)
         mask = torch.zeros(tree.visible.shape, dtype=core.dtype, device=core.device)
         mask.masked_fill_(torch.from_numpy(~tree.visible).to(core.device), torch.finfo(core.dtype).min)
@@ -76,26 +91,26 @@ class LogProbs:
         head = core.get_output_embeddings()
 
         def score(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            return _select(head(states), targets, temperature, with_entropy)
+            return read(head(states), targets)
 
         # Each chunk's logits are made again for the backward pass, so only one chunk's exist at a time.
         size = max(_LOGITS_AT_ONCE // head.weight.shape[0], 16)
-        chunks = zip(hidden.split(size), _targets(pairs, core.device).split(size), strict=True)
+        chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
 
-    def _row_by_row(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool) -> torch.Tensor:
-        def score(pair: Pair) -> torch.Tensor:
+    def _row_by_row(self, pairs: Sequence[Pair], targets: torch.Tensor, read: Reader) -> torch.Tensor:
+        def score(pair: Pair, targets: torch.Tensor) -> torch.Tensor:
             prompt, ids, images = pair
             inputs = torch.tensor([prompt + ids[:-1]], device=self._core.device)
             seen = self._images.of([images], inputs)
             with self._images.encoded_once([images]):
                 output = self._core(input_ids=inputs, use_cache=False, logits_to_keep=len(ids), **seen)
-            logits = output.logits[0, -len(ids) :]
-            return _select(logits, _targets([pair], inputs.device), temperature, with_entropy)
+            return read(output.logits[0, -len(ids) :], targets)
 
-        return torch.cat([checkpoint(score, pair, use_reentrant=False) for pair in pairs], dim=1)
+        rows = zip(pairs, targets.split([len(pair.ids) for pair in pairs]), strict=True)
+        return torch.cat([checkpoint(score, *row, use_reentrant=False) for row in rows], dim=1)
 
-    def _encoder_decoder(self, pairs: Sequence[Pair], temperature: float, with_entropy: bool) -> torch.Tensor:
+    def _encoder_decoder(self, pairs: Sequence[Pair], targets: torch.Tensor, read: Reader) -> torch.Tensor:
         core, start = self._core, decoder_start(self._core)
         distinct = list(dict.fromkeys(tuple(pair.prompt) for pair in pairs))
         owners = [distinct.index(tuple(pair.prompt)) for pair in pairs]
@@ -106,25 +121,29 @@ class LogProbs:
         output = core(
             encoder_outputs=(encoded[owners],), attention_mask=mask[owners], decoder_input_ids=written, use_cache=False
         )
-        return _select(output.logits[real.bool()], _targets(pairs, core.device), temperature, with_entropy)
+        return read(output.logits[real.bool()], targets)
 
     @torch.no_grad()
     def _tree_is_exact(self) -> bool:
         """Whether the prefix tree is exact. Scaled logits break it, and so do positions that are not position ids."""
+        probe = _PROBE, _targets(_PROBE).to(self._core.device), select
         try:
-            return torch.allclose(self._as_tree(_PROBE, 1, False), self._row_by_row(_PROBE, 1, False), atol=2e-4)
+            return torch.allclose(self._as_tree(*probe), self._row_by_row(*probe), atol=2e-4)
         except (RuntimeError, TypeError, ValueError, AttributeError):
             return False
 
 
-def _targets(pairs: Sequence[Pair], device: torch.device) -> torch.Tensor:
-    return torch.tensor([token for pair in pairs for token in pair.ids], device=device)
+def _targets(pairs: Sequence[Pair]) -> torch.Tensor:
+    return torch.tensor([token for pair in pairs for token in pair.ids])[:, None]
 
 
-def _select(logits: torch.Tensor, targets: torch.Tensor, temperature: float, with_entropy: bool) -> torch.Tensor:
+def select(
+    logits: torch.Tensor, targets: torch.Tensor, temperature: float = 1, with_entropy: bool = False, top_k: int = 0
+) -> torch.Tensor:
     log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
-    chosen = log_probs.gather(1, targets[:, None])[:, 0]
-    return torch.stack([chosen, -(log_probs.exp() * log_probs).sum(-1) if with_entropy else torch.zeros_like(chosen)])
+    chosen, others = log_probs.gather(1, targets).tensor_split([1], dim=1)
+    entropy = -(log_probs.exp() * log_probs).sum(-1, keepdim=True) if with_entropy else torch.zeros_like(chosen)
+    return torch.cat([chosen, entropy, others, *(log_probs.topk(top_k) if top_k else ())], 1).T
 
 
 def _tree_of(pairs: Sequence[Pair]) -> _Tree:

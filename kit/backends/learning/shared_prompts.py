@@ -9,12 +9,15 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from unsloth.utils import attention_dispatch
 from unsloth_zoo.fused_losses.chunked_logprob import unsloth_chunked_logprobs
 
 from kit.backends.learning import shared_attention
+from kit.backends.learning.prefix_tree import select
 from kit.backends.learning.trl_loss import TrlLoss
 from kit.backends.loading.unsloth_tables import SHARE_PROMPTS
 from kit.backends.policy import Policy, Weights
@@ -22,6 +25,8 @@ from kit.backends.tensors import core_of
 from kit.core.budget import Setup
 from kit.core.episodes import Episode
 from kit.recipe import GRPO
+
+_TOP_ROWS = 128  # tokens whose likeliest are worked on at once
 
 
 def can_share_prompts(policy: Policy, grpo: GRPO, setup: Setup) -> bool:
@@ -56,7 +61,7 @@ class SharedPromptLearner(TrlLoss):
         was_off, self._checkpoints = not self._checkpoints, True
         return was_off
 
-    def _forward(self, episodes: Sequence[Episode]) -> torch.Tensor:
+    def _forward(self, episodes: Sequence[Episode], others: torch.Tensor | None = None, top_k: int = 0) -> torch.Tensor:
         model, core = self._policy.model, core_of(self._policy.model)
         # Sampling, or a new trainer, leaves it set up in another way.
         if not model.training or bool(core.model.gradient_checkpointing) != self._checkpoints:
@@ -90,15 +95,33 @@ class SharedPromptLearner(TrlLoss):
                 packed_seq_lengths=torch.tensor([len(ids)], dtype=torch.int32),  # or it reads the positions back
                 use_cache=False,
             )[0]
+            states, temperature = hidden[0].index_select(0, sent(predictors)), self._trainer.temperature
+            targets = sent([token for episode in episodes for token in episode.completion_ids])
+            if top_k:
+                chunks = zip(states.split(_TOP_ROWS), targets[:, None].split(_TOP_ROWS), strict=True)
+                return torch.cat([select(head(x), ids, temperature, top_k=top_k) for x, ids in chunks], dim=1)
             log_probs = unsloth_chunked_logprobs(
-                hidden[0].index_select(0, sent(predictors)),
+                states,
                 head.weight,
-                sent([token for episode in episodes for token in episode.completion_ids]),
-                temperature=self._trainer.temperature,
+                targets,
+                temperature=temperature,
                 lm_head_bias=getattr(head, "bias", None),
                 max_rows_per_chunk=self._logit_rows,
             )
-        return torch.stack([log_probs, torch.zeros_like(log_probs)])
+        columns = torch.stack([log_probs, torch.zeros_like(log_probs)])
+        if others is None:
+            return columns
+        # Two tokens at one place share a normaliser, so their log-probabilities differ as their logits do.
+        ids_at = torch.cat([targets[:, None], others.to(self._device)], 1)
+        chunks = zip(states.split(_TOP_ROWS), ids_at.split(_TOP_ROWS), strict=True)
+        logits = torch.cat([checkpoint(_logits, head, *chunk, use_reentrant=False) for chunk in chunks]) / temperature
+        return torch.cat([columns, (log_probs[:, None] + logits[:, 1:] - logits[:, :1]).T])
+
+
+def _logits(head: Any, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """The logits of a few tokens at each place, in float32."""
+    logits = torch.einsum("th,tkh->tk", states.float(), head.weight[ids].float())
+    return logits if getattr(head, "bias", None) is None else logits + head.bias[ids]
 
 
 def _by_prompt(episodes: Sequence[Episode]) -> list[list[Episode]]:

@@ -44,3 +44,8 @@ def needs_bfloat16(model_types: Iterable[str]) -> bool:
 @functools.cache
 def _tables() -> dict[str, Any]:
     return json.loads(Path(__file__).with_suffix(".json").read_bytes())
+
+
+def canonical(name: str) -> str:
+    """A model's canonical name: Unsloth's copies of a model are that model."""
+    return str(Path(name).resolve()) if Path(name).exists() else mirror(name, 16).lower()

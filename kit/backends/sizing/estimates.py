@@ -17,6 +17,8 @@ from kit.support.gpu import GPU
 
 MOST_MERGED_WEIGHTS = 10**9
 """In float32 the in-process sampler makes a merged copy of the adapted layers, unless they are larger than this."""
+TEACHER_SEQUENCES = 16
+"""How many a teacher on another base samples at once, while it is measured."""
 
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # 4 bits, a byte of scale per 64, and a float per 256 scales
 _UNSLOTH_4BIT_BYTES = 5 / 8  # what Unsloth's estimator assumes, when it decides whether to cut the context
@@ -232,6 +234,15 @@ def without_checkpointing(budget: Budget, grpo: GRPO, shape: Shape) -> Budget | 
         if kept.update_peak <= ROOMY * kept.capacity:
             return kept
     return None
+
+
+def teacher_work(grpo: GRPO, shape: Shape, setup: Setup) -> float:
+    """What a second model takes beside its weights: to grade a micro-batch, or to sample."""
+    width = 4 if setup.precision == "float32" else 2
+    grading = _unsloth_update(grpo, shape, setup.micro_batch)
+    sequence = shape.cache.of_sequence(grpo.context) + shape.cache.of_tokens(grpo.max_prompt_tokens)
+    prefill = 2 * grpo.max_prompt_tokens * (4 * shape.hidden + 3 * shape.active_mlp)
+    return width / 2 * max(grading["activations"] / 2 + grading["logits"], TEACHER_SEQUENCES * (sequence + prefill))
 
 
 def _unsloth_update(grpo: GRPO, shape: Shape, micro_batch: int) -> dict[str, Any]:

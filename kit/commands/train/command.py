@@ -46,7 +46,7 @@ def train(
     """Train a recipe, and write its run folder to `out` (by default, under ./runs).
 
     `resume` goes on from the folder's last whole checkpoint, and starts afresh if there is no run there yet.
-    `check=False` skips the model-free checks.
+    `check=False` skips the model-free checks, and measuring the teacher.
     `parent` is a run to start from: its final weights, or its `checkpoint`, a step, "best", "last" or "warm_start".
     """
     return train_from_command(recipe, out, resume, check, (), parent, checkpoint)
@@ -85,7 +85,7 @@ def train_from_command(
         if run_setup.begin(run, setup, typed):
             if parent and is_rank_0:
                 fork.keep_copy(parent, run)
-            _carry_out(setup, run, Clock(run, started), notes, is_rank_0, _how_to_resume(run, typed))
+            _carry_out(setup, run, Clock(run, started), notes, is_rank_0, _how_to_resume(run, typed), check)
         elif processes > 1:  # the others are waiting for this one, and the launcher ends them only on an error
             raise UsageError(how_to_go_further(run, recipe))
         else:
@@ -113,7 +113,7 @@ def _program(processes: int) -> list[str]:
 
 
 def _carry_out(
-    setup: RunSetup, run: RunFolder, clock: Clock, notes: list[str], is_shown: bool, resume_with: str
+    setup: RunSetup, run: RunFolder, clock: Clock, notes: list[str], is_shown: bool, resume_with: str, check: bool
 ) -> None:
     prepared, recipe = setup.prepared, setup.prepared.recipe
     with noise_to(run.log_file) as visible, View(visible if is_shown else io.StringIO()) as view:
@@ -130,7 +130,7 @@ def _carry_out(
                 model = load_model(prepared.plan, prepared.chat, run.any_weights() or prepared.adapter)
                 run_setup.require_one_step_size(recipe, model.policy.ranks)
                 run.update(loaded_repository=model.policy.repository)
-                Pipeline(prepared, model, run, view, stopper, clock).run(notes)
+                Pipeline(prepared, model, run, view, stopper, clock).run(notes, check)
                 _close(run, clock, "finished")
         except (Exception, KeyboardInterrupt) as error:
             problem = _explained(error, prepared, run)

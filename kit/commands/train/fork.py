@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kit.backends.loading.unsloth_tables import mirror
+from kit.backends.loading.unsloth_tables import canonical
 from kit.commands import run_prompts
 from kit.commands.run import RunLike
 from kit.data.seen_prompts import SeenPrompts
@@ -108,7 +108,7 @@ def _about_the_base(recipe: Recipe, theirs: ModelRecord, name: str) -> list[str]
     model, notes = recipe.model, []
     if Path(theirs.name).is_absolute() and not Path(theirs.name).exists():
         notes.append(f"{name} was trained on {theirs.name}, which is gone. {model.name} is taken to be that model.")
-    elif _repository(model.name) != _repository(theirs.name):
+    elif canonical(model.name) != canonical(theirs.name):
         raise UsageError(
             f"{name} was trained on {theirs.name}, and its weights mean nothing on {model.name}. To start from "
             f"it, add: --set model.name={theirs.name}"
@@ -121,11 +121,6 @@ def _about_the_base(recipe: Recipe, theirs: ModelRecord, name: str) -> list[str]
     if model.bits not in ("auto", theirs.bits):
         notes.append(f"{name} was trained in {theirs.bits} bits, so in {model.bits} it may answer otherwise.")
     return notes
-
-
-def _repository(name: str) -> str:
-    """A model's canonical name: Unsloth's copies of a model are that model."""
-    return str(Path(name).resolve()) if Path(name).exists() else mirror(name, 16).lower()
 
 
 def _require_same_kind(recipe: Recipe, theirs: ModelRecord, name: str) -> None:

@@ -7,6 +7,7 @@ theirs is a scratch folder, and gets no weights.
 from typing import TYPE_CHECKING
 
 from kit.commands.loaded_model import LoadedModel
+from kit.commands.loaded_teacher import LoadedTeacher
 from kit.commands.preflight import Prepared
 from kit.commands.train import early_stopping
 from kit.commands.train.held_out import HeldOut
@@ -16,10 +17,11 @@ from kit.commands.train.step_records import step_metrics
 from kit.commands.train.stop_signals import Stopper
 from kit.commands.train.time_budget import Clock, TimeBudget
 from kit.commands.train.warm_start import WarmStartStage
+from kit.evaluation import teacher_gap
 from kit.report.live import View
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.support.errors import NothingToLearn, UsageError
+from kit.support.errors import KitError, NothingToLearn, UsageError
 from kit.training.loop import grpo_steps
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Pipeline:
         self._runner = StageRunner(model, run, view, self._recorder, stopper, self._budget)
         self._held_out = HeldOut(prepared.prompts.held_out, model, run, view, self._recorder, self._budget)
 
-    def run(self, notes: list[str]) -> None:
+    def run(self, notes: list[str], check: bool) -> None:
         prepared, run, policy = self._prepared, self._run, self._policy
         if len(set(self._ranks.all_gather(f"{prepared.fingerprint} {prepared.prompts.proof.dropped}"))) > 1:
             raise UsageError("The processes read different prompts. Give each the same data.")
@@ -61,11 +63,28 @@ class Pipeline:
         if is_trained:
             policy.load(run.final_weights)
         else:
-            self._grpo(reference, checkpoint)
+            teacher = self._recipe.teacher and LoadedTeacher(self._model, self._recipe.teacher, reference)
+            if teacher and check and checkpoint is None:
+                self._measure(teacher)
+            self._grpo(reference, checkpoint, teacher)
             self._keep_result()
         self._held_out.score_result()
 
-    def _grpo(self, reference: "Weights", checkpoint: int | None) -> None:
+    def _measure(self, teacher: LoadedTeacher) -> None:
+        """Stop before a teacher that is clearly worse than the student can do harm."""
+        if not self._recipe.rewards.functions:
+            return
+        rows = self._prepared.prompts.first(teacher_gap.PROMPTS)
+        self._view.phase(f"Scoring the teacher and the student on {len(rows)} prompts")
+        if not (gap := self._ranks.broadcast(teacher.gap(rows))):
+            self._recorder.warn(teacher_gap.UNSCORED)
+            return
+        self._run.update(teacher_gap=gap.as_json())
+        if gap.verdict == "worse":
+            raise KitError(f"{gap.text(self._recipe)} To train all the same, add --no-check (check=False).")
+        (self._view.say if gap.verdict == "better" else self._recorder.warn)(gap.text(self._recipe))
+
+    def _grpo(self, reference: "Weights", checkpoint: int | None, teacher: LoadedTeacher | None) -> None:
         grpo, run, recorder, prompts = self._recipe.grpo, self._run, self._recorder, self._prepared.prompts
         recorder.resume_at(checkpoint or 0)
         for outdated in (run.replies_file("after"), run.final_weights):  # they would describe an earlier end
@@ -76,8 +95,12 @@ class Pipeline:
         try:
             with self._runner.stage("Training", grpo, reference, run.path, checkpoint) as stage:
                 budget.begin_grpo(run.metrics(), stage.start)
+                distillation, held = (
+                    teacher and teacher.distillation(stage.learner, recorder.warn),
+                    setup.steps_per_sample,
+                )
                 steps = grpo_steps(
-                    prompts, collector, stage.updater, grpo, setup.steps_per_sample, stage.start, lambda: budget.steps
+                    prompts, collector, stage.updater, grpo, held, stage.start, lambda: budget.steps, distillation
                 )
                 while not self._has_stalled() and (step := next(steps, None)):
                     recorder.step = step.progress.step

@@ -79,6 +79,8 @@ def resolve(asked: Recipe, resumed: RunRecord | None, parent: Parent | None) -> 
     fitted = with_recorded_bits(fitted, resumed.recipe.model if resumed else parent.model if parent else None)
     if resumed and fitted.grpo.prompts_per_step == "auto":  # a fork is a new run, and settles its own
         fitted = fitted.replace({"grpo.prompts_per_step": resumed.recipe.grpo.prompts_per_step})
+    if resumed and resumed.recipe.teacher and fitted.teacher and fitted.teacher.bits == "auto":
+        fitted = fitted.replace({"teacher.bits": resumed.recipe.teacher.bits})
     require_a_prompt_each(fitted, world_size())
     prepared = prepare(plan_to_run(fitted), resumed, parent.trained if parent else None)
     recorded = snapshot(prepared.recipe, unsettled)

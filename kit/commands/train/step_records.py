@@ -15,15 +15,14 @@ from kit.training.loop import Step
 
 def update_metrics(step: Step) -> dict[str, Any]:
     update = dataclasses.asdict(step.update)
-    if step.update.kl is None:
-        del update["kl"]
+    update = {name: value for name, value in update.items() if value is not None or name not in ("kl", "teacher_kl")}
     return {"step": step.progress.step, **update, "seconds": step.seconds}
 
 
 def step_metrics(step: Step) -> dict[str, Any]:
     collected, episodes = step.collected or RolloutBatch([]), episodes_of(step.groups)
     stats = collected.stats
-    tied = [*collected.discarded, *(group for group in collected.groups if group.is_tied)]
+    tied = [*collected.discarded, *filter(_teaches_nothing, collected.groups)]
     metrics = update_metrics(step) | summarise(step.groups)
     ages = [age for episode in episodes for age in itertools.compress(episode.ages, episode.loss_mask)]
     metrics |= {
@@ -41,10 +40,16 @@ def step_metrics(step: Step) -> dict[str, Any]:
         "reward_failures": sum(len(episode.failures) for episode in episodes if not episode.has_failed),
         "replaced_groups": len(collected.discarded),
     }
+    if distilled := mean(bool(episode.teacher_weight) for episode in episodes):
+        metrics["distilled"] = distilled
     for name, value in {name: value for episode in episodes for name, value in episode.logged.items()}.items():
         if isinstance(value, int | float):
             metrics[f"logged/{name}"] = mean(episode.logged.get(name) for episode in episodes)
     return metrics
+
+
+def _teaches_nothing(group: Group) -> bool:
+    return group.is_tied and not any(episode.teacher_weight for episode in group.episodes)
 
 
 def gauges(metrics: dict[str, Any]) -> dict[str, float]:

@@ -61,10 +61,11 @@ def gets_whole_rows(recipe: Recipe) -> bool:
 
 
 def columns_read(recipe: Recipe) -> set[str]:
-    """Names that may be columns which the rewards, the check or the warm start read."""
+    """Names that may be columns which the rewards, the check, the warm start or the teacher read."""
     names = {name for function in recipe.rewards.functions for name in columns_needed(function)}
     readers = [part for function in recipe.rewards.functions for part in parts_of(function)]
     others = [recipe.agent, recipe.data.good_reply, getattr(recipe.warm_start, "working", "")]
+    others.append(recipe.teacher and recipe.teacher.hint)
     return names | {name for reader in [*readers, *others] if reader for name in _names_in(reader)}
 
 
