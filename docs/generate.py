@@ -11,7 +11,7 @@ from kit.support.listing import SHIPPED
 from tests.support.families import FAMILIES, REHEARSED
 
 DOCS = Path(__file__).parent
-PARTS = [kit.Recipe, kit.Model, kit.Lora, kit.Data, kit.GRPO, kit.Eval, kit.WarmStart]
+PARTS = [kit.Recipe, kit.Model, kit.Lora, kit.Data, kit.GRPO, kit.Eval, kit.WarmStart, kit.Teacher]
 
 
 def fields() -> str:

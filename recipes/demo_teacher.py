@@ -10,7 +10,7 @@ recipe = Recipe(
     data=Data(SUMS, system="Reply with the number only.", example=("2 + 3 =", "5"), held_out=96),
     rewards=[(rewards.correctness(bare=True), 0)],  # at weight 0 it gives the verdict, and no gradient
     grpo=GRPO(
-        steps=16,
+        steps=30,
         group_size=2,  # a teacher needs no group to compare with
         prompts_per_step=4,
         max_prompt_tokens=64,

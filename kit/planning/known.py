@@ -31,6 +31,7 @@ CONFIGS = {
     "qwen/qwen3-4b-base": _decoder("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, True, 32768),
     "meta-llama/llama-3.2-1b-instruct": _decoder("llama", 2048, 8192, 16, 32, 8, 64, 128256, True, 131072),
     "huggingfacetb/smollm2-135m-instruct": _decoder("llama", 576, 1536, 30, 9, 3, 64, 49152, True, 8192),
+    "huggingfacetb/smollm2-360m-instruct": _decoder("llama", 960, 2560, 32, 15, 5, 64, 49152, True, 8192),
     "google/gemma-3-1b-it": _decoder("gemma3_text", 1152, 6912, 26, 4, 1, 256, 262144, True, 32768, sliding_window=512),
     "openai/gpt-oss-20b": _decoder(
         "gpt_oss", 2880, 2880, 24, 64, 8, 64, 201088, False, 131072,

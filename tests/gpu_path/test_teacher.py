@@ -72,7 +72,10 @@ def test_the_teacher_that_is_measured_writes_as_plain_transformers_does(recipe, 
     base, adapter = {"other": (folders[0], None), "adapter": (model, folders[1]), "hint": (model, None)}[kind]
     # The longest prompts only just fit, so a hint needs the room that the plan adds.
     prepared = prepare(planner.plan_to_run(recipe.replace(teachers.changes(teacher) | {"grpo.max_prompt_tokens": 35})))
-    student, rows = load_model(prepared.plan, prepared.chat), prepared.prompts.first(4)
+    student, rows = (
+        load_model(prepared.plan, prepared.chat),
+        [row for row in prepared.prompts.first(7) if not row["tied"]],
+    )
     gap = LoadedTeacher(student, prepared.recipe.teacher, student.policy.initial).gap(rows)
 
     def score(base, adapter, is_hinted):
