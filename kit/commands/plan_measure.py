@@ -58,7 +58,7 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
             recipe = recipe.replace({"model.sampler": "auto"})
         require_small_on_a_cpu(recipe)
     plan = make_plan(recipe, gpu)
-    recipe, budget, grpo = plan.recipe, plan.budget, recipe.grpo
+    recipe, budget, grpo = plan.recipe, plan.budget, plan.recipe.grpo_with_hints
     limit = min(budget.capacity, wanted.memory_gib * GIB) if wanted else budget.capacity
     if plan.shape.counts is None:
         raise UsageError(f"{recipe.model.name} cannot be measured: {plan.shape.why_rough}.")
@@ -87,12 +87,14 @@ def measure(recipe: Recipe, wanted: GPU | None) -> Measurement:
     with tempfile.TemporaryDirectory(prefix="measure-", dir=cache_folder()) as scratch:
         folder = _stand_in(plan, Path(scratch))
         model = recipe.model.replace({"name": str(folder), "revision": None, "adapter": None})
-        print("Measuring one step...", file=sys.stderr)
+        print(f"Measuring one step{', without the teacher' * bool(plan.teacher)}...", file=sys.stderr)
         with contextlib.closing(Worker("The measuring process")) as worker:
             try:
                 found = worker.call(one_step, backend, model, grpo, budget.setup, groups, limit)
             except OutOfMemory as error:
                 found = {"ran_out": str(error)}
+    if plan.teacher and "peak_gib" in found:  # so that it compares with the estimate
+        found["peak_gib"] += round(plan.teacher.resident / GIB, 4)
     return dataclasses.replace(planned, **found)
 
 

@@ -57,7 +57,7 @@ def with_teacher(
         return TeacherPlan(shape, source.adapter, size=size), replace(alone, teacher_visit=alone.logits + size)
 
     choices = [16, 4] if teacher.bits == "auto" else [teacher.bits]
-    plans = [plan for bits in choices if (plan := _on_its_own(source, bits, backend, is_last=bits == choices[-1]))]
+    plans = [each for bits in choices if (each := _on_its_own(source, bits, backend, is_last=bits == choices[-1]))]
     plans += [replace(plans[-1], is_parked=True)] if backend.gpu else []
     for plan in plans:
         work = estimates.teacher_work(recipe.grpo_with_hints, plan.shape, alone.setup)

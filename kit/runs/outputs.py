@@ -49,7 +49,7 @@ def require_apart(run: Path, recipe: Recipe) -> None:
     parts = [recipe.data, *([stage.data] if stage and stage.data else [])]
     sources = [recorded(source) for data in parts for source in (data.source, data.held_out_source)]
     names = [name for source in sources for name in (source if isinstance(source, list) else [source])]
-    teacher = recipe.teacher and recipe.teacher.model
+    teacher = recipe.teacher.model if recipe.teacher else None
     for name in filter(None, [recipe.model.name, recipe.model.adapter, teacher, *names]):
         if Path(name).exists() and run.resolve() in (run_owning(Path(name)), name is teacher and Path(name).resolve()):
             raise UsageError(f"The recipe reads {name}, which training in {run} would replace. Use another --out.")

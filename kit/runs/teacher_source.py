@@ -36,9 +36,9 @@ class TeacherSource(NamedTuple):
         is_plain = config.get("peft_type") == "LORA" and not any(map(config.get, _SPECIAL))
         if not (is_plain and config.get("base_model_name_or_path") and (folder / "adapter_model.safetensors").exists()):
             raise UsageError(f"The teacher {name} is no plain LoRA in safetensors. Merge it, and name that folder.")
-        targets = config["target_modules"] if isinstance(config["target_modules"], list) else None
-        targets = targets and (*(name.rpartition(".")[2] for name in targets), *(config.get("modules_to_save") or ()))
-        lora = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=targets and tuple(sorted(set(targets))))
+        named = config["target_modules"] if isinstance(config["target_modules"], list) else []  # and not a pattern
+        targets = sorted({name.rpartition(".")[2] for name in [*named, *(config.get("modules_to_save") or ())]})
+        lora = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=tuple(targets) if named else None)
         return cls(base.replace(name=config["base_model_name_or_path"], lora=lora), folder)
 
     def fits_in(self, lora: Lora | None) -> bool:

@@ -180,7 +180,7 @@ def rows_for(name, count=30):
             "labels": [i],
         },
     }
-    return [shapes["gsm8k" if name.endswith("gsm8k") else name](i) for i in range(1, count + 1)]
+    return [shapes["gsm8k" if name.endswith(("gsm8k", "teacher")) else name](i) for i in range(1, count + 1)]
 
 
 def data_file(rows, name="rows.jsonl"):
@@ -198,4 +198,5 @@ HUB_RECIPES = [
     "t5-summary",
     "qwen3-math",
     "qwen-code",
+    "qwen-teacher",
 ]

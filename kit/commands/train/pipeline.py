@@ -63,7 +63,7 @@ class Pipeline:
         if is_trained:
             policy.load(run.final_weights)
         else:
-            teacher = self._recipe.teacher and LoadedTeacher(self._model, self._recipe.teacher, reference)
+            teacher = LoadedTeacher(self._model, self._recipe.teacher, reference) if self._recipe.teacher else None
             if teacher and check and checkpoint is None:
                 self._measure(teacher)
             self._grpo(reference, checkpoint, teacher)
@@ -95,10 +95,8 @@ class Pipeline:
         try:
             with self._runner.stage("Training", grpo, reference, run.path, checkpoint) as stage:
                 budget.begin_grpo(run.metrics(), stage.start)
-                distillation, held = (
-                    teacher and teacher.distillation(stage.learner, recorder.warn),
-                    setup.steps_per_sample,
-                )
+                distillation = teacher.distillation(stage.learner, recorder.warn) if teacher else None
+                held = setup.steps_per_sample
                 steps = grpo_steps(
                     prompts, collector, stage.updater, grpo, held, stage.start, lambda: budget.steps, distillation
                 )
