@@ -253,7 +253,7 @@ class Evaluation(Result):
         if record.get("picked_on") == "all":
             return ["No verdict: these weights were picked on these same held-out prompts.", _OTHER_PROMPTS]
         if not record["metrics"]:
-            return ["No verdict: no reward says what a good reply is. Add one with weight 0, and run `kit eval`."]
+            return ["No verdict: no reward says what a good reply is. Give `kit eval` a --recipe that has one."]
         if record.get("may_have_trained_on"):
             return ["No verdict: these may not be new prompts. For one, leave out --data, or train the run again."]
         return [

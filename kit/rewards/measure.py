@@ -13,7 +13,7 @@ def metric_of(recipe: Recipe) -> str | None:
     if any(reward.gold == "final" for reward in built_ins(recipe.rewards.functions)):
         return None
     tasks = [name for name, function, _ in recipe.rewards if isinstance(function, Reward) and function.is_task]
-    if recipe.is_taught_alone and len(tasks) != 1:  # the total is then always 0
+    if not any(recipe.rewards.weights) and len(tasks) != 1:  # as beside a teacher. The total is always 0
         tasks = [name for name, _, _ in recipe.rewards]
         if len(tasks) > 1:
             raise UsageError(f"Every reward has weight 0. Name the verdict's in eval.metric: {', '.join(tasks)}.")

@@ -67,7 +67,8 @@ def test_a_finished_run_is_measured_followed_and_then_not_needed(recipe, trained
     with pytest.raises(UsageError, match=r"teacher\.model: its weights have changed"):
         kit.train(recipe.replace({"grpo.steps": 6}), "run", resume=True)
     shutil.rmtree("teacher")
-    assert kit.evaluate(run).record["metrics"] == run.evaluation.record["metrics"] and kit.chat(run, "1 + 1")
+    again, first = kit.evaluate(run).record, run.evaluation.record
+    assert (again["headline"], again["metrics"]) == ("low_tokens", first["metrics"]) and kit.chat(run, "1 + 1")
 
 
 def test_the_students_own_weights_have_nothing_to_teach(recipe, model):

@@ -74,7 +74,7 @@ def test_the_teacher_that_is_measured_writes_as_plain_transformers_does(recipe, 
     prepared = prepare(planner.plan_to_run(recipe.replace(teachers.changes(teacher) | {"grpo.max_prompt_tokens": 35})))
     student, rows = (
         load_model(prepared.plan, prepared.chat),
-        [row for row in prepared.prompts.first(7) if not row["tied"]],
+        [row for row in prepared.prompts.first(26) if not row["tied"]][:4],
     )
     gap = LoadedTeacher(student, prepared.recipe.teacher, student.policy.initial).gap(rows)
 
