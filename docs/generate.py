@@ -29,12 +29,12 @@ def fields() -> str:
 
 
 def plans() -> str:
-    rows = ["| command | weights | T4: peak, micro-batch | 24 GB: peak, micro-batch |", "|---|---|---|---|"]
-    for name in sorted(file.stem.replace("_", "-") for file in SHIPPED.glob("*.py")):
-        t4, large = (kit.plan(name, gpu=gpu).as_json() for gpu in ("t4", "4090"))
-        cells = [f"{plan['verdict']}: {plan['peak_gib']:.1f}, {plan['micro_batch']}" for plan in (t4, large)]
-        rows.append(f"| `make {name}` | {t4['weights_gib']:.1f} | {' | '.join(cells)} |")
-    return "\n".join(rows)
+    names, lines = sorted(file.stem.replace("_", "-") for file in SHIPPED.glob("*.py")), []
+    for gpu, title in (("t4", "a T4"), ("4090", "a 24 GB GPU")):
+        verdicts = {name: kit.plan(name, gpu=gpu).verdict for name in names}
+        others = ", ".join(f"`{name}` ({verdict})" for name, verdict in verdicts.items() if verdict != "fits")
+        lines.append(f"- On {title}, every recipe fits with room to spare{others and f', except {others}'}.")
+    return "\n".join(lines)
 
 
 def families() -> str:

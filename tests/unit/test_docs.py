@@ -107,12 +107,12 @@ def source(package, file):
 def test_a_scripts_arguments_are_mapped_to_real_fields(title, package, files, functions):
     nodes = [node for file in files for node in source(package, file) if isinstance(node, ast.FunctionDef)]
     arguments = {argument.arg for node in nodes if node.name in functions for argument in node.args.args}
-    for theirs, ours, _ in table(title):
+    for theirs, ours in table(title):
         assert set(theirs) <= arguments and set(ours) <= {*completion.fields(), *kit.Recipe.model_fields}
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [(name, ours[0]) for names, ours, _ in table("Settings with another name") for name in names]
+    ("theirs", "ours"), [(name, ours[0]) for names, ours in table("Settings with another name") for name in names]
 )
 def test_a_renamed_setting_is_refused_with_the_name_that_the_page_gives(theirs, ours):
     assert theirs in {*trl_defaults(), *NO_LONGER_IN_TRL}
