@@ -26,7 +26,8 @@ _TEXTS = (
 )
 _MOST_TOKENS = 40  # of each
 _PROMPTS_PER_TEXT = 4
-# The first two are in standard deviations of a prompt's log-probabilities. docs/several-gpus.md has the figures.
+# The first two are in standard deviations of a prompt's log-probabilities. On a CPU, SmolLM2-135M-Instruct's gap from
+# float32 is 0.002 in float16, 0.022 in bfloat16 and 0.30 in 4 bits; its base model is 0.51 away.
 _ALLOWED_GAP = 0.1
 _WANTED_EFFECT = 0.4
 _ALLOWED_SHARE_OF_EFFECT = 0.25
