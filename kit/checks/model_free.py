@@ -23,12 +23,16 @@ def model_free(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: in
     require_columns(recipe, prompts.columns)
     findings = list(map(warning, prompts.warnings))
     findings += [*_lengths(recipe, prompts, chat, positions), *_rows(prompts), *_unsent(recipe)]
+    if not (recipe.teacher or any(recipe.rewards.weights)):
+        findings.append(
+            Finding("error", None, "Every reward has weight 0, and no teacher stands in. Give one a weight.")
+        )
     findings += template_findings(recipe, prompts.first(_ROWS), chat)
     findings += environment_findings(recipe, prompts, chat)
     untried = {name: why for name, function, _ in recipe.rewards if (why := why_untried(recipe, function))}
     findings += [Finding("warning", name, f"{why}, so it was not tried.", True) for name, why in untried.items()]
     if rest := [member for member in recipe.rewards if member.name not in untried]:
-        if recipe.is_taught_alone:  # they must still tell junk from a good reply, for the verdict
+        if not any(recipe.rewards.weights):  # they must still tell junk from a good reply, for the verdict
             rest = [*Bundle([member.function for member in rest], recipe.rewards.layout)]
         findings += RewardCheck(recipe, rest, _telling_rows(recipe, prompts), chat).findings()
     return findings
@@ -62,6 +66,7 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
     if lost := prompts.dropped["prompt too long"]:
         yield warning(f"Prompts dropped for being over grpo.max_prompt_tokens ({grpo.max_prompt_tokens}): {lost:,}.")
     needed = max(grpo.max_prompt_tokens, grpo.max_new_tokens) if chat.is_encoder_decoder else grpo.context
+    room = recipe.grpo_with_hints.context - grpo.context
     if positions and needed > positions:
         yield Finding(
             "error",
@@ -69,6 +74,9 @@ def _lengths(recipe: Recipe, prompts: Prompts, chat: ChatFormat, positions: int 
             f"Prompts of {grpo.max_prompt_tokens} tokens and completions of {grpo.max_new_tokens} exceed the "
             f"model's context of {positions}. Lower grpo.max_prompt_tokens or grpo.max_new_tokens.",
         )
+    elif positions and recipe.teacher and not recipe.teacher.model and needed + room > positions:
+        message = f"With its hint the model would read {needed + room:,} tokens, and its context is {positions:,}."
+        yield Finding("error", None, f"{message} Lower teacher.hint_tokens.")
     layout = recipe.rewards.layout
     if layout and chat.backend and (shortest := chat.count([layout.reply("So.", "1")])[0]) > grpo.max_new_tokens:
         yield warning(f"The shortest well-formed reply takes {shortest} tokens. Raise grpo.max_new_tokens.")

@@ -9,8 +9,8 @@ from kit.commands.loaded_model import load_model
 from kit.commands.preflight import chat_format_or_guess, prepare, proved_prompts, start_judges
 from kit.commands.teacher_check import with_teacher
 from kit.core.protocols import SamplingParams
-from kit.data import hints
 from kit.data.examples import notes_on, worked_examples
+from kit.data.hint_survey import survey
 from kit.data.splits import Prompts
 from kit.planning.planner import plan_to_run
 from kit.planning.shapes import positions_of
@@ -37,8 +37,9 @@ def check(recipe: RecipeLike, *, model: bool = True, groups: int = 8) -> Check:
             positions = positions_of(recipe.model.name, recipe.model.revision)
         notes = [Finding("warning", None, warning) for warning in warnings]
         prompts = proved_prompts(recipe, chat)
-        if recipe.teacher and recipe.teacher.hint:
-            prompts.warnings += hints.survey(recipe, chat, prompts)[1]
+        if hints := survey(recipe, chat, prompts):
+            prompts.warnings += hints.warnings
+            recipe = recipe.replace({"teacher.hint_tokens": hints.room})
         return Check([*notes, *_about_examples(recipe, chat, prompts), *model_free(recipe, prompts, chat, positions)])
 
     with metering() as meter:

@@ -19,12 +19,12 @@ from kit.support.log import quietly
 
 def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
     """Score the model that GRPO would start from, on the prompts that would be held out, or on all the recipe's."""
-    if recipe.is_taught_alone:
-        raise UsageError("No reward has a weight, so the groups cannot vary. `kit check` scores student and teacher.")
     warnings = ["The warm start was not run, and may change all of this."] if recipe.fixed_warm_start else []
     if recipe.model.adapter:
         warnings.append(f"This is the model with its adapter, {recipe.model.adapter}.")
     changes: dict[str, Any] = {"warm_start": None, "teacher": None}
+    if recipe.is_taught_alone:  # the groups are judged as GRPO would see them
+        changes |= {"eval.metric": metric_of(recipe)} | {f"rewards.{name}": 1 for name, _, _ in recipe.rewards}
     if has_other_prompts:
         changes |= {"data.held_out": 0, "data.held_out_split": None, "data.held_out_source": None}
         changes |= {"data.prove": False}  # every row is scored, as for a run

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kit.commands import plan_measure
 from kit.commands.preflight import chat_format_or_guess
-from kit.data import hints
+from kit.data.hint_survey import survey
 from kit.data.splits import Prompts
 from kit.planning.planner import Plan, gpu_for, make_plan, require_a_prompt_each
 from kit.recipe.loading import RecipeLike, load_recipe
@@ -43,7 +43,7 @@ def plan(
     has_hints = recipe.teacher and recipe.teacher.hint and recipe.teacher.hint_tokens == "auto"
     if recipe.grpo.epochs or has_hints:  # the hours depend on how much data there is, and the memory on the hints
         prompts = Prompts(recipe, chat := chat_format_or_guess(recipe)[0])
-        if has_hints:
-            planned = planned.with_room_for_hints(hints.survey(recipe, chat, prompts)[0])
+        if hints := survey(recipe, chat, prompts):
+            planned = planned.with_room_for_hints(hints.room)
         planned = planned.for_data(prompts.training_size)
     return replace(planned, measured=plan_measure.measure(planned.recipe, wanted)) if measure else planned

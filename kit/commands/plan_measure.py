@@ -33,17 +33,12 @@ from kit.rollouts.collector import sample_all
 from kit.support.env_vars import cache_folder
 from kit.support.errors import KitError, OutOfMemory, UsageError
 from kit.support.gpu import GPU
-from kit.support.hub import model_file
+from kit.support.hub import PROCESSOR_FILES, model_file
 from kit.support.text import printable
 from kit.training.objective import Objective
 from kit.training.progress import Progress
 from kit.training.update import Updater
 
-# A vision model's loader wants its processor, and that wants its own tokenizer.
-_PROCESSOR_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
-    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
 _ADVANTAGE = 1e-3  # small, or float16's scaler would skip the first step and the optimiser would take no memory
 
 
@@ -120,8 +115,8 @@ def _stand_in(plan: Plan, scratch: Path) -> Path:
     name = Path(source.loaded).resolve().name
     folder = scratch / (name if shape.is_stored_in_4_bits else re.sub(r"(?i)(-unsloth)?-bnb-4bit$", "", name))
     folder.mkdir()
-    if shape.has_vision:
-        for filename in _PROCESSOR_FILES:
+    if shape.has_vision:  # its loader wants its processor, and that wants its own tokenizer
+        for filename in PROCESSOR_FILES:
             if file := model_file(source.loaded, filename, model.revision):
                 shutil.copyfile(file, folder / filename)
     else:

@@ -12,9 +12,10 @@ from kit.backends.served import NO_IMAGES
 from kit.checks.findings import Finding
 from kit.checks.model_free import model_free
 from kit.checks.teacher_fit import require_fit
+from kit.commands import run_prompts
 from kit.core.episodes import Episode, Row
-from kit.data import hints
 from kit.data.examples import worked_examples
+from kit.data.hint_survey import survey
 from kit.data.proof import Proof, Prover, prove
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
@@ -33,6 +34,7 @@ from kit.rewards.marks import has_answers
 from kit.rewards.measure import metric_of
 from kit.rollouts.multi_turn import MultiTurn
 from kit.runs.records import RunRecord
+from kit.runs.teacher_source import TeacherSource
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file, model_json
 
@@ -45,6 +47,7 @@ class Prepared:
     examples: Prompts | None
     adapter: Path | None
     """The folder of the adapter to start from."""
+    hints_digest: str = ""
 
     @property
     def recipe(self) -> Recipe:
@@ -53,9 +56,9 @@ class Prepared:
 
     @property
     def fingerprint(self) -> str:
-        """The fingerprint of the prompts and the warm start's examples."""
+        """The fingerprint of the prompts, the warm start's examples and the hints."""
         fingerprints = [prompts.fingerprint for prompts in (self.prompts, self.examples) if prompts]
-        return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16]
+        return hashlib.sha256((" ".join(fingerprints) + self.hints_digest).encode()).hexdigest()[:16]
 
     def findings(self) -> list[Finding]:
         return model_free(self.recipe, self.prompts, self.chat, self.plan.shape.positions)
@@ -74,10 +77,9 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if recipe.is_multi_turn:
         ToolFormat(chat).require_second_turn()
     prompts = proved_prompts(recipe, chat, resumed, trained)
-    if recipe.teacher and recipe.teacher.hint:
-        room, warnings = hints.survey(recipe, chat, prompts)
-        prompts.warnings += warnings
-        plan = plan.with_room_for_hints(room)
+    if hints := survey(recipe, chat, prompts):
+        prompts.warnings += hints.warnings
+        plan = plan.with_room_for_hints(hints.room)
     plan = plan.for_data(prompts.training_size)
     settled = plan.recipe
     if plan.teacher:
@@ -99,7 +101,8 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
         raise UsageError(NO_IMAGES)
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
-    return Prepared(replace(plan, recipe=settled), chat, prompts, examples, _starting_adapter(recipe.model))
+    adapter, digest = _starting_adapter(recipe.model), hints.digest if hints else ""
+    return Prepared(replace(plan, recipe=settled), chat, prompts, examples, adapter, digest)
 
 
 def proved_prompts(
@@ -109,6 +112,10 @@ def proved_prompts(
     prover: Prover = (lambda *_: Proof(resumed.data.unproved)) if resumed else functools.partial(prove, recipe, chat)
     was_same_game = bool(resumed and resumed.data.same_game)
     reset = resetter(recipe, chat)
+    metric_of(recipe)  # which refuses weightless rewards of which none is the verdict's
+    if recipe.teacher and recipe.teacher.model and (run := TeacherSource.of(recipe.teacher.model, recipe.model).run):
+        # What a teacher learnt by heart could reach the student, so the verdict must not rest on it.
+        trained = SeenPrompts([*(trained.signatures if trained else ()), *run_prompts.recorded_signatures(run)])
     prompts = Prompts(recipe, chat, seen=trained, reset=reset, was_same_game=was_same_game, prove=prover)
     if recipe.agent:
         require_agent_columns(recipe, prompts.first(1))

@@ -8,6 +8,7 @@ from typing import Any
 
 from kit.commands.preflight import chat_format_or_guess, proved_prompts
 from kit.core.episodes import ENVIRONMENT, Row
+from kit.data.hint_survey import survey
 from kit.data.mapping.prompts import observed
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.recipe import Recipe
@@ -56,6 +57,8 @@ def preview(recipe: RecipeLike, *, rows: int | None = 3) -> Preview:
     recipe = load_recipe(recipe)
     chat, warnings = chat_format_or_guess(recipe)
     prompts = proved_prompts(recipe, chat)
+    if hints := survey(recipe, chat, prompts):
+        warnings += hints.warnings
     shown, tool_format = [], ToolFormat(chat)
     failures: list[str] = []
     for row, is_held_out in itertools.islice(prompts.in_source_order(), rows):

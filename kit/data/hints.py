@@ -4,22 +4,18 @@ A hint goes in as tokens, so the rule is the same for one reply, a game and an a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kit.core.episodes import Episode, Row
-from kit.data.mapping import prompt_template
-from kit.data.mapping.columns import cell, first_of, overlap
+from kit.data.mapping.columns import cell, first_of
 from kit.data.mapping.context import as_text
-from kit.data.splits import Prompts
-from kit.recipe import Recipe, Teacher
+from kit.recipe import Teacher
 from kit.rendering.chat_format import ChatFormat
-from kit.rendering.tool_format import ToolFormat
-from kit.support.errors import UsageError, did_you_mean, one_line
+from kit.support.errors import UsageError, one_line
 from kit.support.text import quoted
 
-_ROWS, _EPISODES = 10_000, 64  # to survey
 _MOST_CHARACTERS = 2_000_000  # so that a runaway hint is refused before it is tokenised
 
 
@@ -56,8 +52,12 @@ class Hints:
 
     def ids_of(self, row: Row) -> list[int]:
         """A row's hint as tokens; none if it has no hint, or one that is too long."""
-        ids, room = self._encoded(self.text_of(row)), self.teacher.hint_tokens
-        return list(ids) if room == "auto" or len(ids) < room else []
+        text, room = self.text_of(row), self.teacher.hint_tokens
+        return list(self._encoded(text)) if room == "auto" or self.length_of(text) <= room else []
+
+    def length_of(self, text: str) -> int:
+        """The most tokens that a hint adds to a prompt."""
+        return 1 + (len(self._encoded(text)) if self.chat.backend else self.chat.count([text])[0])
 
     def insertion(self, hint: list[int], prompt: list[int]) -> Insertion:
         closing = self._closing
@@ -80,7 +80,7 @@ class Hints:
         return replace(segment, prompt_ids=self.insertion(hint, segment.prompt_ids).into(segment.prompt_ids))
 
     @functools.cached_property
-    def _encoded(self) -> Any:
+    def _encoded(self) -> Callable[[str], tuple[int, ...]]:
         @functools.lru_cache(maxsize=256)  # a document or a system prompt is the same for many rows
         def encoded(text: str) -> tuple[int, ...]:
             return tuple(self.chat.ids_after_a_turn(self.chat.as_text(f"\n\n{text}"))) if text else ()
@@ -93,39 +93,3 @@ class Hints:
         *earlier, asked = self.chat.question
         one, other = (self.chat.encode([*earlier, asked | {"content": text}])[::-1] for text in ("a", "1"))
         return one[: next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)][::-1]
-
-
-def survey(recipe: Recipe, chat: ChatFormat, prompts: Prompts) -> tuple[int, list[str]]:
-    """Try the hint on training rows. Returns the room that it needs, in tokens, and warnings."""
-    teacher, rows = recipe.teacher, prompts.first(_EPISODES if recipe.environment else _ROWS)
-    assert teacher and teacher.hint
-    if isinstance(teacher.hint, str) and not first_of([teacher.hint], rows):
-        raise UsageError(
-            f"teacher.hint names the column {quoted(teacher.hint, 60)}, which the rows lack. "
-            f"{did_you_mean(teacher.hint, rows[0])} For the same text on every row, write hint=lambda row: TEXT."
-        )
-    _require_hidden(recipe, rows)
-    hints = Hints(teacher.replace(hint_tokens="auto"), chat)
-    if not chat.backend:
-        return max(chat.count([hints.text_of(row) for row in rows])) + 2, []
-    needs = [len(ids) + 1 for row in rows if (ids := hints.ids_of(row))]
-    if not needs:
-        raise UsageError(f"teacher.hint is empty on all of {len(rows):,} training rows. Name a column that has text.")
-    if not (recipe.agent or recipe.environment):  # whose prompts come later
-        hints.insertion([0], ToolFormat(chat).encode(rows[0]["prompt"], None))
-    room = max(needs) if teacher.hint_tokens == "auto" else teacher.hint_tokens
-    if min(needs) > room:
-        raise UsageError(f"No hint fits teacher.hint_tokens={room}: they take up to {max(needs):,}. Set it to auto.")
-    counts = {"no hint": len(rows) - len(needs), "a hint over teacher.hint_tokens": sum(n > room for n in needs)}
-    fate = "so the teacher reads them without" if teacher.model else "so the teacher does not grade them"
-    return room, [f"{count:,} of {len(rows):,} rows have {what}, {fate}." for what, count in counts.items() if count]
-
-
-def _require_hidden(recipe: Recipe, rows: Sequence[Row]) -> None:
-    """Refuse a hint's column that the student is shown. A function may well read one, such as the question's."""
-    hint, data = recipe.teacher and recipe.teacher.hint, recipe.data
-    shown = dict.fromkeys(data.context or (), "data.context")
-    shown |= dict.fromkeys(prompt_template.paths(data.template or ""), "data.template")
-    for name, where in shown.items() if isinstance(hint, str) else ():
-        if first_of([name], rows) and overlap(name.lower(), str(hint).lower()):
-            raise UsageError(f"The student would see the hint, since {where} has {name!r}. Take it out of that.")

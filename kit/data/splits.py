@@ -213,8 +213,8 @@ class Prompts:
     def _report_few_new(self, found: int, wanted: int) -> None:
         if self._rows.seen and found < wanted:
             self._warn(
-                f"{found:,} prompts are held out and not {wanted:,}, since an earlier run trained these weights on "
-                "the others. For more, give new prompts in data.held_out_source."
+                f"{found:,} prompts are held out and not {wanted:,}, since an earlier run trained these weights, or "
+                "the teacher, on the others. For more, give new prompts in data.held_out_source."
             )
 
     def _stream(self, start: int) -> Iterator[tuple[Row, int | None]]:

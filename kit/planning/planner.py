@@ -257,7 +257,7 @@ class Plan(Shown):
     def _blocks(self) -> Sequence[Block]:
         budget, setup, model, gpu = self.budget, self.budget.setup, self.recipe.model, self.backend.gpu
         kept = "also while updating, since standby is off" if budget.keeps_cache else "while sampling"
-        micro_batch = f"micro-batch {setup.micro_batch}, {self.recipe.grpo.context:,} tokens each"
+        micro_batch = f"micro-batch {setup.micro_batch}, {self.recipe.grpo_with_hints.context:,} tokens each"
         sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
         if setup.memory_share:
             sampling += f", memory share {setup.memory_share}"

@@ -117,6 +117,8 @@ class Recipe(Part):
     def _something_teaches(self) -> Self:
         if not (self.rewards.functions or self.teacher):
             raise UsageError("A recipe needs at least one reward, such as rewards=[rewards.correctness()].")
+        if self.eval.every and not self.rewards.functions:
+            raise UsageError("eval.every has no reward to score with. Add one, with weight 0.")
         return self
 
     @model_validator(mode="after")

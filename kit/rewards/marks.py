@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kit.core.episodes import ROUNDING, Episode, Group, Row, episodes_of
 from kit.recipe import Recipe
+from kit.recipe.bundle import Member
 from kit.rewards.answers.grading import DECIMAL_SIGN, final_gold, grade
 from kit.rewards.base import Reward
 from kit.rewards.calling import built_ins, columns_needed
@@ -31,7 +32,7 @@ def task_scores(groups: Sequence[Group], recipe: Recipe) -> list[list[float | No
     """Each sample's mark. Where the total decides the verdict: its part that reads the gold, if it has one."""
     if (marks := marks_in(groups, recipe)) is not None:
         return marks
-    members = [member for member in recipe.rewards if "answer" in columns_needed(member.function)] or [*recipe.rewards]
+    members = _for_the_task(recipe)
 
     def score(episode: Episode) -> float | None:
         parts = [weight * value for name, _, weight in members if (value := episode.scores.get(name)) is not None]
@@ -40,10 +41,16 @@ def task_scores(groups: Sequence[Group], recipe: Recipe) -> list[list[float | No
     return [list(map(score, group.episodes)) for group in groups]
 
 
+def _for_the_task(recipe: Recipe) -> list[Member]:
+    return [member for member in recipe.rewards if "answer" in columns_needed(member.function)] or [*recipe.rewards]
+
+
 def failures_in(group: Group, recipe: Recipe) -> list[bool]:
-    """Which samples failed the task: those with no score, or one below 1 or below another's."""
+    """Which samples failed the task: those with no score, or one below another's, or below 1 from each reward."""
     (scores,) = task_scores([group], recipe)
-    best = max([1.0, *(score for score in scores if score is not None)])
+    is_a_sum = not (metric_of(recipe) or has_answers(recipe, [group.row]))
+    top = sum(max(member.weight, 0) for member in _for_the_task(recipe)) if is_a_sum else 1.0
+    best = max([top, *(score for score in scores if score is not None)])
     return [score is None or score < best - ROUNDING for score in scores]
 
 

@@ -28,6 +28,7 @@ _MAY_CHANGE = {
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
     "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove", "grpo.agent_timeout",
     "data.answer", "data.context", "data.decimal", "data.gold_is", "warm_start.data.context",
+    "teacher.hint_tokens", "teacher.bits",
 }  # fmt: skip
 _FUNCTIONS = ("tools", "environment", "agent", "advantage")
 _CODE = {"rewards", "checksums", *_FUNCTIONS}
@@ -91,6 +92,8 @@ def changes_since(old: RecipeRecord, new: RecipeRecord) -> list[str]:
 def _without_digests(record: RecipeRecord) -> dict[str, Any]:
     settings = {path: value for path, value in record.settings().items() if not is_checksum(path)}
     settings |= {f"rewards.{name}.definition": _SOURCE.sub("", r.definition) for name, r in record.rewards.items()}
+    if "teacher.model" in record.checksums:  # its weights stand for it, so it can move
+        settings["teacher.model"] = "given"
     return settings | {path: "given" for path in settings if path.partition(".")[0] in _FUNCTIONS}
 
 

@@ -1,5 +1,6 @@
 """What `teacher.model` names: a run, an adapter or a model; and whether the student's base can serve for it."""
 
+import contextlib
 import hashlib
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,11 @@ from kit.recipe import Lora, Model
 from kit.recipe.model import PROJECTIONS
 from kit.runs import files
 from kit.runs.folder import RunFolder
-from kit.support.errors import UsageError
+from kit.runs.outputs import run_owning
+from kit.runs.records import ModelRecord
+from kit.support.env_vars import cache_folder
+from kit.support.errors import UsageError, did_you_mean
+from kit.support.hub import PROCESSOR_FILES, model_file
 
 _SPECIAL = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 
@@ -16,20 +21,33 @@ _SPECIAL = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 class TeacherSource(NamedTuple):
     model: Model
     """Its base, with the adapter's LoRA if it has one."""
-    adapter: Path | None = None
+    weights: Path | None = None
+    """The folder of its adapter, or of a run's fully tuned weights."""
+    run: RunFolder | None = None
+    """The run that trained it."""
 
     @classmethod
     def of(cls, name: str, student: Model) -> "TeacherSource":
         """A teacher's own code runs only where the student's may."""
         folder, base = Path(name), Model(name, lora=None, trust_remote_code=student.trust_remote_code)
-        if (folder / "run.json").is_file():
-            run = RunFolder.open(folder)
-            if not run.has_final_weights:
-                raise UsageError(f"The teacher {name} has no final weights. Finish it, or name a checkpoint's folder.")
-            theirs, weights = run.info().recipe.model, run.final_weights
+        if owner := folder if (folder / "run.json").is_file() else folder.exists() and run_owning(folder):
+            run = RunFolder.open(owner)
+            theirs, weights = run.info().recipe.model, run.final_weights if owner is folder else folder
+            if not any(weights.glob("*.safetensors")):
+                raise UsageError(
+                    f"The teacher {name} holds no weights. Name a finished run, or one of its checkpoints."
+                )
             if not theirs.lora:
-                return cls(base.replace(name=weights))
-            return cls(base.replace(name=theirs.name, revision=theirs.revision, lora=theirs.lora.as_json()), weights)
+                return cls(base.replace(name=_with_tokenizer(weights, theirs)), weights, run)
+            return cls(
+                base.replace(name=theirs.name, revision=theirs.revision, lora=theirs.lora.as_json()), weights, run
+            )
+        if (
+            not folder.exists()
+            and folder.parent != Path()
+            and (runs := [str(file.parent) for file in folder.parent.glob("*/run.json")])
+        ):
+            raise UsageError(f"There is no teacher {name}. {did_you_mean(name, runs)}")
         if not (folder / "adapter_config.json").is_file():
             return cls(base)
         config = files.read_json(folder / "adapter_config.json")
@@ -49,9 +67,25 @@ class TeacherSource(NamedTuple):
         return theirs.targets == lora.targets or set(theirs.targets or [""]) <= set(lora.targets or PROJECTIONS)
 
     @property
+    def adapter(self) -> Path | None:
+        return self.weights if self.model.lora else None
+
+    @property
     def digest(self) -> str | None:
-        """Of an adapter, which more training of its run would replace."""
-        if not self.adapter:
-            return None
-        with (self.adapter / "adapter_model.safetensors").open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        """Of trained weights, which more training would replace."""
+        digest = hashlib.sha256()
+        for shard in sorted(self.weights.glob("*.safetensors")) if self.weights else ():
+            with shard.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()[:16] if self.weights else None
+
+
+def _with_tokenizer(weights: Path, base: ModelRecord) -> Path:
+    """A folder of links that loads as a model: a run keeps its weights without the tokenizer."""
+    folder = cache_folder() / "teachers" / hashlib.sha256(bytes(weights.resolve())).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    of_the_base = (model_file(base.name, name, base.revision) for name in PROCESSOR_FILES)
+    for file in [*weights.iterdir(), *filter(None, of_the_base)]:
+        with contextlib.suppress(FileExistsError):
+            (folder / file.name).symlink_to(file.resolve())
+    return folder

@@ -12,6 +12,11 @@ _UNREACHABLE = {
     "OfflineModeIsEnabled", "ProxyError", "ReadTimeout", "RemoteProtocolError",
 }  # fmt: skip
 
+PROCESSOR_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
+
 
 def model_file(name: str, filename: str, revision: str | None = None) -> Path | None:
     """The file's path, or None when the model exists but has no such file."""

@@ -46,6 +46,8 @@ def sweep(
             "Halving compares trials after a share of their steps, which grpo.hours leaves open. Leave out --halving, "
             "and each trial has those hours; or add --set grpo.steps=N."
         )
+    if not base.rewards.functions:
+        raise UsageError("A sweep ranks its trials by a reward, and this recipe has none. Add one, with weight 0.")
     sent = SentObject(recipe) if isinstance(recipe, Recipe) else SentFile(find(recipe))
     folder = SweepFolder(out or Path("runs", f"{base.name}-sweep"))
     folder.refuse_overwriting()

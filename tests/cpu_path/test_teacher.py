@@ -71,6 +71,15 @@ def test_a_finished_run_is_measured_followed_and_then_not_needed(recipe, trained
     assert (again["headline"], again["metrics"]) == ("low_tokens", first["metrics"]) and kit.chat(run, "1 + 1")
 
 
+def test_a_fully_tuned_run_teaches_and_may_move(recipe):
+    tuned, _ = train(recipe, SHORT | {"model.lora": None}, "tuned")
+    run, recipe = train(recipe, SHORT | teachers.changes(Teacher(tuned, top_k=2), 0))
+    tiny.tokenizer(shutil.copytree("tuned/model", "plain"))
+    assert formulas.replay(run, recipe, teacher=("plain", None), rule="alone")[0] < 10 * CLOSE
+    shutil.move("tuned", "moved")
+    assert len(kit.train(recipe.replace({"teacher.model": "moved", "grpo.steps": 3}), "run", resume=True).metrics) == 3
+
+
 def test_the_students_own_weights_have_nothing_to_teach(recipe, model):
     recipe = recipe.replace(teacher=Teacher(model))
     assert "it writes as the student already does" in str([*map(str, kit.check(recipe, groups=2).findings)])

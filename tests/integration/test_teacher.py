@@ -1,6 +1,7 @@
 """Teachers and hints: who reads what, which episodes are graded, and what is refused."""
 
 import json
+import operator
 import shutil
 from pathlib import Path
 
@@ -8,12 +9,16 @@ import pytest
 
 import kit
 from kit import Teacher
+from kit.commands.preflight import prepare
+from kit.commands.train.resume import setting_changes
 from kit.core.episodes import Episode, Group
 from kit.data.hints import Hints
 from kit.planning.planner import make_plan
 from kit.rendering.chat_format import ChatFormat
 from kit.rendering.chat_template import PLAIN_TEMPLATE
 from kit.rewards.marks import failures_in
+from kit.runs.folder import RunFolder
+from kit.runs.snapshot import snapshot
 from kit.support.errors import Interrupted, KitError, UsageError
 from kit.support.gpu import GPU, GPUS
 from tests import scripted
@@ -140,11 +145,53 @@ def test_a_teacher_needs_no_reward_and_then_gives_no_verdict(hinted, script):
         recipe.replace(teacher=None)
 
 
-@pytest.mark.parametrize("hint", ["context", lambda row: f"Read: {row['context']}"])
-def test_a_passage_that_is_the_hint_is_kept_from_the_student(hinted, hint):
-    rows = [row | {"context": f"SECRET passage {i}, " * 3} for i, row in enumerate(tiny.ROWS)]
-    shown = kit.preview(hinted.replace({"data.source": rows, "teacher.hint": hint}), rows=None).as_json()
-    assert shown["rows"] and not any("SECRET" in str(row["prompt"]) for row in shown["rows"])
+@pytest.mark.parametrize(("column", "hint", "context", "outcome"), [
+    ("context", "context", None, "hidden"),
+    ("context", operator.itemgetter("context"), [], "hidden"),
+    ("context", lambda row: f"See {row['context'][:9]}", ["context"], "shown"),
+    ("context", lambda row: f"It is {row['answer']}", None, "shown"),
+    ("context", lambda row: "Read: {context}".format(**row), None, r"data.context=\[\] to keep it"),
+    ("system", "system", None, "would see the hint"),
+    ("system", lambda row: f"Rules: {row['system']}", None, "Rename it"),
+])  # fmt: skip
+def test_a_column_that_is_shown_by_its_name_is_no_hint_by_mistake(hinted, column, hint, context, outcome):
+    rows = [row | {column: f"SECRET passage {i}, " * 3} for i, row in enumerate(tiny.ROWS)]
+    recipe = hinted.replace({"data.source": rows, "teacher.hint": hint, "data.context": context})
+    if outcome in ("hidden", "shown"):
+        shown = kit.preview(recipe.replace({"grpo.max_prompt_tokens": 200}), rows=None).as_json()["rows"]
+        assert {"SECRET" in str(row["prompt"]) for row in shown} == {outcome == "shown"}
+    else:
+        with pytest.raises(UsageError, match=outcome):
+            kit.preview(recipe.replace({"grpo.max_prompt_tokens": 200}))
+
+
+def test_a_format_reward_does_not_hide_a_failure(hinted):
+    def task(completion): ...
+    def form(completion): ...
+
+    recipe, episodes = hinted.replace(rewards=[task, form]), [Episode([], scores={"task": 0.0, "form": 1.0})] * 2
+    assert failures_in(Group({}, episodes), recipe) == [True, True]
+
+
+def test_a_resume_notices_another_hint_and_a_sweep_goes_on(hinted, script):
+    Path("rules.txt").write_text("SECRET 1")
+    recipe = hinted.replace({"teacher.hint": lambda row: Path("rules.txt").read_text()})
+    run = kit.train(recipe, "run", check=False)
+    prepared = prepare(make_plan(recipe, None))
+    assert not setting_changes(RunFolder(run.path).info(), snapshot(recipe), prepared.fingerprint)
+    Path("rules.txt").write_text("SECRET 2")
+    with pytest.raises(UsageError, match="hints"):
+        kit.train(recipe.replace({"grpo.steps": 4}), "run", resume=True, check=False)
+
+
+def test_prompts_that_trained_the_teacher_are_not_held_out(hinted, script):
+    kit.train(hinted.replace({"teacher": None, "data.held_out": 0, "grpo.steps": 5}), "runs/expert", check=False)
+    seen = {line["prompt"][0]["content"] for line in tiny.lines("runs/expert", "rollouts")}
+    rows = kit.preview(hinted.replace({"teacher": Teacher("runs/expert"), "data.held_out": 12}), rows=None).as_json()
+    held = {row["prompt"][0]["content"] for row in rows["rows"] if row["held_out"]}
+    assert len(held) == 12 and len(seen) == 15 and not held & seen
+    with pytest.raises(UsageError, match="Did you mean 'runs/expert'"):
+        kit.check(hinted.replace(teacher=Teacher("runs/exprt")), model=False)
 
 
 @pytest.mark.parametrize(("changes", "message"), [

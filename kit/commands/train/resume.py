@@ -86,7 +86,7 @@ def setting_changes(old: RunRecord, recorded: RecipeRecord, fingerprint: str) ->
     changes = changes_since(old.recipe, recorded)
     if old.data_fingerprint != fingerprint:
         changes.append(
-            "the data's prompts, golds or order, or the environment's held-out tasks: "
+            "the data's prompts, golds, hints or order, or the environment's held-out tasks: "
             f"fingerprint {old.data_fingerprint} -> {fingerprint}"
         )
     return changes

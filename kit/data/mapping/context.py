@@ -1,5 +1,6 @@
 """Context: the columns, such as a passage, that go into the prompt beside the question."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ def context_columns(recipe: Recipe, data: Data, columns: Columns, sample: Sequen
         return named
     if data.template or not columns.prompt or gets_whole_rows(recipe):
         return []
-    taken = [path.lower() for path in [*filter(None, columns), *columns_read(recipe)]]
+    taken = [path.lower() for path in [*filter(None, columns), *columns_read(recipe, by_code_too=False)]]
     found = filter(None, (first_of([name], sample) for name in CONTEXT))
     return [
         name
@@ -60,12 +61,16 @@ def gets_whole_rows(recipe: Recipe) -> bool:
     return recipe.environment is not None or any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def columns_read(recipe: Recipe) -> set[str]:
-    """Names that may be columns which the rewards, the check, the warm start or the teacher read."""
+def columns_read(recipe: Recipe, by_code_too: bool = True) -> set[str]:
+    """Names that may be columns which the rewards, the check, the warm start or the teacher read.
+
+    A hint's function may read a passage that the student needs too, so its survey settles that.
+    """
     names = {name for function in recipe.rewards.functions for name in columns_needed(function)}
     readers = [part for function in recipe.rewards.functions for part in parts_of(function)]
     others = [recipe.agent, recipe.data.good_reply, getattr(recipe.warm_start, "working", "")]
-    others.append(recipe.teacher and recipe.teacher.hint)
+    if recipe.teacher and (by_code_too or isinstance(recipe.teacher.hint, str)):
+        others.append(recipe.teacher.hint)
     return names | {name for reader in [*readers, *others] if reader for name in _names_in(reader)}
 
 
@@ -76,7 +81,8 @@ def _names_in(reader: Any) -> Iterator[str]:
         for option in reader.options.values():
             yield from _names_in(option) if isinstance(option, str) else ()
     else:
-        yield from inspect.signature(reader).parameters
+        with contextlib.suppress(ValueError):  # operator.itemgetter has no signature
+            yield from inspect.signature(reader).parameters
         code = getattr(reader, "__code__", None) or getattr(reader.__call__, "__code__", None)
         yield from (each for each in getattr(code, "co_consts", ()) if isinstance(each, str))  # as in row["context"]
 

@@ -20,6 +20,7 @@ from kit.rewards.builtin.tool_calls import up_to_its_call
 from kit.rewards.calling import built_ins
 from kit.support.errors import Dropped
 
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 NO_SUCH_CHOICE = "gold is none of the choices"
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!)")
 _NO_INPUT = re.compile(r"<no ?input>", re.IGNORECASE)  # Alpaca's mark for an empty one
@@ -71,7 +72,7 @@ class Reader:
         is_alpaca = adds and columns.prompt.lower() == "instruction"
         self._input = self._spare(["input"]) if is_alpaca else None
         self._history = self._spare(["history"]) if is_alpaca else None
-        self._system = self._spare(["system", "system_prompt", "system_message"]) if adds else None
+        self._system = self._spare(SYSTEM_COLUMNS) if adds else None
 
         self.context = context_columns(recipe, data, columns, sample)
 
