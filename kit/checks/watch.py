@@ -126,7 +126,7 @@ class Watch:
             yield (
                 "entropy",
                 f"Entropy fell from {then:.2f} to {now:.3f}: the model has stopped exploring. Raise "
-                "grpo.epsilon_high, grpo.temperature or grpo.beta.",
+                "grpo.temperature or grpo.beta.",
             )
         changes = {name: _change(self._first, self._recent, name) for name in latest["rewards"]}
         measures = [self._metric] if self._metric else [name for name in changes if re.search("correct|accura", name)]

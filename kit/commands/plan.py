@@ -44,6 +44,6 @@ def plan(
     if recipe.grpo.epochs or has_hints:  # the hours depend on how much data there is, and the memory on the hints
         prompts = Prompts(recipe, chat := chat_format_or_guess(recipe)[0])
         if hints := survey(recipe, chat, prompts):
-            planned = planned.with_room_for_hints(hints.room)
+            planned = planned.settling({"teacher.hint_tokens": hints.room})
         planned = planned.for_data(prompts.training_size)
     return replace(planned, measured=plan_measure.measure(planned.recipe, wanted)) if measure else planned

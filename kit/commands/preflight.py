@@ -38,6 +38,8 @@ from kit.runs.teacher_source import TeacherSource
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_file, model_json
 
+_ONE_IMAGE = "Unsloth's vLLM takes one image a prompt, and a row has more"
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -79,7 +81,9 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     prompts = proved_prompts(recipe, chat, resumed, trained)
     if hints := survey(recipe, chat, prompts):
         prompts.warnings += hints.warnings
-        plan = plan.with_room_for_hints(hints.room)
+        plan = plan.settling({"teacher.hint_tokens": hints.room})
+    if prompts.most_images > 1 and plan.sampler == "vllm" and recipe.model.sampler == "auto":
+        plan = replace(plan.settling({"model.sampler": "transformers"}), why_not_vllm=_ONE_IMAGE)
     plan = plan.for_data(prompts.training_size)
     settled = plan.recipe
     if plan.teacher:
@@ -100,7 +104,7 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if recipe.model.has_server and prompts.most_images:
         raise UsageError(NO_IMAGES)
     if prompts.most_images > 1 and plan.sampler == "vllm":
-        raise UsageError("Unsloth's vLLM takes one image a prompt, and a row has more. Set model.sampler=transformers.")
+        raise UsageError(f"{_ONE_IMAGE}. Set model.sampler=auto.")
     adapter, digest = _starting_adapter(recipe.model), hints.digest if hints else ""
     return Prepared(replace(plan, recipe=settled), chat, prompts, examples, adapter, digest)
 

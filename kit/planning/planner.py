@@ -13,15 +13,16 @@ from kit.core.budget import GIB, Budget
 from kit.core.shape import Shape
 from kit.planning.changes import smallest_changes
 from kit.planning.choice import choose_backend
-from kit.planning.duration import Fill, hours, hours_in_words, steps_in_its_hours
+from kit.planning.duration import Fill, hours, steps_in_its_hours
 from kit.planning.measurement import Measurement
+from kit.planning.plan_text import blocks_of
 from kit.planning.shapes import is_named_as_quantised, known_shape, shape_of
-from kit.planning.speeds import Timing, speed_of
+from kit.planning.speeds import Timing
 from kit.planning.step_size import least_prompts, prompts_for
 from kit.planning.teacher_plan import TeacherPlan, with_teacher
 from kit.recipe import Model, Recipe
 from kit.rewards.calling import built_ins
-from kit.support.display import Block, Note, Shown, Table
+from kit.support.display import Block, Shown
 from kit.support.env_vars import world_size
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, find_gpu
@@ -55,8 +56,9 @@ class Plan(Shown):
             plan = self._with_settled_prompts(None if self.recipe.environment and not self.recipe.grpo.epochs else rows)
         return replace(plan, recipe=plan.recipe.replace(grpo=plan.recipe.grpo.in_steps(rows)))
 
-    def with_room_for_hints(self, tokens: int) -> "Plan":
-        plan = self._for(self.recipe.replace({"teacher.hint_tokens": tokens}))
+    def settling(self, changes: dict[str, Any]) -> "Plan":
+        """The plan with more settings that the data decides."""
+        plan = self._for(self.recipe.replace(changes))
         return replace(plan, why_these_bits=self.why_these_bits, why_these_prompts=self.why_these_prompts)
 
     def _with_settled_prompts(self, rows: int | None) -> "Plan":
@@ -126,9 +128,7 @@ class Plan(Shown):
     def _timing(self, at_best: bool) -> Timing:
         assert self.backend.gpu
         teacher = self.teacher.shape.weights / self.shape.weights if self.teacher else 0
-        return Timing(
-            self.backend.gpu, self.shape, self._is_in_4_bits, self.sampler != "transformers", at_best, teacher
-        )
+        return Timing(self.backend.gpu, self.shape, self.is_in_4_bits, self.sampler != "transformers", at_best, teacher)
 
     @functools.cached_property
     def faster_in_16_bits(self) -> bool:
@@ -160,7 +160,7 @@ class Plan(Shown):
         return "If memory runs out, close other programs on the device, or lower grpo.max_new_tokens."
 
     def as_json(self) -> dict[str, Any]:
-        budget, context, coverage = self.budget, self.recipe.grpo.context, self._lora_coverage
+        budget, context, coverage = self.budget, self.recipe.grpo.context, self.lora_coverage
         sizes = {
             "weights": budget.weights + budget.adapter,
             "kv_cache": budget.kv_cache,
@@ -192,7 +192,7 @@ class Plan(Shown):
             "steps_per_sample": budget.setup.steps_per_sample,
             "max_sequences": budget.setup.max_sequences,
             "max_batched_tokens": budget.setup.max_batched_tokens,
-            "sampler_fill": round(self._fill.share, 4),
+            "sampler_fill": round(self.fill.share, 4),
             "hours": self.hours and [float(f"{value:.3g}") for value in self.hours],
             "steps": self.steps and list(self.steps),
             "faster_in_16_bits": self.faster_in_16_bits,
@@ -202,7 +202,7 @@ class Plan(Shown):
         }
 
     @property
-    def _lora_coverage(self) -> float | None:
+    def lora_coverage(self) -> float | None:
         return self.shape.lora_coverage if self.recipe.model.lora else None
 
     def _for(self, recipe: Recipe) -> "Plan":
@@ -210,109 +210,15 @@ class Plan(Shown):
         return make_plan(recipe, self.backend.gpu, self.backend.world_size)
 
     @property
-    def _fill(self) -> Fill:
+    def fill(self) -> Fill:
         return Fill.of(self.recipe, self.budget, self.backend.world_size)
 
     @property
-    def _is_in_4_bits(self) -> bool:
+    def is_in_4_bits(self) -> bool:
         return self.recipe.model.bits == 4 or self.shape.is_stored_in_4_bits
 
-    def _about_the_time(self) -> list[Block]:
-        if not (self.backend.gpu and self.hours and self.fits):
-            return []
-        grpo = self.recipe.grpo
-        text = f"{grpo.steps:,} steps and the evaluations: {hours_in_words(*self.hours)}."
-        if steps := self.steps:
-            text = f"grpo.hours={grpo.hours:g} buys {steps[1]:,} to {steps[0]:,} steps, beside the evaluations."
-        text += (
-            f" That is an estimate, for longest replies of {grpo.max_new_tokens // 2:,} to {grpo.max_new_tokens:,} "
-            "tokens, without rewards' time."
-        )
-        if speed_of(self.backend.gpu) is None:
-            text += " This GPU's speed is not known, so the range runs from an RTX 4090's to a T4's."
-            text += "" if self.backend.gpu.is_here else " To name one, use --gpu."
-        blocks: list[Block] = [self._fill.summary(self.recipe), text]
-        if self.why_short_of_time:
-            blocks.append(Note(self.why_short_of_time, "yellow"))
-        if self.faster_in_16_bits:
-            blocks.append("It would also fit in 16 bits, which sample faster: --set model.bits=16")
-        return blocks
-
-    def _about_the_model(self) -> str:
-        shape, coverage = self.shape, self._lora_coverage
-        text = f"{self.recipe.model.name} has {'' if shape.counts else 'about '}{_in_words(shape.weights)} parameters"
-        if shape.vision_weights:
-            text += f", {_in_words(shape.vision_weights)} of them for vision"
-        if coverage is not None:
-            text += f". LoRA adapts {coverage:.0%} of the language model's linear weights"
-        return f"{text}."
-
-    def _held_in(self) -> str:
-        shape, setup = self.shape, self.budget.setup
-        held_in: str = setup.precision
-        if self._is_in_4_bits:
-            held_in = f"{shape.quantised_weights(on_gpu=self.backend.gpu is not None) / shape.weights:.0%} in 4 bits"
-        return f"{held_in}, the embedding in RAM" if setup.offload_embedding else held_in
-
     def _blocks(self) -> Sequence[Block]:
-        budget, setup, model, gpu = self.budget, self.budget.setup, self.recipe.model, self.backend.gpu
-        kept = "also while updating, since standby is off" if budget.keeps_cache else "while sampling"
-        micro_batch = f"micro-batch {setup.micro_batch}, {self.recipe.grpo_with_hints.context:,} tokens each"
-        sampling = f"{self.sampler}, up to {setup.max_sequences} sequences at once"
-        if setup.memory_share:
-            sampling += f", memory share {setup.memory_share}"
-        gpus, teacher = self.backend.world_size, self.teacher
-        rows = [
-            ("weights", budget.weights, f"{self.backend.repository(model)}, {self._held_in()}"),
-            ("adapter" if model.lora else "gradients", budget.adapter + budget.training_state, "with all its copies"),
-            ("optimiser", budget.optimiser, f"sharded over {gpus} processes" if gpus > 1 and not model.lora else ""),
-            ("KV cache", budget.kv_cache, f"{budget.kv_tokens:,} tokens, {kept}"),
-            ("activations", budget.activations, micro_batch),
-            ("logits", budget.logits, ""),
-            *([("teacher", teacher.size, teacher.held_as)] if teacher else []),
-            ("runtime and judges", budget.other - (teacher.resident if teacher else 0), ""),
-            ("peak while sampling", budget.sampling_peak, sampling),
-            ("peak while updating", budget.update_peak, "an estimate; runs record the real peak in run.json"),
-        ]
-        blocks: list[Block] = [
-            self._about_the_model(),
-            Table(["", "GiB", ""], [(name, f"{size / GIB:6.2f}", note) for name, size, note in rows]),
-        ]
-        if self.why_these_bits:
-            blocks.append(f"Settled: model.bits={model.bits}, since {self.why_these_bits}.")
-        if self.why_these_prompts:
-            prompts = self.recipe.grpo.prompts_per_step
-            blocks.append(f"Settled: grpo.prompts_per_step={prompts}, since {self.why_these_prompts}.")
-        if self.shape.why_rough:
-            blocks.append(Note(rough(self.shape.why_rough), "yellow"))
-        if self.why_not_vllm:
-            blocks.append(Note(without_vllm(self.why_not_vllm), "yellow"))
-        device = f"{gpu.name if gpu else 'this CPU'} ({budget.capacity / GIB:.1f} GiB)"
-        style = {"fits": "bold green", "does not fit": "bold red"}.get(self.verdict, "bold yellow")
-        blocks.append(Note(f"{self.recipe.name} on {f'{gpus} x ' if gpus > 1 else ''}{device}: {self.verdict}.", style))
-        if self.verdict != "fits":
-            blocks.append(self.advice)
-        blocks += self._about_the_time()
-        if gpu is None:
-            blocks.append("To plan for a GPU, add --gpu t4 or --vram 24.")
-        if self.measured:
-            blocks += self.measured.blocks()
-        return blocks
-
-
-def without_vllm(reason: str) -> str:
-    return f"Sampling goes without vLLM, and is slower for it: {reason}."
-
-
-def rough(reason: str) -> str:
-    return f"The plan's figures are rough: {reason}."
-
-
-def _in_words(count: int) -> str:
-    for size, word in ((10**9, "billion"), (10**6, "million")):
-        if count >= size:
-            return f"{count / size:,.1f} {word}"
-    return f"{count:,}"
+        return blocks_of(self)
 
 
 def require_a_prompt_each(recipe: Recipe, processes: int) -> None:

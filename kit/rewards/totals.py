@@ -10,7 +10,7 @@ from kit.rewards.scoring import mean, total
 
 
 def with_worst_scores(bundle: Bundle, group: Sequence[Episode]) -> list[Episode]:
-    """Give an episode that broke its agent each reward's worst: 0, or the group's lowest if that is less.
+    """Give an episode that broke its agent each reward's worst: 0, or twice the group's lowest if that is less.
 
     Only to rank it last would teach nothing where every episode that the agent survives earns the same.
     """
@@ -18,7 +18,7 @@ def with_worst_scores(bundle: Bundle, group: Sequence[Episode]) -> list[Episode]
     for name in {name: None for episode in group for name in episode.scores}:
         if scores := [score for episode in group if (score := episode.scores.get(name)) is not None]:
             is_cost = weights.get(name, weights.get(name.partition(PART)[0], 1.0)) < 0
-            worst[name] = max(1.0, *scores) if is_cost else min(0.0, *scores)
+            worst[name] = max(1.0, *scores) if is_cost else 2 * min(0.0, *scores)
     return [replace(episode, scores=episode.scores | worst) if episode.broke_agent else episode for episode in group]
 
 

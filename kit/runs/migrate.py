@@ -14,6 +14,8 @@ from kit.recipe import GRPO, Data, Eval, Lora, Model, Recipe, WarmStart, passthr
 from kit.recipe.frozen import Part
 from kit.recipe.loading import RecipeLike, run_file
 from kit.recipe.model import EMBEDDINGS
+from kit.rewards.answers.extraction import final_answer
+from kit.rewards.answers.fences import fenced  # noqa: F401
 from kit.rewards.definition import checksum_of
 from kit.runs.records import RunRecord
 from kit.support.arguments import reading_a_run
@@ -23,7 +25,7 @@ from kit.support.text import REDACTED, redact
 _PARTS: dict[str, type[Part]] = {
     "model": Model, "lora": Lora, "data": Data, "grpo": GRPO, "eval": Eval, "warm_start": WarmStart,
 }  # fmt: skip
-_MOVED_MODULES = {"kit.rewards.fences": "kit.rewards.answers.fences"}  # those that a shipped recipe imported
+_MOVED_MODULES = {"kit.rewards.fences": __name__}  # a shipped recipe imported `fenced` and `final_part` from it
 _OPTIMISTIC = (
     "It was picked on these same prompts, so the gain is optimistic. For a fair figure, give `kit eval` other "
     "prompts with --data."
@@ -99,6 +101,10 @@ def redaction_warning(info: RunRecord, rows: Any = None) -> str | None:
                 "key. If training saw other text there, put it back in run.json and held_out.jsonl."
             )
     return None
+
+
+def final_part(text: str) -> str:
+    return final_answer(text).part
 
 
 def _migrated_source(tree: ast.Module) -> ast.Module:

@@ -28,3 +28,8 @@ def test_each_run_folder_has_one_wandb_run_and_the_users_own_stays_open(recipe, 
         train("third", 1)
         assert wandb.run is own and len(opened) == 3
     wandb.teardown()
+
+    monkeypatch.setattr(wandb, "login", lambda: 1 / 0)
+    with pytest.raises(kit.KitError, match="Run: wandb login"):
+        train("fourth", 1)
+    assert not Path("fourth").exists()

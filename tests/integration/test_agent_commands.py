@@ -11,9 +11,11 @@ import openai
 import pytest
 
 import kit
+from kit.core.episodes import Episode, Interaction
 from kit.evaluation.results import Evaluation, compare_replies
 from kit.report.model_card import model_card
 from kit.report.prompt_format import PromptFormat
+from kit.rewards.totals import with_worst_scores
 from kit.runs.folder import RunFolder
 from kit.support.errors import Interrupted
 from kit.sweeps import launcher, trial_worker
@@ -165,6 +167,13 @@ def test_a_reply_that_breaks_the_agent_has_the_worst_score_and_an_outage_has_non
     stages = {"before": [reply(s, weight) for s in before * 15], "after": [reply(s, weight) for s in after * 15]}
     record = compare_replies(stages, weights={"agent": weight})
     assert record["verdict"] == verdict and "environment" not in " ".join(Evaluation(record)._sentences())
+
+
+@pytest.mark.parametrize(("survivor", "broken"), [(1.0, 0.0), (0.0, 0.0), (-3.0, -6.0)])
+def test_in_training_breaking_the_agent_is_worse_than_a_negative_score(survivor, broken):
+    crashed = Episode([], [1], interaction=Interaction(is_agent=True)).failed("raised")
+    group = with_worst_scores(kit.rewards.Bundle([len]), [Episode([], scores={"len": survivor}), crashed])
+    assert group[1].scores == {"len": broken}
 
 
 def stock(part: str) -> int:

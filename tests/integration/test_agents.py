@@ -242,7 +242,7 @@ def test_an_episode_that_breaks_its_agent_ranks_last(train, script, fault):
     run = train(agent, {"grpo.agent_timeout": 60 if fault in ("raises", "never stops") else 1, "grpo.max_turns": 2})
     assert [(line["stop_reason"], line["reward"]) for line in tiny.lines(run, "rollouts")] == [
         ("finished", -5),
-        ("failed", -5),
+        ("failed", -10),
     ]
     assert not any(b"sk-" in file.read_bytes() for file in run.path.glob("*.jsonl"))
 

@@ -1,5 +1,6 @@
 """A run's set-up, in order: find its folder, resolve its recipe, check it, and write run.json."""
 
+import importlib.util
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ from kit.data.mapping.tool_schemas import TOOL_SCHEMAS, all_schemas
 from kit.evaluation.halves import prompts_of
 from kit.evaluation.selection import Halves
 from kit.planning.doctor import build_tools, installed, tested_versions
-from kit.planning.planner import plan_to_run, require_a_prompt_each, rough, without_vllm
+from kit.planning.plan_text import rough, without_vllm
+from kit.planning.planner import plan_to_run, require_a_prompt_each
 from kit.recipe import Recipe
 from kit.rendering.tool_format import ToolFormat
 from kit.runs import files, images, outputs
@@ -25,8 +27,8 @@ from kit.runs.folder import RunFolder
 from kit.runs.migrate import with_its_context
 from kit.runs.records import FORMAT_VERSION, DeviceRecord, RecipeRecord, RunRecord
 from kit.runs.snapshot import snapshot, with_recorded_bits
-from kit.support.env_vars import world_size
-from kit.support.errors import KitError, UsageError
+from kit.support.env_vars import global_rank, world_size
+from kit.support.errors import KitError, UsageError, one_line
 from kit.support.listing import source_of
 from kit.support.text import redact
 
@@ -114,6 +116,7 @@ def check(prepared: Prepared, model_free: bool) -> list[str]:
         raise UsageError("eval.patience watches the held-out prompts, and there are none. Set data.held_out.")
     if recipe.eval.patience:
         Halves.of(prompts_of(prepared.prompts.held_out))  # refuses a set with an empty half
+    _log_in_to_wandb(recipe)
     findings = prepared.findings() if model_free else []
     if errors := [str(finding) for finding in findings if finding.level == "error"]:
         clues = [str(f) for f in findings if f.level == "warning" and f.reward and not f.by_design]
@@ -138,6 +141,16 @@ def check(prepared: Prepared, model_free: bool) -> list[str]:
     if plan.backend.gpu:
         notes += [f"{item.name}: {item.found}. To fix it: {item.fix}" for item in build_tools() if item.fix]
     return notes
+
+
+def _log_in_to_wandb(recipe: Recipe) -> None:
+    """Now, since once training has begun its prompt would go to the log. If it is missing, the trainer says so."""
+    is_wanted = "wandb" in (recipe.grpo.passed_through.get("report_to") or "")
+    if is_wanted and global_rank() == 0 and importlib.util.find_spec("wandb"):
+        try:
+            importlib.import_module("wandb").login()
+        except Exception as error:
+            raise UsageError(f"Cannot log in to W&B ({one_line(error)}). Run: wandb login") from error
 
 
 def begin(run: RunFolder, setup: RunSetup, command: Sequence[str]) -> bool:

@@ -3,14 +3,7 @@
 import re
 from collections.abc import Collection
 
-from kit.rewards.answers.extraction import final_answer
-
 _FENCE = re.compile(r"(`{3,})([\w+-]*)[ \t]*\r?(\n?)")
-
-
-def final_part(text: str) -> str:
-    """The name that recipes saved in runs of 0.1.0 import."""
-    return final_answer(text).part
 
 
 def fenced(text: str, languages: Collection[str]) -> list[str]:

@@ -13,7 +13,10 @@ import pytest
 from PIL import Image
 
 import kit
+from kit.commands.preflight import prepare
+from kit.planning.planner import make_plan
 from kit.rendering import image_files
+from kit.support.gpu import GPUS
 from tests.integration.test_task_pages import DOCS, example
 from tests.support import tiny
 from tests.support.families import picture
@@ -200,3 +203,12 @@ def test_mathvistas_rows_fit_their_recipe(see):
     rows = [row | {"answer_type": kind, "answer": "1.5"} for kind in ("float", "text")]
     (shown,) = see(rows, map=kit.load_recipe("qwen-vl-math").data.map).rows
     assert "[picture]How many? Give 1 decimal places." in shown["rendered"] and shown["answer"] == "1.5"
+
+
+@pytest.mark.parametrize(("count", "sampler"), [(1, "vllm"), (2, "transformers")])
+def test_several_images_go_without_vllm(see, recipe, tmp_path, monkeypatch, count, sampler):
+    monkeypatch.setattr("kit.backends.unsloth_gpu.UnslothVllm.why_not", lambda *_: None)
+    changes = {"model.name": tmp_path / "sighted", "grpo.max_prompt_tokens": 2000, "rewards": [lambda completion: 0]}
+    rows = [{"prompt": "Which?", "images": [picture(i) for i in range(count)]}]
+    plan = prepare(make_plan(recipe.replace(changes, data=kit.Data(rows, held_out=0)), GPUS["4090"])).plan
+    assert (plan.sampler, bool(plan.why_not_vllm)) == (sampler, count > 1)
