@@ -32,7 +32,7 @@ def chat(
     checkpoint: Checkpoint = None,
     trust_remote_code: Trust = False,
     json: Json = False,
-    recipe: Annotated[str | None, Option(help="Run this recipe's tools or environment.")] = None,
+    recipe: Annotated[str | None, Option(help="Run this recipe's data.map, tools, environment or agent.")] = None,
     image: Annotated[list[Path] | None, Option(help="Show it this image with the first message.")] = None,
 ) -> None:
     """Talk to the trained model, under its training system prompt."""

@@ -8,6 +8,7 @@ from typing import Any
 from kit.core.episodes import Row
 from kit.data.keys import Key, KeySet, choose
 from kit.data.mapping.questions import NO_SUCH_CHOICE
+from kit.data.mapping.source_shape import SourceShape
 from kit.data.mapping.tool_schemas import NO_SUCH_ENVIRONMENT
 from kit.data.proof import Proof, Prover
 from kit.data.row_table import RowTable
@@ -99,6 +100,10 @@ class Prompts:
     def context(self) -> tuple[str, ...]:
         """The columns that are shown beside the prompt."""
         return self._source.context
+
+    @property
+    def shape(self) -> SourceShape | None:
+        return self._source.shape
 
     @property
     def held_out(self) -> list[Row]:

@@ -9,9 +9,10 @@ from kit.data import ambiguity
 from kit.data.data_warnings import data_warnings
 from kit.data.mapping.columns import column_names, expected_names, find_columns, first_of, optional_columns
 from kit.data.mapping.messages import MEDIA
-from kit.data.mapping.prompts import PromptMaker, system_prompt
+from kit.data.mapping.prompts import EMPTY, PromptMaker, sees, shape_of, system_prompt
 from kit.data.mapping.questions import Reader
 from kit.data.mapping.row_images import MISMATCHED
+from kit.data.mapping.source_shape import SourceShape
 from kit.data.readers import sources
 from kit.data.tasks import SHARE
 from kit.recipe import Data, Recipe
@@ -26,7 +27,7 @@ REMEDIES = {
     "prompt too long": "Raise grpo.max_prompt_tokens, which covers any images and tools, or set data.shorten=true.",
     "no gold": "Check data.answer.",
     "gold has no final answer": "A gold is short, boxed, or ends in a #### line; for free text, use rouge().",
-    "empty prompt": "Check data.prompt.",
+    EMPTY: "Check data.prompt.",
     MEDIA: "Images need a vision model, and audio and files are not read. Take those parts out with data.map.",
     MISSING: "A relative path starts at the data file's folder. If another column has the images, set data.image.",
     CORRUPT: "An image is a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF: its path, its bytes, or a PIL image.",
@@ -42,6 +43,8 @@ class UsableRows:
         self.warnings: list[str] = []
         self.context: tuple[str, ...] = ()
         """The columns that are shown beside the prompt."""
+        self.shape: SourceShape | None = None
+        """The training source's, which is read first."""
         self._recipe, self._chat, self._data, self._finish = recipe, chat, data, finish
         self._system = system_prompt(recipe)
         self._reading: str | None = None
@@ -83,10 +86,12 @@ class UsableRows:
             head += itertools.islice(rows, ambiguity.ROWS)
             reader = Reader(self._recipe, data, columns, head, self._reading)
         self._reading, self.context = self._reading or reader.reading, self.context or tuple(reader.context)
-        make = PromptMaker(self._recipe, data, self._chat, reader)
-        shown = make.fillers | ({"tools": make.tools_column} if make.tools_column else {})
-        shown |= {f"image {name}": name for name in make.images.columns} if make.images else {}
-        if not (callable(data.source) or make.images):  # those are slow to read ahead
+        shape = shape_of(self._recipe, data, self._chat, reader)
+        make = PromptMaker(self._recipe, data, self._chat, shape, reader)
+        self.shape = self.shape or shape
+        shown = shape.fillers | ({"tools": shape.tools} if shape.tools else {})
+        shown |= {f"image {name}": name for name in shape.images}
+        if not (callable(data.source) or sees(data, self._chat)):  # those are slow to read ahead
             head = [*head, *ambiguity.affordable(rows)]
             reader.settle_decimals(head)
         doubts = ambiguity.Doubts(self._recipe, reader, shown, head)

@@ -1,24 +1,20 @@
-"""A run's prompt format, read back from its folder, so that whoever uses the model can prompt it alike."""
+"""A description of a run's prompt format, for exports, which prompt without the kit. `PromptMaker` makes prompts."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kit.data.mapping import prompt_template
-from kit.data.mapping.columns import find_columns
 from kit.data.mapping.context import as_text, joined, titled
 from kit.data.mapping.prompts import frame
-from kit.recipe import Data
 from kit.rendering.chat_format import Messages
 from kit.rendering.tool_format import Schema
-from kit.runs import files
+from kit.runs.earlier_shape import shape_of_run
 from kit.runs.folder import RunFolder
 from kit.support.errors import UsageError
 from kit.support.strict_json import to_json
 
 PROMPT = "prompt"
-_RECORDED_PROMPTS = 200
 
 
 @dataclass(frozen=True)
@@ -33,21 +29,36 @@ class PromptFormat:
     tools: Sequence[Schema] = ()
     context: Sequence[str] = ()
     """The columns whose lists and objects are shown as text."""
+    has_map: bool = False
+    """Whether `data.map`, which is the recipe's code, made the rows."""
+    shortens: bool = False
+    continues_reply: bool = False
+    lists_choices: bool = False
+    """Whether a row's choices were listed after its question."""
 
     @classmethod
     def of(cls, run: RunFolder) -> "PromptFormat":
-        info = run.info()
+        info, shape = run.info(), shape_of_run(run)
         data = info.recipe.data
-        text = data.template or cls.template
-        filled = _filled(text, run) if data.template else [PROMPT]
-        prompt_names = _prompt_names(filled, data.prompt)
-        if data.context and prompt_names:
+        text, fillers = (data.template, shape.fillers) if data.template else (cls.template, {PROMPT: shape.prompt})
+        prompt_names = [path for path, column in fillers.items() if column == shape.prompt]
+        if shape.context and prompt_names:
             slot = f"{{{prompt_names[0]}}}"
-            parts = {name: titled(name, f"{{{name}}}") for name in data.context}
+            parts = {name: titled(name, f"{{{name}}}") for name in shape.context}
             text = text.replace(slot, joined(slot, parts, data.shorten))
-            filled = [*filled, *data.context]
-        columns = [path for path in dict.fromkeys(filled) if path not in prompt_names]
-        return cls(info.system_prompt, data.example, text, prompt_names, columns, info.tools or (), data.context or ())
+        return cls(
+            info.system_prompt,
+            data.example,
+            text,
+            prompt_names,
+            [path for path in dict.fromkeys([*fillers, *shape.context]) if path not in prompt_names],
+            info.tools or (),
+            shape.context,
+            has_map=bool(data.map),
+            shortens=data.shorten,
+            continues_reply=data.continue_reply,
+            lists_choices=bool(shape.reading),
+        )
 
     @property
     def inputs(self) -> list[str]:
@@ -72,31 +83,3 @@ class PromptFormat:
 
     def messages(self, turns: Messages) -> Messages:
         return frame(turns, self.system, self.example)
-
-
-def _filled(text: str, run: RunFolder) -> list[str]:
-    """The placeholders that training filled. Braces that it took for text still stand in every prompt on record."""
-    lines = itertools.chain(files.read_lines(run.held_out_file), files.read_lines(run.rollouts_file))
-    turns = [
-        [turn["content"] for turn in line["prompt"] if turn["role"] == "user"][-1]
-        for line in itertools.islice(lines, _RECORDED_PROMPTS)
-    ]
-    if not turns:
-        return [
-            path
-            for path in prompt_template.paths(text)
-            if prompt_template.steps(path)[0] in prompt_template.names(text)
-        ]
-    return [
-        path for path in prompt_template.paths(text) if path == PROMPT or any(f"{{{path}}}" not in t for t in turns)
-    ]
-
-
-def _prompt_names(filled: Sequence[str], column: str | None) -> list[str]:
-    spellings = {PROMPT, (column or PROMPT).lower()}
-    if named := [path for path in filled if path.lower() in spellings]:
-        return named
-    try:
-        return [find_columns(Data([], prompt=column, answer=False), filled).prompt]
-    except UsageError:
-        return list(filled) if len(filled) == 1 else []  # with none, each is asked for by its name

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer
 
+from kit.data.mapping.source_shape import SourceShape
+
 FORMAT_VERSION = 1
 
 
@@ -47,6 +49,8 @@ class DataRecord(_Record):
     shorten: bool
     continue_reply: bool
     max_image_side: int
+    map: str | None = None
+    """The function's definition."""
 
 
 class GrpoRecord(_Record):
@@ -116,6 +120,12 @@ class RecipeRecord(_Record):
     @property
     def reward_weights(self) -> dict[str, float]:
         return {name: reward.weight for name, reward in self.rewards.items()}
+
+    @property
+    def definitions(self) -> list[str]:
+        """The rewards' definitions. Only `eval.metric`'s, if that names a built-in reward."""
+        metric = self.rewards.get(self.eval.metric or "")
+        return [each.definition for each in ([metric] if metric and not metric.checksum else self.rewards.values())]
 
     def settings(self) -> dict[str, Any]:
         """Every setting by its dotted path. The steps that `hours` came to are a result, and differ between seeds."""
@@ -228,6 +238,10 @@ class RunRecord(_Record):
     template_time: Annotated[datetime, PlainSerializer(datetime.isoformat)]
     """What a chat template that prints the date is told, on whatever day the run is opened."""
     data: SplitRecord
+    source_shape: SourceShape | None = None
+    """None in an earlier release's run. `shape_of_run` gives any run's."""
+    labels: list[str] | None = None
+    """The golds as they are spelt, where they are labels."""
     device: DeviceRecord
     plan: PlanRecord
     versions: dict[str, str | None]

@@ -22,6 +22,7 @@ from kit.planning.plan_text import rough, without_vllm
 from kit.planning.planner import plan_to_run, require_a_prompt_each
 from kit.recipe import Recipe
 from kit.rendering.tool_format import ToolFormat
+from kit.rewards.predictions import labels_in
 from kit.runs import files, images, outputs
 from kit.runs.folder import RunFolder
 from kit.runs.migrate import with_its_context
@@ -190,6 +191,8 @@ def _record(setup: RunSetup, earlier: RunRecord | None) -> RunRecord:
         "chat_template": prepared.chat.template,
         "template_time": prepared.chat.now,
         "data": prepared.prompts.record,
+        "source_shape": prepared.prompts.shape,
+        "labels": labels_in(setup.recorded.definitions, (row for row, _ in prepared.prompts.in_source_order())),
         "device": DeviceRecord(
             name=gpu.name if gpu else "cpu", driver=gpu.driver if gpu else None, precision=plan.budget.setup.precision
         ),

@@ -12,6 +12,7 @@ from kit.data.mapping.columns import Columns, cell, column_names, first_of
 from kit.data.mapping.context import context_columns, context_of, joined
 from kit.data.mapping.decimals import Pointed, Spellings, with_point
 from kit.data.mapping.messages import clean, plain, reply_in, turns_of
+from kit.data.mapping.source_shape import SourceShape
 from kit.data.readers.sources import is_columnar
 from kit.recipe import Data, Recipe
 from kit.rewards.answers.grading import DECIMAL_SIGN, final_gold
@@ -51,55 +52,15 @@ class Question(NamedTuple):
         return [turn | {"content": content} if i == last else turn for i, turn in enumerate(self.turns)]
 
 
-class Reader:
-    """Decides on a source's shape from a sample, and reads every row in that one way."""
+class QuestionReader:
+    """Reads the questions in rows of a known shape. It never looks at a gold's column."""
 
-    def __init__(
-        self, recipe: Recipe, data: Data, columns: Columns, sample: Sequence[Row], reading: str | None = None
-    ) -> None:
-        """Detect the shape. `reading`, how the training rows' golds named their choices, settles other rows' too."""
-        self.data, self.columns, self.sample = data, columns, sample
-        needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
-        self.needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
-
-        # tool_call leaves nulls out itself, and the runs that use it have them in their fingerprints.
-        has_calls = any(reward.__name__ == "tool_call" for reward in built_ins(recipe.rewards.functions))
-        self._ends_at_a_call = has_calls and not columns.answer
-        self._drops_nulls = not has_calls and data.gold_is != "text" and is_columnar(data.source)
-
-        # A template says what the prompt holds, so nothing is added to it.
-        adds = not data.template and bool(columns.prompt)
-        is_alpaca = adds and columns.prompt.lower() == "instruction"
-        self._input = self._spare(["input"]) if is_alpaca else None
-        self._history = self._spare(["history"]) if is_alpaca else None
-        self._system = self._spare(SYSTEM_COLUMNS) if adds else None
-
-        self.context = context_columns(recipe, data, columns, sample)
-
-        others = [name for name in column_names(sample) if name not in columns]
-        self.choice_columns = choice_columns(sample, others)
-        if set(self.choice_columns) & set(columns):
-            self.choice_columns = ()
-        self.readings = self._readings(reading) if self.choice_columns else []
-        self.reading = self.readings[0] if self.readings else None
-        self.has_decimal_commas = data.decimal == ","
-        self.settle_decimals(sample)
-
-    @property
-    def added_columns(self) -> list[str]:
-        """The columns that the model sees beside the prompt's own."""
-        choices = self.choice_columns if self.reading else ()
-        return [*filter(None, [self._input, self._history, self._system]), *self.context, *choices]
-
-    def settle_decimals(self, rows: Sequence[Row]) -> None:
-        """Read the golds with decimal commas, if these rows' can be read in no other way."""
-        if self.needs_final and not (self.data.decimal or self.reading):
-            golds = (cell(row, self.columns.answer) for row in rows)
-            self.has_decimal_commas = Spellings.of(final_gold(g) for g in golds if isinstance(g, str)).is_surely_comma
+    def __init__(self, data: Data, shape: SourceShape) -> None:
+        self.data, self.shape = data, shape
 
     def question(self, source: Row) -> Question:
         question = self._without_choices(source)
-        choices = self._choices(source) if self.reading else None
+        choices = self.choices(source) if self.shape.reading else None
         if not choices:
             return question
         if choices.are_listed_in(question.text, LETTERS):
@@ -108,10 +69,87 @@ class Reader:
             return question
         return question._replace(listing=choices.listing(), is_lettered=True)
 
+    def choices(self, source: Row) -> Choices | None:
+        return choices_in(source, self.shape.choices) if self.shape.choices else None
+
+    def _without_choices(self, source: Row) -> Question:
+        goes_on = self.data.continue_reply
+        turns = turns_of(cell(source, self.shape.prompt), is_started=goes_on)
+        turns, reply = up_to_its_call(turns) if self.shape.ends_at_a_call else turns, None
+        if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
+            while turns and turns[-1]["role"] == "assistant":  # it may be the solution
+                reply = reply_in(turns.pop())
+        question = Question(turns, reply)
+        extra = _text(cell(source, self.shape.input))
+        if extra and not _NO_INPUT.fullmatch(extra):
+            turns = question.worded(f"{question.text}\n\n{extra}".strip()) or [{"role": "user", "content": extra}]
+        if question.text and (context := context_of(source, self.shape.context, question.text)):
+            turns = question.worded(joined(Question(turns).text, context, self.data.shorten))
+        system = cell(source, self.shape.system)
+        first = [{"role": "system", "content": clean(system)}] if isinstance(system, str) and system.strip() else []
+        return Question([*first, *_exchanges(cell(source, self.shape.history)), *turns], reply)
+
+
+class Reader(QuestionReader):
+    """Decides on a source's shape from a sample, and reads every row in that one way."""
+
+    def __init__(
+        self, recipe: Recipe, data: Data, columns: Columns, sample: Sequence[Row], reading: str | None = None
+    ) -> None:
+        """Detect the shape. `reading`, how the training rows' golds named their choices, settles other rows' too."""
+        self.columns, self.sample = columns, sample
+        needs = {reward.gold for reward in built_ins(recipe.rewards.functions)}
+        self.needs_final, self._needs_gold = "final" in needs, bool(needs - {None})
+
+        # tool_call leaves nulls out itself, and the runs that use it have them in their fingerprints.
+        has_calls = any(reward.__name__ == "tool_call" for reward in built_ins(recipe.rewards.functions))
+        self._drops_nulls = not has_calls and data.gold_is != "text" and is_columnar(data.source)
+
+        # A template says what the prompt holds, so nothing is added to it.
+        adds = not data.template and bool(columns.prompt)
+        is_alpaca = adds and columns.prompt.lower() == "instruction"
+        spare = {"input": ["input"], "history": ["history"]} if is_alpaca else {}
+        spare |= {"system": [*SYSTEM_COLUMNS]} if adds else {}
+        extras: Row = {part: self._spare(names) for part, names in spare.items()}
+
+        self.context = context_columns(recipe, data, columns, sample)
+
+        others = [name for name in column_names(sample) if name not in columns]
+        self.choice_columns = choice_columns(sample, others)
+        if set(self.choice_columns) & set(columns):
+            self.choice_columns = ()
+        shape = SourceShape(
+            prompt=columns.prompt,
+            answer=columns.answer,
+            seen=[name for name in extras.values() if name and first_of([name], sample)],
+            context=self.context,
+            choices=list(self.choice_columns),
+            ends_at_a_call=has_calls and not columns.answer,
+            **extras,
+        )
+        super().__init__(data, shape)
+        self.readings = self._readings(reading) if self.choice_columns else []
+        self.reading = self.readings[0] if self.readings else None
+        self.shape = shape.model_copy(update={"reading": self.reading})
+        self.has_decimal_commas = data.decimal == ","
+        self.settle_decimals(sample)
+
+    @property
+    def added_columns(self) -> list[str]:
+        """The columns that the model sees beside the prompt's own."""
+        shape = self.shape
+        return [*filter(None, [shape.input, shape.history, shape.system]), *shape.context, *shape.shown_choices]
+
+    def settle_decimals(self, rows: Sequence[Row]) -> None:
+        """Read the golds with decimal commas, if these rows' can be read in no other way."""
+        if self.needs_final and not (self.data.decimal or self.reading):
+            golds = (cell(row, self.columns.answer) for row in rows)
+            self.has_decimal_commas = Spellings.of(final_gold(g) for g in golds if isinstance(g, str)).is_surely_comma
+
     def for_rewards(self, source: Row, question: Question) -> Row:
         """The columns that rewards get beside the source's: `answer`, `solution`, `choices` and `decimal_sign`."""
         added: Row = {}
-        choices = self._choices(source)
+        choices = self.choices(source)
         if choices and "choices" not in source and (self.reading or not need_golds(self.choice_columns)):
             added["choices"] = choices.texts
         if self.columns.answer or (question.reply is not None and self.data.answer is not False):
@@ -137,16 +175,13 @@ class Reader:
         found = first_of(names, self.sample) or names[0]  # it may come only in later rows
         return None if found in self.columns else found
 
-    def _choices(self, source: Row) -> Choices | None:
-        return choices_in(source, self.choice_columns) if self.choice_columns else None
-
     def _readings(self, known: str | None) -> list[str]:
         if self.data.template:
             return []
         cases, are_named = [], True
         for source in self.sample:
             with contextlib.suppress(Dropped):
-                if choices := self._choices(source):
+                if choices := self.choices(source):
                     question = self._without_choices(source)
                     are_named = are_named and choices.are_named_in(question.text)
                     gold = None if self.data.answer is False else self.gold(source, question)
@@ -157,23 +192,6 @@ class Reader:
         if are_named and (not cases or found[:1] == [TEXT]):
             return []  # the prompts offer the choices in their own words, and the golds are those words
         return [known] if known in found else found
-
-    def _without_choices(self, source: Row) -> Question:
-        goes_on = self.data.continue_reply
-        turns = turns_of(cell(source, self.columns.prompt), is_started=goes_on)
-        turns, reply = up_to_its_call(turns) if self._ends_at_a_call else turns, None
-        if not (goes_on and turns and turns[-1]["content"].strip() and "tool_calls" not in turns[-1]):
-            while turns and turns[-1]["role"] == "assistant":  # it may be the solution
-                reply = reply_in(turns.pop())
-        question = Question(turns, reply)
-        extra = _text(cell(source, self._input))
-        if extra and not _NO_INPUT.fullmatch(extra):
-            turns = question.worded(f"{question.text}\n\n{extra}".strip()) or [{"role": "user", "content": extra}]
-        if question.text and (context := context_of(source, self.context, question.text)):
-            turns = question.worded(joined(Question(turns).text, context, self.data.shorten))
-        system = cell(source, self._system)
-        first = [{"role": "system", "content": clean(system)}] if isinstance(system, str) and system.strip() else []
-        return Question([*first, *_exchanges(cell(source, self._history)), *turns], reply)
 
     def gold(self, source: Row, question: Question) -> Any:
         """A row's gold, before it becomes a letter or a final answer."""

@@ -24,13 +24,16 @@ _PLACE = re.compile(rf"\n?([{_MARKS}]|{_PLACEHOLDER})\n?")
 _PAYLOADS = ("image", "image_url", "url", "path", "bytes")
 
 
+def image_columns(data: Data, sample: Sequence[Row]) -> list[str]:
+    """The columns that may hold images. One may begin in a later row."""
+    if data.image is False:
+        return []
+    return [path_named(data.image, sample, "data.image")] if data.image else ["image", "images"]
+
+
 class ImageReader:
-    def __init__(self, recipe: Recipe, data: Data, prompt_column: str, sample: Sequence[Row]) -> None:
-        self._data, self._prompt_column = recipe.data, prompt_column
-        self.columns: list[str] = []
-        """Those that may hold images. One may begin in a later row."""
-        if data.image is not False:
-            self.columns = [path_named(data.image, sample, "data.image")] if data.image else ["image", "images"]
+    def __init__(self, recipe: Recipe, data: Data, prompt_column: str, columns: Sequence[str]) -> None:
+        self._data, self._prompt_column, self.columns = recipe.data, prompt_column, columns
         self._homes = [_folders_of(data.source), [recipe.file.parent] if recipe.file else []]
 
     def take(self, source: Row) -> tuple[Row, list[str], list[str]]:

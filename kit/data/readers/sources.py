@@ -21,7 +21,7 @@ from kit.recipe.locations import DATA_SUFFIXES, is_local, listed_files, matches,
 from kit.support.errors import UsageError, one_line
 from kit.support.text import shorten
 
-_MAP_SEED = 2  # not a generator's, whose draws the map would repeat
+MAP_SEED = 2  # not a generator's, whose draws the map would repeat
 _MOST_DROPS_IN_A_ROW = 100_000  # after which a map is taken to keep nothing of a generator's
 
 
@@ -95,7 +95,7 @@ def _as_row(row: Any, number: int) -> Row:
 def _mapped(
     rows: Iterator[tuple[int, Row]], function: Callable[[Row], Any], warn: Warn, may_not_end: bool
 ) -> Iterator[tuple[int, Row]]:
-    own = OwnRandomness(_MAP_SEED)
+    own = OwnRandomness(MAP_SEED)
     number = last_kept = dropped = 0
     for number, row in rows:
         try:

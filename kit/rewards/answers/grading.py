@@ -75,7 +75,7 @@ def _readings(text: str, golds: list[str], prompt: Any, sign: str | None, bare: 
         if any(number.value == last for gold in golds if (number := gold_quantity(gold))):
             return [[True]]
     answers = final.marked
-    if not answers and (bare or lenient) and _stands_alone(final.visible):
+    if not answers and (bare or lenient) and stands_alone(final.visible):
         answers = [final.visible.strip()]
     if sign == ",":  # the warm start teaches the gold as it is spelt now
         answers = [answer if answer in golds else read_with_commas(answer) for answer in answers]
@@ -108,7 +108,7 @@ def _score(readings: list[_Reading], settled: dict[Algebra, bool | Failure]) -> 
     return 0.0
 
 
-def _stands_alone(text: str) -> bool:
+def stands_alone(text: str) -> bool:
     """Whether a whole reply is a number and nothing else, or a few words."""
     text = text.strip()
     return is_number(text) or (len(text) <= 100 and not re.search(r"[\d\n]", text))

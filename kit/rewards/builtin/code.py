@@ -45,7 +45,7 @@ def python_tests(*, tests: str | None = None, sandbox: Sandbox = _USUAL) -> Rewa
             return None
         if asserts := tuple(case for case in cases if isinstance(case, str)):
             return _asserted(sandbox, text, asserts, question, row)
-        return _printed(sandbox, _program_in(text), [case for case in cases if isinstance(case, tuple)])
+        return _printed(sandbox, program_in(text), [case for case in cases if isinstance(case, tuple)])
 
     def idle_replies(row: Mapping[str, Any]) -> list[str]:
         """Programs that return or print a constant."""
@@ -103,7 +103,7 @@ def code_in(text: str, defining: str = "") -> str:
     return found[max(last.values(), default=-1)]
 
 
-def _program_in(text: str) -> str:
+def program_in(text: str) -> str:
     """A reply's last block that reads and prints. A sketch or an example of use seldom does both."""
     found = _blocks(text)
     ranks = [(bool(_PRINTS.search(code)), bool(_READS.search(code)), place) for place, code in enumerate(found)]

@@ -37,15 +37,15 @@ def choice() -> Reward:
     def score(text: str, row: Mapping[str, Any]) -> Score:
         if row.get("answer") is None:
             return None
-        choices = _choices_of(row)
+        choices = choices_of(row)
         if not (right := _right_places(row["answer"], choices)):
             hint = f". {FROM_1}" if str(row["answer"]) == str(len(choices)) else ""
             return Failure(f"the gold, {shorten(repr(row['answer']), 60)}, is none of the row's choices{hint}")
-        picks = _picks(final_answer(text), choices)
+        picks = picks_in(final_answer(text), choices)
         return float(bool(picks and right.intersection(*picks)))
 
     def good_reply(row: Mapping[str, Any]) -> str | None:
-        choices = _choices_of(row)
+        choices = choices_of(row)
         if not (right := _right_places(row.get("answer"), choices)):
             return None
         return string.ascii_uppercase[min(right)] if min(right) < 26 else choices[min(right)]
@@ -73,7 +73,7 @@ def exact_match(*, strict: bool | None = None) -> Reward:
             return strict is False or not _is_respelling(question_of(prompt), golds)
 
         final = final_answer(text)
-        if is_right(whole := _whole(final)):
+        if is_right(whole := whole_answer(final)):
             return 1.0
         if (answers := final.answers) == [whole]:
             return 0.0
@@ -95,7 +95,9 @@ def label() -> Reward:
         if not (golds := set(map(label_key, _gold_texts(row.get("answer"))))):
             return None
         final = final_answer(text)
-        return float(label_key(_whole(final)) in golds or set(map(label_key, final.marked or [final.visible])) <= golds)
+        return float(
+            label_key(whole_answer(final)) in golds or set(map(label_key, final.marked or [final.visible])) <= golds
+        )
 
     return Reward("label", each_row(score), gold="text", is_task=True, good_reply=_first_gold)
 
@@ -108,14 +110,14 @@ def label_key(value: Any) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
-def _whole(final: FinalAnswer) -> str:
+def whole_answer(final: FinalAnswer) -> str:
     """A reply's one answer block, or all of it. It comes first, since a gold may hold a box or the word "answer:"."""
     return (final.part if len(final.blocks) == 1 else final.visible).strip()
 
 
-def _picks(final: FinalAnswer, choices: Sequence[str]) -> list[set[int]]:
+def picks_in(final: FinalAnswer, choices: Sequence[str]) -> list[set[int]]:
     """What each of a reply's answers may mean. Words that name no choice are working, unless they have a block."""
-    if (whole := _whole(final)) in map(str.strip, choices):
+    if (whole := whole_answer(final)) in map(str.strip, choices):
         return [picked(whole, choices) or set()]
     if final.marked:
         picks = _each_pick(final.answers, choices)
@@ -167,7 +169,7 @@ def _listed(gold: Any) -> Sequence[Any]:
     return gold if isinstance(gold, list | tuple) and gold else [None if gold == [] else gold]
 
 
-def _choices_of(row: Mapping[str, Any]) -> list[str]:
+def choices_of(row: Mapping[str, Any]) -> list[str]:
     choices = row.get("choices") or row.get("options") or []
     if isinstance(choices, str):
         with contextlib.suppress(ValueError):

@@ -58,7 +58,7 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
             return [None] * len(texts)
         if not source.strip():
             return [Failure("the row names no database")] * len(texts)
-        query, replies = _query_in(str(answer)), list(map(_query_in, texts))
+        query, replies = query_in(str(answer)), list(map(query_in, texts))
         try:
             with contextlib.closing(_opened(source, timeout, query if fill else None)) as connection:
                 gold = GoldResult(connection, query, timeout)
@@ -77,7 +77,7 @@ def sql(database: str | Path, *, timeout: float = 5, fill: bool = False) -> Rewa
             return [Failure(f"the gold query, or its database, does not work: {one_line(error)}")] * len(texts)
 
     def good_reply(row: Mapping[str, Any]) -> str:
-        return f"```sql\n{_query_in(str(row.get('answer')))}\n```"
+        return f"```sql\n{query_in(str(row.get('answer')))}\n```"
 
     options = {"database": name if is_column else Path(name).name, "timeout": timeout}  # the file may move
     options |= {"fill": True} if fill else {}  # a run that began without the argument must still resume
@@ -121,7 +121,7 @@ def _source(name: str, is_column: bool, row: Mapping[str, Any]) -> str:
     return str(row[name] or "") if is_column else _PLACEHOLDER.sub(lambda match: str(row[match[1]]), name)
 
 
-def _query_in(text: str) -> str:
+def query_in(text: str) -> str:
     visible = final_answer(text).part
     return (fenced(visible, ["sql", "sqlite"]) or [visible])[-1].strip()
 

@@ -41,7 +41,7 @@ def json_schema(schema: Any) -> Reward:
         if not validator:
             return Failure(_NO_RULES)
         wants_list = isinstance(validator.schema, Mapping) and validator.schema.get("type") == "array"
-        found = _last_value(text, list if wants_list else dict)
+        found = last_value(text, list if wants_list else dict)
         try:
             return float(found is not None and validator.is_valid(found) and (not model or _builds(model, found)))
         except (RecursionError, OverflowError):
@@ -60,7 +60,7 @@ def json_fields() -> Reward:
             return None
         if not isinstance(gold, dict | list):
             return Failure(f"the gold is not a JSON object: {shorten(repr(gold), 60)}")
-        found = _last_value(text, type(gold))
+        found = last_value(text, type(gold))
         if not isinstance(found, type(gold)):
             return 0.0
         marks = _marks(*(each if isinstance(each, dict) else dict(enumerate(each)) for each in (found, gold)))
@@ -132,7 +132,7 @@ def _builds(model: Any, value: Any) -> bool:
     return True
 
 
-def _last_value(text: str, kind: type) -> Any:
+def last_value(text: str, kind: type) -> Any:
     """The reply's last JSON value of this kind, or else of the other; one in a fence comes first."""
     answer = final_answer(text)
     for each in (text, answer.visible):  # in a reply that is all JSON, tags and fences belong to its strings

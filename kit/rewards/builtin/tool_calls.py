@@ -81,13 +81,18 @@ def _score(text: str, turns: Sequence[Mapping[str, Any]], gold: Any) -> Score:
         return Failure(
             f"the gold is neither words nor calls with a name and named arguments: {shorten(repr(gold), 60)}"
         )
-    answer = final_answer(text)
-    # Calls that were read in the model's own format, which need not be JSON.
-    made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []]
-    made = made or _calls_in(answer.part) or _calls_in(answer.visible)  # an argument may hold an answer block
+    answer, made = final_answer(text), calls_made(text, turns)
     if not wanted:  # neither silence nor half a call is an answer
         return float(any(map(str.isalnum, answer.part)) and not made and not _SIGN_OF_A_CALL.search(answer.visible))
     return _matched(made, wanted) / max(len(made), len(wanted))
+
+
+def calls_made(text: str, turns: Sequence[Mapping[str, Any]]) -> list[Call | None]:
+    """A reply's calls, with None for a broken one."""
+    answer = final_answer(text)
+    # Calls that were read in the model's own format, which need not be JSON.
+    made = [_call(call) for turn in turns for call in turn.get("tool_calls") or []]
+    return made or _calls_in(answer.part) or _calls_in(answer.visible)  # an argument may hold an answer block
 
 
 def _matched(made: Sequence[Call | None], wanted: Sequence[Call]) -> int:
