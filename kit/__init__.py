@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kit.commands.export import export
     from kit.commands.list_runs import list_runs
     from kit.commands.plan import plan
+    from kit.commands.predict import predict
     from kit.commands.preview import preview
     from kit.commands.run import Run
     from kit.commands.score import score
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GRPO", "Data", "Eval", "KitError", "Lora", "Model", "Recipe", "Run", "Sandbox", "Teacher", "WarmStart",
-    "chat", "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "preview",
-    "rewards", "score", "sweep", "tasks", "tools", "train",
+    "chat", "check", "compare", "doctor", "evaluate", "export", "list_runs", "load_recipe", "plan", "predict",
+    "preview", "rewards", "score", "sweep", "tasks", "tools", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `kit --help` is quick. Any other is the recipe's.
@@ -41,6 +42,7 @@ _HOMES = {
     "export": "commands.export",
     "list_runs": "commands.list_runs",
     "plan": "commands.plan",
+    "predict": "commands.predict",
     "preview": "commands.preview",
     "score": "commands.score",
     "sweep": "sweeps.sweep",

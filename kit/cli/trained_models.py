@@ -4,9 +4,9 @@ import contextlib
 import functools
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import kit
 from kit.cli.app import Checkpoint, Json, RunPath, Trust, app, show, show_result
@@ -47,6 +47,27 @@ def chat(
             if line := input("you (Ctrl-D ends)> " if sys.stdin.isatty() else "").strip():
                 show_result(functools.partial(conversation.say, line, image), json)
                 image = None
+
+
+@app.command()
+def predict(
+    run: RunPath,
+    file: Annotated[str, Argument(metavar="FILE", help="A data file, a glob, a folder or a hub id.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .csv, .jsonl or .parquet file.")],
+    base: Annotated[bool, Option("--base", help="Let the base model answer instead.")] = False,
+    temperature: Annotated[float | None, Option(help="By default, the run's eval.temperature.")] = None,
+    checkpoint: Checkpoint = None,
+    trust_remote_code: Trust = False,
+    json: Json = False,
+    recipe: Annotated[str | None, Option(help="Run this recipe's data.map, tools, environment or agent.")] = None,
+    split: Annotated[str | None, Option(help="A dataset's split. By default, train.")] = None,
+    config: Annotated[str | None, Option(help="A dataset's configuration, or a workbook's sheet.")] = None,
+    encoding: Annotated[str | None, Option(help="A text file's encoding, such as cp1252.")] = None,
+) -> None:
+    """Answer every row of a file, and write the rows back with a reply and a prediction."""
+    rows = kit.Data(file, split=split, config=config, encoding=encoding)
+    options: dict[str, Any] = {"base": base, "checkpoint": checkpoint, "temperature": temperature, "recipe": recipe}
+    show_result(lambda: kit.predict(run, rows, out, trust_remote_code=trust_remote_code, **options), json)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import array
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kit.core.episodes import Row
 
@@ -24,6 +24,12 @@ class RowStore:
 
     def keep_only(self, places: Iterable[int]) -> None:
         self._offsets = array.array("q", (self._offsets[i] for i in places))
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: int) -> Row:
         self._file.seek(self._offsets[index])

@@ -1,4 +1,4 @@
-"""Progress and time left for `kit check` and `kit eval`, which have no run for the live view to show."""
+"""Progress and time left for `kit check`, `kit eval` and `kit predict`, which have no run for the live view to show."""
 
 import contextlib
 import dataclasses
@@ -39,11 +39,11 @@ class Meter:
             self._draw(f"{name}...")
 
     def counting(self, collector: Collector) -> Collector:
-        def count(*_: int) -> None:
-            self._done += 1
-            self.tick()
+        return dataclasses.replace(collector, on_episode=lambda *_: self.count())
 
-        return dataclasses.replace(collector, on_episode=count)
+    def count(self) -> None:
+        self._done += 1
+        self.tick()
 
     def tick(self) -> None:
         wait = _SECONDS_IN_PLACE if self._display or self._is_terminal else _SECONDS_IN_A_PIPE

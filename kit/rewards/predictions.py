@@ -52,15 +52,17 @@ class Predictor:
         self._is_bare = any(re.search("(?:bare|lenient)=True", each) for each in definitions)
         self._spellings = {label_key(label): label for label in reversed(labels)}
 
-    def __call__(self, text: str, turns: Sequence[Mapping[str, Any]] = (), row: Mapping[str, Any] = {}) -> str | None:
-        """The prediction as text, or None if the reply holds none."""
+    def __call__(
+        self, text: str, turns: Sequence[Mapping[str, Any]], row: Mapping[str, Any], is_closed: bool = False
+    ) -> str | None:
+        """The prediction as text, or None if the reply holds none. `is_closed`: there are no labels but those known."""
         final = final_answer(text)
         match self.kind:
             case "correctness" | "cosine":
                 alone = [final.visible.strip()] if self._is_bare and stands_alone(final.visible) else []
                 found = _one_of(final.marked or alone)
             case "label" | "exact_match":
-                found = self._label(text)
+                found = self._label(text, is_closed and self.kind == "label" and bool(self.labels))
             case "json_fields" | "json_schema":
                 found = None if (value := last_value(text, dict)) is None else to_json(value)
             case "sql":
@@ -82,14 +84,13 @@ class Predictor:
         picks = picks_in(final_answer(text), choices)
         return min(set.intersection(*picks), default=None) if picks else None
 
-    def _label(self, text: str) -> str | None:
+    def _label(self, text: str, is_closed: bool) -> str | None:
         final = final_answer(text)
         if (key := label_key(whole_answer(final))) in self._spellings:
             return self._spellings[key]
         answers = (final.marked or [final.visible]) if self.kind == "label" else final.answers
         if len(keys := set(map(label_key, answers))) > 1:
             return None
-        is_closed = self.kind == "label" and self._spellings  # a word that no gold has is then no label
         return self._spellings.get(keys.pop(), None if is_closed else answers[0].strip())
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kit.core.episodes import Row
 from kit.data.mapping import prompt_template
-from kit.data.mapping.choices import INSTRUCTION, LABEL, READINGS
+from kit.data.mapping.choices import INSTRUCTION, LABEL, READINGS, choice_columns
 from kit.data.mapping.columns import Columns, cell, column_names, find_columns, first_of
 from kit.data.mapping.questions import Question, Reader
 from kit.data.mapping.source_shape import SourceShape
@@ -30,6 +30,8 @@ def shape_of_run(run: RunFolder) -> SourceShape:
     turns = [Question(line[_PROMPT]).text for line in lines]
     # A held-out row has its source's columns, but the kit's own `prompt` and `answer`.
     sample = [{name: value for name, value in row.items() if name != _PROMPT} for row in rows] or [{}]
+    own = [{name: value for name, value in row.items() if name != "choices"} for row in sample]
+    sample = own if choice_columns(own, column_names(own)) else sample  # the kit then added that too
     filled = _filled(data.template or "", turns)
     prompt = _prompt_column(data, filled, sample, turns)
     settings = data.replace(context=data.context or (), answer=False, gold_is=None)

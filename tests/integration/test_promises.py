@@ -90,6 +90,7 @@ def test_every_json_output_and_every_result_has_its_pinned_keys(cli, full_run, m
         "compare": ["run", "run"],
         "report": ["run"],
         "chat": ["run", "--prompt", "1 + 1"],
+        "predict": ["run", "run/held_out.jsonl", "--out", "out.csv"],
         "export": ["run", "--out", "out"],
         "runs": ["."],
         "sweep": ["full.py", "--try", "grpo.beta=0,0.1", "--set", "data.held_out=4", "--out", "sweep", "--no-check"],

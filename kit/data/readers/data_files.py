@@ -33,10 +33,12 @@ def files_named(names: Sequence[str]) -> list[str]:
     return found
 
 
-def file_rows(files: Sequence[str], data: Data, expected: Collection[str], warn: Warn) -> Iterator[Any]:
+def file_rows(
+    files: Sequence[str], data: Data, expected: Collection[str], warn: Warn, verbatim: bool = False
+) -> Iterator[Any]:
     first: tuple[Path, set[str]] | None = None
     for path in map(Path, files):
-        for number, row in enumerate(_rows(path, data, expected, warn)):
+        for number, row in enumerate(_rows(path, data, expected, warn, verbatim)):
             if number == 0 and isinstance(row, dict):
                 columns = {name.strip().lower() for name in row}
                 first = first or (path, columns)
@@ -45,15 +47,15 @@ def file_rows(files: Sequence[str], data: Data, expected: Collection[str], warn:
             yield row
 
 
-def _rows(path: Path, data: Data, expected: Collection[str], warn: Warn) -> Iterator[Any]:
+def _rows(path: Path, data: Data, expected: Collection[str], warn: Warn, verbatim: bool) -> Iterator[Any]:
     suffix = suffix_of(path)
     if suffix == ".parquet":
         return _parquet_rows(path)
     if suffix == ".xlsx":
-        return workbook_rows(path, data.config, expected, warn)
+        return workbook_rows(path, data.config, expected, warn, verbatim)
     size = textfile.size(path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn, data.decimal)
+        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn, data.decimal, verbatim)
     return json_rows(path, size, data.encoding)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.mapping.decimals import Spellings, with_point
-from kit.data.readers.headers import TITLE_LINES, Record, check_names, find_header, likeness
+from kit.data.readers.headers import TITLE_LINES, Cells, Record, check_names, find_header, likeness
 from kit.data.readers.textfile import ROW_LIMIT, Warn, too_long
+from kit.data.store import RowStore
 from kit.recipe.locations import suffix_of
 from kit.support.errors import UsageError
 
@@ -19,11 +20,17 @@ _SEP_LINE = re.compile(r'"?sep=."?\s*')
 
 
 def delimited_rows(
-    path: Path, lines: Iterator[str], expected: Collection[str], warn: Warn, decimal: str | None = None
+    path: Path,
+    lines: Iterator[str],
+    expected: Collection[str],
+    warn: Warn,
+    decimal: str | None = None,
+    verbatim: bool = False,
 ) -> Iterator[dict[str, str]]:
     """Rows by column name. `expected` holds lower-case names by which to tell the header from a title.
 
     With a `decimal` sign from the user, numbers are left as they are written.
+    With `verbatim`, the rows are `Cells`, and blank ones are kept.
     """
     head = list(itertools.islice(lines, TITLE_LINES))
     if not any(line.strip() for line in head):
@@ -31,17 +38,19 @@ def delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))
     delimiters = ("\t" if suffix_of(path) == ".tsv" else ",") + DELIMITERS
     start, delimiter = _header_line(head, delimiters, expected, path, warn)
-    rows = _rows(path, itertools.chain(head[start:], lines), start, delimiter)
-    yield from _with_points(list(rows), path, warn) if delimiter == ";" and not decimal else rows
+    rows = _rows(path, itertools.chain(head[start:], lines), start, delimiter, verbatim)
+    yield from _with_points(rows, path, warn) if delimiter == ";" and not decimal else rows
 
 
-def _rows(path: Path, lines: Iterable[str], start: int, delimiter: str) -> Iterator[dict[str, str]]:
+def _rows(path: Path, lines: Iterable[str], start: int, delimiter: str, verbatim: bool) -> Iterator[dict[str, str]]:
+    lines, copy = itertools.tee(lines)
     reader = _reader(lines, delimiter, strict=True)
     header: list[str] = []
+    gaps = 0
     while True:
         line = start + reader.line_num + 1
         try:
-            cells = [cell.strip() for cell in next(reader)]
+            found = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
@@ -51,17 +60,28 @@ def _rows(path: Path, lines: Iterable[str], start: int, delimiter: str) -> Itera
                 f"{path}, line {line}: a quotation mark is out of place or never closed. Put the whole cell "
                 'in quotes, and write each quote inside it twice ("").'
             ) from None
+        cells, own_lines = (
+            [cell.strip() for cell in found],
+            [next(copy) for _ in range(line, start + reader.line_num + 1)],
+        )
         if not header:
             header = cells
             check_names(header, f"{path}, line {line}")
-        elif any(cells) and cells not in (header, ["```"]):  # files joined, or pasted from a chat
+        elif not cells:
+            gaps += len(header) == 1  # a blank line is an empty cell there, unless it ends the file
+        elif (verbatim or any(cells)) and cells not in (header, ["```"]):  # files joined, or pasted from a chat
             named_width = max(i for i, name in enumerate(header, 1) if name)
             if any(cells[named_width:]):
                 raise UsageError(
                     f"{path}, line {line}: more cells than the header's {named_width}. "
                     f"Put quotes around any cell that holds {delimiter!r}."
                 )
-            yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
+            if verbatim:
+                yield from (Cells(header, [], []) for _ in range(gaps))
+                spaced, gaps = next(csv.reader(own_lines, delimiter=delimiter)), 0
+                yield Cells(header, cells, spaced if [cell.strip() for cell in spaced] == cells else found)
+            else:
+                yield {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
@@ -99,14 +119,21 @@ def _records(head: list[str], delimiter: str) -> list[Record]:
     return records
 
 
-def _with_points(rows: list[dict[str, str]], path: Path, warn: Warn) -> list[dict[str, str]]:
+def _with_points(rows: Iterator[dict[str, str]], path: Path, warn: Warn) -> Iterator[dict[str, str]]:
     """Rewrite each column that has decimal commas. Spreadsheets separate with semicolons where those are usual."""
-    for name in rows[0] if rows else ():
-        found = Spellings.of(row[name] for row in rows)
+    stored, spellings = RowStore(), dict[str, Spellings]()
+    for row in rows:
+        stored.append(row)
+        for name, cell in row.items():
+            if "," in cell or "." in cell:  # one number of each kind is evidence enough
+                known, new = spellings.get(name, Spellings([], [], [])), Spellings.of([cell])
+                either = known.either or [number for number in new.either if "," in number]
+                spellings[name] = Spellings(known.comma or new.comma, known.point or new.point, either)
+    for found in spellings.values():
         if found.has_commas_only:
             warn(f"{path.name}: numbers like 2,5 were read as decimals.")
-            for row in rows:
-                row[name] = with_point(row[name])
-        elif not found.point and any("," in number for number in found.either):
+        elif found.either and not found.point:
             warn(f'{path.name}: numbers like 1,234 were read as thousands. If they are decimals, set data.decimal=",".')
-    return rows
+    for row in stored:
+        row |= {name: with_point(row[name]) for name, found in spellings.items() if found.has_commas_only}
+        yield row

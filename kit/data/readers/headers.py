@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from kit.data.readers.textfile import Warn
@@ -28,6 +29,15 @@ class Record(NamedTuple):
 
     def known(self, expected: Collection[str]) -> int:
         return len({cell.lower() for cell in self.filled} & set(expected))
+
+
+class Cells(dict[str, str]):
+    """A table's row as it is read, which also knows its cells as they were written."""
+
+    def __init__(self, header: Sequence[str], cells: Sequence[str], written: Sequence[str]) -> None:
+        super().__init__((name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name)
+        pairs = enumerate(zip_longest(header, written, fillvalue=""))
+        self.written = {name or f"Unnamed: {i}": cell for i, (name, cell) in pairs if cell or any(header[i:])}
 
 
 def likeness(record: Record, expected: Collection[str]) -> tuple[int, bool]:

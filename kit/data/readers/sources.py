@@ -11,6 +11,7 @@ from kit.core.episodes import Row
 from kit.data.mapping.row_images import class_numbers, undecoded
 from kit.data.readers.data_files import file_rows, files_named
 from kit.data.readers.folders import folder_rows
+from kit.data.readers.headers import Cells
 from kit.data.readers.hub_datasets import dataset_rows
 from kit.data.readers.in_memory import python_rows, with_lists
 from kit.data.readers.jsonfile import NESTING_LIMIT, too_deep
@@ -40,8 +41,18 @@ def read(
     if data.map:
         rows = _mapped(rows, data.map, warn, may_not_end=callable(data.source) and not limit)
     for number, row in rows:
-        _check_size(row, number)
+        check_size(row, number)
         yield row
+
+
+def read_verbatim(data: Data, expected: Collection[str], warn: Warn, decodes: bool) -> Iterator[tuple[Row, Row]]:
+    """Every row, even a blank one: as it was written, and as `read` gives it to a map. `decodes` makes PIL images."""
+    as_stored: Callable[[Any], Any] = (lambda rows: rows) if decodes else undecoded
+    data = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data
+    whole = _rows(data, expected, warn, data.split, data.limit, verbatim=True)
+    for number, found in enumerate(itertools.islice(as_stored(whole), data.limit), 1):
+        row = _as_row({} if found is None else found, number)
+        yield found.written if isinstance(found, Cells) else dict(found) if isinstance(found, Mapping) else row, row
 
 
 def is_columnar(source: Any) -> bool:
@@ -57,9 +68,11 @@ def is_columnar(source: Any) -> bool:
     return any(file.suffix.lower() in (".parquet", ".arrow") for file in paths)
 
 
-def _rows(data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None) -> Iterable[Any]:
+def _rows(
+    data: Data, expected: Collection[str], warn: Warn, split: str | None, limit: int | None, verbatim: bool = False
+) -> Iterable[Any]:
     source = data.source
-    read_files = functools.partial(file_rows, data=data, expected=expected, warn=warn)
+    read_files = functools.partial(file_rows, data=data, expected=expected, warn=warn, verbatim=verbatim)
     if isinstance(source, str):
         if Path(source).is_dir():
             return folder_rows(Path(source), data.config, split or "train", read_files, warn)
@@ -125,7 +138,7 @@ def _mapped(
         warn(f"data.map dropped {dropped:,} of {number:,} rows.")
 
 
-def _check_size(row: Row, number: int) -> None:
+def check_size(row: Row, number: int) -> None:
     size = 0
     level = list(row.values())
     for _ in range(NESTING_LIMIT):

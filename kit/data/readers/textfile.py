@@ -1,5 +1,6 @@
 """A text file's lines, whatever saved it, and whether or not it is compressed."""
 
+import codecs
 import contextlib
 import gzip
 import io
@@ -56,6 +57,10 @@ def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT) -> Iterator[
 def opening(path: Path) -> str:
     """The ASCII characters at the start, which are the same in every encoding."""
     return _start(path).decode("ascii", "ignore").replace("\0", "")
+
+
+def has_bom(path: Path) -> bool:
+    return _start(path).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def size(path: Path) -> int:

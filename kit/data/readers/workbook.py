@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from kit.data.readers.headers import TITLE_LINES, Record, check_names, find_header, likeness
+from kit.data.readers.headers import TITLE_LINES, Cells, Record, check_names, find_header, likeness
 from kit.data.readers.textfile import Warn
 from kit.support.errors import UsageError, did_you_mean, one_line
 
 _UNPACKED_LIMIT = 1 << 30  # a sheet is read whole
 
 
-def workbook_rows(path: Path, sheet: str | None, expected: Collection[str], warn: Warn) -> Iterator[dict[str, str]]:
+def workbook_rows(
+    path: Path, sheet: str | None, expected: Collection[str], warn: Warn, verbatim: bool = False
+) -> Iterator[dict[str, str]]:
     """A sheet's rows. With no `sheet` named, it is the first visible one of those with the most expected names."""
     sheets = _sheets(path, sheet)
     heads = {name: list(itertools.islice(_records(cells), TITLE_LINES)) for name, cells in sheets.items()}
@@ -26,10 +28,16 @@ def workbook_rows(path: Path, sheet: str | None, expected: Collection[str], warn
         warn(f"{path.name}: the sheet {sheet!r} was read, and not {', '.join(others)}. data.config names a sheet.")
     start, header = find_header(heads[sheet], expected, path.name, warn)
     check_names(header, f"{path}, row {start}")
-    for values in sheets[sheet][start:]:
+    rows = sheets[sheet][start:]
+    while rows and not any(map(_text, rows[-1])):
+        rows.pop()
+    for values in rows:
         cells = [_text(value) for value in values]
         if any(isinstance(value, datetime.date | datetime.time | datetime.timedelta) for value in values):
             warn(f"{path.name} holds dates or times. If Excel made them out of 1/2 or 3:4, format the cells as text.")
+        if verbatim and cells != header:
+            yield Cells(header, cells, [value if isinstance(value, str) else _text(value) for value in values])
+            continue
         if any(cell for name, cell in zip(header, cells, strict=True) if not name):
             warn(f"{path.name}: cells in a column with no name were left out.")
         if any(cells) and cells != header:
