@@ -1,17 +1,21 @@
 """`kit export`."""
 
+import collections
 import contextlib
 import dataclasses
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kit.backends.export import export_worker, saved_files
+from kit.backends.export.stop_sequences import sequence_bias
 from kit.backends.loading.unsloth_tables import mirror
 from kit.commands.preflight import chat_format
 from kit.commands.run import RunLike, recorded_recipe
 from kit.data.mapping.prompts import observed
+from kit.evaluation.results import about_the_run, compare_replies
 from kit.execution.worker import Worker
 from kit.recipe import Recipe
 from kit.rendering.chat_format import ChatFormat
@@ -44,6 +48,7 @@ _QUANTISED = (
     "q6_k",
 )
 _PROBE_TOKENS = 64
+_LATEST_ROLLOUTS = 1000
 
 
 def export(
@@ -86,7 +91,13 @@ def export(
     chat = dataclasses.replace(chat, now=info.template_time)
     if info.tools is not None or info.recipe.agent:  # which may have sent tools
         chat = ToolFormat(chat).chat
-    prompt_format, generation = PromptFormat.of(folder), _generation_config(base, recipe, chat)
+    prompt_format, generation = PromptFormat.of(folder), _generation_config(folder, weights, base, recipe, chat)
+    if format == "adapter" and (unknown := _unknown_to(base, model.revision, generation["eos_token_id"], chat)):
+        print(
+            f"Warning: {base} does not stop at {unknown}, and PEFT takes an adapter's stop tokens from its base. "
+            "Load the adapter as its README.md does, or use --format merged.",
+            file=sys.stderr,
+        )
 
     with contextlib.closing(Worker("The export's worker")) as worker, files.filling(out) as partial:
         quantization = (quantization or "q4_k_m").lower()
@@ -105,6 +116,7 @@ def export(
                 weights=str(weights.resolve()),
                 out=str(place),
                 template=chat.template,
+                end_of_turn=_end_of_turn(chat),
                 options=model.processor_options or {},
                 source=source,
             )
@@ -137,11 +149,13 @@ def export(
         files.write_text(partial / SYSTEM_PROMPT_FILE, info.system_prompt)
         if prompt_format.tools:
             files.write_json(partial / TOOLS_FILE, prompt_format.tools)
-        results = folder.evaluation() if checkpoint is None else None
+        results = _results(folder, weights)
         is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
         quantise = format == "adapter" and model.bits == 4 and not is_quantised
         code = snippet(info, format, chat, prompt_format, generation, quantise, is_multimodal)
-        files.write_text(partial / "README.md", model_card(info, base, format, prompt_format, code, results, check))
+        about = {"is_warm_start": weights == folder.warm_start_weights, "is_encoder_decoder": chat.is_encoder_decoder}
+        card = model_card(info, base, format, prompt_format, code, results, check, **about)
+        files.write_text(partial / "README.md", card)
     if push:
         _upload(out, push, public)
     return out
@@ -157,13 +171,59 @@ def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     return [prompt[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
 
 
-def _generation_config(base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:
-    config, own = (model_json(base, name, recipe.model.revision) for name in ("config.json", "generation_config.json"))
-    settings = {"decoder_start_token_id": config.get("decoder_start_token_id")} | (own or config)
-    generation = saved_files.generation_config(settings, chat.stop_ids, chat.is_encoder_decoder)
+def _results(run: RunFolder, weights: Path) -> dict[str, Any] | None:
+    """The evaluation of these weights, if the run made one."""
+    info, result = run.info(), run.evaluation()
+    if weights != run.warm_start_weights:
+        return result if run.step_of(weights) == run.step_of(run.final_weights) else None
+    stages = {"before": run.replies("before"), "after": run.replies("warm_start")}
+    if not 0 < len(stages["before"]) == len(stages["after"]):
+        return None
+    metric = result.get("metric") if result else info.recipe.eval.metric
+    sampling = info.recipe.eval.model_dump(include={"temperature", "pass_at"})
+    return compare_replies(stages, metric, info.recipe.reward_weights) | sampling | about_the_run(info, is_result=False)
+
+
+def _generation_config(run: RunFolder, weights: Path, base: str, recipe: Recipe, chat: ChatFormat) -> dict[str, Any]:
+    # Training also stopped at its loaded tokenizer's end, which Unsloth may have chosen.
+    stop_ids = dict.fromkeys([*chat.stop_ids, *_end_ids(model_json(str(weights), saved_files.GENERATION_FILE))])
+    generation = saved_files.generation_config(
+        _decoding_of(base, recipe.model.revision), stop_ids, chat.is_encoder_decoder
+    )
     if penalty := recipe.grpo.passed_through.get("repetition_penalty"):
         generation["repetition_penalty"] = float(penalty)
+    if bias := sequence_bias(recipe.grpo.stop, _latest_replies(run), chat):
+        generation["sequence_bias"] = bias
     return generation
+
+
+def _decoding_of(base: str, revision: str | None) -> dict[str, Any]:
+    """The generation config that transformers loads a model with."""
+    config, own = (model_json(base, name, revision) for name in ("config.json", saved_files.GENERATION_FILE))
+    return {"decoder_start_token_id": config.get("decoder_start_token_id")} | (own or config)
+
+
+def _end_ids(generation: dict[str, Any]) -> list[int]:
+    ids = generation.get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def _unknown_to(base: str, revision: str | None, stop_ids: list[int], chat: ChatFormat) -> str:
+    """The stop tokens that the base model's own generation config lacks, as text."""
+    known = _end_ids(_decoding_of(base, revision))
+    return " or ".join(chat.decode_continuation([i]) for i in stop_ids if i not in known)
+
+
+def _end_of_turn(chat: ChatFormat) -> str | None:
+    """The token for the tokenizer's eos, which is all that some programs stop at. None where prompts would change."""
+    token = chat.added_tokens.get(chat.stop_ids[0])
+    return token.content if token and not (chat.is_encoder_decoder or "eos_token" in chat.template) else None
+
+
+def _latest_replies(run: RunFolder) -> Iterator[str]:
+    for line in collections.deque(files.read_lines(run.rollouts_file), _LATEST_ROLLOUTS):
+        turns = [turn.get("content") or "" for turn in line.get("messages", ()) if turn["role"] == "assistant"]
+        yield from turns or [line["text"]]
 
 
 def _copy_adapter(weights: Path, out: Path, revision: str | None, is_multimodal: bool) -> None:

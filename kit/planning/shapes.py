@@ -13,6 +13,7 @@ from kit.backends.loading.unsloth_tables import mirror
 from kit.core.shape import ATTENTION, MLP, Cache, Counts, Shape
 from kit.planning import known
 from kit.planning.descriptions import Description, describe
+from kit.runs.outputs import require_no_run
 from kit.support.errors import KitError, UsageError
 from kit.support.hub import model_json
 
@@ -107,6 +108,7 @@ def _known_as(name: str) -> str | None:
 
 
 def _config_of(name: str, revision: str | None) -> dict[str, Any]:
+    require_no_run(name)
     config = model_json(name, "config.json", revision)
     if not config:
         raise UsageError(f"{name} has no config.json. Give the model itself; an adapter goes in model.adapter.")

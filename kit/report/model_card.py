@@ -2,10 +2,14 @@
 
 import json
 import re
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kit.backends.sizing.vllm_limits import LORA_RANKS
 from kit.evaluation.results import Evaluation
+from kit.recipe.model import EMBEDDINGS
 from kit.report.prompt_format import PromptFormat
 from kit.report.snippet import TOOLS_FILE
 from kit.runs.migrate import redaction_warning
@@ -26,6 +30,9 @@ def model_card(
     code: str,
     results: dict[str, Any] | None,
     check: dict[str, Any] | None,
+    *,
+    is_warm_start: bool = False,
+    is_encoder_decoder: bool = False,
 ) -> str:
     """The model card's text. `code` loads and prompts the export, unless that is a GGUF file."""
     recipe = info.recipe
@@ -34,8 +41,9 @@ def model_card(
         header["library_name"] = "peft" if format == "adapter" else "transformers"
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
-        f"# {_cell(_shareable(base))}, trained with GRPO",
-        f"Trained with grpo-kit on {_cell(info.device.name)}. This is the {format} export.",
+        f"# {_cell(_shareable(base))}, {'after a warm start, before GRPO' if is_warm_start else 'trained with GRPO'}",
+        f"Trained with grpo-kit on {_cell(info.device.name)}. This is the {format} export."
+        + ("" if is_warm_start else _about_the_teacher(info)),
         "## Results",
     ]
     if results:
@@ -83,12 +91,62 @@ def model_card(
         parts += ["The agent's `messages` began with this system prompt:", _fenced(info.system_prompt)]
     elif info.system_prompt:
         parts += ["It was trained with this system prompt, and expects it:", _fenced(info.system_prompt)]
+    if format != "gguf":
+        parts += ["## Stopping", *_about_stopping(info, format)]
+    if format != "gguf" and not is_encoder_decoder:
+        parts += ["## vLLM", *_about_vllm(info, base, format)]
     settings = []
     for path, value in recipe.settings().items():
         is_text = path.startswith(_TEXTS) or value in (prompt_format.system, info.chat_template)
-        if value is not None and path != "file" and not is_checksum(path):
+        if value is not None and path != "file" and not path.startswith("teacher.hint") and not is_checksum(path):
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
+
+
+def _about_the_teacher(info: RunRecord) -> str:
+    if not (teacher := info.recipe.teacher):
+        return ""
+    name = _cell(_shareable(teacher.model)) if teacher.model else "its own starting weights"
+    return f" Its teacher was {name}{', given a hint that this model neither saw nor needs' if teacher.hint else ''}."
+
+
+def _about_stopping(info: RunRecord, format: str) -> Iterator[str]:
+    if format == "adapter":
+        yield (
+            "PEFT and transformers load an adapter with its base model's stop tokens and sampling, and an adapter's "
+            "files cannot change that. Keep the two lines that follow its loading, and give `pipeline` that `model` "
+            "and `tokenizer`, not this folder. A merged export needs neither line."
+        )
+    else:
+        yield "`generate` and `pipeline` read training's stop tokens and greedy decoding from generation_config.json."
+    if info.recipe.grpo.stop:
+        yield (
+            "Training also stopped at the strings in `grpo.stop`. A generation config can hold those only as tokens, "
+            "so it may miss one that the model splits in an unusual way. The code above finds every one."
+        )
+
+
+def _about_vllm(info: RunRecord, base: str, format: str) -> Iterator[str]:
+    model, grpo = info.recipe.model, info.recipe.grpo
+    words = [".", "--served-model-name=trained"]
+    if model.lora and format == "adapter":
+        rank = next((rank for rank in LORA_RANKS if rank >= model.lora.rank), None)
+        if not rank or set(model.lora.as_json().get("targets") or ()) & set(EMBEDDINGS):
+            yield f"vLLM takes no adapter with {'trained embeddings' if rank else 'this rank'}. Use a merged export."
+            return
+        yield "vLLM takes a LoRA's template, stop tokens and sampling from the base model unless it is told otherwise."
+        words = [_shareable(base), "--enable-lora", "--lora-modules=trained=.", f"--max-lora-rank={rank}"]
+        words += ["--tokenizer=.", "--generation-config=.", *[f"--revision={model.revision}"] * bool(model.revision)]
+        words += ["--quantization=bitsandbytes"] * (model.bits == 4)
+    words += ["--override-generation-config", '{"temperature": 0}']  # it does not read do_sample
+    if grpo.chat_template_kwargs:
+        words += ["--default-chat-template-kwargs", json.dumps(grpo.chat_template_kwargs)]
+    words += ["--trust-remote-code"] * model.trust_remote_code
+    yield _fenced(shlex.join(["vllm", "serve", *words]), "sh")
+    yield "Run it in this folder, and send the model `trained` the same messages as above."
+    if grpo.stop:
+        yield "vLLM reads stop strings from no file, so add these to each request:"
+        yield _fenced(json.dumps({"stop": grpo.stop, "include_stop_str_in_output": True}), "json")
 
 
 def _shareable(value: Any) -> Any:

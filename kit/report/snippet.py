@@ -76,6 +76,7 @@ def _loading(info: RunRecord, is_adapter: bool, chat: ChatFormat, quantise: bool
     if is_adapter:
         yield "# An adapter is loaded with its base model's stop tokens and sampling; these are training's."
         yield "model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)"
+        yield "model.config.task_specific_params = None"
 
 
 def _prompting(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) -> Iterator[str]:

@@ -43,6 +43,17 @@ def require_usable(path: Path, option: str) -> None:
         raise UsageError(f"{path} cannot be made, since {above} is a file. Give {option} another path.")
 
 
+def require_no_run(model: str) -> None:
+    """Refuse a run, or its weights, as `model.name`: it keeps them without a tokenizer."""
+    path = Path(model).expanduser()
+    run = path if (path / "run.json").is_file() else path.is_dir() and run_owning(path)
+    if run and not (path / "tokenizer.json").exists():
+        raise UsageError(
+            f"{model} holds a run's weights, and no whole model. To train on from them, name the run's base model and "
+            f"add `--from {run}`; or name the folder that `kit export {run} --format merged --out DIR` writes."
+        )
+
+
 def require_apart(run: Path, recipe: Recipe) -> None:
     """Refuse to train into a folder whose own files the recipe reads, since training writes them anew."""
     stage = recipe.fixed_warm_start

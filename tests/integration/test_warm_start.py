@@ -8,7 +8,7 @@ import pytest
 
 import kit
 from kit import rewards
-from kit.commands import run_prompts
+from kit.commands import export, run_prompts
 from kit.commands.train import warm_start
 from kit.runs import files
 from kit.runs.folder import RunFolder
@@ -90,6 +90,12 @@ def test_when_grpo_undoes_the_warm_start_its_weights_can_be_used_as_the_verdict_
         assert "GRPO made the model worse" in text and "--checkpoint warm_start" in text and "mean rate" in text
     kept = kit.evaluate(run.path, checkpoint="warm_start", recipe=labels)
     assert kept.verdict == "better" and "GRPO made" not in str(kept)
+    on_the_card = export._results(run, run.weights("warm_start"))
+    assert on_the_card["verdict"] == "better"
+    assert on_the_card["metrics"]["exact_match"].items() <= kept.record["metrics"]["exact_match"].items()
+    assert export._results(run, run.weights()) == run.evaluation()
+    with pytest.raises(kit.KitError, match=r"--from .*run`.*kit export"):
+        train(labels.replace({"model.name": str(run.final_weights)}), "by_name")
     info = train(labels, "again", parent=run.path, checkpoint="warm_start").info()
     assert info.parent.step == 0 and not info.auto_warm_start.is_needed
     with pytest.raises(kit.KitError, match="no weights from a warm start"):

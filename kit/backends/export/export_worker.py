@@ -9,7 +9,13 @@ from kit.rendering.vision import configured
 
 
 def tokenizer(
-    base: str, weights: str, out: str, template: str, source: dict[str, Any], options: dict[str, Any]
+    base: str,
+    weights: str,
+    out: str,
+    template: str,
+    end_of_turn: str | None,
+    source: dict[str, Any],
+    options: dict[str, Any],
 ) -> bool:
     """Write it, inside the processor if the trained model is multimodal; and say whether it is."""
     import transformers
@@ -23,7 +29,10 @@ def tokenizer(
     )
     loaded = processing_class(kind, base, source["revision"]).from_pretrained(base, **source)
     loaded = configured(loaded, options)
-    loaded.chat_template = getattr(loaded, "tokenizer", loaded).chat_template = template
+    inner = getattr(loaded, "tokenizer", loaded)
+    loaded.chat_template = inner.chat_template = template
+    if end_of_turn:
+        inner.eos_token = end_of_turn
     loaded.save_pretrained(out)
     return kind is transformers.AutoModelForImageTextToText
 

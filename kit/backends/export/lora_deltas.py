@@ -3,13 +3,12 @@
 A file's names and layout may not be the loaded model's: transformers moves a vision model's parts, and stacks experts.
 """
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
 from transformers.core_model_loading import revert_weight_conversion
-
-from kit.support.errors import UsageError
 
 
 class _Factors(NamedTuple):
@@ -27,15 +26,13 @@ class _Factors(NamedTuple):
 
 
 class LoraDeltas:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, without: Container[str]) -> None:
         """`model` has the adapter inside its layers, or none. Its own weights are not needed afterwards."""
         self._model, self._factors = model, {}
         for name, layer in model.named_modules():
-            if isinstance(layer, LoraLayer) and layer.lora_A:
+            if isinstance(layer, LoraLayer) and name not in without:
                 weight = f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
                 self._factors[weight] = _factors_of(layer)
-            elif isinstance(layer, LoraLayer) or hasattr(layer, "original_module"):
-                raise UsageError(f"This run trained {name}, which a merge cannot take in. Export the adapter.")
         self._owners = {stored: weight for weight in self._factors for stored in self._as_stored(weight, "meta")}
         self._latest: dict[str, torch.Tensor] = {}
         self.names = self._owners.keys()

@@ -6,7 +6,7 @@ Both work a piece at a time, because a free Colab has less RAM than Phi-4 has we
 import gc
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from kit.backends.export.embeddings import TrainedEmbeddings
 from kit.backends.export.lora_deltas import LoraDeltas
 from kit.backends.loading.lora_layers import auto_class
 from kit.backends.loading.saved_adapter import SavedAdapterConfig
@@ -39,14 +40,17 @@ def merge(base: str, weights: Path, out: Path, probe: list[list[int]], source: d
     model = _opened(base_folder, trust, text_only)
     before = _outputs(model, probe)
     trained = _outputs(_with_adapter(model, weights) if is_adapter else _opened(weights, False, text_only), probe)
-    updates = LoraDeltas(model)
+    embeddings = TrainedEmbeddings(model)
+    updates = LoraDeltas(model, without=embeddings.layers)
     model.to("meta")
     gc.collect()
     if torch.equal(before, trained):
         raise KitError("Training did not change the model's outputs, so there is nothing to merge. See the report.")
 
+    origin = base_folder if is_adapter else weights
     for dtype, allowed in _ALLOWED.items():
-        _write(base_folder if is_adapter else weights, updates, out, dtype, trust)
+        _write_weights(origin, updates, embeddings, out, dtype)
+        _write_config(origin, out, dtype, embeddings.are_untied, trust)
         merged = _outputs(_opened(out, trust, text_only), probe)
         to_trained, to_base = float((merged - trained).norm()), float((merged - before).norm())
         if to_trained < allowed * to_base:
@@ -74,28 +78,46 @@ def _fetched(name: str, revision: str | None) -> Path:
         raise hub.explain(error, "model", name) from error
 
 
-def _write(source: Path, updates: LoraDeltas, out: Path, dtype: torch.dtype, with_code: bool) -> None:
-    has_index = (source / _INDEX).exists()
-    shards = (
-        set(json.loads((source / _INDEX).read_bytes())["weight_map"].values()) if has_index else {"model.safetensors"}
-    )
-    left = set(updates.names)
-    for shard in sorted(Path(name).name for name in shards):
+def _write_weights(
+    source: Path, updates: LoraDeltas, embeddings: TrainedEmbeddings, out: Path, dtype: torch.dtype
+) -> None:
+    index = json.loads((source / _INDEX).read_bytes()) if (source / _INDEX).exists() else None
+    shards = sorted({Path(name).name for name in index["weight_map"].values()}) if index else ["model.safetensors"]
+    left, whole, places = set(updates.names), dict(embeddings.weights), {}
+    for shard in shards:
         tensors = load_file(source / shard)
         for name, tensor in tensors.items():
-            # GPT-2's and BART's files leave out the first part of each name.
-            key = next((k for k in (name, f"transformer.{name}", f"model.{name}") if k in left), None)
-            value = tensor.float() + updates.of(key) if key else tensor
-            left -= {key}
-            tensors[name] = value.to(dtype).contiguous() if value.is_floating_point() else value
+            if key := _key_of(name, left):
+                left.remove(key)
+                tensor = tensor.float() + updates.of(key)
+            elif key := _key_of(name, whole):
+                tensor = whole.pop(key).clone()  # safetensors refuses two names for one memory
+            tensors[name] = tensor.to(dtype).contiguous() if tensor.is_floating_point() else tensor
+        if embeddings.are_untied and shard == shards[-1]:
+            tensors |= {name: tensor.to(dtype, copy=True).contiguous() for name, tensor in whole.items()}
         save_file(tensors, out / shard, metadata={"format": "pt"})
+        places |= dict.fromkeys(tensors, shard)
     if left:
         raise KitError(f"The base model has no weight {min(left)}, which the adapter changes.")
-    for file in [source / _INDEX, source / "generation_config.json", *(source.glob("*.py") if with_code else [])]:
+    if index:
+        (out / _INDEX).write_text(json.dumps(index | {"weight_map": places}, indent=2))
+
+
+def _key_of(stored: str, keys: Container[str]) -> str | None:
+    """GPT-2's and BART's files leave out the first part of each name."""
+    return next((key for key in (stored, f"transformer.{stored}", f"model.{stored}") if key in keys), None)
+
+
+def _write_config(source: Path, out: Path, dtype: torch.dtype, is_untied: bool, with_code: bool) -> None:
+    for file in [source / "generation_config.json", *(source.glob("*.py") if with_code else [])]:
         if file.exists():
             shutil.copyfile(file, out / file.name)
     config = json.loads((source / "config.json").read_bytes())
     config |= dict.fromkeys({"dtype", *({"torch_dtype"} & config.keys())}, str(dtype).removeprefix("torch."))
+    config.pop("task_specific_params", None)  # a pipeline would put this sampling before the generation config's
+    if is_untied and not config.get("is_encoder_decoder"):  # to T5, this also says whether to scale its output
+        for part in (config, config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False
     (out / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -136,6 +158,9 @@ def _with_adapter(model: Any, folder: Path) -> Any:
     """Attach an adapter with PEFT, so that the check shares no arithmetic with the merge."""
     adapted = peft.PeftModel.from_pretrained(model, folder)
     # PEFT rounds the adapter to the base's type as it creates the layers; this puts the exact values back.
+    for name, parameter in model.named_parameters():
+        if ".modules_to_save." in name:
+            parameter.data = parameter.data.float()
     peft.set_peft_model_state_dict(adapted, load_file(folder / "adapter_model.safetensors"))
     return model
 
