@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.backends.sizing.vllm_limits import LORA_RANKS
+from kit.data.mapping.choices import Choices
 from kit.evaluation.results import Evaluation
 from kit.recipe.model import EMBEDDINGS
 from kit.report.prompt_format import PromptFormat
@@ -33,8 +34,12 @@ def model_card(
     *,
     is_warm_start: bool = False,
     is_encoder_decoder: bool = False,
+    rendered: str = "",
 ) -> str:
-    """The model card's text. `code` loads and prompts the export, unless that is a GGUF file."""
+    """The model card's text. `code` loads and prompts the export, unless that is a GGUF file.
+
+    `rendered` is a prompt from training, for where only the recipe's code can make one.
+    """
     recipe = info.recipe
     header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
     if format != "gguf":
@@ -62,17 +67,14 @@ def model_card(
     parts.append("## Use")
     if warning := redaction_warning(info):
         parts.append(f"**Warning.** {_cell(warning)}")
-    if format == "gguf":
-        parts.append(_fenced("ollama create my-model -f Modelfile"))
-        if prompt_format.columns:
-            parts += [
-                "Ollama cannot fill in its template, so write each message like this:",
-                _fenced(prompt_format.template),
-            ]
-    else:
-        parts.append(_fenced(code, "python"))
-    if recipe.data.continue_reply:
-        parts.append("Where the data began a reply, it was trained to continue it. The above starts a reply afresh.")
+    if prompt_format.has_map:
+        parts.append(
+            "**Its prompts need the recipe's code.** In training, the function in `data.map` rewrote each row, and "
+            "that function is not part of this export. Apply it first: a raw row prompts the model in another way."
+        )
+        parts += ["This is one of training's prompts, as the model read it:", _fenced(rendered)] if rendered else []
+    parts += _about_ollama(prompt_format) if format == "gguf" else [_fenced(code, "python")]
+    parts += _about_other_columns(info)
     if info.tools is not None:
         form = "its own format" if info.tool_format == "native" else "`<tool_call>` tags, as JSON"
         schemas = f", whose schemas are in {TOOLS_FILE}" if prompt_format.tools else ""
@@ -101,6 +103,29 @@ def model_card(
         if value is not None and path != "file" and not path.startswith("teacher.hint") and not is_checksum(path):
             settings.append(f"{path} = {value if is_text else _shareable(value)!r}")
     return "\n\n".join([*parts, "## Recipe", _fenced("\n".join(settings))]) + "\n"
+
+
+def _about_ollama(prompt_format: PromptFormat) -> Iterator[str]:
+    yield _fenced("ollama create my-model -f Modelfile")
+    if prompt_format.columns or prompt_format.lists_choices:
+        listing = f"\n\n{Choices(['...', '...'], []).listing()}" if prompt_format.lists_choices else ""
+        yield "Ollama cannot fill in its template, so write each message like this:"
+        yield _fenced(prompt_format.template + listing)
+    if prompt_format.shortens:
+        yield "Training cut the end off any prompt over `grpo.max_prompt_tokens`. Ollama does not."
+    if prompt_format.continues_reply:
+        yield "Where the data began a reply, it was trained to continue it. The Modelfile starts a reply afresh."
+
+
+def _about_other_columns(info: RunRecord) -> Iterator[str]:
+    if shape := info.source_shape:
+        places = {
+            shape.input: "after the question and a blank line",
+            shape.history: "before the question, as earlier turns",
+            shape.system: "first in the system message, with a blank line before any other text",
+        }
+        for column in filter(places.__contains__, shape.seen):
+            yield f"Where a row has the column {_cell(column)}, put it {places[column]}, as training did."
 
 
 def _about_the_teacher(info: RunRecord) -> str:

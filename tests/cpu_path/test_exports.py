@@ -1,4 +1,4 @@
-"""Exports in the real libraries: where they stop, and trained embeddings."""
+"""Exports in the real libraries: where they stop, how their cards prompt, and trained embeddings."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,8 @@ import pytest
 import transformers
 
 import kit
+from kit.backends.sampling.in_process import InProcessSampler
+from tests.integration.test_agents import ask
 from tests.integration.test_export import in_process, run_the_card  # noqa: F401
 from tests.support import exports, tiny
 from tests.support.marks import slow_but
@@ -82,3 +84,79 @@ def test_an_encoder_decoders_embeddings_are_merged(recipe, request, kind):
     trained = logits(adapter["model"])
     with adapter["model"].disable_adapter():
         assert (logits(merged["model"]) - trained).norm() < 0.25 * (logits(adapter["model"]) - trained).norm()
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": PARAMETERS}}]
+
+
+def agent(base_url, api_key, messages):
+    return len(ask(base_url, api_key, messages, tools=TOOLS)["content"] or "")
+
+
+def shouting(row):
+    return row | {"question": row["question"].upper()}
+
+
+def with_choices(i):
+    return {"question": f" Which {i}? ", "choices": ["red ", "blue", "green"], "answer": "ABC"[i % 3]}
+
+
+def with_context(i):
+    return {"question": f"Why {i}?", "passage": [" One. ", "Two. " * 9], "aspect": "time" * (i % 2), "title": "Why"}
+
+
+def begun(i):
+    return {"question": [{"role": "user", "content": f"Q{i}"}, {"role": "assistant", "content": "It is "}][: 1 + i % 2]}
+
+
+CONTEXT = {"data.context": ["passage", "aspect"], "data.system": "Be brief."}
+SHORT = {"data.shorten": True, "grpo.max_prompt_tokens": 110}
+PROMPTS = {
+    "context": (with_context, CONTEXT),
+    "context, template, shorten": (with_context, CONTEXT | SHORT | {"data.template": "{title}: {question}!"}),
+    "choices, example": (with_choices, {"data.example": ("Q", "A")}),
+    "choices, shorten": (
+        lambda i: with_choices(i) | {"question": f"{i} " + "long " * 30},
+        SHORT | {"grpo.max_prompt_tokens": 150},
+    ),
+    "continue_reply": (begun, {"data.continue_reply": True, "data.prompt": "question"}),
+    "tools": (lambda i: {"question": f"Q{i}"}, {"tools": [add]}),
+    "a row's tools": (lambda i: {"question": f"Q{i}", "tools": TOOLS}, {}),
+    "agent": (lambda i: {"question": f"Q{i}"}, {"agent": agent, "data.system": "Be brief."}),
+    "map": (lambda i: {"question": f"why {i}"}, {"data.map": shouting}),
+}
+
+
+@pytest.mark.parametrize("name", slow_but(PROMPTS, "context, template, shorten", "continue_reply", "agent"))
+def test_the_cards_code_makes_the_tokens_that_training_sampled_from(recipe, monkeypatch, name):
+    (row_of, changes), asked, generate = PROMPTS[name], [], InProcessSampler.generate
+    monkeypatch.setattr(InProcessSampler, "generate", lambda *given: asked.append(given[1]) or generate(*given))
+    rows = [row_of(i) | {"tied": False} for i in range(2)]
+    small = {"grpo.steps": 1, "grpo.prompts_per_step": 2, "grpo.group_size": 2, "grpo.max_prompt_tokens": 800}
+    run = kit.train(recipe.replace(small | {"data": kit.Data(rows, held_out=0)}).replace(changes), "run", check=False)
+    out, made = kit.export(run, "out"), set()
+    for row in map(changes.get("data.map", dict), rows):
+        question, blanks = row["question"], {"columns": row} if "passage" in row else {}
+        if name == "continue_reply":
+            question, blanks = question[0]["content"], {"begun": "".join(turn["content"] for turn in question[1:])}
+        blanks |= {"choices": row["choices"]} if "choices" in row else {}
+        blanks |= {"tools": TOOLS} if name in ("agent", "a row's tools") else {}
+        scope, printed = run_the_card(out, question, blanks)
+        made.add(tuple(scope["inputs"]["input_ids"][0].tolist()))
+        assert printed.startswith(blanks.get("begun", ""))
+    assert made == {tuple(request.token_ids) for request in asked}
+    if "shorten" in name:
+        assert max(map(len, made)) == changes["grpo.max_prompt_tokens"]
+    card = (out / "README.md").read_text()
+    assert ("need the recipe's code" in card) == ("<|im_start|>user\nWHY" in card) == (name == "map")

@@ -72,13 +72,16 @@ FRAMED = {
 }
 
 
-def run_the_card(folder, question="5 + 1", **columns):
+def run_the_card(folder, question="5 + 1", blanks=None, **columns):
     """The card's code as a user would run it, with only its blanks filled in."""
     code = re.search(r"(?s)```python\n(.*?)```", Path(folder, "README.md").read_text())[1]
     code = code.replace('folder = "."', f"folder = {str(folder)!r}")
     code = code.replace('question = "..."', f"question = {question!r}")
     for name, value in columns.items():
         code = code.replace(f'"{name}": "..."', f"{name!r}: {value!r}")
+    for name, value in (blanks or {}).items():
+        code, count = re.subn(rf"(?m)^{name} = .*", lambda _: f"{name} = {value!r}", code, count=1)  # noqa: B023
+        assert count, name
     scope, printed = {}, io.StringIO()
     with contextlib.redirect_stdout(printed):
         exec(code, scope)
