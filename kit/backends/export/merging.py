@@ -83,7 +83,8 @@ def _write_weights(
 ) -> None:
     index = json.loads((source / _INDEX).read_bytes()) if (source / _INDEX).exists() else None
     shards = sorted({Path(name).name for name in index["weight_map"].values()}) if index else ["model.safetensors"]
-    left, whole, places = set(updates.names), dict(embeddings.weights), {}
+    left, whole = set(updates.names), dict(embeddings.weights)
+    places: dict[str, str] = {}
     for shard in shards:
         tensors = load_file(source / shard)
         for name, tensor in tensors.items():
