@@ -23,6 +23,7 @@ from kit.rewards.predictions import Predictor
 from kit.runs import files
 from tests import scripted
 from tests.support import tiny
+from tests.unit.data.test_sources import workbook
 
 ADDED = ["reply", "prediction", "error"]
 
@@ -190,6 +191,18 @@ def test_every_row_comes_back_whole_in_each_format(echo, cli):
     assert pq.read_table(kit.predict("run", "in.parquet", "typed.parquet").out).drop(ADDED) == table
     kit.predict("run", [{"text": "ok", "n": 1, "e": {}}, {"text": "ok", "n": [2]}], "mixed.parquet")
     assert pq.read_table("mixed.parquet", columns=["n", "e"]).to_pydict() == {"n": ["1", "[2]"], "e": ["{}", None]}
+
+
+def test_a_workbooks_and_a_frames_cells_come_back_as_they_were(echo):
+    import pandas as pd
+
+    book = workbook("in.xlsx", rows=[["text", "id"], [" ok ", "007"], [None, None], ["ok", 3]])
+    frame = pd.DataFrame({"text": ["ok", None], "id": pd.to_datetime([None, "2020-01-01"])})
+    for source, expected in [
+        (book, [(" ok ", "007", "ok"), ("", "", None), ("ok", "3", "ok")]),
+        (frame, [("ok", None, "ok"), (None, pd.Timestamp("2020-01-01"), None)]),
+    ]:
+        assert [(row["text"], row["id"], row["prediction"]) for row in kit.predict("run", source)] == expected
 
 
 def test_no_file_is_overwritten(echo):

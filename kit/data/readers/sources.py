@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,14 @@ def read_verbatim(data: Data, expected: Collection[str], warn: Warn, decodes: bo
     whole = _rows(data, expected, warn, data.split, data.limit, verbatim=True)
     for number, found in enumerate(itertools.islice(as_stored(whole), data.limit), 1):
         row = _as_row({} if found is None else found, number)
-        yield found.written if isinstance(found, Cells) else dict(found) if isinstance(found, Mapping) else row, row
+        written = found.written if isinstance(found, Cells) else dict(found) if isinstance(found, Mapping) else row
+        if hasattr(data.source, "iterrows"):  # pandas marks an empty cell with NaN or NaT, which no format should keep
+            written = {name: None if _is_missing(value) else value for name, value in written.items()}
+        yield written, row
+
+
+def _is_missing(value: Any) -> bool:
+    return isinstance(value, float | datetime) and value != value
 
 
 def is_columnar(source: Any) -> bool:
