@@ -11,7 +11,7 @@ import kit
 from kit.backends.sampling.in_process import InProcessSampler
 from tests.integration.test_agents import ask
 from tests.integration.test_export import in_process, run_the_card  # noqa: F401
-from tests.support import exports, tiny
+from tests.support import exports, families, tiny
 from tests.support.marks import slow_but
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -70,9 +70,20 @@ def test_trained_embeddings_are_merged(recipe, is_tied, bits, targets):
     merged = kit.export(run, "merged", format="merged")
     assert exports.merge_error(merged, base, "run/adapter") < 0.05
     assert not json.loads((merged / "config.json").read_text())["tie_word_embeddings"]
+    replies = tiny.lines(run, "replies/after")
+    assert kit.chat(run, replies[0]["prompt"][-1]["content"]).text == replies[0]["text"]
 
 
-@pytest.mark.parametrize("kind", slow_but(["t5", "bart"], "t5"))
+@pytest.mark.slow
+def test_a_multimodal_models_tied_embedding_is_merged_under_its_stored_name(tmp_path):
+    recipe = families.recipe(families.build(tmp_path / "model", "gemma3"))
+    run = kit.train(recipe.replace({"model.lora.targets": ["q_proj", "embed_tokens"]}), "run", check=False)
+    outs = [kit.export(run, format, format=format) for format in ("adapter", "merged")]
+    assert families.export_errors("model", run.path / "adapter", *outs)[1] < 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_an_encoder_decoders_embeddings_are_merged(recipe, request, kind):
     changes = {"model.name": request.getfixturevalue(kind), "model.lora.targets": ["embed_tokens"]}
     run = kit.train(recipe.replace(changes), "run", check=False)

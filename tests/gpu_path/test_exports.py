@@ -45,7 +45,8 @@ def test_trained_embeddings_are_merged(recipe, case, policies, without_unsloth):
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             trained = policies[-1].model(input_ids=torch.tensor([exports.PROBE])).logits.float()
         assert (found - trained).norm() < 0.25 * (before - trained).norm()
-    assert kit.chat(run, "5 + 1").text is not None  # the run opens again, with the ties that it had
+    kit.chat(run, "5 + 1")  # the run opens again, with the ties that it had
+    torch.testing.assert_close(policies[-1].copy_weights(), policies[0].copy_weights())
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class Layers:
     whole: tuple[str, ...] = ()
     """Trained without LoRA."""
     patterns: dict[str, Any] = field(default_factory=dict)
-    """Ranks and alphas that differ from the rest."""
+    """Ranks and alphas that differ from the rest, and whether a trained embedding and head are tied."""
 
     @classmethod
     def chosen(cls, model: Any, targets: Sequence[str] | None) -> "Layers":
@@ -41,11 +41,16 @@ class Layers:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         with safetensors.safe_open(folder / "adapter_model.safetensors", "numpy") as weights:
             names = {match[1] for match in map(_FACTOR.fullmatch, weights.keys()) if match}
+        patterns = {key: config[key] for key in ("rank_pattern", "alpha_pattern") if config.get(key)}
+        # On a GPU, Unsloth keeps a tied pair tied unless it is told otherwise, and then names only the embedding.
+        is_tied = bool(config.get("ensure_weight_tying"))
+        whole = tuple(config.get("modules_to_save") or ())
+        whole = EMBEDDINGS if whole and is_tied else whole
         return cls(
             frozenset(name for name in names if _leaf(name) != "experts"),
             tuple(sorted(config.get("target_parameters") or ())),
-            tuple(config.get("modules_to_save") or ()),
-            {key: config[key] for key in ("rank_pattern", "alpha_pattern") if config.get(key)},
+            whole,
+            patterns | ({"ensure_weight_tying": is_tied} if len(whole) > 1 else {}),
         )
 
     def are_in(self, model: Any) -> bool:
