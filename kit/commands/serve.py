@@ -1,9 +1,8 @@
-"""`kit serve`: this process becomes `vllm serve`, with the arguments that a recipe needs."""
+"""`kit serve RECIPE`: this process becomes `vllm serve`, with the arguments that a recipe needs."""
 
 import importlib.util
 import os
 import shlex
-import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from kit.planning import descriptions
 from kit.planning.planner import Plan, make_plan
 from kit.recipe import Recipe
 from kit.rendering.stop_strings import MOST_STRINGS
+from kit.serving.endpoint import listen
 from kit.support.env_vars import library_defaults
 from kit.support.errors import KitError, UsageError
 from kit.support.gpu import GPU, find_gpu
@@ -49,7 +49,8 @@ class Command:
 
 def serve(recipe: Recipe, host: str | None, extra: Sequence[str]) -> NoReturn:
     command = command_for(recipe, host, extra)
-    _require_free(command.host, command.port)  # first, or a server that is running would lose its key
+    fix = "Check --host, stop what has that port, or put another in model.sampler."
+    listen(command.host, command.port, fix).close()  # first, or a server that is running would lose its key
     key = given_key() or make_key(command.host, command.port)
     print(redact(printable(shlex.join(["vllm", *command.arguments]))), file=sys.stderr)
     if host is None and not is_loopback(urlsplit(recipe.model.sampler).hostname or ""):
@@ -158,14 +159,3 @@ def _model_options(plan: Plan, gpu: GPU) -> list[str]:
     if shape.has_vision:
         options.append("--language-model-only")
     return options
-
-
-def _require_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise UsageError(
-            f"Cannot listen on port {port} of {host}: {reason}. Check --host, stop what has that port, or put "
-            "another in model.sampler."
-        ) from None

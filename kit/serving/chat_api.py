@@ -4,12 +4,14 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jsonschema
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from kit.core.protocols import SamplingParams
 from kit.recipe.environment import MOST_TOOLS
 from kit.support.text import shorten
 
@@ -17,7 +19,8 @@ Json = dict[str, Any]
 MODEL = "policy"
 """The model's name. It has no slash, which frameworks read as a provider's prefix."""
 _MOST_MESSAGES, _MOST_STOPS, _LONGEST_STOP = 2048, 16, 1000
-# Training sets how tokens are drawn, and the rest change nothing in a reply.
+_NEARLY_ZERO = 1e-5
+# Training sets how tokens are drawn, though a ServedRequest may. The rest change nothing in a reply.
 _IGNORED = {
     "model", "temperature", "top_p", "top_k", "min_p", "seed", "user", "metadata", "store", "service_tier",
     "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
@@ -32,7 +35,8 @@ class ApiError(Exception):
     def __init__(self, message: str, code: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
-        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def _text(content: Any) -> Any:
@@ -78,6 +82,7 @@ class ChatMessage(BaseModel):
     content: Annotated[str, BeforeValidator(_text)] = ""
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: Annotated[str, BeforeValidator(_text)] = ""
 
 
 class _JsonSchema(BaseModel):
@@ -130,9 +135,8 @@ class ChatRequest(BaseModel):
     def parse(cls, body: bytes) -> Self:
         try:
             given = pydantic.TypeAdapter(Json).validate_json(body).items()
-            return cls.model_validate(
-                {k: v for k, v in given if k not in _IGNORED and v not in (None, _NEUTRAL.get(k))}
-            )
+            ignored = _IGNORED - cls.model_fields.keys()
+            return cls.model_validate({k: v for k, v in given if k not in ignored and v not in (None, _NEUTRAL.get(k))})
         except pydantic.ValidationError as errors:
             error = errors.errors()[0]
         param = shorten(".".join(map(str, error["loc"])), 100)
@@ -160,6 +164,10 @@ class ChatRequest(BaseModel):
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
     def turns(self) -> list[Json]:
         """The messages as chat templates take them. A tool's result has its tool's name, and no call has an id."""
         names: dict[str | None, str] = {}
@@ -176,6 +184,23 @@ class ChatRequest(BaseModel):
                 turn["name"] = names[message.tool_call_id]
             turns.append(turn)
         return turns
+
+
+class ServedRequest(ChatRequest):
+    """A request to a finished run, which may say how tokens are drawn."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+
+    def sampling(self, defaults: SamplingParams) -> SamplingParams:
+        params = replace(
+            defaults, **self.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
+        )
+        is_greedy = min(params.temperature, params.top_p) < _NEARLY_ZERO  # which would overflow, or leave no token
+        return replace(defaults, temperature=0.0) if is_greedy else replace(params, top_k=max(params.top_k, 0))
 
 
 class Reply(NamedTuple):

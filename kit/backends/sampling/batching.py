@@ -100,7 +100,10 @@ def alike(batch: Iterable[Pending]) -> list[list[Pending]]:
 def waves(runs: Iterable[list[Pending]], most: int) -> list[list[Pending]]:
     """Whole runs that share their sampling params, as many at a time as make at most so many sequences."""
     made: list[list[Pending]] = []
-    for _, sharing in itertools.groupby(runs, lambda run: replace(run[0].request.params, max_new_tokens=0)):
+    by_params = collections.defaultdict(list)
+    for run in runs:
+        by_params[replace(run[0].request.params, max_new_tokens=0)].append(run)
+    for sharing in by_params.values():
         made.append([])
         for run in sharing:
             if made[-1] and len(made[-1]) + len(run) > most:

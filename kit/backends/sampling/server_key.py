@@ -13,11 +13,11 @@ from kit.support.errors import UsageError, one_line
 KEY = "VLLM_API_KEY"
 
 
-def given_key() -> str:
+def given_key(name: str = KEY) -> str:
     """The key in the environment, or an empty one."""
-    key = os.environ.get(KEY, "")
+    key = os.environ.get(name, "")
     if not all("!" <= character <= "~" for character in key):  # a library's own complaint would quote it
-        raise UsageError(f"{KEY} may hold only ASCII letters, digits and punctuation. Take out any space or newline.")
+        raise UsageError(f"{name} may hold only ASCII letters, digits and punctuation. Take out any space or newline.")
     return key
 
 
