@@ -1,0 +1,111 @@
+"""A trained model's answers to chat requests. Each is made from its request alone, and nothing of it is kept."""
+
+import itertools
+import json
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from kit.commands.trained_model import TrainedModel
+from kit.core.episodes import Message
+from kit.core.protocols import Request
+from kit.data.mapping.tool_schemas import schemas_in
+from kit.execution.threads import Strand, finished
+from kit.rendering.tool_format import Schema, ToolFormat
+from kit.rollouts.chat_turns import LONGEST_TOKEN, ChatTurns, Opened, follows, require_what_was_asked, with_format
+from kit.serving.chat_api import ApiError, Reply, ServedRequest
+from kit.support.errors import one_line
+
+T = TypeVar("T")
+
+
+class ServedModel:
+    def __init__(self, model: TrainedModel) -> None:
+        self._model, self._trained = model, model.info.recipe
+        self._format = ToolFormat(model.chat)
+        self._tokens = ChatTurns(model.chat, self._format)
+        self._strand = Strand()
+
+    async def answer(self, asked: ServedRequest) -> Reply:
+        tools = self._tools(asked)
+        (episode, opening), forced = await self._aside(lambda: self._prompt(asked, tools))
+        ids, params = episode.token_ids + forced, asked.sampling(self._model.params)
+        params = replace(params, max_new_tokens=self._most_tokens(asked, len(ids)), stop=(*params.stop, *asked.stop))
+        seed = secrets.randbits(63) if asked.seed is None else asked.seed % 2**63
+        sample = await self._model.sampler.generate(Request(ids, params, seed))
+        reply = await self._aside(lambda: self._tokens.read(forced, sample, opening, asked, tools).reply)
+        if sample.is_finished:
+            await self._aside(lambda: require_what_was_asked(asked, reply.turn))
+        return reply._replace(prompt_tokens=len(ids), completion_tokens=len(sample.ids))
+
+    def close(self) -> None:
+        self._strand.close()
+
+    async def _aside(self, work: Callable[[], T]) -> T:
+        """Off the event loop, so that one long text does not hold up the batch that is being decoded."""
+        return (await finished(self._strand.submit(work))).result()
+
+    def _tools(self, asked: ServedRequest) -> list[Schema]:
+        """The request's tools, or else the run's. One of the run's keeps what a request cannot hold, such as `return`."""
+        given = [tool.as_schema() for tool in asked.tools]
+        if self._trained.agent:
+            return given
+        own = list(self._model.info.tools or ())
+        known = {json.dumps(schemas_in(schema), sort_keys=True): schema for schema in own}
+        return [known.get(json.dumps([each], sort_keys=True), each) for each in schemas_in(given) or ()] or own
+
+    def _prompt(self, asked: ServedRequest, tools: list[Schema]) -> tuple[Opened, list[int]]:
+        """The tokens that training would hold here: the first messages rendered whole, and each exchange appended."""
+        turns, context = asked.turns(), self._model.recipe.grpo.context
+        is_shortened = self._trained.data.shorten and not self._trained.agent
+        if not is_shortened and len(json.dumps([turns, tools])) > context * LONGEST_TOKEN:
+            raise _too_long(f"The prompt is over the run's context of {context:,} tokens. Shorten it.")
+        bounds = self._exchanges(turns)
+        try:
+            opened = self._begun(turns[: bounds[0]], asked, tools)
+            for start, end in itertools.pairwise(bounds):
+                thought = asked.messages[start].reasoning_content
+                episode = self._tokens.rewritten(opened.episode, turns[start], thought, tools)
+                opened = self._tokens.appended(episode, with_format(turns[start + 1 : end], asked), tools)
+            return opened, self._tokens.forced(asked, tools)
+        except Exception as error:  # a template, or the recipe's code, may raise anything at a stranger's messages
+            raise ApiError(one_line(error), "invalid_value", "messages") from None
+
+    def _exchanges(self, turns: list[Message]) -> list[int]:
+        """Where each exchange that training would have appended begins, and where the last ends."""
+        trained, bounds = self._trained, [len(turns)]
+        for start in reversed(range(1, len(turns))):
+            if turns[start]["role"] != "assistant":
+                continue
+            added = turns[start + 1 : bounds[0]]
+            are_results = trained.tools and all(turn["role"] == "tool" for turn in added)
+            is_answered = (trained.agent or trained.environment or are_results) and follows(turns[start], added)
+            if not (is_answered and turns[start - 1]["role"] in ("user", "tool")):
+                break
+            bounds.insert(0, start)
+        return bounds
+
+    def _begun(self, turns: list[Message], asked: ServedRequest, tools: list[Schema]) -> Opened:
+        if self._trained.agent:  # it frames its own messages
+            return self._tokens.begun(with_format(turns, asked), tools)
+        prompt = with_format(self._model.framed(turns), asked)
+        return Opened(self._format.begin(prompt, tools or None), self._model.chat.opening_of(prompt))
+
+    def _most_tokens(self, asked: ServedRequest, prompt: int) -> int:
+        grpo, most = self._model.recipe.grpo, asked.most_tokens
+        longest, room = grpo.context - 1, grpo.context - prompt
+        if self._model.chat.is_encoder_decoder:
+            longest, room = grpo.max_prompt_tokens, grpo.max_new_tokens
+        if prompt > longest:
+            raise _too_long(f"The prompt is {prompt:,} tokens, and the run's context takes {longest:,}. Shorten it.")
+        if most and most > room and not self._trained.agent:  # whose limit was cut to fit in training too
+            raise _too_long(
+                f"The prompt is {prompt:,} tokens, which leaves {room:,} of the run's context for the reply, and not "
+                f"{most:,}. Lower max_tokens, or leave it out."
+            )
+        return min(room, most or grpo.max_new_tokens)
+
+
+def _too_long(message: str) -> ApiError:
+    return ApiError(message, "context_length_exceeded", "messages")
