@@ -8,12 +8,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kit.commands.trained_model import TrainedModel
-from kit.core.episodes import Message
+from kit.core.episodes import CONTEXT, Message
 from kit.core.protocols import Request
 from kit.data.mapping.tool_schemas import schemas_in
 from kit.execution.threads import Strand, finished
 from kit.rendering.tool_format import Schema, ToolFormat
 from kit.rollouts.chat_turns import LONGEST_TOKEN, ChatTurns, Opened, follows, require_what_was_asked, with_format
+from kit.rollouts.conversation import as_context
+from kit.runs import files
+from kit.runs.folder import RunFolder
 from kit.serving.chat_api import ApiError, Reply, ServedRequest
 from kit.support.errors import one_line
 
@@ -26,6 +29,7 @@ class ServedModel:
         self._format = ToolFormat(model.chat)
         self._tokens = ChatTurns(model.chat, self._format)
         self._strand = Strand()
+        self._first_request = _first_request(model.folder) if self._trained.agent else ""
 
     async def answer(self, asked: ServedRequest) -> Reply:
         tools = self._tools(asked)
@@ -47,7 +51,7 @@ class ServedModel:
         return (await finished(self._strand.submit(work))).result()
 
     def _tools(self, asked: ServedRequest) -> list[Schema]:
-        """The request's tools, or else the run's. One of the run's keeps what a request cannot hold, such as `return`."""
+        """The request's tools, or else the run's. One of the run's keeps what requests lack, such as `return`."""
         given = [tool.as_schema() for tool in asked.tools]
         if self._trained.agent:
             return given
@@ -69,7 +73,7 @@ class ServedModel:
                 episode = self._tokens.rewritten(opened.episode, turns[start], thought, tools)
                 opened = self._tokens.appended(episode, with_format(turns[start + 1 : end], asked), tools)
             return opened, self._tokens.forced(asked, tools)
-        except Exception as error:  # a template, or the recipe's code, may raise anything at a stranger's messages
+        except Exception as error:  # a template, or the recipe's code, may raise anything at a client's messages
             raise ApiError(one_line(error), "invalid_value", "messages") from None
 
     def _exchanges(self, turns: list[Message]) -> list[int]:
@@ -81,7 +85,8 @@ class ServedModel:
             added = turns[start + 1 : bounds[0]]
             are_results = trained.tools and all(turn["role"] == "tool" for turn in added)
             is_answered = (trained.agent or trained.environment or are_results) and follows(turns[start], added)
-            if not (is_answered and turns[start - 1]["role"] in ("user", "tool")):
+            is_example = f"{as_context(turns[start - 1 : start + 1])['content']}\n\n" in self._first_request
+            if is_example or not (is_answered and turns[start - 1]["role"] in ("user", "tool")):
                 break
             bounds.insert(0, start)
         return bounds
@@ -105,6 +110,14 @@ class ServedModel:
                 f"{most:,}. Lower max_tokens, or leave it out."
             )
         return min(room, most or grpo.max_new_tokens)
+
+
+def _first_request(run: RunFolder) -> str:
+    """One that the agent began an episode with, as text. Its assistant turns are examples, and not the model's."""
+    for line in files.read_lines(run.rollouts_file):
+        for first in (line.get("messages") or ())[:1]:
+            return str((first if first["role"] == CONTEXT else as_context(line["prompt"]))["content"])
+    return ""
 
 
 def _too_long(message: str) -> ApiError:

@@ -87,7 +87,7 @@ class Conversation:
         self._errors += [f"Its tool call could not be read: {problem}"] * bool(problem)
         if segment is None:
             self._segments.append(segment := _Segment(tools, [], so_far))
-            added = [] if not self._turns and turns == self._row["prompt"] else [_as_context(turns)]
+            added = [] if not self._turns and turns == self._row["prompt"] else [as_context(turns)]
         segment.history = [*turns, reply.turn]
         segment.episode = so_far.with_model_turn(sample.ids, sample.log_probs, message)
         self._transcript += [*added, message]
@@ -126,7 +126,7 @@ def _trimmed(turn: Message) -> Message:
     return turn | {"content": turn["content"].strip()}
 
 
-def _as_context(turns: list[Message]) -> Message:
+def as_context(turns: list[Message]) -> Message:
     def shown(turn: Message) -> str:
         calls: list[Any] = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", [])]
         return f"{turn['role']}: " + "\n".join(filter(None, [turn["content"], *calls]))

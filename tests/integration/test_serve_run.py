@@ -14,6 +14,7 @@ import openai
 import pytest
 
 import kit
+from kit.rollouts.agent import agent_arguments
 from kit.serving.chat_api import ServedRequest
 from kit.serving.endpoint import MOST_BYTES
 from tests import scripted
@@ -24,8 +25,9 @@ KEY = "a-key-of-the-users"
 QUESTIONS = [{"question": f"What is {i} + 1?", "answer": str(i + 1), "topic": f"T{i}"} for i in range(12)]
 # As Qwen3's does, it opens a reply with text that it leaves out of the earlier ones.
 FORGETFUL = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{% if loop.last and m['role'] == 'assistant' %}Now: {% endif %}"
-    "{{ m['content'] }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\nNow: {% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n"
+    "{% if loop.last and m['role'] == 'assistant' %}Now: {% endif %}{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\nNow: {% endif %}"
 )
 
 
@@ -49,6 +51,7 @@ def serving(cli, monkeypatch):
                 finally:
                     if not has_ended.is_set():
                         signal.pthread_kill(threading.main_thread().ident, stop)
+            return None
 
         with ThreadPoolExecutor(1) as pool:
             visited = pool.submit(visit)
@@ -133,12 +136,17 @@ def agent(base_url, api_key, messages):
     return 1
 
 
-@pytest.mark.parametrize("template", [tiny.CHATML, FORGETFUL], ids=["ChatML", "forgetful"])
-def test_the_trained_agent_gets_the_tokens_that_it_got_in_training(train, serving, script, template):
+def agent_with_its_own_example(base_url, api_key, prompt):
+    return agent(base_url, api_key, [user("2 + 2?"), {"role": "assistant", "content": "4"}, user(prompt)])
+
+
+@pytest.mark.parametrize("function", [agent, agent_with_its_own_example])
+def test_the_trained_agent_gets_the_tokens_that_it_got_in_training(train, serving, script, function):
     script.reply = lambda prompt: "It is 7." if "\n7" in prompt else CALL
-    code = f"from {__name__} import agent\nrecipe = recipe.replace(agent=agent)"
-    trained = train(FRAMED | {"model.chat_template": template, "grpo.max_new_tokens": 400}, code)
-    serving(lambda url: agent(url, KEY, tiny.lines("run", "rollouts")[0]["prompt"]))
+    code = f"from {__name__} import {function.__name__} as agent\nrecipe = recipe.replace(agent=agent)"
+    trained = train(FRAMED | {"model.chat_template": FORGETFUL, "grpo.max_new_tokens": 400}, code)
+    row = tiny.lines("run", "rollouts")[0]
+    serving(lambda url: function(**agent_arguments(function, {"prompt": row["prompt"]}, url, KEY)))
     assert len(trained) == 3 and {tuple(request.token_ids) for request in script.asked} == trained
 
 
