@@ -23,9 +23,10 @@ def serve_run(
     key, fix = given or new_key(), "Stop what has that port, or give another --port or --host."
     with listen(host, PORT if port is None else port, fix) as listening, Stopper(print).listening():
         model = TrainedModel(run, checkpoint, trust_remote_code, recipe)
+        served = ServedModel(model)
         with (
             contextlib.suppress(KeyboardInterrupt),
-            contextlib.closing(ServedModel(model)) as served,
+            contextlib.closing(served),
             model.sampler.session(),
         ):
             if not is_loopback(host):

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kit.commands.trained_model import TrainedModel
-from kit.core.episodes import CONTEXT, Message
+from kit.core.episodes import CONTEXT, Message, images_in
 from kit.core.protocols import Request
+from kit.data.mapping.messages import has_media
+from kit.data.mapping.prompts import frame
 from kit.data.mapping.tool_schemas import schemas_in
 from kit.execution.threads import Strand, finished
 from kit.rendering.tool_format import Schema, ToolFormat
@@ -18,14 +20,20 @@ from kit.rollouts.conversation import as_context
 from kit.runs import files
 from kit.runs.folder import RunFolder
 from kit.serving.chat_api import ApiError, Reply, ServedRequest
-from kit.support.errors import one_line
+from kit.support.errors import UsageError, one_line
 
 T = TypeVar("T")
+_ONLY_TEXT = "Only text is served. Leave the image out."
 
 
 class ServedModel:
     def __init__(self, model: TrainedModel) -> None:
+        """Load the model, unless its requests could not be prompted as in training."""
         self._model, self._trained = model, model.info.recipe
+        if not self._trained.agent:
+            model.require_code("data.map")
+        if model.shape.images:
+            raise UsageError("The run was trained on images, and requests hold only text. Serve its export with vLLM.")
         self._format = ToolFormat(model.chat)
         self._tokens = ChatTurns(model.chat, self._format)
         self._strand = Strand()
@@ -94,7 +102,17 @@ class ServedModel:
     def _begun(self, turns: list[Message], asked: ServedRequest, tools: list[Schema]) -> Opened:
         if self._trained.agent:  # it frames its own messages
             return self._tokens.begun(with_format(turns, asked), tools)
-        prompt = with_format(self._model.framed(turns), asked)
+        model = self._model
+        sources = [model.source_of(turn["content"]) for turn in turns if turn["role"] == "user"]
+        if any(has_media(value) for source in sources for value in source.values()):  # before any file is opened
+            raise UsageError(_ONLY_TEXT)
+        if [turn["role"] for turn in turns if turn["role"] != "system"] == ["user"]:  # whose row may have more turns
+            own = [turn for turn in turns if turn["role"] == "system"]
+            prompt = frame([*own, *model.row(sources[0])["prompt"]], "", None)
+        else:
+            prompt = model.framed(turns)
+        if images_in(prompt := with_format(prompt, asked)):
+            raise UsageError(_ONLY_TEXT)
         return Opened(self._format.begin(prompt, tools or None), self._model.chat.opening_of(prompt))
 
     def _most_tokens(self, asked: ServedRequest, prompt: int) -> int:

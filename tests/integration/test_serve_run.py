@@ -98,6 +98,11 @@ def train(model, script):
 
 
 MAPPED = "recipe = recipe.replace({'data.map': lambda row: row | {'question': row['question'].upper()}})"
+PREFILLED = """
+def begun(row):
+    return {"prompt": [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": "It is"}]}
+recipe = recipe.replace({"data.map": begun, "data.continue_reply": True})
+"""
 FRAMED = {"data.system": "Be brief.", "data.example": ("1 + 1?", "2"), "data.template": "Q: {prompt} A:"}
 FIRST = QUESTIONS[0]["question"]
 LONG = [row | {"question": row["question"] + " Think hard." * 9} for row in QUESTIONS]
@@ -113,7 +118,8 @@ OWN_SYSTEM = [{"prompt": [{"role": "system", "content": "Be kind."}, user(row["q
     ({"data.source": LONG, "data.shorten": True, "grpo.max_prompt_tokens": 70}, "", [user(LONG[0]["question"])]),
     ({"data.source": BEGUN, "data.continue_reply": True}, "", BEGUN[0]["prompt"]),
     ({}, MAPPED, [user(FIRST)]),
-], ids=["framed", "the run's system prompt", "its own", "columns", "shorten", "continue_reply", "map"])  # fmt: skip
+    ({}, PREFILLED, [user(FIRST)]),
+], ids=["framed", "same system", "own system", "columns", "shorten", "continue_reply", "map", "turns"])  # fmt: skip
 def test_a_question_has_the_tokens_that_training_gave_its_row(train, serving, script, changes, code, messages):
     trained = train(changes, code)
     serving(lambda url: ask(url, KEY, messages), "run", *["--recipe", "tiny_task.py"] * bool(code))
@@ -123,7 +129,7 @@ def test_a_question_has_the_tokens_that_training_gave_its_row(train, serving, sc
 def test_a_prompt_that_needs_the_recipes_code_is_not_served_without_it(train, cli):
     train(code=MAPPED)
     refused = cli("serve", "run", "--port", 0)
-    assert refused.code == 2 and "--recipe" in refused.err
+    assert refused.code == 2 and "--recipe" in refused.err and "Loading" not in refused.err
 
 
 def agent(base_url, api_key, messages):
@@ -159,7 +165,6 @@ def add(a: int) -> int:
     return a + 6
 
 
-@pytest.mark.torch
 def test_a_client_that_runs_the_recipes_tools_gets_the_tokens_of_training(train, serving, script):
     script.reply = lambda prompt: "It is 7." if "\n7" in prompt else CALL
     code = f"from {__name__} import add\nrecipe = recipe.replace(tools=[add])"
@@ -194,13 +199,15 @@ def test_a_request_sets_its_sampling_and_the_runs_evaluation_is_the_default(trai
 
 
 def test_requests_share_a_batch_whatever_other_clients_do_and_none_is_kept(train, serving, script, monkeypatch):
-    train({"data.template": "Q: {prompt}"})
+    train({"data.template": "Q: {prompt}", "data.continue_reply": True})
+    image = json.dumps({"prompt": [user([{"type": "image", "image": "a.png"}])]})
     bad = [
         ({"messages": [user("a" * 900)]}, 400, "context_length_exceeded"),
         ({"messages": [user("a" * 200_000)]}, 400, "context_length_exceeded"),
         ({"max_tokens": 899}, 400, "context_length_exceeded"),
         ({"messages": [user("a" * MOST_BYTES)]}, 413, "request_too_large"),
         ({"messages": [user(" ")]}, 400, "invalid_value"),
+        ({"messages": [user(image)]}, 400, "invalid_value"),
         ({"temperature": -1}, 400, "invalid_value"),
         ({"n": 2}, 400, "unsupported_parameter"),
     ]
