@@ -126,7 +126,8 @@ def test_a_question_has_the_tokens_that_training_gave_its_row(train, serving, sc
     assert {tuple(request.token_ids) for request in script.asked} == trained
 
 
-def test_a_prompt_that_needs_the_recipes_code_is_not_served_without_it(train, cli):
+def test_a_prompt_that_needs_the_recipes_code_is_not_served_without_it(train, cli, monkeypatch):
+    monkeypatch.setattr("kit.commands.serve_run.serve_until_cancelled", None)  # or a failure would serve for ever
     train(code=MAPPED)
     refused = cli("serve", "run", "--port", 0)
     assert refused.code == 2 and "--recipe" in refused.err and "Loading" not in refused.err
