@@ -17,9 +17,10 @@ from benchmarks.learning import accuracy
 from benchmarks.to_a_score import Race, on_the_kit
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-AS_GRPO = {"grpo.steps": 40, "grpo.group_size": 8, "grpo.prompts_per_step": 4}  # the demo's
-AS_DISTILLATION = {"grpo.steps": 30, "grpo.group_size": 2, "grpo.prompts_per_step": 4, "teacher.top_k": 16}
-DEMO_ALONE = AS_DISTILLATION | {"rewards.number_only": 0, "rewards.correctness": 0}
+# The settings of `demo`, and of `demo-teacher`.
+AS_GRPO = {"grpo.steps": 40, "grpo.warmup_steps": 0.1, "grpo.group_size": 8, "grpo.prompts_per_step": 4}
+AS_DISTILLATION = {"grpo.steps": 30, "grpo.warmup_steps": 0, "grpo.group_size": 1, "grpo.prompts_per_step": 8}
+DEMO_ALONE = AS_DISTILLATION | {"teacher.top_k": 16, "rewards.number_only": 0, "rewards.correctness": 0}
 
 ROOMS = {"Ana": "Lima", "Ben": "Oslo", "Chloe": "Cairo", "Dev": "Tokyo", "Elena": "Dublin", "Femi": "Nairobi"}
 QUESTIONS = [
@@ -91,9 +92,7 @@ def race(title: str, recipe: str, target: float, entries: dict[str, dict], seeds
 
 
 def from_a_run(seeds: list[int], folder: Path) -> dict[str, float]:
-    teacher = {
-        "teacher.model": train("The teacher's own run of the demo", "demo", {"data.held_out": 64}, folder / "demo")
-    }
+    teacher = {"teacher.model": train("The teacher's own run of the demo", "demo", {}, folder / "demo")}
     entries = {"GRPO": {}, "top_k=16": teacher | DEMO_ALONE, "top_k=0 beside the rewards": teacher}
     return race("A finished run", "demo", 0.6, entries, seeds)
 

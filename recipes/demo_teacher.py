@@ -11,8 +11,9 @@ recipe = Recipe(
     rewards=[(rewards.correctness(bare=True), 0)],  # at weight 0 it gives the verdict, and no gradient
     grpo=GRPO(
         steps=30,
-        group_size=2,  # a teacher needs no group to compare with
-        prompts_per_step=4,
+        warmup_steps=0,
+        group_size=1,  # a teacher needs no group to compare with
+        prompts_per_step=8,
         max_prompt_tokens=64,
         max_new_tokens=6,
     ),

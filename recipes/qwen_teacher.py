@@ -13,5 +13,5 @@ recipe = Recipe(
         system="Reason step by step, and put the final answer in \\boxed{}.",
     ),
     rewards=[(rewards.correctness(), 0)],  # at weight 0 it gives the verdict, and no gradient
-    grpo=GRPO(steps=100, group_size=2, prompts_per_step=16, max_prompt_tokens=256, max_new_tokens=512),
+    grpo=GRPO(steps=100, group_size=1, prompts_per_step=32, max_prompt_tokens=256, max_new_tokens=512),
 )

@@ -9,7 +9,7 @@ from kit.evaluation.baseline import LITTLE, NOTHING, Baseline, baseline_record
 from kit.evaluation.remedies import remedy_for
 from kit.evaluation.replies import reply_to, samples_for_each
 from kit.planning.planner import plan_to_run
-from kit.recipe import Recipe
+from kit.recipe import GRPO, Recipe
 from kit.report.meter import metering
 from kit.rewards.marks import marks_in
 from kit.rewards.measure import metric_of
@@ -25,6 +25,7 @@ def baseline(recipe: Recipe, has_other_prompts: bool = False) -> Baseline:
     changes: dict[str, Any] = {"warm_start": None, "teacher": None}
     if recipe.is_taught_alone:  # the groups are judged as GRPO would see them
         changes |= {"eval.metric": metric_of(recipe)} | {f"rewards.{name}": 1 for name, _, _ in recipe.rewards}
+        changes |= {"grpo.group_size": GRPO().group_size} if recipe.grpo.group_size == 1 else {}
     if has_other_prompts:
         changes |= {"data.held_out": 0, "data.held_out_split": None, "data.held_out_source": None}
         changes |= {"data.prove": False}  # every row is scored, as for a run

@@ -64,7 +64,7 @@ def load_base_of(run: RunFolder, recipe: Recipe) -> LoadedModel:
     info, gpu = run.info(), gpu_for(recipe)
     recipe = with_recorded_bits(recipe, info.recipe.model)
     if recipe.teacher:  # which may be gone, and has no part in answering
-        recipe = recipe.replace(teacher=None, rewards=[*recipe.rewards] or [lambda completion: None])
+        recipe = recipe.replace(teacher=None, rewards=[*recipe.rewards] or [(lambda completion: None, 0)])
     if gpu is None and recipe.model.sampler == "vllm":
         recipe = recipe.replace({"model.sampler": "auto"})  # a run that asked for vLLM can be read on a CPU
     plan = make_plan(recipe, gpu)

@@ -83,7 +83,7 @@ def recorded_recipe(run: RunFolder, trust_remote_code: bool) -> Recipe:
         # Its server may be gone, and a folder must not decide where this machine's key is sent.
         model=model.replace(sampler="transformers") if model.has_server else model,
         data=Data(**record.data.as_json() | data),
-        rewards=[lambda completion: None],
+        rewards=[(lambda completion: None, 0)],
         grpo=GRPO(**record.grpo.replace(epochs=None, hours=None, steps=record.grpo.steps or 1).as_json()),
         eval=Eval(**record.eval.replace(metric=None).as_json()),  # it names a reward
     )

@@ -117,6 +117,8 @@ class Recipe(Part):
     def _something_teaches(self) -> Self:
         if not (self.rewards.functions or self.teacher):
             raise UsageError("A recipe needs at least one reward, such as rewards=[rewards.correctness()].")
+        if self.grpo.group_size == 1 and any(self.rewards.weights):
+            raise UsageError("Rewards teach by comparing a group's replies. Set grpo.group_size=2 or more.")
         if self.eval.every and not self.rewards.functions:
             raise UsageError("eval.every has no reward to score with. Add one, with weight 0.")
         return self

@@ -29,8 +29,8 @@ class GRPO(Part):
     hours: Annotated[float, Field(gt=0, le=10_000)] | None = None
     """In place of `steps`: the wall-clock time of the whole command, with loading, evaluations and the report, up to
     10,000. Time before a resume counts."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Completions sampled for each prompt."""
+    group_size: Count = 8
+    """Completions sampled for each prompt. 1 is for a teacher alone."""
     prompts_per_step: Count | Literal["auto"] = "auto"
     """Prompts in each step, over all processes. "auto": 2 on a CPU; on a GPU, as many as are nearly free to sample,
     up to 64 for each process. It is settled when a run begins."""
@@ -161,6 +161,8 @@ class GRPO(Part):
             raise UsageError('grpo.select="learnable" already leaves tied groups out. Set grpo.resample_tied=0.')
         if self.screen_size and self.select == "uniform":
             raise UsageError('grpo.screen_size does nothing without grpo.select="learnable". Set that, or unset it.')
+        if self.select == "learnable" and self.group_size == 1:
+            raise UsageError('grpo.select="learnable" looks for groups that vary. Set grpo.group_size=2 or more.')
         if self.screen_size and self.screen_size > self.group_size:
             raise UsageError(f"grpo.screen_size is more than the whole group. Set it to {self.group_size} or less.")
         return self

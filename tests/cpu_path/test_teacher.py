@@ -49,7 +49,7 @@ def test_a_hint_grades_the_failures_or_alone_everything(recipe, model, top_k, we
 def test_an_adapter_of_any_rank_shares_the_students_weights(recipe, model, lora, monkeypatch):
     adapter, loaded, build = teachers.adapter("teacher", model, **lora), [], Policy.__init__
     monkeypatch.setattr(Policy, "__init__", lambda *arguments: loaded.append(build(*arguments)))
-    run, recipe = train(recipe, SHORT | teachers.changes(Teacher(adapter), 0))
+    run, recipe = train(recipe, SHORT | teachers.changes(Teacher(adapter), 0) | {"grpo.group_size": 1})
     assert formulas.replay(run, recipe, teacher=(model, adapter), rule="alone")[0] < CLOSE and len(loaded) == 1
 
 

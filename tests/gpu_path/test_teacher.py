@@ -61,7 +61,7 @@ def test_a_hint_on_unsloths_own_loss(recipe, replay, model):
 
 @pytest.mark.slow
 def test_an_adapter_of_a_higher_rank_than_vllms_shares_the_weights(recipe, replay, folders, model, policies):
-    run, recipe = train(recipe, SHORT | teachers.changes(Teacher(folders[1]), 0))
+    run, recipe = train(recipe, SHORT | teachers.changes(Teacher(folders[1]), 0) | {"grpo.group_size": 1})
     assert replay(run, recipe, teacher=(model, folders[1]), rule="alone")[0] < 0.02 and len(policies) == 1
 
 

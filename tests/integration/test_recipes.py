@@ -46,7 +46,7 @@ def test_a_file_as_the_source_drops_the_hubs_config_and_splits():
     ("gpro.steps=1", "Did you mean 'grpo'"),
     ("grpo.steps=many", "GRPO.steps should be a valid integer"),
     ("grpo.learning_rate=nan", "finite"),
-    ("grpo.group_size=1", "greater than or equal to 2"),
+    ("grpo.group_size=1", "group_size=2 or more"),
     ("grpo.min_p=high", "should be a valid number"),
     ("model.bits=8", "4, 16 or 'auto'"),
     ("grpo.num_generations=4", "set grpo.group_size"),

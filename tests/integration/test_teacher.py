@@ -52,6 +52,7 @@ def text_of(recipe, ids):
 
 @pytest.mark.parametrize("changes", [
     {}, {"grpo.select": "learnable"}, {"grpo.resample_tied": 2}, {"rewards.is_right": 0},
+    {"rewards.is_right": 0, "grpo.group_size": 1, "grpo.prompts_per_step": 12},
     {"teacher.hint": lambda row: row["note"]}, {"environment": scripted.OneMore, "grpo.max_new_tokens": 44},
 ])  # fmt: skip
 def test_only_the_teacher_reads_the_hint_and_tied_groups_are_trained(hinted, script, changes):
@@ -63,6 +64,7 @@ def test_only_the_teacher_reads_the_hint_and_tied_groups_are_trained(hinted, scr
         "SECRET" in text_of(hinted, e.token_ids) for e in trained
     )
     assert run.evaluation.record["metrics"]["is_right"]["after"] == 0 and "SECRET" not in str(run.replies())
+    assert kit.evaluate(run).record["headline"] == run.evaluation.record["headline"]
     assert json.loads(Path("run/run.json").read_text())["teacher_gap"]["gain"] == 1
 
 

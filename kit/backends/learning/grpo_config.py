@@ -27,9 +27,9 @@ def config_arguments(grpo: GRPO, setup: Setup, output_dir: str, on_gpu: bool) ->
         "vllm_importance_sampling_mode": "token_truncate",  # a whole reply's ratio drifts with its length
         "router_aux_loss_coef": 0.0,
         "max_completion_length": grpo.max_new_tokens,
-        "num_generations": grpo.group_size,
+        "num_generations": max(grpo.group_size, 2),
         # The kit makes each step's batch and splits it itself. These two only have to be consistent.
-        "per_device_train_batch_size": grpo.group_size,
+        "per_device_train_batch_size": max(grpo.group_size, 2),
         "gradient_accumulation_steps": 1,
         "use_cpu": not on_gpu,
         "use_vllm": False,  # Unsloth turns it on for a model that has an engine
