@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV_ARGS := --compile-bytecode
 VENV := .venv
 BIN := $(VENV)/bin
-TASKS := help install test test-quick test-slow test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families test-verdicts lint docs lock gpu-check bench bench-learning bench-selection bench-streaming bench-defaults bench-gpu-work bench-carrying bench-endpoint bench-teacher bench-gsm8k
+TASKS := help install test test-quick test-slow test-cpu-path test-gpu-path test-t4 test-4090 test-kills test-families test-verdicts lint docs lock gpu-check bench bench-learning bench-selection bench-streaming bench-defaults bench-gpu-work bench-carrying bench-endpoint bench-teacher bench-retention bench-gsm8k
 RECIPES := $(filter-out $(TASKS),$(subst _,-,$(basename $(notdir $(wildcard recipes/[!_]*.py)))))
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 READY := $(VENV)/$(if $(filter 0,$(HAS_GPU)),cpu,gpu).ready
@@ -18,7 +18,7 @@ unexport MPLBACKEND
 help:
 	@echo "Train:   $(RECIPES)"
 	@echo "Check:   gpu-check test-quick test test-slow test-kills test-families test-verdicts lint"
-	@echo "Time:    bench bench-learning bench-selection bench-streaming bench-defaults bench-gpu-work bench-carrying bench-endpoint bench-teacher bench-gsm8k"
+	@echo "Time:    bench bench-learning bench-selection bench-streaming bench-defaults bench-gpu-work bench-carrying bench-endpoint bench-teacher bench-retention bench-gsm8k"
 	@echo "Set up:  install docs lock"
 
 install: $(READY)
@@ -90,6 +90,9 @@ bench-endpoint: $(VENV)/dev.ready
 
 bench-teacher: $(VENV)/dev.ready
 	@$(BIN)/python -m benchmarks.teacher $(ARGS)
+
+bench-retention: $(VENV)/dev.ready
+	@$(BIN)/python -m benchmarks.retention $(ARGS)
 
 bench-carrying: $(VENV)/dev.ready
 	@$(BIN)/python -m benchmarks.carrying $(ARGS)

@@ -14,9 +14,11 @@ from kit.commands.preflight import (
     resetter,
     start_judges,
 )
+from kit.commands.retention import RetentionProbe
 from kit.commands.run import Run, RunLike, recorded_recipe
 from kit.core.episodes import Row
 from kit.data.mapping.tool_schemas import with_schemas
+from kit.data.retain_rows import retain_rows
 from kit.data.seen_prompts import RecipePromptFormat, SeenPrompts
 from kit.data.splits import TRAINED_ON, Prompts
 from kit.evaluation.baseline import Baseline
@@ -28,7 +30,7 @@ from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.report.meter import metering
 from kit.rewards.calling import require_columns
-from kit.runs import images
+from kit.runs import files, images
 from kit.runs.folder import RunFolder
 from kit.runs.migrate import recipe_in, redaction_warning, with_its_context
 from kit.support.errors import Dropped, UsageError, did_you_mean
@@ -113,6 +115,7 @@ def _evaluate_run(
     require_columns(settings, {name for row in rows for name in row})
     require_agent_columns(settings, rows[:1])
     require_answers_for_pass_at(settings, rows)
+    retain = _rows_to_retain(folder, settings, changes, warnings)
 
     later = {"warm_start": folder.warm_start_weights, "after": weights}
     later = {stage: place for stage, place in later.items() if place.exists()}
@@ -122,13 +125,19 @@ def _evaluate_run(
         model = load_base_of(folder, settings)
         episodes = len(rows) * samples_for_each(settings) * (1 + len(later))
         meter.phase(f"Answering {len(rows):,} prompts with each model", episodes)
-        stages = {}
+        stages, policy = {}, model.policy
+        probe = RetentionProbe(model, retain, warnings.append) if retain else None
         for stage, place in {"before": start, **later}.items():
             if place:
                 model.policy.load(place)
             stages[stage] = reply_to(meter.counting(model.collector(settings)), settings, rows)
+            if probe and stage == "before":
+                general = probe.before(), policy.copy_weights() if start else policy.initial
         judged = side_by_side(stages, settings, rows)
-    record = evaluation_record(judged, settings, None if has_other_prompts else picked)
+        record = evaluation_record(judged, settings, None if has_other_prompts else picked)
+        if probe:
+            meter.phase(f"Answering {len(retain):,} general prompts")
+            record["retention"] = probe.compare(*general, info)
     name = folder.warm_start.name if weights == folder.warm_start_weights else weights.name
     record |= {"weights": name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(info.picked) and folder.step_of(weights) == folder.step_of(folder.final_weights)
@@ -141,6 +150,17 @@ def _evaluate_run(
     record |= {"warnings": warnings} if warnings else {}
     folder.add_evaluation(record)
     return Evaluation(record)
+
+
+def _rows_to_retain(folder: RunFolder, settings: Recipe, changes: dict[str, Any], warnings: list[str]) -> list[Row]:
+    """The rows to measure forgetting on. The run has a copy of the user's own, whose source may be gone."""
+    if isinstance(settings.eval.retain, bool) or any(path.startswith("eval.retain") for path in changes):
+        rows, notes = retain_rows(settings, chat_format_or_guess(settings)[0])
+        warnings += notes
+        return rows
+    if not folder.retention_start_file.exists():
+        raise UsageError(f"{folder.retention_start_file} is missing. Add --set eval.retain=FILE, or true or false.")
+    return files.read_json(folder.retention_start_file)["rows"]
 
 
 def _require_same_kind(folder: RunFolder, code: Recipe) -> None:

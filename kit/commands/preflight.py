@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from kit.core.episodes import Episode, Row
 from kit.data.examples import worked_examples
 from kit.data.hint_survey import survey
 from kit.data.proof import Proof, Prover, prove
+from kit.data.retain_rows import retain_rows
 from kit.data.seen_prompts import SeenPrompts
 from kit.data.splits import Prompts
 from kit.data.tasks import Reset, Resetter, state_of
@@ -50,6 +51,8 @@ class Prepared:
     adapter: Path | None
     """The folder of the adapter to start from."""
     hints_digest: str = ""
+    retain: list[Row] = field(default_factory=list)
+    """The rows that forgetting is measured on."""
 
     @property
     def recipe(self) -> Recipe:
@@ -106,7 +109,9 @@ def prepare(plan: Plan, resumed: RunRecord | None = None, trained: SeenPrompts |
     if prompts.most_images > 1 and plan.sampler == "vllm":
         raise UsageError(f"{_ONE_IMAGE}. Set model.sampler=auto.")
     adapter, digest = _starting_adapter(recipe.model), hints.digest if hints else ""
-    return Prepared(replace(plan, recipe=settled), chat, prompts, examples, adapter, digest)
+    retain, warnings = retain_rows(recipe, chat)
+    prompts.warnings += warnings
+    return Prepared(replace(plan, recipe=settled), chat, prompts, examples, adapter, digest, retain)
 
 
 def proved_prompts(

@@ -20,6 +20,7 @@ from kit.evaluation.pairs import (
     pair_overall,
     pair_reward,
 )
+from kit.evaluation.retention import Retention
 from kit.recipe import Recipe
 from kit.recipe.advice import lower_rate
 from kit.rewards.measure import metric_of
@@ -229,7 +230,14 @@ class Result(Shown):
 class Evaluation(Result):
     """A run's evaluation, with the record that eval.json holds."""
 
+    @property
+    def _retention(self) -> Retention | None:
+        return Retention(self.record["retention"]) if "retention" in self.record else None
+
     def _sentences(self) -> list[str]:
+        return self._about_the_task() + (self._retention.sentences() if self._retention else [])
+
+    def _about_the_task(self) -> list[str]:
         sentences = self._refusal() if self.verdict == NO_VERDICT else self._findings()
         sentences += self._about_a_loss_to_grpo() + self._about_the_agent()
         if self.record.get("same_game"):
@@ -323,6 +331,6 @@ class Evaluation(Result):
         return label_of(name, self.record.get("pass_at"))
 
     def _blocks(self) -> Sequence[Block]:
-        first, *rest = self._sentences()
+        first, *rest = self._about_the_task()
         style = {"better": "bold green", "worse": "bold red"}.get(self.verdict, "bold yellow")
-        return [self._table(), Note(first, style), *rest]
+        return [self._table(), Note(first, style), *rest, *(self._retention._blocks() if self._retention else [])]

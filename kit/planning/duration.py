@@ -6,12 +6,14 @@ import math
 from dataclasses import dataclass
 
 from kit.core.budget import Budget
+from kit.data.retain_rows import GENERAL_ROWS, LONG_REPLY, MOST_OWN_ROWS, SHORT_REPLY
 from kit.data.splits import USUAL_HELD_OUT
 from kit.planning.speeds import Timing
 from kit.recipe import Recipe
 from kit.recipe.fields import AUTO_WARM_START
 
 WARM_START_SHARE = 0.6  # of grpo.hours, by which an automatic warm start has ended
+_GENERAL_PROMPT = 48  # tokens, with a chat template's
 _MOST_STEPS = 10**8
 _UPDATE_PASSES = 2  # forward, and backward through frozen weights
 
@@ -52,7 +54,7 @@ def step_seconds(recipe: Recipe, budget: Budget, timing: Timing, gpus: int) -> t
         rounds *= 1 + grpo.resample_tied
         if grpo.select == "learnable":  # so screening doubles a call, and often takes one of its own
             groups, rounds = 2 * groups, 1.5 * rounds
-    sampling = rounds * _sampling(recipe, budget, timing, gpus, groups, grpo.group_size)
+    sampling = rounds * _sampling(_lengths(recipe, timing), budget, timing, gpus, groups, grpo.group_size)
     if setup.memory_share:  # vLLM's engine computes the groups that are carried over again, about half written
         sampling += timing.of_passes((held - 1) * prompts * (prompt + grpo.group_size * reply / 2) / gpus)
 
@@ -68,7 +70,7 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int 
     grpo = recipe.grpo
     steps = grpo.steps if steps is None else steps
     prompt, _, reply = _lengths(recipe, timing)
-    sampling = functools.partial(_sampling, recipe, budget, timing, gpus)
+    sampling = functools.partial(_sampling, _lengths(recipe, timing), budget, timing, gpus)
 
     seconds = steps * sum(step_seconds(recipe, budget, timing, gpus))
     is_auto = recipe.warm_start == "auto" and not timing.at_best  # at best it is not needed
@@ -79,9 +81,14 @@ def hours(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, steps: int 
         seconds += min(teaching, WARM_START_SHARE * 3600 * grpo.hours) if is_auto and grpo.hours else teaching
 
     if held_out := USUAL_HELD_OUT if recipe.data.held_out is None else recipe.data.held_out:
-        evaluations = 2 + bool(warm_start) + (steps // recipe.eval.every if recipe.eval.every else 0)
-        one = sampling(held_out, 1) + (sampling(held_out, recipe.eval.pass_at) if recipe.eval.pass_at else 0)
-        seconds += evaluations * one
+        halves = steps // recipe.eval.every if recipe.eval.every else 0
+        for count, prompts in ((2 + bool(warm_start), held_out), (halves, math.ceil(held_out / 2))):
+            seconds += count * sum(sampling(prompts, copies) for copies in (1, recipe.eval.pass_at) if copies)
+
+    if retain := recipe.eval.retain:
+        prompts, most = (GENERAL_ROWS, SHORT_REPLY) if retain is True else (MOST_OWN_ROWS, LONG_REPLY)
+        lengths = _GENERAL_PROMPT if retain is True else prompt, most, most
+        seconds += 2 * _sampling(lengths, budget, timing, gpus, prompts, 1)
     return seconds / 3600
 
 
@@ -105,8 +112,10 @@ def _lengths(recipe: Recipe, timing: Timing) -> tuple[float, float, float]:
     return share * grpo.max_prompt_tokens, share * grpo.max_new_tokens, share**2 * grpo.max_new_tokens
 
 
-def _sampling(recipe: Recipe, budget: Budget, timing: Timing, gpus: int, prompts: int, copies: int) -> float:
-    prompt, longest, mean = _lengths(recipe, timing)
+def _sampling(
+    lengths: tuple[float, float, float], budget: Budget, timing: Timing, gpus: int, prompts: int, copies: int
+) -> float:
+    prompt, longest, mean = lengths
     sequences = math.ceil(prompts * copies / gpus)
     at_once = min(sequences, _room(budget, prompt, longest, copies))
     iterations = longest * math.ceil(sequences / at_once)

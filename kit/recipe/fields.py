@@ -34,6 +34,17 @@ class Eval(Part):
     patience: Count | None = None
     """End the run after this many evaluations in a row that do not beat the best. However it ends, the best
     checkpoint is the result, and the other half of the prompts gives its verdict. It needs `every`."""
+    retain: Data | bool = True
+    """The prompts that show what training made the model forget. True: 64 general ones. Or any source that `Data`
+    reads, or a `Data`, with or without golds: its first 256 rows. False: do not measure it."""
+
+    @field_validator("retain", mode="before")
+    @classmethod
+    def _as_data(cls, retain: Any) -> Data | bool:
+        try:
+            return retain if isinstance(retain, Data | bool) else Data(retain)
+        except UsageError:
+            raise UsageError(f"eval.retain is true, false, or rows such as a file's; got {retain!r}.") from None
 
     @model_validator(mode="after")
     def _patience_has_evaluations(self) -> Self:

@@ -19,7 +19,7 @@ from kit.support.listing import recipe_files, source_of
 
 _NAME_FIELDS = ("model.name", "model.adapter", "teacher.model")
 _TEXT_OR_PATH_FIELDS = ("data.system", "model.chat_template")
-_SOURCE_FIELDS = ("data.source", "data.held_out_source", "warm_start.data.source")
+_SOURCE_FIELDS = ("data.source", "data.held_out_source", "warm_start.data.source", "eval.retain.source")
 MODULE_PREFIX = "kit_recipe_"
 _loading: list[Path] = []
 

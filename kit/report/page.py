@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 
 from kit.evaluation.results import Evaluation
+from kit.evaluation.retention import Retention
 from kit.report import charts, time_spent
 from kit.report.transcript import ending_of, lines_of, question_in
 from kit.rewards.scoring import mean
@@ -45,7 +46,8 @@ def write_report(run: RunFolder, out: str | Path | None = None) -> Path:
         status=run.status(),
         steps_done=run.last_step(),
         verdict=evaluation and evaluation.verdict,
-        sentences=evaluation and evaluation._sentences(),
+        sentences=evaluation and evaluation._about_the_task(),
+        retention=Retention(retention) if (retention := run.retention()) else None,
         table=evaluation and evaluation._table(),
         warnings=run.events("warning")[:_MOST_EVENTS],
         failures=failures[:_MOST_EVENTS],

@@ -30,6 +30,8 @@ class RunFolder:
         self.rollouts_file = self.path / "rollouts.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.eval_file = self.path / "eval.json"
+        self.retention_file = self.path / "retention.json"
+        self.retention_start_file = self.path / "replies" / "retention_before.json"
         self.held_out_file = self.path / "held_out.jsonl"
         self.report_file = self.path / "report.html"
         self.log_file = self.path / "train.log"
@@ -103,6 +105,10 @@ class RunFolder:
 
     def evaluation(self) -> Record | None:
         return migrated_evaluation(files.read_json(self.eval_file)) if self.eval_file.exists() else None
+
+    def retention(self) -> Record | None:
+        """The `retention` of eval.json, which a run has even if it held no prompts out."""
+        return files.read_json(self.retention_file) if self.retention_file.exists() else None
 
     def add_evaluation(self, record: Record) -> None:
         """Keep a later evaluation under evals/, beside any that another process writes in the same second."""

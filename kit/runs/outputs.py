@@ -13,7 +13,7 @@ from kit.support.errors import UsageError
 RUN_NAMES = (
     "run.json", "recipe.py", "metrics.jsonl", "rollouts.jsonl", "events.jsonl", "eval.json", "held_out.jsonl",
     "report.html", "train.log", "warm_start", "parent", "checkpoints", "adapter", "model", "replies", "evals",
-    "images", "thumbnails", "wandb_id.txt", *LOCK_FILES,
+    "images", "thumbnails", "wandb_id.txt", "retention.json", *LOCK_FILES,
 )  # fmt: skip
 _PAGE = re.compile(rb'\s*<!doctype html>\s*<html lang="en">\s*<head>.*? \xc2\xb7 grpo-kit</title>', re.DOTALL)
 

@@ -28,7 +28,7 @@ _MAY_CHANGE = {
     "grpo.epochs", "grpo.tool_timeout", "grpo.tool_workers", "grpo.max_environments", "eval.patience",
     "model.sampler_timeout", "model.sampler_folder", "grpo.hours", "data.prove", "grpo.agent_timeout",
     "data.answer", "data.context", "data.decimal", "data.gold_is", "warm_start.data.context",
-    "teacher.hint_tokens", "teacher.bits",
+    "teacher.hint_tokens", "teacher.bits", "eval.retain",
 }  # fmt: skip
 _FUNCTIONS = ("tools", "environment", "agent", "advantage")
 _CODE = {"rewards", "checksums", *_FUNCTIONS}
@@ -39,9 +39,11 @@ _SOURCE = re.compile(r" \(source \w{8}\)")
 def snapshot(recipe: Recipe, earlier: RecipeRecord | None = None) -> RecipeRecord:
     """Record a recipe. Its functions are as an `earlier` snapshot found them, since a call may change their state."""
     record = recipe.model_dump(
-        exclude=dict.fromkeys(("data", "rewards", "teacher", *_FUNCTIONS), True) | {"warm_start": {"data"}}
+        exclude=dict.fromkeys(("data", "rewards", "teacher", *_FUNCTIONS), True)
+        | {"warm_start": {"data"}, "eval": {"retain"}}
     )
-    record["data"] = _data(recipe.data)
+    record["data"], retain = _data(recipe.data), recipe.eval.retain
+    record["eval"]["retain"] = _data(retain)["source"] or "rows made in Python" if isinstance(retain, Data) else retain
     if stage := recipe.fixed_warm_start:
         record["warm_start"]["data"] = stage.data and _data(stage.data)
     if teacher := recipe.teacher:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from kit import GRPO, Data, Lora, Model, Recipe
+from kit import GRPO, Data, Eval, Lora, Model, Recipe
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"
@@ -114,6 +114,7 @@ def recipe(model):
             learning_rate=0.01,
             warmup_steps=0,
         ),
+        eval=Eval(retain=False),
     )
 
 

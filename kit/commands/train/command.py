@@ -21,6 +21,7 @@ from kit.commands.train.run_setup import RunSetup
 from kit.commands.train.stop_signals import Stopper
 from kit.commands.train.time_budget import Clock, require_time_to_load
 from kit.evaluation.results import Evaluation
+from kit.evaluation.retention import Retention
 from kit.planning.planner import require_a_prompt_each
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.report.live import View
@@ -141,6 +142,8 @@ def _carry_out(
             raise type(problem)(f"{problem}\n{saved}To go on: {resume_with}") from error
         if record := run.evaluation():
             view.show(Evaluation(record))
+        elif record := run.retention():
+            view.show(Retention(record))
         view.say(f"Report: {run.report_file}\nTry it: {shlex.join([*_program(1), 'chat', str(run.path), '--base'])}")
 
 

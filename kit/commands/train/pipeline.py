@@ -10,6 +10,7 @@ from kit.commands.loaded_model import LoadedModel
 from kit.commands.loaded_teacher import LoadedTeacher
 from kit.commands.preflight import Prepared
 from kit.commands.train import early_stopping
+from kit.commands.train.forgetting import Forgetting
 from kit.commands.train.held_out import HeldOut
 from kit.commands.train.recorder import Recorder
 from kit.commands.train.stage import StageRunner
@@ -38,6 +39,7 @@ class Pipeline:
         self._budget = TimeBudget(prepared, clock, self._ranks, self._recorder, view)
         self._runner = StageRunner(model, run, view, self._recorder, stopper, self._budget)
         self._held_out = HeldOut(prepared.prompts.held_out, model, run, view, self._recorder, self._budget)
+        self._forgetting = Forgetting(prepared.retain, model, run, view, self._recorder, self._budget)
 
     def run(self, notes: list[str], check: bool) -> None:
         prepared, run, policy = self._prepared, self._run, self._policy
@@ -45,7 +47,8 @@ class Pipeline:
             raise UsageError("The processes read different prompts. Give each the same data.")
         checkpoint = self._runner.latest_checkpoint(run.checkpoints)
         is_trained = self._ranks.broadcast(early_stopping.has_result(run, self._recipe))
-        files.remove(run.eval_file)  # it is written again at the end
+        for result in (run.eval_file, run.retention_file):  # they are written again at the end
+            files.remove(result)
         if not is_trained:
             self._rewind(checkpoint)
         self._recorder.begin(notes)
@@ -55,6 +58,7 @@ class Pipeline:
             policy.load(run.parent_weights)
             reference = policy.copy_weights()
         self._held_out.score_start("before", "Before training")
+        self._forgetting.begin(reference)
 
         if when := WarmStartStage(prepared, self._runner, self._budget.warm_start_must_end).run():
             reference = policy.copy_weights()
@@ -69,6 +73,7 @@ class Pipeline:
             self._grpo(reference, checkpoint, teacher)
             self._keep_result()
         self._held_out.score_result()
+        self._forgetting.end()
 
     def _measure(self, teacher: LoadedTeacher) -> None:
         """Stop before a teacher that is clearly worse than the student can do harm."""

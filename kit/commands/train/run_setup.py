@@ -166,6 +166,7 @@ def begin(run: RunFolder, setup: RunSetup, command: Sequence[str]) -> bool:
                 files.remove(run.replies_file(stage))
     else:  # a start that failed may have left these
         files.remove(run.replies_file("before"))
+        files.remove(run.retention_start_file)
         files.remove(run.events_file)
         if parent and parent.weights_to_copy:
             files.remove(run.parent_weights.parent)

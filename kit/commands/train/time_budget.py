@@ -73,7 +73,7 @@ class TimeBudget:
         self._lap_began, self._saving_seconds = clock.spent, 0.0
         self._warm_steps: list[float] = []
         self._asked_at: float | None = None
-        self._longest_wait = 0.0
+        self._longest_wait = self._retention_seconds = 0.0
         self._may_refuse = (
             bool(self._hours) and ranks.rank == 0 and not clock.has_steps and clock.earlier < self._seconds
         )
@@ -111,6 +111,20 @@ class TimeBudget:
         began = self._clock.spent
         yield
         self._saving_seconds = max(self._saving_seconds, self._clock.spent - began)
+
+    def reserve_for_retention(self, seconds: float) -> None:
+        """Keep time at the end to measure what was forgotten. A new run that has too little is refused."""
+        self._retention_seconds = seconds
+        if self._may_refuse and self._left < seconds + _REPORT_SECONDS:
+            raise UsageError(
+                f"{self._named} cannot hold measuring what the model forgot, which takes about {in_words(seconds)} "
+                "after training. Raise grpo.hours, or set eval.retain=false."
+            )
+        self._write()
+
+    def has_time_for(self, seconds: float) -> bool:
+        """Whether so many seconds can be spared before the report."""
+        return self._ranks.broadcast(self._left > seconds + _REPORT_SECONDS)
 
     def warm_start_must_end(self) -> bool:
         """Whether an automatic warm start would, by the time it next asks, be over its share or short of an ending."""
@@ -204,8 +218,8 @@ class TimeBudget:
         return timed.seconds * self._pace.slowdown_since(timed.step)
 
     def _ending(self) -> float:
-        """Seconds for the last checkpoint, the final weights, their evaluation and the report."""
-        return 2 * self._saving_seconds + self._evaluation() + _REPORT_SECONDS
+        """Seconds for the last checkpoint, the final weights, their evaluations and the report."""
+        return 2 * self._saving_seconds + self._evaluation() + self._retention_seconds + _REPORT_SECONDS
 
     @property
     def _left(self) -> float:
