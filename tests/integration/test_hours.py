@@ -40,6 +40,7 @@ def world(monkeypatch):
     scripted.install(monkeypatch)
     for module in ("commands.train.command", "commands.train.time_budget", "training.loop", "rollouts.collector"):
         monkeypatch.setattr(f"kit.{module}.time", SimpleNamespace(perf_counter=lambda: world.now))
+    monkeypatch.setattr("kit.commands.train.forgetting.time", SimpleNamespace(perf_counter=lambda: world.now))
     load_model, sample, step = command.load_model, scripted.Sampler.sample, scripted.Learner.step
 
     def loaded(*arguments):
@@ -103,6 +104,15 @@ def test_the_command_ends_on_time_with_its_schedule_run_down(train, world, chang
     assert RunFolder("run").checkpoints.latest() == steps
     assert max(world.rates) > 0.009 and world.rates[-1] < 0.002
     assert ("held_out" in run.metrics[-1]) or "eval.patience" not in changes
+
+
+def test_the_hours_hold_measuring_what_was_forgotten(train, world):
+    world.evaluated, retain = 1, {"eval.retain": True, "grpo.max_prompt_tokens": 128}
+    with pytest.raises(UsageError, match="cannot hold measuring what the model forgot"):
+        train(0.25, retain)
+    world.now = 0
+    assert train(1, retain).evaluation.record["retention"]["n"] == 64
+    assert 0.85 * HOUR < info().clock.seconds <= HOUR
 
 
 @pytest.mark.parametrize(

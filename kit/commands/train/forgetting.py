@@ -38,9 +38,8 @@ class Forgetting:
             stored = files.read_json(self._run.retention_start_file) if self._run.retention_start_file.exists() else {}
         stored = self._ranks.broadcast(stored)
         self._start, self._before = start, self._probe.before(stored.get("replies", []))
-        is_stored = self._before == stored.get("replies", [])
-        self._seconds = max(time.perf_counter() - began, stored.get("seconds", 0) * is_stored)
-        if not is_stored:
+        self._seconds = max(time.perf_counter() - began, stored.get("seconds", 0))
+        if self._before != stored.get("replies", []) or not stored:
             record = {"rows": self._rows, "replies": self._before or [], "seconds": self._seconds}
             self._run.retention_start_file.parent.mkdir(exist_ok=True)
             files.write_json(self._run.retention_start_file, record)
