@@ -12,7 +12,7 @@ from kit.core.episodes import Row
 from kit.data.retain_rows import LONG_REPLY, SHORT_REPLY
 from kit.report.live import View
 from kit.runs import files
-from kit.runs.folder import RunFolder
+from kit.runs.folder import Record, RunFolder
 from kit.support.errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,7 +33,8 @@ class Forgetting:
         if not self._probe:
             return
         self._view.phase(f"Answering {len(self._rows)} general prompts (before)")
-        stored, began = {}, time.perf_counter()
+        began = time.perf_counter()
+        stored: Record = {}
         with contextlib.suppress(UsageError):  # a damaged file is written again
             stored = files.read_json(self._run.retention_start_file) if self._run.retention_start_file.exists() else {}
         stored = self._ranks.broadcast(stored)
