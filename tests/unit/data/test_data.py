@@ -40,7 +40,7 @@ def test_each_datasets_shape_gives_prompts_without_the_gold(cli, name, model):
         "t5-summary": "SECRET item 2 made the news.",
         "qwen-qa-judge": "SECRET: she did, in year 2.",
     }
-    assert result["rows"][1]["answer"] == expected.get(name, "2,000" if "gsm8k" in name else "2000")
+    assert result["rows"][1]["answer"] == expected.get(name, "2,000" if name.endswith(("gsm8k", "teacher")) else "2000")
     if name == "t5-summary":
         assert result["rows"][0]["prompt"][-1]["content"].endswith("Summarise the article above.")
         assert "30 prompts were shortened" in result["warnings"][0]
