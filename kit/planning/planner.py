@@ -306,8 +306,8 @@ def require_small_on_a_cpu(recipe: Recipe) -> None:
     if model.device == "auto" and (weights := _weights_of(recipe)) > _MOST_CPU_WEIGHTS:
         raise KitError(
             f"There is no NVIDIA GPU here, and {model.name} has {weights / 1e9:.1f} billion weights: far too "
-            "slow for a CPU. Try `kit train demo`, which trains a small model in minutes. To insist, add: "
-            "--set model.device=cpu"
+            "slow for a CPU. Try `kit train demo`, which trains a small model in minutes, or use that model: "
+            "--set model.name=HuggingFaceTB/SmolLM2-135M-Instruct. To insist, add: --set model.device=cpu"
         )
 
 
