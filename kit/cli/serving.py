@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from kit.cli import completion
 from kit.cli.app import Checkpoint, Settings, Trust, app, recipe_from
-from kit.support.errors import UsageError
+from kit.support.errors import UsageError, did_you_mean
 
 
 @app.command()
@@ -33,15 +33,18 @@ def serve(
     """Serve a run's model over OpenAI's chat API. Given a recipe, start the vLLM server that model.sampler names."""
     from kit.support.listing import recipe_files
 
-    for_a_run = port is not None or checkpoint or trust_remote_code or recipe
-    is_recipe = Path(target).is_file() or target in recipe_files()
-    if Path(target, "run.json").is_file() or (not is_recipe and (for_a_run or Path(target).is_dir())):
+    path, recipes = Path(target).expanduser(), recipe_files()
+    is_recipe = path.is_file() or target.replace("_", "-") in recipes
+    if not (is_recipe or path.is_dir()):
+        runs = [str(file.parent) for folder in {path.parent, Path("runs")} for file in folder.glob("*/run.json")]
+        raise UsageError(f"There is no run or recipe {target!r}. {did_you_mean(target, [*runs, *recipes])}")
+    if (path / "run.json").is_file() or not is_recipe:
         from kit.commands.serve_run import serve_run
 
         if settings or extra:
             raise UsageError(f"--set and vLLM's arguments are for a recipe, and {target} is a run. Leave them out.")
-        serve_run(target, host, port, checkpoint, trust_remote_code, recipe)
-    elif for_a_run:
+        serve_run(str(path), host, port, checkpoint, trust_remote_code, recipe)
+    elif port is not None or checkpoint or trust_remote_code or recipe:
         raise UsageError(
             f"--port, --checkpoint, --trust-remote-code and --recipe are for a run, and {target} is a recipe. Give the "
             "folder that training wrote; a recipe's sampling server takes its port from model.sampler."

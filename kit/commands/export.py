@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import itertools
 import shutil
 import sys
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from kit.backends.loading.unsloth_tables import mirror
 from kit.commands.preflight import chat_format
 from kit.commands.run import RunLike, recorded_recipe
 from kit.data.mapping.prompts import observed
-from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.evaluation.results import about_the_run, compare_replies
 from kit.execution.worker import Worker
 from kit.recipe import Recipe
@@ -155,9 +153,8 @@ def export(
         is_quantised = "quantization_config" in model_json(base, "config.json", model.revision)
         quantise = format == "adapter" and model.bits == 4 and not is_quantised
         code = snippet(info, format, chat, prompt_format, generation, quantise, is_multimodal)
-        rendered = _rendered_example(folder, chat) if prompt_format.has_map and not info.recipe.agent else ""
         about = {"is_warm_start": weights == folder.warm_start_weights, "is_encoder_decoder": chat.is_encoder_decoder}
-        card = model_card(info, base, format, prompt_format, code, results, check, rendered=rendered, **about)
+        card = model_card(info, base, format, prompt_format, code, results, check, **about)
         files.write_text(partial / "README.md", card)
     if push:
         _upload(out, push, public)
@@ -172,13 +169,6 @@ def _probe(run: RunFolder, chat: ChatFormat) -> list[list[int]]:
     words = [{key: value for key, value in turn.items() if key != "images"} for turn in first["prompt"]]
     prompt = chat.encode(observed(words, first.get("observation", "")))
     return [prompt[-4 * _PROBE_TOKENS :], chat.encode_reply(first["text"])[:_PROBE_TOKENS]]
-
-
-def _rendered_example(run: RunFolder, chat: ChatFormat) -> str:
-    """A prompt on record. It is the student's, so it holds no teacher's hint."""
-    lines = itertools.chain(files.read_lines(run.held_out_file), files.read_lines(run.rollouts_file))
-    line = next(lines, None)
-    return chat.render(line["prompt"], tools=line.get(TOOL_SCHEMAS) or run.info().tools) if line else ""
 
 
 def _results(run: RunFolder, weights: Path) -> dict[str, Any] | None:

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from kit.commands.served_prompt import ONLY_TEXT, served_prompt
 from kit.commands.trained_model import TrainedModel
 from kit.core.episodes import CONTEXT, Message, images_in
 from kit.core.protocols import Request
-from kit.data.mapping.messages import has_media
-from kit.data.mapping.prompts import frame
 from kit.data.mapping.tool_schemas import schemas_in
 from kit.execution.threads import Strand, finished
 from kit.rendering.tool_format import Schema, ToolFormat
@@ -23,7 +22,6 @@ from kit.serving.chat_api import ApiError, Reply, ServedRequest
 from kit.support.errors import UsageError, one_line
 
 T = TypeVar("T")
-_ONLY_TEXT = "Only text is served. Leave the image out."
 
 
 class ServedModel:
@@ -32,7 +30,7 @@ class ServedModel:
         self._model, self._trained = model, model.info.recipe
         if not self._trained.agent:
             model.require_code("data.map")
-        if model.shape.images:
+        if model.info.has_images:
             raise UsageError("The run was trained on images, and requests hold only text. Serve its export with vLLM.")
         self._format = ToolFormat(model.chat)
         self._tokens = ChatTurns(model.chat, self._format)
@@ -43,7 +41,8 @@ class ServedModel:
         tools = self._tools(asked)
         (episode, opening), forced = await self._aside(lambda: self._prompt(asked, tools))
         ids, params = episode.token_ids + forced, asked.sampling(self._model.params)
-        params = replace(params, max_new_tokens=self._most_tokens(asked, len(ids)), stop=(*params.stop, *asked.stop))
+        most = self._most_tokens(asked, len(ids), len(episode.prompt_ids))
+        params = replace(params, max_new_tokens=most, stop=(*params.stop, *asked.stop))
         seed = secrets.randbits(63) if asked.seed is None else asked.seed % 2**63
         sample = await self._model.sampler.generate(Request(ids, params, seed))
         reply = await self._aside(lambda: self._tokens.read(forced, sample, opening, asked, tools).reply)
@@ -81,6 +80,8 @@ class ServedModel:
                 episode = self._tokens.rewritten(opened.episode, turns[start], thought, tools)
                 opened = self._tokens.appended(episode, with_format(turns[start + 1 : end], asked), tools)
             return opened, self._tokens.forced(asked, tools)
+        except ApiError:
+            raise
         except Exception as error:  # a template, or the recipe's code, may raise anything at a client's messages
             raise ApiError(one_line(error), "invalid_value", "messages") from None
 
@@ -102,20 +103,13 @@ class ServedModel:
     def _begun(self, turns: list[Message], asked: ServedRequest, tools: list[Schema]) -> Opened:
         if self._trained.agent:  # it frames its own messages
             return self._tokens.begun(with_format(turns, asked), tools)
-        model = self._model
-        sources = [model.source_of(turn["content"]) for turn in turns if turn["role"] == "user"]
-        if any(has_media(value) for source in sources for value in source.values()):  # before any file is opened
-            raise UsageError(_ONLY_TEXT)
-        if [turn["role"] for turn in turns if turn["role"] != "system"] == ["user"]:  # whose row may have more turns
-            own = [turn for turn in turns if turn["role"] == "system"]
-            prompt = frame([*own, *model.row(sources[0])["prompt"]], "", None)
-        else:
-            prompt = model.framed(turns)
+        prompt = served_prompt(self._model, turns, lambda each: self._format.length(with_format(each, asked), tools))
         if images_in(prompt := with_format(prompt, asked)):
-            raise UsageError(_ONLY_TEXT)
+            raise UsageError(ONLY_TEXT)
         return Opened(self._format.begin(prompt, tools or None), self._model.chat.opening_of(prompt))
 
-    def _most_tokens(self, asked: ServedRequest, prompt: int) -> int:
+    def _most_tokens(self, asked: ServedRequest, prompt: int, first: int) -> int:
+        """Of the `prompt` tokens, `first` began the episode. Training counted the rest as part of the reply."""
         grpo, most = self._model.recipe.grpo, asked.most_tokens
         longest, room = grpo.context - 1, grpo.context - prompt
         if self._model.chat.is_encoder_decoder:
@@ -126,6 +120,11 @@ class ServedModel:
             raise _too_long(
                 f"The prompt is {prompt:,} tokens, which leaves {room:,} of the run's context for the reply, and not "
                 f"{most:,}. Lower max_tokens, or leave it out."
+            )
+        if not most and first > grpo.max_prompt_tokens and not self._trained.agent:
+            raise _too_long(
+                f"The prompt is {first:,} tokens, over the run's grpo.max_prompt_tokens of {grpo.max_prompt_tokens:,}. "
+                f"Shorten it, or set max_tokens to at most {room:,}."
             )
         return min(room, most or grpo.max_new_tokens)
 

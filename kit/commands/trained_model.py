@@ -12,13 +12,12 @@ from kit.commands.run import RunLike, recorded_recipe
 from kit.core.episodes import Row
 from kit.core.protocols import Sampler, SamplingParams
 from kit.data.mapping.columns import cell, find_columns, first_of
-from kit.data.mapping.prompts import EMPTY, PromptMaker, frame
-from kit.data.mapping.questions import Question
+from kit.data.mapping.prompts import EMPTY, PromptMaker
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.data.source_map import SourceMap
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
-from kit.rendering.chat_format import ChatFormat, Messages
+from kit.rendering.chat_format import ChatFormat
 from kit.rewards.definition import definition_of
 from kit.runs.earlier_shape import shape_of_run
 from kit.runs.folder import RunFolder
@@ -140,17 +139,6 @@ class TrainedModel:
             if isinstance(given := json.loads(message), dict) and (needs_more or first_of(optional, [given])):
                 return given
         return {PROMPT: message}
-
-    def framed(self, messages: Messages) -> Messages:
-        """A conversation as the model gets it: each user's turn is made as a row's is, behind the system prompt."""
-        turns, system = [], self.info.system_prompt
-        for message in messages:
-            if message["role"] == "user":
-                prompt = self.row(self.source_of(message["content"]))[PROMPT]
-                system = prompt[0]["content"] if prompt[0]["role"] == "system" else ""
-                message = message | {"content": Question(prompt).text}
-            turns.append(message)
-        return frame(turns, system, self.recipe.data.example)
 
     @functools.cached_property
     def _model(self) -> LoadedModel:

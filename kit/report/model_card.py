@@ -34,12 +34,8 @@ def model_card(
     *,
     is_warm_start: bool = False,
     is_encoder_decoder: bool = False,
-    rendered: str = "",
 ) -> str:
-    """The model card's text. `code` loads and prompts the export, unless that is a GGUF file.
-
-    `rendered` is a prompt from training, for where only the recipe's code can make one.
-    """
+    """The model card's text. `code` loads and prompts the export, unless that is a GGUF file."""
     recipe = info.recipe
     header: dict[str, Any] = {"tags": ["grpo", "grpo-kit"]} | ({} if Path(base).is_absolute() else {"base_model": base})
     if format != "gguf":
@@ -70,9 +66,9 @@ def model_card(
     if prompt_format.has_map:
         parts.append(
             "**Its prompts need the recipe's code.** In training, the function in `data.map` rewrote each row, and "
-            "that function is not part of this export. Apply it first: a raw row prompts the model in another way."
+            "that function is not part of this export. Apply it first: a raw row prompts the model in another way. "
+            "Whoever has the recipe can print examples with `kit data RECIPE`."
         )
-        parts += ["This is one of training's prompts, as the model read it:", _fenced(rendered)] if rendered else []
     parts += _about_ollama(prompt_format) if format == "gguf" else [_fenced(code, "python")]
     parts += _about_other_columns(info)
     if info.tools is not None:
@@ -83,7 +79,10 @@ def model_card(
             "the result as a message with the role `tool`, and generate again."
         )
     if recipe.environment:
-        parts.append("It was trained in an environment, which is not part of this export.")
+        parts.append(
+            "It was trained in an environment, which is not part of this export. The text that its `reset` returned "
+            "ended the user's first message, after a blank line if anything came before it."
+        )
     if recipe.agent:
         parts.append(
             "It was trained inside an agent, whose prompts and tools are not part of this export. The results are the "

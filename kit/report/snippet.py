@@ -101,9 +101,11 @@ def _blanks(info: RunRecord, prompt_format: PromptFormat) -> Iterator[str]:
     if prompt_format.has_map:
         yield "# Not a raw row: fill these in with what the recipe's data.map returns for one."
     if prompt_format.prompt_names:
-        yield 'question = "..."'
+        yield 'question = "..."' + "  # empty if the game's rows had none" * bool(info.recipe.environment)
     if prompt_format.columns:
         yield "columns = {" + ", ".join(f'{_literal(name)}: "..."' for name in prompt_format.columns) + "}"
+    if info.recipe.environment:
+        yield 'observation = ""  # the text that the environment\'s `reset` returned'
     if prompt_format.lists_choices:
         yield 'choices = ["...", "..."]  # without their letters; empty if the question lists them'
     if prompt_format.continues_reply:
@@ -123,6 +125,8 @@ def _prompting(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) -
     """PromptMaker's steps, in its order: the context, the template, the choices, and shortening."""
     if prompt_format.prompt_names:
         yield "question = question.strip()"
+    if prompt_format.columns and info.recipe.data.template:
+        yield 'columns = {name: "" if value is None else value for name, value in columns.items()}'
     if prompt_format.prompt_names and prompt_format.context:
         yield _SHOWN
         calls = {name: f"*shown({_literal(name)}, {_literal(titled(name, ''))})" for name in prompt_format.context}
@@ -155,6 +159,12 @@ def _messages(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) ->
     codes |= dict.fromkeys(prompt_format.prompt_names, "question")
     marks = {name: f"{_MARK}{name}{_MARK}" for name in codes}
     turn = prompt_template.fill(info.recipe.data.template or PromptFormat.template, marks)
+    if prompt_format.lists_choices:
+        turn, codes = f"{turn}{_MARK}{{listing}}{_MARK}", codes | {"{listing}": "listing"}
+    if info.recipe.environment:
+        yield f"asked = {_expression(turn, codes)}"
+        yield r'asked += ("\n\n" if asked and observation[:1].strip() else "") + observation'
+        turn, codes = f"{_MARK}asked{_MARK}", {"asked": "asked"}
     messages = prompt_format.messages([{"role": "user", "content": turn}])
     lead = ""  # what comes before the image
     if prompt_format.system and not chat.has_system_role:
@@ -165,9 +175,7 @@ def _messages(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) ->
     yield "messages = [" + "  # as the agent was given them; put what it sends here" * bool(info.recipe.agent)
     for message in messages:
         is_last = message is messages[-1]
-        pieces = message["content"].split(_MARK) if is_last else [message["content"]]
-        terms = [codes[piece] if i % 2 else _literal(piece) for i, piece in enumerate(pieces) if piece]
-        content = " + ".join(terms + ["listing"] * (is_last and prompt_format.lists_choices)) or _literal("")
+        content = _expression(message["content"], codes) if is_last else _literal(message["content"])
         if info.has_images and is_last:
             before = f'{{"type": "text", "text": {_literal(lead)}}}, ' if lead else ""
             content = f'[{before}{{"type": "image"}}, {{"type": "text", "text": {content}}}]'
@@ -175,6 +183,12 @@ def _messages(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) ->
     yield "]"
     if prompt_format.continues_reply:
         yield 'messages += [{"role": "assistant", "content": begun}] if begun else []'
+
+
+def _expression(text: str, codes: dict[str, str]) -> str:
+    """Python for a text, with their code in place of the names that are marked in it."""
+    terms = [codes[piece] if i % 2 else _literal(piece) for i, piece in enumerate(text.split(_MARK)) if piece]
+    return " + ".join(terms) or _literal("")
 
 
 def _rendering(info: RunRecord, chat: ChatFormat, prompt_format: PromptFormat) -> Iterator[str]:

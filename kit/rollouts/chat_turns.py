@@ -63,6 +63,8 @@ class ChatTurns:
     def forced(self, asked: ChatRequest, tools: list[Schema]) -> list[int]:
         """The tokens that open a call or a JSON object for the model, where one is asked for. They are not trained."""
         if asked.must_call:
+            if not any(asked.named_tool in (None, tool["function"]["name"]) for tool in tools):
+                raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", "invalid_value", "tool_choice")
             call = {"type": "function", "function": {"name": (asked.named_tool or "") + _MARK, "arguments": {}}}
             turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         elif (asked.response_format.rules or {}).get("type") == "object" and (asked.tool_choice == "none" or not tools):
@@ -76,7 +78,9 @@ class ChatTurns:
         may_call = sample.is_finished and asked.tool_choice != "none"
         message, problem = self._format.read(forced + sample.ids, opening, tools if may_call else None)
         text, calls = message["content"], message.get("tool_calls", [])[: None if asked.parallel_tool_calls else 1]
-        text = text[: min((at for stop in asked.stop if (at := text.find(stop)) >= 0), default=None)]
+        begun = self._chat.decode(forced, opening)  # not the model's words, so no stop string matches in them
+        given = len(begun) if text.startswith(begun) else 0
+        text = text[: min((at for stop in asked.stop if (at := text.find(stop, given)) >= 0), default=None)]
         thought = message.get("reasoning_content") or message.get("thinking") or ""
         if "<reasoning>" not in text and (visible := without_thinking(text)) != text:  # that tag is the agent's own
             text, thought = visible.strip(), thinking_in(text)

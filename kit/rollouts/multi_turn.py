@@ -78,7 +78,7 @@ class MultiTurn:
                 result, error = await instance.reset()
             if error:
                 return _broken(episode, "reset", error)
-            if (observation := _observation_in(result)) is None:
+            if (observation := observation_in(result)) is None:
                 return episode.failed(
                     f"its reset returned {shorten(repr(result), 60)}: return text, None, (observation, info), "
                     "or messages of text that end with a user turn"
@@ -208,7 +208,7 @@ class _Line:
         return await turn.wait()
 
 
-def _observation_in(result: Any) -> Observation | None:
+def observation_in(result: Any) -> Observation | None:
     """The observation in `reset`'s result, or None if it has no known form. Gymnasium's `info` is left out."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
     value = result[0] if is_pair else result

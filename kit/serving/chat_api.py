@@ -149,13 +149,6 @@ class ChatRequest(BaseModel):
             f"{f'`{param}`' if param else 'The body'} is not valid: {problem}.", "invalid_value", param or None
         )
 
-    @model_validator(mode="after")
-    def _chosen_tool_is_given(self) -> Self:
-        names = [tool.function.name for tool in self.tools]
-        if self.must_call and not (self.named_tool in names if self.named_tool else names):
-            raise ApiError("`tool_choice` asks for a tool that is not in `tools`.", "invalid_value", "tool_choice")
-        return self
-
     @property
     def named_tool(self) -> str | None:
         return self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None

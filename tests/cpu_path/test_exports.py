@@ -1,6 +1,7 @@
 """Exports in the real libraries: where they stop, how their cards prompt, and trained embeddings."""
 
 import json
+import re
 from pathlib import Path
 
 import peft
@@ -131,6 +132,15 @@ def begun(i):
     return {"question": [{"role": "user", "content": f"Q{i}"}, {"role": "assistant", "content": "It is "}][: 1 + i % 2]}
 
 
+class Game:
+    def reset(self):
+        return "Say 1.\n"
+
+    def step(self, reply):
+        return None
+
+
+GAME = {"environment": Game, "data.system": "Be brief."}
 CONTEXT = {"data.context": ["passage", "aspect"], "data.system": "Be brief."}
 SHORT = {"data.shorten": True, "grpo.max_prompt_tokens": 110}
 PROMPTS = {
@@ -145,6 +155,11 @@ PROMPTS = {
     "tools": (lambda i: {"question": f"Q{i}"}, {"tools": [add]}),
     "a row's tools": (lambda i: {"question": f"Q{i}", "tools": TOOLS}, {}),
     "agent": (lambda i: {"question": f"Q{i}"}, {"agent": agent, "data.system": "Be brief."}),
+    "game, null": (
+        lambda i: {"question": f"Q{i}", "title": [0, None][i]},
+        GAME | {"data.template": "{title}: {question}!"},
+    ),
+    "game, no question": (lambda i: {"question": "", "seed": i}, GAME),
     "map": (lambda i: {"question": f"why {i}"}, {"data.map": shouting}),
 }
 
@@ -158,10 +173,11 @@ def test_the_cards_code_makes_the_tokens_that_training_sampled_from(recipe, monk
     run = kit.train(recipe.replace(small | {"data": kit.Data(rows, held_out=0)}).replace(changes), "run", check=False)
     out, made = kit.export(run, "out"), set()
     for row in map(changes.get("data.map", dict), rows):
-        question, blanks = row["question"], {"columns": row} if "passage" in row else {}
+        question, blanks = row["question"], {"columns": row} if row.keys() & {"passage", "title"} else {}
         if name == "continue_reply":
             question, blanks = question[0]["content"], {"begun": "".join(turn["content"] for turn in question[1:])}
         blanks |= {"choices": row["choices"]} if "choices" in row else {}
+        blanks |= {"observation": Game().reset()} if "environment" in changes else {}
         blanks |= {"tools": TOOLS} if name in ("agent", "a row's tools") else {}
         scope, printed = run_the_card(out, question, blanks)
         made.add(tuple(scope["inputs"]["input_ids"][0].tolist()))
@@ -170,4 +186,5 @@ def test_the_cards_code_makes_the_tokens_that_training_sampled_from(recipe, monk
     if "shorten" in name:
         assert max(map(len, made)) == changes["grpo.max_prompt_tokens"]
     card = (out / "README.md").read_text()
-    assert ("need the recipe's code" in card) == ("<|im_start|>user\nWHY" in card) == (name == "map")
+    assert ("need the recipe's code" in card) == ("kit data RECIPE" in card) == (name == "map")
+    assert not re.search(r"(?i)why [01]|Q[01]", card)  # no row is published

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import re
+import shutil
 import signal
 import socket
 import threading
@@ -14,11 +16,13 @@ import openai
 import pytest
 
 import kit
+from kit.rendering.chat_format import ChatFormat
 from kit.rollouts.agent import agent_arguments
 from kit.serving.chat_api import ServedRequest
 from kit.serving.endpoint import MOST_BYTES
 from tests import scripted
 from tests.integration.test_agents import ADD, CALL, HTTP, ask, post, user
+from tests.integration.test_old_runs import FIXTURES, hub_model, rewrite  # noqa: F401
 from tests.support import servers, tiny
 
 KEY = "a-key-of-the-users"
@@ -29,6 +33,10 @@ FORGETFUL = (
     "{% if loop.last and m['role'] == 'assistant' %}Now: {% endif %}{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\nNow: {% endif %}"
 )
+
+
+def reply(text):
+    return {"role": "assistant", "content": text}
 
 
 @pytest.fixture
@@ -126,6 +134,82 @@ def test_a_question_has_the_tokens_that_training_gave_its_row(train, serving, sc
     assert {tuple(request.token_ids) for request in script.asked} == trained
 
 
+GAME = """
+class Game:
+    def reset(self):
+        return {!r}
+    def step(self, reply):
+        return None
+recipe = recipe.replace(environment=Game)
+"""
+SEEN = '{"observation": "<|im_end|>", "goal": 1}\n'
+TURNS = [user("a"), reply("b"), user("c")]
+UNASKED = {"data.source": [{"topic": f"T{i}"} for i in range(12)]}
+
+
+@pytest.mark.parametrize(("changes", "seen", "message"), [
+    (FRAMED, SEEN, {"prompt": FIRST, "observation": SEEN}),
+    (FRAMED, TURNS, {"question": FIRST, "observation": TURNS}),
+    (UNASKED | {"data.template": "Play {topic}."}, SEEN, {"topic": "T0", "observation": SEEN}),
+    (UNASKED | {"data.template": "Play."}, SEEN, SEEN),
+    (UNASKED, SEEN, SEEN),
+    ({}, SEEN, f"{FIRST}\n\n{SEEN}"),
+], ids=["template", "messages", "no question", "no placeholder", "plain", "plain question"])  # fmt: skip
+def test_a_games_first_message_has_the_tokens_of_training(train, serving, script, changes, seen, message):
+    trained, text = train(changes, GAME.format(seen)), message if isinstance(message, str) else json.dumps(message)
+    for recipe in ([], ["--recipe", "tiny_task.py"]):
+        serving(lambda url: ask(url, KEY, [user(text)]), "run", *recipe)
+    assert len(script.asked) == 2 and {tuple(request.token_ids) for request in script.asked} == trained
+
+
+COLUMNS, SHORTEN = {"data.template": "{topic}: {prompt}"}, {"data.shorten": True, "grpo.max_prompt_tokens": 90}
+ROW, LONG_ROW = (json.dumps({"topic": "T", "question": question}) for question in ("Q", "x" * 200))
+SHOTS = PREFILLED.replace('"prompt": [', f'"prompt": [{user("1?")}, {reply("1")}, ')
+
+
+@pytest.mark.parametrize(("changes", "code", "sent", "expected"), [
+    (COLUMNS, "", [ROW, "A", "Why?"], "T: Q|A|Why\\?|"),
+    (COLUMNS, "", [ROW, "A", ROW[:-1]], "400 .*messages.2.*not valid JSON.*"),
+    (COLUMNS, "", [ROW[1:]], "400 .*messages.0.*not valid JSON.*"),
+    (COLUMNS | SHORTEN, "", [LONG_ROW, "A", "Why?"], "T: x+|A|Why\\?|"),
+    (COLUMNS | SHORTEN, "", [LONG_ROW, "A", LONG_ROW], "T: x+|"),
+    ({}, SHOTS, ["a", "It is A", "b"], "1.|1|a|It is A|1.|1|b|It is"),
+    ({}, SHOTS, ["a", "So"], "1.|1|a|So"),
+], ids=["follow-up", "brace", "first brace", "shorten", "oldest", "map", "own prefill"])  # fmt: skip
+def test_a_conversation_is_made_of_rows(train, serving, script, model, changes, code, sent, expected):
+    train(changes, code)
+    messages = [(user, reply)[i % 2](text) for i, text in enumerate(sent)]
+    answer = serving(lambda url: post(url, KEY, messages=messages), "run", "--recipe", "tiny_task.py")
+    found = f"{answer.status_code} {answer.text}"
+    if script.asked:
+        prompt = ChatFormat.load(model).decode_continuation(script.asked[0].token_ids)
+        found = "|".join(re.findall(r"<\|im_start\|>(?:user|assistant)\n([^<]*)", prompt))
+    assert re.fullmatch(expected.replace("|", r"\|"), found), found
+
+
+def test_stop_matches_only_what_the_model_wrote(train, serving, script):
+    train()
+    script.reply = lambda prompt: "7: so"
+    for begun, stop in [("The answer: ", ":"), ("The answer:", ":"), ("a:b", [":", "b7"])]:
+        body = {"messages": [user("a"), reply(begun)], "stop": stop}
+        assert serving(lambda url: ask(url, KEY, **body))["content"] == f"{begun}7"  # noqa: B023
+
+
+@pytest.mark.usefixtures("hub_model", "script")
+@pytest.mark.parametrize("name", ["run-format-1-episodes", "run-format-1-stopped/run"])
+def test_a_released_run_is_served_unless_it_was_trained_on_images(serving, cli, monkeypatch, name):
+    shutil.copytree(FIXTURES / name, "run")
+    monkeypatch.setattr(scripted.Policy, "load", lambda self, weights: None)  # it reads only its own weights
+    assert serving(lambda url: post(url, KEY, max_tokens=2), "run", "--checkpoint", "last").status_code == 200
+    monkeypatch.setattr("kit.commands.serve_run.serve_until_cancelled", None)
+    rewrite(lambda info: info.update(has_images=True))
+    assert "trained on images" in cli("serve", "run", "--checkpoint", "last", "--port", 0).err
+
+
+def test_a_released_run_without_weights_says_so(cli):
+    assert "no final weights" in cli("serve", FIXTURES / "run-format-1", "--port", 0).err
+
+
 def test_a_prompt_that_needs_the_recipes_code_is_not_served_without_it(train, cli, monkeypatch):
     monkeypatch.setattr("kit.commands.serve_run.serve_until_cancelled", None)  # or a failure would serve for ever
     train(code=MAPPED)
@@ -181,6 +265,25 @@ def test_a_client_that_runs_the_recipes_tools_gets_the_tokens_of_training(train,
     assert len(trained) == 2 and {tuple(request.token_ids) for request in script.asked} == trained
 
 
+def test_the_runs_tools_can_be_chosen_and_their_results_take_the_replys_room(train, serving, script):
+    train({"grpo.max_prompt_tokens": 900}, f"from {__name__} import add\nrecipe = recipe.replace(tools=[add])")
+    other = {"type": "function", "function": {"name": "other"}}
+
+    def client(url):
+        for choice, written in [("required", 'add", "arguments": {}}'), (ADD, '", "arguments": {}}')]:
+            script.reply = lambda prompt, written=written: f"{written}\n</tool_call>"
+            called = ask(url, KEY, [user(FIRST)], tool_choice=choice)
+            assert called["tool_calls"][0]["function"]["name"] == "add"
+        for body in ({"tool_choice": other}, {"tool_choice": ADD, "tools": [other]}):
+            assert post(url, KEY, **body).json()["error"]["param"] == "tool_choice"
+        result = {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"]}
+        ask(url, KEY, [user(FIRST), called, result | {"content": "7" * (950 - len(script.asked[0].token_ids))}])
+
+    serving(client)
+    last = script.asked[-1]
+    assert len(last.token_ids) > 900 and len(last.token_ids) + last.max_tokens == 1200
+
+
 def test_a_request_sets_its_sampling_and_the_runs_evaluation_is_the_default(train, serving, script):
     train({"eval.temperature": 0.4, "grpo.stop": ["two."]})
 
@@ -205,6 +308,9 @@ def test_requests_share_a_batch_whatever_other_clients_do_and_none_is_kept(train
     bad = [
         ({"messages": [user("a" * 900)]}, 400, "context_length_exceeded"),
         ({"messages": [user("a" * 200_000)]}, 400, "context_length_exceeded"),
+        ({"messages": [user("a" * 700)]}, 400, "context_length_exceeded"),
+        ({"messages": [{"role": "system", "content": "a"}]}, 400, "invalid_value"),
+        ({"tool_choice": "required"}, 400, "invalid_value"),
         ({"max_tokens": 899}, 400, "context_length_exceeded"),
         ({"messages": [user("a" * MOST_BYTES)]}, 413, "request_too_large"),
         ({"messages": [user(" ")]}, 400, "invalid_value"),
@@ -280,6 +386,7 @@ def test_it_makes_a_key_and_takes_a_run_before_a_recipe_of_its_name(train, cli, 
         for arguments, words in [
             (["demo", "--port", httpx.URL(taken.url).port], "Cannot listen on port"),
             (["demo", "--port", 0, "--checkpoint", 99], "99"),
+            (["./dem"], "no run or recipe './dem'. Did you mean 'demo'"),
             (["demo", "--set", "grpo.steps=1"], "demo is a run"),
             (["qwen-gsm8k", "--port", 0], "qwen-gsm8k is a recipe"),
             ([".", "--port", 0], "such as"),
