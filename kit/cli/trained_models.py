@@ -65,9 +65,9 @@ def predict(
     encoding: Annotated[str | None, Option(help="A text file's encoding, such as cp1252.")] = None,
 ) -> None:
     """Answer every row of a file, and write the rows back with a reply and a prediction."""
-    rows = kit.Data(file, split=split, config=config, encoding=encoding)
     options: dict[str, Any] = {"base": base, "checkpoint": checkpoint, "temperature": temperature, "recipe": recipe}
-    show_result(lambda: kit.predict(run, rows, out, trust_remote_code=trust_remote_code, **options), json)
+    options |= {"split": split, "config": config, "encoding": encoding}
+    show_result(lambda: kit.predict(run, file, out, trust_remote_code=trust_remote_code, **options), json)
 
 
 @app.command()

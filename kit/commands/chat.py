@@ -1,5 +1,6 @@
 """`kit chat`."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from kit.commands.preflight import require_agent_columns
 from kit.commands.run import RunLike
 from kit.commands.trained_model import TrainedModel, warn
 from kit.core.episodes import ENVIRONMENT, Episode, Row
+from kit.data.mapping.questions import Question
 from kit.data.mapping.row_images import parsed_list
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
 from kit.recipe.loading import RecipeLike
@@ -21,7 +23,10 @@ from kit.rollouts.collector import in_session
 from kit.support.display import Block, Shown, Table
 from kit.support.errors import Dropped, KitError, UsageError
 from kit.support.log import quietly
+from kit.support.strict_json import to_json
 from kit.support.text import shorten
+
+_LETTERED = re.compile(r"(?s)\bA[.):].*\bB[.):]")
 
 
 @dataclass(frozen=True)
@@ -68,14 +73,25 @@ class Conversation:
 
     def say(self, prompt: str | Mapping[str, Any], image: Any = None) -> Answer:
         row = self._model.row(self._model.source_of(prompt), self._stored(image))
+        if self._model.lacks_choices(row) and not _LETTERED.search(Question(row["prompt"]).text):
+            columns = self._model.shape.choices
+            example = dict.fromkeys(columns, "..." if columns[1:] else ["...", "..."])
+            raise UsageError(
+                f"The run's prompt also needs {', '.join(columns)}. "
+                f"Give it as a JSON object: {to_json(dict.fromkeys(self._model.inputs, '...') | example)}"
+            )
         if self._recipe.environment is not None:
             row = {"seed": secrets.randbelow(2**31)} | row
+        base, failures = None, list[str]()
         with quietly():
-            trained = self._roll_out(self._histories["text"], row)
-            if "base" not in self._histories:
-                return Answer(trained.text, messages=_turns(trained))
-            with self._model.untrained():
-                base = self._roll_out(self._histories["base"], row)
+            trained = self._roll_out(self._histories["text"], row, failures)
+            if "base" in self._histories:
+                with self._model.untrained():
+                    base = self._roll_out(self._histories["base"], row, failures)
+        for failure in failures:
+            warn(failure)
+        if base is None:
+            return Answer(trained.text, messages=_turns(trained))
         return Answer(trained.text, base.text, _turns(trained), _turns(base))
 
     def _stored(self, image: Any) -> list[str]:
@@ -90,7 +106,7 @@ class Conversation:
                 raise UsageError(f"Cannot use {shorten(str(each), 100)}: the {reason}. Give an image file.") from None
         return names
 
-    def _roll_out(self, history: Messages, row: Row) -> Episode:
+    def _roll_out(self, history: Messages, row: Row, failures: list[str]) -> Episode:
         recipe, chat, sampler = self._recipe, self._model.chat, self._model.sampler
         own = (row["prompt"][0]["role"] == "system") + len(recipe.data.example or ())
         framing, turns = row["prompt"][:own], row["prompt"][own:]
@@ -114,7 +130,10 @@ class Conversation:
             raise UsageError(f"{needs}. Give the prompt as a JSON object, with `prompt` and that column.") from None
         episode = in_session(sampler, rollout, lambda: rollout(start, sampler, params, seed))
         if episode.has_failed:
-            raise KitError(f"The {'agent' if recipe.agent else 'environment'} failed: {episode.failures[ENVIRONMENT]}")
+            failure = f"The {'agent' if recipe.agent else 'environment'} failed: {episode.failures[ENVIRONMENT]}"
+            if not episode.text:
+                raise KitError(failure)
+            failures.append(failure)
         given = [
             m if m["role"] == "assistant" else m | {"content": chat.as_text(m["content"])} for m in episode.messages
         ]

@@ -5,6 +5,7 @@ import filecmp
 import hashlib
 import itertools
 import json
+import os
 import pickle
 import re
 import tempfile
@@ -38,6 +39,7 @@ from kit.support.strict_json import to_json
 MOST_ROWS, MOST_COLUMNS = 10_000_000, 10_000
 _ROWS_AT_ONCE = 1024
 _MOST_REASONS = 10
+_LONGEST_NAME = 230  # bytes, which leaves room for the suffixes of the journal and the partial file
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class _Input:
         if self.added != list(Answer._fields):
             warnings[f"The rows' own columns are kept, so the answers are in {', '.join(self.added)}."] = None
         for warning in warnings:
-            warn(warning)
+            warn(_with_flags(warning))
 
     def with_answers(self, journal: Journal) -> Iterator[Row]:
         for row, answer in zip(self.store, journal.answers(), strict=True):
@@ -100,19 +102,27 @@ def predict(
     temperature: float | None = None,
     trust_remote_code: bool = False,
     recipe: RecipeLike | None = None,
+    split: str | None = None,
+    config: str | None = None,
+    encoding: str | None = None,
 ) -> Any:
     """Answer every row, prompted as in training. Returns the same rows, with `reply`, `prediction` and `error` added.
 
     `rows` is any source that `Data` takes, or a `Data` that says how to read one. With `out`, a new .csv, .jsonl or
     .parquet file, they are written there, the same call goes on after an interruption, and a summary is returned.
     With `base`, the base model answers. `data.map`, tools, an environment and an agent come from `recipe`.
+    `split` and `config` are a dataset's, or `config` names a workbook's sheet. `encoding` is a text file's.
     """
     data = rows if isinstance(rows, Data) else Data(rows)
+    data = data.replace(split=split or data.split, config=config or data.config, encoding=encoding or data.encoding)
     path = None if out is None else _usable(out, data)
     model = TrainedModel(run, checkpoint, trust_remote_code, recipe, temperature)
     model.require_code("data.map", "tools", "environment", "agent")
     basis = _basis(model, base)  # before any of the user's code is called
-    given = _read(data, model)
+    try:
+        given = _read(data, model)
+    except UsageError as error:
+        raise UsageError(_with_flags(str(error))) from None
     answerer = Answerer(model, data.source, given.sample)
     with tempfile.TemporaryDirectory() as scratch:
         journal, is_spent = Journal(_journal_of(path or Path(scratch, "rows")), len(given.store)), False
@@ -146,6 +156,12 @@ def _read(data: Data, model: TrainedModel) -> _Input:
     return _Input(data, model)
 
 
+def _with_flags(message: str) -> str:
+    """A reader's message, with this command's options in place of a recipe's fields."""
+    message = message.removesuffix(" Use data.limit and data.held_out.")
+    return re.sub(r"(?<![\w/])data\.(encoding|config|split)\b(?!\.\w)", r"--\1", message)
+
+
 def _answer_all(model: TrainedModel, answerer: Answerer, given: _Input, journal: Journal, base: bool) -> None:
     if not (left := journal.done.count(0)):
         return
@@ -176,9 +192,11 @@ def _basis(model: TrainedModel, base: bool) -> dict[str, str]:
 
 
 def _usable(out: str | Path, data: Data) -> Path:
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in Path(out).parts):
+        raise UsageError(f"--out has a name over the limit of {_LONGEST_NAME} bytes. Shorten it.")
     path = outputs.located(out)
     if path.suffix.lower() not in writers.SUFFIXES:
-        raise UsageError(f"--out names the format by its suffix: {', '.join(writers.SUFFIXES)}. {path.name} has none.")
+        raise UsageError(f"Cannot write {path.name}. Give --out one of the suffixes {', '.join(writers.SUFFIXES)}.")
     outputs.require_usable(path, "--out")
     if any(path.resolve().is_relative_to(each.resolve()) for each in _paths_of(data.source)):
         raise UsageError(f"{path} is the input, or in its folder. Give --out another path.")

@@ -1,6 +1,7 @@
 """From the rows that `kit predict` is given to their answers."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from string import ascii_uppercase as LETTERS
 from typing import Any
@@ -13,7 +14,7 @@ from kit.core.ranks import Ranks
 from kit.data.mapping.choices import FROM_0, FROM_1, LABEL, TEXT, choices_in
 from kit.data.mapping.columns import cell, column_names, find_columns, first_of
 from kit.data.mapping.prompts import PromptMaker
-from kit.data.mapping.questions import QuestionReader
+from kit.data.mapping.questions import Question, QuestionReader
 from kit.data.readers.sources import check_size
 from kit.execution.scheduler import gather
 from kit.recipe import Data
@@ -26,6 +27,8 @@ from kit.support.errors import Dropped, UsageError
 from kit.support.strict_json import to_json
 
 CUT_OFF, OUT_OF_TURNS, NO_ANSWER = "reply cut off at grpo.max_new_tokens", "out of turns", "no answer in the reply"
+NO_CHOICES, SEVERAL = "no list of choices", "several answers in the reply"
+_MADE_FROM = "Training's prompts were also made from"
 
 
 class Answerer:
@@ -72,15 +75,18 @@ class Answerer:
         model, shape, present = self._model, self._model.shape, column_names(sample)
         prompt, *needed = model.inputs
         has_map, listed = bool(model.info.recipe.data.map), ", ".join(name[:60] for name in present[:30])
-        needed += [] if has_map else [*shape.shown_choices, *filter(None, [shape.tools])]
+        if not has_map:
+            needed += [*shape.shown_choices, *filter(None, [shape.tools])]
+        elif needed:  # only the map knows which of its columns is the prompt's
+            needed = model.inputs
         if missing := [name for name in needed if not first_of([name], sample)]:
             raise UsageError(
-                f"Training's prompts were also made from {', '.join(map(repr, missing))}, which the rows lack. "
-                f"They have: {listed}. Add or rename the column; its cells may be empty."
+                f"{'data.map also reads' if has_map else _MADE_FROM} {', '.join(map(repr, missing))}, "
+                f"which the rows lack. They have: {listed}. Add or rename the column."
             )
         for name in [] if has_map else shape.seen:
             if not first_of([name], sample):
-                warn(f"Training's prompts were also made from the column {name!r}, which the rows lack.")
+                warn(f"{_MADE_FROM} the column {name!r}, which the rows lack.")
         needs_no_words = model.recipe.environment is not None or first_of(shape.images, sample)
         if first_of([prompt, PROMPT], sample) or needs_no_words:
             return None
@@ -88,7 +94,10 @@ class Answerer:
         try:
             found = find_columns(Data([], answer=False), others).prompt
         except UsageError:
-            raise UsageError(f"The rows have no column {prompt!r} with the prompt. Rename one of: {listed}.") from None
+            raise UsageError(
+                f"The rows have no column {prompt!r} with the prompt. Their header was read as: {listed}. "
+                f"Rename a column or, if the file has no header, add a first line that says {prompt}."
+            ) from None
         warn(f"The rows have no column {prompt!r}, so the prompt is taken from {found!r}.")
         return found
 
@@ -103,6 +112,8 @@ class Answerer:
         except UsageError:
             raise Dropped("row too large") from None
         source = model.mapped(source | {PROMPT: cell(source, self._column)} if self._column else source)
+        if model.lacks_choices(source):
+            raise Dropped(NO_CHOICES)
         row = model.with_gold(self._maker(source), source)
         try:
             require_agent_columns(model.recipe, [row])
@@ -111,12 +122,13 @@ class Answerer:
         return {"seed": place} | row if model.recipe.environment is not None else row, source
 
     def _answer_in(self, episode: Episode, row: Row, source: Row | None) -> Answer:
+        prediction = None if episode.has_failed and not episode.turns else self._prediction(episode, row, source)
         if episode.has_failed:
             culprit = "agent" if self._model.recipe.agent else "environment"
-            return Answer(episode.text or None, None, f"the {culprit} failed: {episode.failures[ENVIRONMENT]}")
-        prediction = self._prediction(episode, row, source)
+            return Answer(episode.text or None, prediction, f"the {culprit} failed: {episode.failures[ENVIRONMENT]}")
         error = {"truncated": CUT_OFF, "max_turns": OUT_OF_TURNS}.get(episode.stop_reason or "")
-        return Answer(episode.text, prediction, error or (NO_ANSWER if prediction is None else None))
+        doubt = NO_ANSWER if prediction is None else SEVERAL if self._predictor.has_several(episode.text) else None
+        return Answer(episode.text, prediction, error or doubt)
 
     def _prediction(self, episode: Episode, row: Row, source: Row | None) -> str | None:
         """What the reward would score. A choice is spelt as the source's golds spell theirs."""
@@ -131,6 +143,8 @@ class Answerer:
         if (index := predictor.picked(text, texts)) is None or index >= (len(texts) or len(LETTERS)):
             return None
         letter = LETTERS[index : index + 1]
+        if not (texts or letter in predictor.labels or re.search(rf"(?i)\b{letter}\b", Question(row[PROMPT]).text)):
+            return None
         own = choices.labels[index : index + 1] if choices else []
         spellings = {TEXT: texts[index] if texts else letter, LABEL: own[0] if own else letter}
         spellings |= {FROM_0: str(index), FROM_1: str(index + 1)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,17 @@ from kit.commands.loaded_model import LoadedModel, load_base_of
 from kit.commands.run import RunLike, recorded_recipe
 from kit.core.episodes import Row
 from kit.core.protocols import Sampler, SamplingParams
-from kit.data.mapping.columns import cell, find_columns, first_of
+from kit.data.mapping.choices import choices_in
+from kit.data.mapping.columns import cell, find_columns, first_of, respelt
 from kit.data.mapping.prompts import EMPTY, PromptMaker
+from kit.data.mapping.questions import QuestionReader
 from kit.data.mapping.tool_schemas import TOOL_SCHEMAS
-from kit.data.source_map import SourceMap
+from kit.data.source_map import SourceMap, View
 from kit.recipe import Data, Recipe
 from kit.recipe.loading import RecipeLike, load_recipe
 from kit.rendering.chat_format import ChatFormat
 from kit.rewards.definition import definition_of
+from kit.runs import files
 from kit.runs.earlier_shape import shape_of_run
 from kit.runs.folder import RunFolder
 from kit.runs.migrate import migrated_recipe, redaction_warning
@@ -28,6 +32,7 @@ from kit.support.strict_json import to_json
 from kit.support.text import printable
 
 PROMPT = "prompt"
+_ROWS_ON_RECORD = 200
 
 
 class TrainedModel:
@@ -44,7 +49,14 @@ class TrainedModel:
         """Open the run. Its model loads when first needed. With no `temperature`, it samples as the evaluation did."""
         self.folder = RunFolder.open(run)
         self.weights, self.info = self.folder.weights(checkpoint), self.folder.info()
-        self.shape = shape_of_run(self.folder)
+        self._held_out = list(itertools.islice(files.read_lines(self.folder.held_out_file), _ROWS_ON_RECORD))
+        shape, had = shape_of_run(self.folder), (name for row in self._held_out for name in row)
+        self._names = list(dict.fromkeys([shape.prompt, *shape.seen, *had]))
+        spare = {"input": shape.input, "history": shape.history, "system": shape.system}
+        never_had = [
+            part for part, name in spare.items() if name and not first_of([name], [dict.fromkeys(self._names)])
+        ]
+        self.shape = shape.model_copy(update=dict.fromkeys(never_had))
         self.recipe = recorded_recipe(self.folder, trust_remote_code)
         """The recorded settings, with the tools, environment and agent of the recipe that was given."""
         if temperature is not None:
@@ -105,12 +117,18 @@ class TrainedModel:
         """A source's row after any `data.map`. `prompt` may stand for the prompt's own column."""
         if cell(source, self.inputs[0]) is None and PROMPT in source:
             source = source | {self.inputs[0]: source[PROMPT]}
-        return self._map(source) if self._map else source
+        return self._map(source) if self._map else respelt(source, self._names)
+
+    def lacks_choices(self, source: Row) -> bool:
+        """Whether a mapped row has no choices that can be read, though training's rows all showed theirs."""
+        if not (columns := self.shape.shown_choices) or choices_in(source, columns):
+            return False
+        return all(choices_in(row, columns) for row in self._held_out)
 
     def with_gold(self, row: Row, source: Row) -> Row:
-        """The model's row, with the `answer` that an environment or an agent may ask for."""
-        gold = cell(source, self.shape.answer or "answer")
-        return row if gold is None else row | {"answer": gold}
+        """The model's row, with the `answer` that an environment or an agent may ask for. None if it has none."""
+        gold = cell(source, column := self.shape.answer or "answer")
+        return {column: gold} | row | {"answer": gold}
 
     def row(self, source: Row, images: Sequence[str] = ()) -> Row:
         """A source's row as the model gets it: `prompt` holds its messages, and `tool_schemas` any tools."""
@@ -161,12 +179,16 @@ class TrainedModel:
                 "The recipe's data.map is not the one that the run recorded, so its prompts may differ from training's."
             )
 
-        def shown(source: Row) -> Any:
-            row = self._unlimited(source)
-            return row[PROMPT], row.get(TOOL_SCHEMAS)
+        column, shows_any = self.shape.answer or "answer", self.recipe.environment is not None or self.recipe.agent
 
-        # An environment or an agent may show any column, so none of theirs is made up.
-        return SourceMap(self.code.data, shown, self.recipe.environment is None and not self.recipe.agent)
+        def view(source: Row) -> View:
+            row, reply = self._unlimited(source), QuestionReader(self.recipe.data, self.shape).question(source).reply
+            others = repr(row | {column: None}) if shows_any else ""
+            return View((row[PROMPT], row.get(TOOL_SCHEMAS)), others, (cell(source, column), reply))
+
+        if not (found := SourceMap(self.code.data, view, column)).names:
+            warn("The recipe's data cannot be read, so nothing checks that rows have the columns that data.map reads.")
+        return found
 
 
 def warn(message: str) -> None:

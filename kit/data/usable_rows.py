@@ -94,6 +94,9 @@ class UsableRows:
         if not (callable(data.source) or sees(data, self._chat)):  # those are slow to read ahead
             head = [*head, *ambiguity.affordable(rows)]
             reader.settle_decimals(head)
+        if self.shape is shape:  # only these are shown after training
+            seen = [name for name in (shape.input, shape.history, shape.system) if name and first_of([name], head)]
+            self.shape = shape.model_copy(update={"seen": seen})
         doubts = ambiguity.Doubts(self._recipe, reader, shown, head)
         for warning in [*doubts.require_one_reading(), *data_warnings(self._recipe, data, self._chat, reader, shown)]:
             self.warn(warning)

@@ -1,6 +1,8 @@
 """Writing rows as CSV, JSONL or Parquet, a few at a time."""
 
+import base64
 import csv
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -18,7 +20,7 @@ _NUMBER = re.compile(r" *[-+]?[$€£]?[\d.,]*\d(?:[eE][-+]?\d+|/\d+)?[%.]?\s*")
 
 def write_jsonl(path: Path, rows: Iterable[Row]) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(f"{to_json(row)}\n" for row in rows)
+        file.writelines(f"{to_json(_spelt_out(row))}\n" for row in rows)
 
 
 def write_csv(path: Path, rows: Iterable[Row], columns: Sequence[str], guarded: Collection[str], bom: bool) -> None:
@@ -69,6 +71,17 @@ def write_parquet(
             writer.write_table(pa.table(arrays, schema=schema))
 
 
+def _spelt_out(value: Any) -> Any:
+    """A value with text for what JSON lacks and would lose: `inf`, and bytes in base64."""
+    if isinstance(value, dict):
+        return {key: _spelt_out(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelt_out, value))
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return str(value) if isinstance(value, float) and math.isinf(value) else value
+
+
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     rest = iter(rows)
     return iter(lambda: list(islice(rest, _ROW_GROUP)), [])
@@ -81,5 +94,5 @@ def _column(batch: Sequence[Row], name: str) -> list[Any]:
 def _text(value: Any) -> str | None:
     if value is None or (isinstance(value, float) and value != value):
         return None
-    text = to_json(value) if isinstance(value, dict | list | tuple) else str(value)
+    text = to_json(_spelt_out(value)) if isinstance(value, dict | list | tuple) else str(_spelt_out(value))
     return text.encode(errors="backslashreplace").decode()

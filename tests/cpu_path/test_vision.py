@@ -74,6 +74,9 @@ def test_a_run_resumes_moves_and_is_evaluated_chatted_with_and_exported(cli, mon
     answer = json.loads(cli("chat", "moved", "--image", "picture.png", "--prompt", "...", "--json").out)["text"]
     assert answer != kit.chat("moved", "...").text
     assert "image is missing" in cli("chat", "moved", "--image", "none.png", "--prompt", "...").err
+    Path("pictures.csv").write_text("prompt,image\n...,picture.png\n...,none.png\n")
+    seen, unseen = kit.predict("moved", "pictures.csv", temperature=0)
+    assert (seen["reply"], seen["image"], unseen["error"]) == (answer, "picture.png", image_files.MISSING)
 
     out = kit.export("moved", "adapter")
     merged = transformers.AutoProcessor.from_pretrained(kit.export("moved", "merged", format="merged"))

@@ -22,6 +22,7 @@ from kit.rewards.definition import definition_of
 from kit.rewards.predictions import Predictor
 from kit.runs import files
 from tests import scripted
+from tests.integration.test_agents import ask, user
 from tests.support import tiny
 from tests.unit.data.test_sources import workbook
 
@@ -144,7 +145,7 @@ def test_the_recipes_code_is_asked_for_and_never_taken_from_the_folder(recipe, s
             kit.chat("run", "q")
         with pytest.raises(kit.KitError, match="also needs lang"):
             kit.chat(run, "q")
-        with pytest.raises(kit.KitError, match="also made from 'lang'"):  # though every training row had the same
+        with pytest.raises(kit.KitError, match="also reads 'lang'"):  # though every training row had the same
             kit.predict(run, [{"body": "q"}])
 
 
@@ -205,6 +206,98 @@ def test_a_workbooks_and_a_frames_cells_come_back_as_they_were(echo):
         assert [(row["text"], row["id"], row["prediction"]) for row in kit.predict("run", source)] == expected
 
 
+def test_files_as_they_are_saved_lose_no_row_and_no_cell(echo, capsys):
+    import pandas as pd
+
+    for text, cells in [
+        ("text\nhello\ntext\n```\n", [["hello"], ["text"], ["```"]]),
+        ("text,id\na,1\n\nb,2\n\n", [["a", "1"], ["", ""], ["b", "2"]]),
+        ("text,,\r\nhello,,b\r\n", [["hello", "", "b"]]),
+        ("text\nlost; help\nhi; there\n", [["lost; help"], ["hi; there"]]),
+        ("text\nlost, help\nhi; there\n", [["lost, help"], ["hi; there"]]),
+        ('text\r\n"a\r\nb"\r\n', [["a\r\nb"]]),
+        ("text;price\nok;1,5\n", [["ok", "1,5"]]),
+    ]:
+        Path("in.csv").write_bytes(text.encode())
+        assert [list(row.values())[:-3] for row in kit.predict("run", "in.csv")] == cells
+    assert "decimals" not in capsys.readouterr().err
+    frame = pd.DataFrame({"id": [7], "text": ["ok"], "x": [-float("inf")], "b": [b"\xff"]}).set_index("id")
+    (row,) = files.read_lines(kit.predict("run", frame, "out.jsonl").out)
+    assert list(row.values())[:-3] == [7, "ok", "-inf", "/w=="]
+    Path("in.csv").write_bytes("text\ncafé\n".encode("cp1252"))
+    with pytest.raises(kit.KitError, match="set --encoding"):
+        kit.predict("run", "in.csv")
+    assert kit.predict("run", "in.csv", encoding="cp1252")[0]["text"] == "café"
+    asked(echo)
+    kit.predict("run", [{"text": "ok"}, {"text": "ok", "system": "Training had no such column."}])
+    assert len(asked(echo)) == 1
+
+
+@pytest.mark.parametrize(
+    ("tag", "outcome"),
+    [
+        (lambda row: "!" * (int(row["days"]) > 99), "also reads 'days'"),
+        (lambda row: "!" * (row.get("tier") == "platinum"), "also reads 'tier'"),
+        (lambda row: "!" * (dict(row).get("tier") == "gold"), "also reads 'tier'"),
+        (lambda row: "!" * (row["total"] == "29"), "also reads 'total'"),
+        (lambda row: row.get("tier", "") if row["text"] == "new" else "", "column that the row lacks: tier"),
+        (lambda row: row["total"] if row["text"] == "new" else "", "needs a value for this row: total"),
+    ],
+)
+def test_no_training_value_reaches_a_prompt_through_the_map(recipe, script, tag, outcome):
+    rows = [{"text": f"q{i}", "days": "1", "tier": "gold" if i == 29 else "", "total": str(i)} for i in range(30)]
+    run = train(recipe, rows, {"data.map": lambda row: {"prompt": row["text"] + tag(row), "answer": int(row["total"])}})
+    asked(script)
+    try:
+        said = kit.predict(run, [{"text": "new"}])[0]["error"]
+    except kit.KitError as refusal:
+        said = str(refusal)
+    assert outcome in said and not asked(script)
+    assert kit.predict(run, [{name.title(): value for name, value in rows[0].items()}])[0]["reply"]
+
+
+@pytest.mark.parametrize("changes", [{}, {"data.map": lambda row: {**row, "answer": int(row["answer"])}}])
+def test_an_agent_needs_no_gold_and_its_failure_keeps_the_reply(monkeypatch, recipe, capsys, changes):
+    def agent(base_url, api_key, subject, answer):
+        golds.append(answer)
+        return float(ask(base_url, api_key, [user(subject)])["content"] == str(int(answer)))
+
+    golds = []
+    scripted.install(monkeypatch, lambda chat, *_: chat.encode_reply("4"))
+    rows = [{"prompt": f"q{i}", "subject": "s", "answer": str(i)} for i in range(6)]
+    run = train(recipe, rows, changes, agent=agent)
+    (row,) = kit.predict(run, [{"Prompt": "q", "Subject": "s"}])
+    assert (row["reply"], row["prediction"], golds[-1]) == ("4", "4", None) and "agent raised" in row["error"]
+    assert kit.chat(run, {"prompt": "q", "Subject": "s"}).text == "4" and "agent raised" in capsys.readouterr().err
+
+
+def test_tools_are_run_and_answers_that_differ_are_marked(monkeypatch, recipe):
+    def write(chat, request, copy):
+        if "<tool_response>\n7" in chat.decode_continuation(request.token_ids):
+            return chat.encode_reply("<answer>7</answer><answer>4</answer>")
+        return chat.encode_reply('<tool_call>\n{"name": "add", "arguments": {"a": 3, "b": 4}}\n</tool_call>')
+
+    scripted.install(monkeypatch, write)
+    (row,) = kit.predict(train(recipe, list("abcdef"), {"grpo.max_new_tokens": 300}, tools=[add]), ["3 + 4"])
+    assert (row["prediction"], row["error"]) == ("7, 4", "several answers in the reply")
+
+
+def test_a_question_is_not_asked_without_its_choices(recipe, script):
+    run = train(recipe, [{"question": f"q{i}", "choices": ["x", "y"], "answer": "A"} for i in range(6)])
+    rows = kit.predict(run, [{"question": "q", "choices": choices} for choices in (None, "u|v|w")])
+    assert [(row["reply"], row["error"]) for row in rows] == 2 * [(None, "no list of choices")]
+    with pytest.raises(kit.KitError, match="also needs choices"):
+        kit.chat(run, "q")
+    assert kit.chat(run, "q\nA. x\nB. y").text
+
+
+@pytest.mark.parametrize(("reply", "gold", "score"), [("a b", "a_b?", 1), ("a_b?", "a_b?", 1), ("a_b?", "a_b", 0)])
+def test_a_labels_question_mark_may_be_left_out_and_not_added(reply, gold, score):
+    from tests.unit.rewards.test_task_rewards import score as scored
+
+    assert scored(rewards.label(), reply, answer=gold) == score
+
+
 def test_no_file_is_overwritten(echo):
     Path("in").mkdir()
     kept = {Path(name): "text\nok\n" for name in ("in/a.csv", "mine.csv", "new.csv.progress")}
@@ -217,7 +310,9 @@ def test_no_file_is_overwritten(echo):
         ("in/a.csv", "new.csv", "in the way"),
         ("in/a.csv", "run/metrics.jsonl", "belongs to the run"),
         ("in/a.csv", "out.xlsx", "suffix"),
-        ([{"body": "ok", "label": "ok"}], "out.csv", "no column 'text'"),
+        ("in/a.csv", "o" * 248 + ".csv", "limit of 230 bytes"),
+        ([{"body": "ok", "label": "ok"}], "out.csv", "no column 'text'.*no header, add a first line"),
+        ({"text": "ok"}, "out.csv", "one row, put it in a list"),
     ]:
         with pytest.raises(kit.KitError, match=words):
             kit.predict("run", source, out)
@@ -294,6 +389,7 @@ def test_a_journal_gives_its_answers_in_the_rows_order():
         (["A", "B"], rewards.choice(), "y", "B"),
         (["x", "y"], rewards.correctness(), r"\boxed{B}", "y"),
         (["A", "B"], rewards.choice(), "A or B", None),
+        (["A", "B"], rewards.choice(), "Z", None),
     ],
 )
 def test_a_choice_is_spelt_as_the_golds_are_and_scores_as_the_run_did(
@@ -323,13 +419,18 @@ def test_a_choice_is_spelt_as_the_golds_are_and_scores_as_the_run_did(
         (rewards.json_fields(), '{"a": ', None),
         (rewards.sql("db"), "So:\n```sql\nSELECT 1\n```", "SELECT 1"),
         (rewards.python_tests(), "```python\ndef f(): ...\n```\n```python\nf()\n```", "def f(): ..."),
+        (rewards.python_tests(), "    x = 1\n    return x", "    x = 1\n    return x"),
+        (rewards.python_tests(), "I cannot do that.", None),
+        (rewards.python_tests(), "Sorry", None),
+        (rewards.sql("db"), "I cannot do that.", None),
+        (rewards.label(), "reverted payment", "reverted_payment?"),
         (rewards.tool_call(), '{"name": "f", "arguments": {"x": 1}}', '[{"name": "f", "arguments": {"x": 1}}]'),
         (length, "<answer> 7 </answer>", "7"),
         (length, "Dear Ann,\nhello", "Dear Ann,\nhello"),
     ],
 )
 def test_a_prediction_is_what_the_reward_reads(reward, reply, prediction):
-    assert Predictor([definition_of(reward)], ["Card_Lost"])(reply, [], {}) == prediction
+    assert Predictor([definition_of(reward)], ["Card_Lost", "reverted_payment?"])(reply, [], {}) == prediction
 
 
 def test_a_formula_is_made_text_and_a_number_is_left_alone():

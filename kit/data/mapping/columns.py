@@ -90,6 +90,12 @@ def first_of(paths: Iterable[str], sample: Sequence[Row]) -> str | None:
     return None
 
 
+def respelt(row: Row, names: Sequence[str]) -> Row:
+    """The row with these spellings of its columns' names, since users' code tells letter cases apart."""
+    wanted = {name.lower(): name for name in names if name not in row}
+    return {name if name in names else wanted.pop(str(name).lower(), name): value for name, value in row.items()}
+
+
 def cell(row: Row, path: str | None) -> Any:
     value = prompt_template.lookup(row, path) if path else None
     return None if value is prompt_template.MISSING else value

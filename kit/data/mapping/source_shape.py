@@ -16,7 +16,7 @@ class SourceShape(BaseModel):
     """Alpaca's two other columns."""
     system: str | None = None
     seen: list[str] = []
-    """Those of the last three that the first rows had. The others count if they turn up."""
+    """Those of the last three that the first rows had. In training, the others count if they turn up."""
     context: list[str] = []
     choices: list[str] = []
     reading: str | None = None

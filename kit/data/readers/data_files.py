@@ -55,7 +55,8 @@ def _rows(path: Path, data: Data, expected: Collection[str], warn: Warn, verbati
         return workbook_rows(path, data.config, expected, warn, verbatim)
     size = textfile.size(path)
     if suffix in (".csv", ".tsv", ".txt"):
-        return delimited_rows(path, textfile.lines(path, data.encoding), expected, warn, data.decimal, verbatim)
+        lines = textfile.lines(path, data.encoding, verbatim=verbatim)
+        return delimited_rows(path, lines, expected, warn, data.decimal, verbatim)
     return json_rows(path, size, data.encoding)
 
 

@@ -37,7 +37,7 @@ class Cells(dict[str, str]):
     def __init__(self, header: Sequence[str], cells: Sequence[str], written: Sequence[str]) -> None:
         super().__init__((name, cell) for name, cell in zip_longest(header, cells, fillvalue="") if name)
         pairs = enumerate(zip_longest(header, written, fillvalue=""))
-        self.written = {name or f"Unnamed: {i}": cell for i, (name, cell) in pairs if cell or any(header[i:])}
+        self.written = {name or f"Unnamed: {i}": cell for i, (name, cell) in pairs if cell or i < len(header)}
 
 
 def likeness(record: Record, expected: Collection[str]) -> tuple[int, bool]:

@@ -53,6 +53,11 @@ def _iterable(source: Any, split: str | None) -> Any:
     if isinstance(source, Mapping):
         if all(isinstance(column, list) for column in source.values()):
             return [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)]
+        if (split or "train") not in source:
+            raise UsageError(
+                f"The data is a dict with no split {split or 'train'!r}. It has: {', '.join(map(str, source))}. "
+                "Name one of its splits or, if it is one row, put it in a list."
+            )
         return source[split or "train"]  # a DatasetDict
     if split:
         raise UsageError("This data source has no splits. Use data.limit and data.held_out.")

@@ -50,6 +50,9 @@ def read_verbatim(data: Data, expected: Collection[str], warn: Warn, decodes: bo
     """Every row, even a blank one: as it was written, and as `read` gives it to a map. `decodes` makes PIL images."""
     as_stored: Callable[[Any], Any] = (lambda rows: rows) if decodes else undecoded
     data = data.replace(source=as_stored(data.source)) if hasattr(data.source, "features") else data
+    if hasattr(frame := data.source, "iterrows"):  # a named index is a column to its owner
+        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+        data = data.replace(source=frame.reset_index(levels)) if levels else data
     whole = _rows(data, expected, warn, data.split, data.limit, verbatim=True)
     for number, found in enumerate(itertools.islice(as_stored(whole), data.limit), 1):
         row = _as_row({} if found is None else found, number)

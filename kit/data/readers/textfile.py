@@ -27,15 +27,15 @@ _BINARY = {
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT) -> Iterator[str]:
-    """Lines that end in "\\n". None is read past the limit, so a huge one is refused at once."""
+def lines(path: Path, encoding: str | None, limit: int = ROW_LIMIT, verbatim: bool = False) -> Iterator[str]:
+    """Lines that end in "\\n", unless `verbatim`. None is read past the limit, so a huge one is refused at once."""
     start = _start(path)
     for signature, kind in _BINARY.items():
         if start.startswith(signature):
             raise UsageError(f"{path} is {kind}, not text. Give it its own suffix, or save it as CSV or JSONL.")
     encoding = encoding or json.detect_encoding(start)  # UTF-8, -16 or -32; a code page is never guessed
     try:
-        with _opened(path) as raw, io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+        with _opened(path) as raw, io.TextIOWrapper(raw, encoding, "surrogateescape", "" if verbatim else None) as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line) > limit:
                     raise too_long(path, number, limit)

@@ -35,7 +35,7 @@ def workbook_rows(
         cells = [_text(value) for value in values]
         if any(isinstance(value, datetime.date | datetime.time | datetime.timedelta) for value in values):
             warn(f"{path.name} holds dates or times. If Excel made them out of 1/2 or 3:4, format the cells as text.")
-        if verbatim and cells != header:
+        if verbatim:
             yield Cells(header, cells, [value if isinstance(value, str) else _text(value) for value in values])
             continue
         if any(cell for name, cell in zip(header, cells, strict=True) if not name):

@@ -92,7 +92,7 @@ def label() -> Reward:
     """1 when the reply, or its answer block, is the gold label and nothing else, but for case and word separators."""
 
     def score(text: str, row: Mapping[str, Any]) -> Score:
-        if not (golds := set(map(label_key, _gold_texts(row.get("answer"))))):
+        if not (golds := {key for gold in _gold_texts(row.get("answer")) for key in gold_keys(gold)}):
             return None
         final = final_answer(text)
         return float(
@@ -108,6 +108,12 @@ def label_key(value: Any) -> str:
     text = text.lstrip(WRAPPING).rstrip(WRAPPING + ".。") or text
     text = re.sub(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])", " ", text)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
+def gold_keys(gold: str) -> set[str]:
+    """The keys that match a gold label. A reply may leave out its closing ? or !, but may not add one, as a hedge."""
+    key = label_key(gold)
+    return {key, key.rstrip("?! ") or key}
 
 
 def whole_answer(final: FinalAnswer) -> str:
