@@ -15,16 +15,17 @@ from kit.runs.folder import RunFolder
 
 SMALL = {"data.held_out": 32}
 TAUGHT = SMALL | {"data.system": "", "warm_start.steps": 30, "warm_start.learning_rate": 3e-3, "grpo.steps": 1}
+MARKED = {"data.system": "Reply with the number only."}  # as the demo has
 HOT = SMALL | {"grpo.steps": 16, "grpo.learning_rate": 3e-3}
 RUNS: dict[str, dict[str, Any]] = {
     "demo": {},
     "barely-moved": SMALL | {"grpo.steps": 2, "grpo.learning_rate": 1e-5},
     "overtaught": TAUGHT,
-    "overtaught-with-system": TAUGHT | {"data.system": "Reply with the number only."},
+    "overtaught-with-system": TAUGHT | MARKED,
     "overtaught-lower-rate": TAUGHT | {"warm_start.learning_rate": 3e-4},
+    "overtaught-with-both": TAUGHT | MARKED | {"warm_start.learning_rate": 3e-4},
     "hot": HOT,
-    "hot-lower-rate": HOT | {"grpo.learning_rate": 1e-3},
-    "hot-with-beta": HOT | {"grpo.beta": 0.1},
+    "hot-lower-rate": HOT | {"grpo.learning_rate": 3e-4},
 }
 
 

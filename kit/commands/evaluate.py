@@ -137,7 +137,7 @@ def _evaluate_run(
         record = evaluation_record(judged, settings, None if has_other_prompts else picked)
         if probe:
             meter.phase(f"Answering {len(retain):,} general prompts")
-            record["retention"] = probe.compare(*general, info)
+            record["retention"] = probe.compare(*general, folder)
     name = folder.warm_start.name if weights == folder.warm_start_weights else weights.name
     record |= {"weights": name, "data": str(data) if isinstance(data, str | Path) else None, "dropped": dropped}
     is_picked = bool(info.picked) and folder.step_of(weights) == folder.step_of(folder.final_weights)

@@ -16,10 +16,10 @@ from kit.evaluation.retention import FORGOT, Comparison, remedy, unmeasured
 from kit.execution.scheduler import gather, run
 from kit.recipe import GRPO
 from kit.rollouts.collector import episode_seed
-from kit.runs.folder import Record
-from kit.runs.records import RunRecord
+from kit.runs.folder import Record, RunFolder
 from kit.support.errors import KitError, one_line
 from kit.training.passes import Passes
+from kit.training.rate import supervised_rate
 
 if TYPE_CHECKING:
     from kit.backends.policy import Weights
@@ -46,7 +46,7 @@ class RetentionProbe:
         self,
         before: list[Record] | None,
         start: "Weights",
-        info: RunRecord,
+        folder: RunFolder,
         may_go_on: Callable[[], bool] = lambda: True,
     ) -> Record:
         """The record for the present weights. `start` gave `before`; `may_go_on` allows truncated replies more time."""
@@ -58,8 +58,17 @@ class RetentionProbe:
             found = before and self._guarded(lambda: self._compare(before, start, may_go_on))
             record = found or unmeasured("it failed, as a warning says. `kit eval` tries again.")
         if record["verdict"] == FORGOT:
-            record["remedy"] = remedy(bool(info.system_prompt), info.recipe.grpo.beta)
+            record["remedy"] = self._remedy(folder)
         return record | {"own_rows": self._is_own}
+
+    def _remedy(self, folder: RunFolder) -> str:
+        info, plan = folder.info(), self._model.plan
+        if not folder.warm_start_weights.exists():
+            rate = max((line.get("learning_rate") or 0 for line in folder.metrics()), default=None)
+            return remedy("grpo", rate, bool(info.system_prompt))
+        rate = info.recipe.settings().get("warm_start.learning_rate", "auto")
+        rate = supervised_rate(plan.recipe.model.lora, plan.shape.hidden) if rate == "auto" else rate
+        return remedy("warm_start", rate, bool(info.system_prompt))
 
     def _before(self, stored: Sequence[Record]) -> list[Record]:
         rows = [row | {"prompt_ids": self._chat.encode(row["prompt"])} for row in self._rows]

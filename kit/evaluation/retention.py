@@ -181,8 +181,9 @@ class Retention(Shown):
         return [Note(first, style), *rest, *filter(None, [table])]
 
 
-def remedy(has_system_prompt: bool, beta: float) -> str:
-    """What to change in a recipe whose run forgot."""
-    if not has_system_prompt:
-        return "To keep more, train again with a system prompt that marks the task: set data.system."
-    return f"To keep more, train again with grpo.beta={max(4 * beta, 0.1):g}, or with fewer steps."
+def remedy(part: str, rate: float | None, has_system_prompt: bool) -> str:
+    """What to change after a run forgot. `part` is "warm_start" if it had one, or "grpo"; `rate` is that part's."""
+    lower = f"{part}.learning_rate={rate / 10:.1e}, a tenth of this run's" if rate else f"a lower {part}.learning_rate"
+    marked = "" if has_system_prompt else ", and a data.system that marks the task"
+    doubt = "; if `kit eval --checkpoint warm_start` shows no loss, lower grpo.learning_rate instead"
+    return f"To keep more, train again with {lower}{marked}{doubt * (part == 'warm_start')}."

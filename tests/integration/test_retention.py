@@ -52,6 +52,7 @@ def test_a_loss_is_told_everywhere_and_own_rows_stay_out_of_the_card(model, scri
     run = kit.train(file, "run", check=False)
     record, page = run.evaluation.record["retention"], Path("run/report.html").read_text()
     assert (record["verdict"], record["before"], record["after"]) == ("forgot", 1, 0)
+    assert "grpo.learning_rate=1.0e-03, a tenth of this run's, and a data.system" in record["remedy"]
     for shown in (capsys.readouterr().out, page):
         assert "Retention: forgot" in shown and "Private 0?" in shown
     published = " ".join(run.evaluation._sentences()) + str(RunFolder("run").info().recipe.settings())
@@ -59,6 +60,12 @@ def test_a_loss_is_told_everywhere_and_own_rows_stay_out_of_the_card(model, scri
     Path("rows.jsonl").unlink()
     assert kit.evaluate("run").record["retention"] == record
     assert "retention" not in kit.evaluate("run", changes={"eval.retain": False}).record
+
+
+def test_after_a_warm_start_the_remedy_is_its_rate(recipe, script):
+    changes = {"warm_start.steps": 1, "warm_start.working": "answer", "warm_start.learning_rate": 0.02}
+    remedy = train(recipe, **changes, **{"data.system": "Add."}).evaluation.record["retention"]["remedy"]
+    assert "warm_start.learning_rate=2.0e-03" in remedy and "data.system" not in remedy
 
 
 def test_a_resume_keeps_the_replies_from_before_and_a_fork_starts_from_its_parent(recipe, script):

@@ -53,7 +53,7 @@ class Forgetting:
         self._view.phase(f"Answering {len(self._rows)} general prompts (after)")
         second_try = self._seconds * LONG_REPLY / SHORT_REPLY
         record = self._probe.compare(
-            self._before, self._start, self._run.info(), lambda: self._budget.has_time_for(second_try)
+            self._before, self._start, self._run, lambda: self._budget.has_time_for(second_try)
         )
         files.write_json(self._run.retention_file, record)
         if self._run.eval_file.exists():
