@@ -219,8 +219,13 @@ class Result(Shown):
     def _player(self) -> str:
         return "agent" if "broke_agent" in self.record else "environment"
 
+    @property
+    def _always_broke(self) -> bool:
+        counts = self.record.get("broke_agent", {})
+        return self.verdict == NO_VERDICT and len(counts) > 1 and set(counts.values()) == {self.record["n"]}
+
     def _about_the_agent(self) -> list[str]:
-        if not any((counts := self.record.get("broke_agent", {})).values()):
+        if self._always_broke or not any((counts := self.record.get("broke_agent", {})).values()):
             return []
         when = {"now": "", "warm_start": " after the warm start", "before": " before", "after": " after"}
         times = ", ".join(f"{count:,} of {self.record['n']:,}{when[stage]}" for stage, count in counts.items())
@@ -262,6 +267,8 @@ class Evaluation(Result):
             return ["No verdict: these weights were picked on these same held-out prompts.", _OTHER_PROMPTS]
         if not record["metrics"]:
             return ["No verdict: no reward says what a good reply is. Give `kit eval` a --recipe that has one."]
+        if self._always_broke:
+            return ["No verdict: the agent raised or timed out on every held-out prompt. events.jsonl says why."]
         if record.get("may_have_trained_on"):
             return ["No verdict: these may not be new prompts. For one, leave out --data, or train the run again."]
         return [

@@ -13,7 +13,7 @@ from kit.data.mapping.row_images import parsed_list
 from kit.recipe.loading import literal
 from kit.recipe.locations import DATA_SUFFIXES, suffix_of
 from kit.rewards.answers.grading import final_gold
-from kit.rewards.builtin.matching import label_key
+from kit.rewards.builtin.matching import gold_keys
 from kit.scaffold.draft import Code, Draft
 from kit.scaffold.gold_forms import formed_gold
 from kit.scaffold.source_head import WORKING, SourceHead, is_a_number, is_short, is_worked, most
@@ -124,9 +124,9 @@ def _distinct(labels: list[str]) -> list[str]:
         raise UsageError(f"Every gold is {labels[0]!r}, so there is nothing to learn. Add rows with other labels.")
     spelt: dict[str, str] = {}
     for label in labels:
-        if (first := spelt.setdefault(label_key(label), label)) != label:
+        if (first := spelt.setdefault(min(gold_keys(label), key=len), label)) != label:
             raise UsageError(
-                f"The labels {first!r} and {label!r} differ only in case, spacing or quotes. "
+                f"The labels {first!r} and {label!r} differ only in case, spacing, quotes or a closing mark. "
                 "If they are one label, spell it one way in the data. If they are two, rename one."
             )
     return labels

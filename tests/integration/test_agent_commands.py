@@ -169,6 +169,12 @@ def test_a_reply_that_breaks_the_agent_has_the_worst_score_and_an_outage_has_non
     assert record["verdict"] == verdict and "environment" not in " ".join(Evaluation(record)._sentences())
 
 
+def test_an_agent_that_always_breaks_has_no_verdict_and_one_reason():
+    record = compare_replies({"before": [reply("broke", 1)] * 4, "after": [reply("broke", 1)] * 4})
+    (sentence,) = Evaluation(record)._sentences()
+    assert sentence.startswith("No verdict: the agent raised or timed out on every")
+
+
 @pytest.mark.parametrize(("survivor", "broken"), [(1.0, 0.0), (0.0, 0.0), (-3.0, -6.0)])
 def test_in_training_breaking_the_agent_is_worse_than_a_negative_score(survivor, broken):
     crashed = Episode([], [1], interaction=Interaction(is_agent=True)).failed("raised")
