@@ -56,7 +56,7 @@ def replay(plain, policies):
         policy = policies[-1]
         with policy.using(policy.initial):
             policy.save(Path("initial"))
-        recipe = recipe.replace({"model.name": unpacked(policy, recipe.model.name)}, rewards=[kit.rewards.aha()])
+        recipe = recipe.replace({"model.name": unpacked(policy, recipe.model.name)}, rewards=[(kit.rewards.aha(), 0)])
         return plain.call(function, run.path.resolve(), recipe, Path(start or "initial").resolve(), **options)
 
     return replayed
