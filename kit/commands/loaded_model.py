@@ -1,6 +1,9 @@
 """A model as the plan's backend has loaded it, ready to sample and to learn."""
 
+import contextlib
 import dataclasses
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,6 +40,15 @@ class LoadedModel:
         if self.sampler.is_exact:  # its only gap is its batches' rounding, which tools' timing would put in the weights
             learner.corrects_for_sampler = False
         return learner
+
+    @contextlib.contextmanager
+    def scratch_learner(self, grpo: GRPO) -> Iterator[Learner]:
+        """A learner for log-probabilities alone, which leaves no files."""
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(self.learner(grpo, self.policy.initial, Path(folder))) as learner,
+        ):
+            yield learner
 
 
 def load_model(plan: Plan, chat: ChatFormat, like: Path | None = None) -> LoadedModel:

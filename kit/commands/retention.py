@@ -1,10 +1,7 @@
 """Measuring retention on a loaded model: its replies before training, and the comparison with those after."""
 
-import contextlib
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from kit.commands.loaded_model import LoadedModel
@@ -118,10 +115,7 @@ class RetentionProbe:
         grpo = GRPO(max_prompt_tokens=max(len(prompt) for prompt, _ in beginnings), max_new_tokens=SHORT_REPLY)
 
         def measure() -> list[float]:
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                contextlib.closing(model.learner(grpo, policy.initial, Path(folder))) as learner,
-            ):
+            with model.scratch_learner(grpo) as learner:
                 passes = Passes(learner, Ranks(), model.plan.budget.setup.micro_batch, True, lambda _: None)
                 now = passes.log_probs(episodes, of_reference=False)
                 with policy.using(start):

@@ -1,11 +1,8 @@
 """The part of `kit check` that measures a teacher, or a hint that a cold start could use."""
 
-import contextlib
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from pathlib import Path
 
 from kit.checks.findings import Check, Finding, warning
 from kit.commands.loaded_model import LoadedModel
@@ -53,10 +50,7 @@ def with_teacher(check: Check, model: LoadedModel, prompts: Prompts, groups: Seq
 
 def _kl(teacher: LoadedTeacher, model: LoadedModel, groups: Sequence[Group]) -> float | None:
     grpo = model.plan.recipe.grpo.replace(report_to="none")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(model.learner(grpo, model.policy.initial, Path(folder))) as learner,
-    ):
+    with model.scratch_learner(grpo) as learner:
         (graded,) = teacher.distillation(learner, lambda _: None).graded([list(groups)])
     episodes = episodes_of(graded)
     return teacher_kl(episodes, [list(compress(e.sampler_log_probs, e.loss_mask)) for e in episodes])
